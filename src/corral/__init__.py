@@ -1,0 +1,46 @@
+"""Corral trains reinforcement-learning agents on the simulator that you already have.
+
+Names load on first use, so importing the package brings in neither PyTorch nor Numba.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+import gymnasium
+
+from corral.core.errors import CorralError
+
+if TYPE_CHECKING:
+    from corral.bridges.sb3_env import to_sb3
+    from corral.runs.evaluation import evaluate
+    from corral.runs.loading import load
+    from corral.runs.trainer import Trainer
+    from corral.sources.make import make
+
+__version__ = "0.1.0"
+__all__ = ["CorralError", "Trainer", "evaluate", "load", "make", "to_sb3"]
+
+_HOMES = {
+    "Trainer": "corral.runs.trainer",
+    "evaluate": "corral.runs.evaluation",
+    "load": "corral.runs.loading",
+    "make": "corral.sources.make",
+    "to_sb3": "corral.bridges.sb3_env",
+}
+
+if "corral/Racer-v0" not in gymnasium.registry:
+    gymnasium.register(
+        "corral/Racer-v0",
+        entry_point="corral.sims.racer.env:RacerEnv",
+        vector_entry_point="corral.sims.racer.env:RacerVectorEnv",
+    )
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'corral' has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Learners. They see batches, never an env."""

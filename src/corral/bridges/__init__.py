@@ -1,0 +1,1 @@
+"""Corral outward: Stable-Baselines3 and ONNX."""

@@ -1,0 +1,58 @@
+"""Options that several commands share, and how their text is read."""
+
+import math
+import re
+from typing import Annotated, Any
+
+import typer
+
+from corral.core.errors import InputError
+from corral.core.yaml_files import parse_yaml
+
+EnvArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."
+    ),
+]
+RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or a policy file.")]
+EnvArgs = Annotated[
+    list[str] | None,
+    typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for the env's constructor."),
+]
+Settings = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")
+]
+Trust = Annotated[bool, typer.Option("--trust", help="Run the code that someone else's run names.")]
+
+
+def parse_pairs(pairs: list[str] | None, flag: str) -> dict[str, Any]:
+    """KEY=VALUE pairs. Values are YAML, so 3e-4, true and [64, 64] have their types; the rest is text."""
+    values: dict[str, Any] = {}
+    for pair in pairs or []:
+        key, equals, text = pair.partition("=")
+        if not equals or not key.strip():
+            raise InputError(f"{flag} takes KEY=VALUE, not {pair!r}.")
+        values[key.strip()] = _parse_value(text.strip(), f"{flag} {key}")
+    return values
+
+
+def _parse_value(text: str, origin: str) -> Any:
+    if text == "None":
+        return None
+    if re.fullmatch(r"""[\[{"'].*|[-+.]?\d[\d._eE+-]*|null|[Tt]rue|[Ff]alse""", text, re.DOTALL):
+        return parse_yaml(text, origin)
+    return text
+
+
+def parse_count(text: str, flag: str) -> int:
+    """A positive whole number, written as 50000, 50_000, 50,000, 5e4, 50k or 2M."""
+    digits = re.sub(r",(?=\d{3}(\D|$))", "", text.strip().lower())
+    scale = {"k": 1e3, "m": 1e6, "b": 1e9, "g": 1e9}.get(digits[-1:], 1)
+    try:
+        count = float(digits if scale == 1 else digits[:-1]) * scale
+    except ValueError:
+        count = math.nan
+    if not 1 <= count < 1e15 or abs(count - round(count)) > 1e-3:
+        raise InputError(f"{flag} takes a positive count such as 50000, 1e6 or 2M, not {text!r}.")
+    return round(count)

@@ -1,0 +1,1 @@
+"""Rollout storage, and the collector that fills it."""

@@ -1,0 +1,48 @@
+"""Errors that name their cause. The command prints them without a traceback."""
+
+import difflib
+import importlib
+from collections.abc import Iterable
+from types import ModuleType
+
+
+class CorralError(Exception):
+    """Something that the user can mend. The message is one or two lines."""
+
+
+class InputError(CorralError, ValueError):
+    """A setting, argument, space or file that Corral cannot take."""
+
+
+class SimulatorError(CorralError, RuntimeError):
+    """The simulator raised, crashed, hung or returned something unusable.
+
+    Its own traceback, where there is one, follows the first line of the message.
+    """
+
+
+class TrainingError(CorralError, RuntimeError):
+    """Training cannot go on, for instance because the loss is no longer finite."""
+
+
+class MissingExtraError(CorralError, ImportError):
+    """An optional dependency is not installed."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(word.lower(), by_lower_case, n=1)
+    return f" Did you mean {by_lower_case[nearest[0]]!r}?" if nearest else ""
+
+
+def import_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if error.name != module.partition(".")[0]:
+            raise
+        raise MissingExtraError(
+            f'{error.name} is not installed. In Corral\'s source folder, run: pip install ".[{extra}]"'
+        ) from None

@@ -1,0 +1,81 @@
+"""How Corral compiles with Numba: one set of options, a cache outside the install, and a notice."""
+
+import functools
+import hashlib
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+from numba.core import event
+
+from corral.core.notices import notice
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# Everything that lets LLVM vectorise, but not the flags that assume away NaN and infinity.
+_FAST_MATH = {"contract", "reassoc", "arcp", "nsz", "afn"}
+_OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": _FAST_MATH, "no_cfunc_wrapper": True}
+
+
+def kernel(function: Function) -> Function:
+    """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+    before = numba.config.CACHE_DIR
+    numba.config.CACHE_DIR = _cache_folder(Path(function.__code__.co_filename).parent)
+    try:
+        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+    except RuntimeError:  # nowhere to write
+        return cast(Function, numba.njit(**_OPTIONS)(function))
+    finally:
+        numba.config.CACHE_DIR = before
+
+
+def subroutine(function: Function) -> Function:
+    """Compile a function that only kernels call. It is cached as a part of them, and may not allocate.
+
+    Without an allocator there is no reference counting, which threads would contend for.
+    """
+    return cast(Function, numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
+
+
+def inline(function: Function) -> Function:
+    """A small subroutine that is always inlined, so that the loop around it can be vectorised."""
+    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
+    return cast(Function, numba.njit(**options)(function))
+
+
+def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
+    """`numba.extending.intrinsic`, with a type."""
+    return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+
+
+@functools.cache
+def _cache_folder(package: Path) -> str:
+    """Numba notices a change to a kernel's own file alone; this name changes with any file it may call."""
+    digest = hashlib.sha256(numba.__version__.encode())
+    for source in sorted({*package.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
+        text = source.read_bytes()
+        if b"jit" in text:
+            digest.update(text)
+    user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
+    root = os.environ.get("CORRAL_CACHE") or Path(user_cache, "corral")
+    return str(Path(root, f"{package.name}-{sys.implementation.cache_tag}-{digest.hexdigest()[:12]}"))
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    """Explains the pause, once, when one of our kernels is not in the cache."""
+
+    given = False
+
+    def on_start(self, compilation: Any) -> None:
+        if not self.given and compilation.data["dispatcher"].py_func.__module__.startswith("corral."):
+            self.given = True
+            notice("Compiling kernels for this machine. Later runs load them from a cache.")
+
+    def on_end(self, compilation: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _CompileNotice())

@@ -1,0 +1,29 @@
+"""One run seed, spread over independent streams."""
+
+from enum import IntEnum
+
+import numpy as np
+
+
+class Stream(IntEnum):
+    TRAINING_ENVS = 0
+    EVALUATION_ENVS = 1
+    WEIGHTS = 2
+    EXPLORATION = 3
+    MINIBATCHES = 4
+    RESTARTS = 5
+    VIDEO = 6
+
+
+def derive_seeds(seed: int, stream: Stream, count: int, generation: int = 0) -> list[int]:
+    """`count` distinct seeds, unrelated to those of any other seed, stream or generation.
+
+    With the usual seed + i, runs 0 and 1 would share all their envs but one. Seeds fit a signed 32-bit
+    integer, which is all that many simulators take. A longer list starts with the shorter one.
+    """
+    start = int(np.random.SeedSequence(seed, spawn_key=(int(stream), generation)).generate_state(1)[0])
+    return [(start + index) % 2**31 for index in range(count)]
+
+
+def derive_generator(seed: int, stream: Stream) -> np.random.Generator:
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(int(stream),)))

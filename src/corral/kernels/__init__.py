@@ -1,0 +1,1 @@
+"""Numba maths for learning."""

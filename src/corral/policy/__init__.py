@@ -1,0 +1,1 @@
+"""Preprocessing, networks, action heads and the policy file."""

@@ -1,0 +1,1 @@
+"""Settings, the Trainer, evaluation, checkpoints and logs."""

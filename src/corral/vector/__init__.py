@@ -1,0 +1,1 @@
+"""The engine: inline and worker-process stepping, faults and episode statistics."""

@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("corral", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("corral")
+
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+
+REPOSITORY = Path(__file__).parent.parent
+
+
+@pytest.fixture(scope="session")
+def shared_maps():
+    folder = REPOSITORY.parent / "shared" / "maps"
+    if not folder.is_dir():
+        pytest.skip("the F1TENTH maps are other people's data, and ../shared/maps is absent")
+    return folder
+
+
+@pytest.fixture
+def run_corral(tmp_path):
+    """Runs the real command in an empty folder."""
+
+    def run(*arguments, **variables):
+        return subprocess.run(
+            [sys.executable, "-m", "corral", *map(str, arguments)],
+            cwd=tmp_path,
+            env={**os.environ, "PYTHONPATH": str(REPOSITORY), **variables},
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+
+    return run
