@@ -1,0 +1,72 @@
+"""From the files of a ROS map to a track."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+from corral.core.errors import InputError
+from corral.sims.racer.tracks import curves
+from corral.sims.racer.tracks.cleaning import keep_reachable, remove_speckle
+from corral.sims.racer.tracks.curves import Direction, Floats
+from corral.sims.racer.tracks.finder import NoLoopError, find_centerline
+from corral.sims.racer.tracks.line_file import read_line_file
+from corral.sims.racer.tracks.ros_map import read_cells, read_map_file
+from corral.sims.racer.tracks.track import Frame, Mask, Track
+
+
+def load_track(
+    path: str | os.PathLike[str],
+    *,
+    centerline: str | os.PathLike[str] | None = None,
+    direction: Direction | None = None,
+    free_thresh: float | None = None,
+) -> Track:
+    """The track in the ROS map whose YAML file is at `path`.
+
+    `centerline` is a centreline or raceline CSV to follow, in place of the line that would be found.
+    With no `direction`, laps run in that file's order, or else the way that the mapping car set off.
+    `free_thresh` takes the place of the YAML's.
+    """
+    direction = curves.parse_direction(direction)
+    file = read_map_file(as_path(path, "map"), free_thresh)
+    line = None if centerline is None else read_line_file(as_path(centerline, "centerline"))
+    blocked = np.pad(remove_speckle(read_cells(file), file.frame.resolution), 1, constant_values=True)
+    frame = file.frame.moved_to(-1, -1)
+    if blocked.all():
+        raise InputError(f"{file.path} has no free space, and so no loop. Check negate and free_thresh.")
+    if line is not None:
+        _check_fit(line, blocked, frame, str(centerline))
+    else:
+        try:
+            line = _start_at_world_origin(find_centerline(blocked, frame))
+        except NoLoopError as reason:
+            raise InputError(
+                f"{file.path}: found no loop to drive: {reason}. "
+                "Check negate, resolution and the image, or give a centerline CSV."
+            ) from None
+    blocked, column, row = keep_reachable(blocked, frame.to_grid(line))
+    return Track.build(file.path.stem, frame.moved_to(column, row), blocked, curves.orient(line, direction))
+
+
+def as_path(value: object, name: str) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise InputError(f"{name} must be the path of a file, not {value!r:.60}.")
+    return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+
+
+def _start_at_world_origin(line: Floats) -> Floats:
+    """SLAM puts the origin where the car stood when mapping began, and the x axis the way that it faced."""
+    line = np.roll(line, -np.argmin(np.linalg.norm(line, axis=1)), axis=0)
+    return line if curves.tangents(line)[0, 0] >= 0 else curves.reverse(line)
+
+
+def _check_fit(line: Floats, blocked: Mask, frame: Frame, name: str) -> None:
+    cells = np.floor(frame.to_grid(line)).astype(int).clip(0, np.array(blocked.shape[::-1]) - 1)
+    in_wall = blocked[cells[:, 1], cells[:, 0]]
+    if in_wall.any():
+        x, y = line[np.argmax(in_wall)]
+        raise InputError(
+            f"{name} does not fit the map: {in_wall.sum() * curves.SPACING:.2f} m of it is in walls or off "
+            f"the image, first at ({x:.2f}, {y:.2f}). It must be in metres, in the map's frame."
+        )
