@@ -12,6 +12,7 @@ Floats = NDArray[np.float64]
 Direction = Literal["clockwise", "anticlockwise"]
 
 SPACING = 0.05  # metres between the points of a centreline
+MAX_LENGTH = 20_000  # metres
 
 
 def segment_lengths(loop: Floats) -> Floats:

@@ -7,33 +7,32 @@ the two sets. So the work is to choose the division:
    pass through. Joining the circumcentres on either side of each gate gives the lines midway between walls.
 2. Link the walls by their narrowest gates, into a minimum spanning tree. That mends gaps, and ties each
    obstacle to the side on which there is less room.
+   A second tree keeps obstacles from bridging the track, so that it can mend wider gaps.
 3. Cutting any one link divides the walls, and so gives a loop. Take the one most like a race track.
 
 Dead ends and side rooms have the same wall on both hands, so they hold no gates and are never entered.
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy import ndimage, sparse
 from scipy.sparse import csgraph
 from scipy.spatial import Delaunay
 
 from corral.sims.racer.tracks import curves
-from corral.sims.racer.tracks.cleaning import count_labels, label_walls
+from corral.sims.racer.tracks.cleaning import WALL_SPAN, Integers, count_labels, label_walls
 from corral.sims.racer.tracks.curves import Floats
 from corral.sims.racer.tracks.track import Frame, Mask
 
 NARROWEST_GAP = 0.35  # metres; anything less is a flaw in a wall
-SMALLEST_INFIELD = 1.0  # metres across; anything less is an obstacle
 MAX_WALL_POINTS = 500_000
 
 _POINT_SPACING = 0.1  # metres along a wall
 _SMALLEST_REGION = 1.5  # square metres of free space that could hold a lap
-_MAX_CANDIDATES = 200
-
-Integers = NDArray[np.intp]
+_LARGEST_OBSTACLE = 2.0  # metres across
+_MAX_CANDIDATES = 200  # from each tree
 
 
 class NoLoopError(Exception):
@@ -56,21 +55,30 @@ class _Gates:
 
 def find_centerline(blocked: Mask, frame: Frame) -> Floats:
     """A smooth loop in world metres, with no particular start or direction. The grid's rim must be blocked."""
-    points, walls = _wall_points(blocked, frame.resolution)
+    free, region_count = _roomy_space(blocked, frame.resolution)
+    points, walls = _wall_points(free, frame.resolution)
     if not walls.any():
         raise NoLoopError("no free space runs all the way round an inner wall")
     gates = _find_gates(points, walls, frame, blocked.shape)
-    lap = _choose_lap(gates, _divisions(gates, points, walls), blocked, frame.resolution)
+    lap = _choose_lap(gates, _candidates(gates, points, walls))
+    # With thin walls, a barred track still leaves a way round its outside, which is no lap.
+    if region_count > 1 and np.average(gates.at_image_edge[lap], weights=gates.lengths[lap]) > 0.8:
+        raise NoLoopError("the only one runs round the outside of the walls, along the image's edge")
+    if gates.lengths[lap].sum() > curves.MAX_LENGTH:
+        raise NoLoopError(f"the best one is longer than the limit of {curves.MAX_LENGTH:,} m")
     return curves.resample(frame.to_world(_relax(_trace(gates, lap)) / frame.resolution))
 
 
-def _wall_points(blocked: Mask, resolution: float) -> tuple[Floats, Integers]:
-    """Points on the faces of the walls, in metres, and the wall that each belongs to."""
+def _roomy_space(blocked: Mask, resolution: float) -> tuple[Mask, int]:
+    """The free regions that are large enough to matter, and their number."""
     regions, count = ndimage.label(~blocked)
     is_roomy = count_labels(regions, count) * resolution**2 >= _SMALLEST_REGION
     is_roomy[0] = False
-    free = is_roomy[regions]
-    del regions
+    return is_roomy[regions], int(is_roomy.sum())
+
+
+def _wall_points(free: Mask, resolution: float) -> tuple[Floats, Integers]:
+    """Points on the faces of the walls, in metres, and the wall that each belongs to."""
     is_face = np.zeros_like(free)
     is_face[1:] |= free[:-1]
     is_face[:-1] |= free[1:]
@@ -117,45 +125,65 @@ def _find_gates(points: Floats, walls: Integers, frame: Frame, shape: tuple[int,
     )
 
 
-def _divisions(gates: _Gates, points: Floats, walls: Integers) -> list[Mask]:
-    """For each link of the tree that a car fits through, the gates on the loop that cutting it opens."""
+def _candidates(gates: _Gates, points: Floats, walls: Integers) -> list[Mask]:
+    """Loops that a car fits round, each as a mask of the gates on it."""
     count = walls.max() + 1
-    by_gap = np.argsort(gates.gaps)
-    pairs, narrowest = np.unique(np.sort(gates.walls[by_gap], axis=1), axis=0, return_index=True)
-    # One is added throughout because a sparse graph reads a weight of zero as no link.
-    links = sparse.csr_matrix((gates.gaps[by_gap][narrowest] + 1, pairs.T), shape=(count, count))
-    tree = csgraph.minimum_spanning_tree(links).tocoo()
-    order, parents = csgraph.depth_first_order(tree, 0, directed=False)
-    gap_to_parent = np.zeros(count)
-    gap_to_parent[np.where(parents[tree.row] == tree.col, tree.row, tree.col)] = tree.data - 1
+    flaws = gates.walls[gates.gaps < NARROWEST_GAP].T
+    graph = sparse.csr_matrix((np.ones(flaws.shape[1]), flaws), shape=(count, count))
+    count, mended = csgraph.connected_components(graph, directed=False)
+    pieces, sides = mended[walls], mended[gates.walls]
+    boxes = np.full((count, 4), -np.inf)  # the greatest x, y, -x and -y of each piece
+    np.maximum.at(boxes, pieces, np.hstack([points, -points]))
 
-    low, high = np.full((count, 2), np.inf), np.full((count, 2), -np.inf)
-    np.minimum.at(low, walls, points)
-    np.maximum.at(high, walls, points)
-    branch_size, amount = np.ones(count, int), np.bincount(walls)
-    for wall in order[:0:-1]:
-        parent = parents[wall]
-        low[parent], high[parent] = np.minimum(low[parent], low[wall]), np.maximum(high[parent], high[wall])
-        branch_size[parent] += branch_size[wall]
-        amount[parent] += amount[wall]
+    real = np.flatnonzero(sides[:, 0] != sides[:, 1])
+    if not len(real):
+        return []
+    real = real[np.argsort(gates.gaps[real])]
+    pairs, narrowest = np.unique(np.sort(sides[real], axis=1), axis=0, return_index=True)
+    gaps = gates.gaps[real[narrowest]]
 
-    spans = np.linalg.norm(high - low, axis=1)
-    cuts = np.flatnonzero((gap_to_parent >= NARROWEST_GAP) & (spans >= SMALLEST_INFIELD))
-    rank = np.zeros(count, int)
-    rank[order] = np.arange(len(order))
-    gate_ranks = rank[gates.walls]
-    divisions = []
-    for wall in cuts[np.argsort(-amount[cuts])][:_MAX_CANDIDATES]:
+    # An obstacle leans on its nearest neighbour. Any other link from it counts as the whole way across.
+    nearest = np.full(count, np.inf)
+    np.minimum.at(nearest, pairs, gaps[:, None])
+    is_bridge = (_spans(boxes)[pairs] < _LARGEST_OBSTACLE) & (gaps[:, None] > nearest[pairs])
+    unbridged = gaps + np.sum(is_bridge * (nearest + _spans(boxes))[pairs], axis=1)
+
+    laps = []
+    for weights in (gaps, unbridged) if is_bridge.any() else (gaps,):
+        tree = csgraph.minimum_spanning_tree(sparse.csr_matrix((weights, pairs.T), shape=(count, count)))
+        laps += _cuts(tree, mended[0], boxes.copy(), np.bincount(pieces), sides)
+    return laps
+
+
+def _spans(boxes: Floats) -> Floats:
+    return np.asarray((boxes[:, :2] + boxes[:, 2:]).max(axis=1))
+
+
+def _cuts(tree: Any, root: int, boxes: Floats, amounts: Integers, sides: Integers) -> list[Mask]:
+    """The gates round each of the tree's largest branches. Boxes and amounts of wall are summed in place."""
+    order, parents = csgraph.depth_first_order(tree, root, directed=False)
+    sizes = np.ones(len(boxes), int)
+    for piece in order[:0:-1]:
+        parent = parents[piece]
+        boxes[parent] = np.maximum(boxes[parent], boxes[piece])
+        sizes[parent] += sizes[piece]
+        amounts[parent] += amounts[piece]
+    branches = order[1:][_spans(boxes)[order[1:]] >= WALL_SPAN]
+    ranks = np.zeros(len(boxes), int)
+    ranks[order] = np.arange(len(order))
+    side_ranks = ranks[sides]
+    laps = []
+    for piece in branches[np.argsort(-amounts[branches])][:_MAX_CANDIDATES]:
         # A branch is one unbroken stretch of the depth-first order.
-        inside = (gate_ranks >= rank[wall]) & (gate_ranks < rank[wall] + branch_size[wall])
-        divisions.append(inside[:, 0] != inside[:, 1])
-    return divisions
+        inside = (side_ranks >= ranks[piece]) & (side_ranks < ranks[piece] + sizes[piece])
+        laps.append(inside[:, 0] != inside[:, 1])
+    return laps
 
 
-def _choose_lap(gates: _Gates, divisions: list[Mask], blocked: Mask, resolution: float) -> Mask:
-    if not divisions:
+def _choose_lap(gates: _Gates, laps: list[Mask]) -> Mask:
+    if not laps:
         raise NoLoopError(f"no way round an inner wall is {NARROWEST_GAP} m wide throughout")
-    return max(divisions, key=lambda lap: _likeness(gates, lap))
+    return max(laps, key=lambda lap: _likeness(gates, lap))
 
 
 def _likeness(gates: _Gates, lap: Mask) -> float:
@@ -165,9 +193,12 @@ def _likeness(gates: _Gates, lap: Mask) -> float:
     usual_width = widths[by_width][np.searchsorted(np.cumsum(lengths[by_width]), lengths.sum() / 2)]
     steadiness = np.exp(-((np.log(widths / usual_width) / 0.5) ** 2))
     fitness = np.minimum(widths, 1) ** 2 / np.maximum(widths, 3)
-    walled = np.where(gates.at_image_edge[lap], 0.1, 1)
-    # Mapping starts at the world's origin, so that is usually on the track.
-    return float(np.sum(lengths * steadiness * fitness * walled)) * (1 + gates.at_world_origin[lap].any())
+    walled = ~gates.at_image_edge[lap]
+    score = np.sum(lengths * steadiness * fitness) * (0.1 + np.average(walled, weights=lengths) ** 2)
+    # A detour out through one hole in a wall and back through another is longer, but has to squeeze.
+    score *= (gates.gaps[lap].min() / usual_width) ** 0.25
+    # Mapping starts at the world's origin, so that is often on the track.
+    return float(score * (1.25 if (gates.at_world_origin[lap] & walled).any() else 1))
 
 
 def _trace(gates: _Gates, lap: Mask) -> Floats:

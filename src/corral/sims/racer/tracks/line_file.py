@@ -10,10 +10,9 @@ from scipy.interpolate import CubicSpline
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_text
 from corral.sims.racer.tracks import curves
-from corral.sims.racer.tracks.curves import Floats
+from corral.sims.racer.tracks.curves import MAX_LENGTH, Floats
 
 MAX_BYTES = 20_000_000
-MAX_LENGTH = 20_000  # metres
 
 _RACELINE_COLUMNS = 7  # s, x, y, heading, curvature, speed, acceleration
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
@@ -57,7 +56,6 @@ def _without_overrun(points: Floats) -> Floats:
 
 def _read_points(path: Path) -> Floats:
     columns: tuple[int, int] | None = None
-    field_count = 0
     points: list[list[float]] = []
     for number, text in enumerate(read_text(path, MAX_BYTES).replace("\u2212", "-").split("\n"), 1):
         fields = _split(text[:10_000])
@@ -67,7 +65,6 @@ def _read_points(path: Path) -> Floats:
             continue
         elif points or sum(bool(_NUMBER.fullmatch(field)) for field in fields) >= 2:  # else it is a title
             filled = len(fields) - next(index for index, field in enumerate(fields[::-1]) if field)
-            field_count = field_count or filled
             columns = columns or ((1, 2) if filled == _RACELINE_COLUMNS else (0, 1))
             pair = [fields[column] if column < len(fields) else "" for column in columns]
             if not all(map(_NUMBER.fullmatch, pair)):

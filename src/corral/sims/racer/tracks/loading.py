@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from corral.core.errors import InputError
+from corral.core.notices import notice
 from corral.sims.racer.tracks import curves
 from corral.sims.racer.tracks.cleaning import keep_reachable, remove_speckle
 from corral.sims.racer.tracks.curves import Direction, Floats
@@ -29,12 +30,14 @@ def load_track(
     `free_thresh` takes the place of the YAML's.
     """
     direction = curves.parse_direction(direction)
-    file = read_map_file(as_path(path, "map"), free_thresh)
-    line = None if centerline is None else read_line_file(as_path(centerline, "centerline"))
+    file = read_map_file(_as_path(path, "map"), free_thresh)
+    line = None if centerline is None else read_line_file(_as_path(centerline, "centerline"))
     blocked = np.pad(remove_speckle(read_cells(file), file.frame.resolution), 1, constant_values=True)
     frame = file.frame.moved_to(-1, -1)
     if blocked.all():
-        raise InputError(f"{file.path} has no free space, and so no loop. Check negate and free_thresh.")
+        raise InputError(
+            f"{file.path} has no free space, and so no loop. Check negate, free_thresh and transparency."
+        )
     if line is not None:
         _check_fit(line, blocked, frame, str(centerline))
     else:
@@ -46,10 +49,15 @@ def load_track(
                 "Check negate, resolution and the image, or give a centerline CSV."
             ) from None
     blocked, column, row = keep_reachable(blocked, frame.to_grid(line))
+    if centerline is None and np.ptp(line, axis=0).max() < 0.3 * max(blocked.shape) * frame.resolution:
+        notice(
+            f"{file.path}: the loop found covers little of the map, so the track may be barred somewhere. "
+            "corral track draws it."
+        )
     return Track.build(file.path.stem, frame.moved_to(column, row), blocked, curves.orient(line, direction))
 
 
-def as_path(value: object, name: str) -> Path:
+def _as_path(value: object, name: str) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be the path of a file, not {value!r:.60}.")
     return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
@@ -62,11 +70,14 @@ def _start_at_world_origin(line: Floats) -> Floats:
 
 
 def _check_fit(line: Floats, blocked: Mask, frame: Frame, name: str) -> None:
-    cells = np.floor(frame.to_grid(line)).astype(int).clip(0, np.array(blocked.shape[::-1]) - 1)
-    in_wall = blocked[cells[:, 1], cells[:, 0]]
-    if in_wall.any():
-        x, y = line[np.argmax(in_wall)]
-        raise InputError(
-            f"{name} does not fit the map: {in_wall.sum() * curves.SPACING:.2f} m of it is in walls or off "
-            f"the image, first at ({x:.2f}, {y:.2f}). It must be in metres, in the map's frame."
-        )
+    """A line may clip an obstacle that was added later, but one that is much in walls is another map's."""
+    cells = np.floor(frame.to_grid(line)).astype(int)
+    on_image = cells.clip(0, np.array(blocked.shape[::-1]) - 1)
+    in_wall = blocked[on_image[:, 1], on_image[:, 0]]
+    if not in_wall.any():
+        return
+    x, y = line[np.argmax(in_wall)]
+    extent = f"{in_wall.sum() * curves.SPACING:.2f} m of it is in walls, first at ({x:.2f}, {y:.2f})"
+    if in_wall.mean() > 0.05 or (cells != on_image).any():
+        raise InputError(f"{name} does not fit the map: {extent}. It must be in metres, in the map's frame.")
+    notice(f"{name}: {extent}.")

@@ -77,7 +77,13 @@ class Track:
 
     @property
     def narrowest_width(self) -> float:
-        return float(self.room.sum(axis=1).min())
+        return float(self.room[self.narrowest_index].sum())
+
+    @property
+    def narrowest_index(self) -> int:
+        """Where the track is narrowest, leaving out any point of a given line that is inside an obstacle."""
+        widths = self.room.sum(axis=1)
+        return int(np.where(widths > 0, widths, np.inf).argmin())
 
     @cached_property
     def room(self) -> Floats:
