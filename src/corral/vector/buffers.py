@@ -1,9 +1,16 @@
 """The arrays through which envs and learners talk. One row for each env, written in place."""
 
+import itertools
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from corral.core.spaces import Array
+import numpy as np
+
+from corral.core.spaces import Array, Layout
+
+_CACHE_LINE = 64
 
 
 @dataclass(frozen=True)
@@ -31,3 +38,32 @@ class Episode(NamedTuple):
     total_reward: float
     length: int
     metrics: dict[str, float]  # `is_success` and `episode_metrics` from its last info
+
+
+def carve(
+    observations: Layout, actions: Layout, count: int, allocate: Callable[[int], Any] = bytearray
+) -> StepBuffers:
+    """Lay buffers over the memory that `allocate(bytes)` gives, in the same way in every process."""
+    leaves = (*actions.leaves, *observations.leaves, *observations.leaves)
+    kinds: list[tuple[tuple[int, ...], Any]] = [((count, *leaf.shape), leaf.dtype) for leaf in leaves]
+    kinds += [((count,), dtype) for dtype in (np.float64, bool, bool, bool, bool)]
+    sizes = [math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in kinds]
+    offsets = [0, *itertools.accumulate(-(-size // _CACHE_LINE) * _CACHE_LINE for size in sizes)]
+    memory = allocate(offsets.pop())
+    arrays = (np.ndarray(*kind, memory, offset) for kind, offset in zip(kinds, offsets, strict=True))
+    return StepBuffers(
+        [next(arrays) for _ in actions.leaves],
+        [next(arrays) for _ in observations.leaves],
+        [next(arrays) for _ in observations.leaves],
+        *arrays,
+    )
+
+
+def select_rows(buffers: StepBuffers, rows: range) -> StepBuffers:
+    """A view of some neighbouring rows."""
+    part = slice(rows.start, rows.stop)
+    views: dict[str, Any] = {
+        name: [leaf[part] for leaf in field] if isinstance(field, list) else field[part]
+        for name, field in vars(buffers).items()
+    }
+    return StepBuffers(**views)

@@ -1,0 +1,78 @@
+"""`corral.make`: any simulator as one fast vector env."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from corral.core.errors import InputError
+from corral.core.seeding import Stream, derive_seeds
+from corral.sources.contract import Request
+from corral.sources.resolve import Wrapper, is_instance, name_of, resolve
+from corral.vector.batched import reset_rule
+from corral.vector.engine import Engine
+from corral.vector.envs import Envs
+from corral.vector.fleet import EngineOptions, require_count
+
+__all__ = ["is_instance", "make"]
+
+
+def make(
+    env: Any,
+    n_envs: int | None = None,
+    *,
+    seed: int | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    backend: str = "auto",
+    workers: int | None = None,
+    step_timeout: float | None = None,
+    max_restarts: int = 0,
+    wrappers: Sequence[Wrapper] = (),
+    source_autoreset: str | None = None,
+    autoreset: str = "same_step",
+    render_mode: str | None = None,
+    vector_entry_point: bool = False,
+    evaluation: bool = False,
+) -> Envs:
+    """Open `n_envs` copies of a simulator as a `gymnasium.vector.VectorEnv`.
+
+    Args:
+        env: A Gymnasium id, `package.module:factory`, `file.py:Factory`, a callable or a live env, single
+            or batched. A live env stays its owner's to close.
+        n_envs: By default 1, or the count that a batched env comes with.
+        seed: Seeds the first reset. Different seeds share no env's seed, which `seed + i` would.
+        env_kwargs: Arguments for the env's constructor.
+        backend: `inline` steps every env in this process and `process` none. `auto` times a spare env
+            and shares the work between this process and workers where that pays. Results are the same.
+        workers: How many worker processes to start. With `auto` they work beside this process.
+        step_timeout: Seconds after which one env's step, reset or call counts as hung.
+        max_restarts: How many times in all a failed simulator is replaced before its error is raised.
+        wrappers: Callables, dotted paths or `{path: arguments}`, innermost first.
+        source_autoreset: The reset rule of a batched env that declares none.
+        autoreset: The rule that `step` follows, `same_step` or `next_step`.
+        render_mode: Passed to a constructor that takes it.
+        vector_entry_point: Use a Gymnasium id's own batched env.
+        evaluation: Ask for whole games and unseen levels, of the simulators that have such things.
+    """
+    options = EngineOptions(backend, workers, step_timeout, max_restarts)
+    kwargs = dict(env_kwargs or {})
+    n_envs = kwargs.get("num_envs") if n_envs is None else n_envs
+    if n_envs is not None:
+        require_count("n_envs", n_envs, 1)
+        n_envs = int(n_envs)
+    if seed is not None:
+        require_count("seed", seed, 0)
+    if (rule := reset_rule(autoreset, "autoreset")) == "disabled":
+        raise InputError("autoreset must be 'same_step' or 'next_step'.")
+    source_rule = None if source_autoreset is None else reset_rule(source_autoreset, "source_autoreset")
+    if isinstance(wrappers, str | Mapping) or callable(wrappers):
+        wrappers = [wrappers]
+    if isinstance(env, Envs) and not wrappers and not kwargs and n_envs in (None, env.num_envs):
+        return Envs(env.engine, rule == "next_step", owns_engine=False)
+
+    stream = Stream.EVALUATION_ENVS if evaluation else Stream.TRAINING_ENVS
+    seeds = None if seed is None else derive_seeds(seed, stream, n_envs or 1)
+    request = Request(name_of(env), n_envs or 1, seeds, kwargs, render_mode, evaluation)
+    source = resolve(env, request, wrappers, vector_entry_point, source_rule)
+    envs = Envs(Engine(source, n_envs, options, seed, stream), rule == "next_step")
+    if seed is not None:
+        envs.action_space.seed(int(seed))
+    return envs

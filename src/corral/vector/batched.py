@@ -1,0 +1,324 @@
+"""A block that is one natively batched env, converted to same-step resets from whatever rule it has."""
+
+import contextlib
+import copy
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from corral.core.errors import InputError
+from corral.core.spaces import Array
+from corral.vector.block import (
+    Block,
+    Description,
+    Info,
+    Report,
+    Seeds,
+    Source,
+    State,
+    checked_leaves,
+    fault_from,
+    owner_of,
+    restore_simulator,
+    save_simulator,
+    wrapper_chain,
+)
+from corral.vector.buffers import StepBuffers
+from corral.vector.infos import choose_infos, episode_metrics, row_of, snapshot
+
+_RULES = {"samestep": "same_step", "nextstep": "next_step", "disabled": "disabled"}
+_FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # Gymnasium 1 and Gymnasium 0.29
+
+
+def reset_rule(mode: Any, setting: str) -> str:
+    """`same_step`, `next_step` or `disabled`, from any spelling or an `AutoresetMode`."""
+    word = str(getattr(mode, "value", mode)).lower().replace("_", "").replace("-", "")
+    if word not in _RULES:
+        raise InputError(f"{setting} must be 'same_step', 'next_step' or 'disabled', not {mode!r}.")
+    return _RULES[word]
+
+
+def declared_rule(env: Any) -> str | None:
+    # Metadata is often a class's dict that another env has written to, so an attribute counts for more.
+    mode = getattr(wrapper_chain(env)[-1], "autoreset_mode", None)
+    metadata = getattr(env, "metadata", {})
+    if mode is None and metadata is not VectorEnv.metadata:
+        mode = metadata.get("autoreset_mode")
+    return None if mode is None else reset_rule(mode, "The env's autoreset_mode")
+
+
+def has_masked_reset(env: Any, rule: str) -> bool:
+    """Many batched envs ignore `reset_mask` and reset every row, so it is used only where it is known."""
+    known = isinstance(env, SyncVectorEnv | AsyncVectorEnv) or hasattr(wrapper_chain(env)[-1], "step_into")
+    return rule == "disabled" or bool(getattr(env, "metadata", {}).get("masked_reset", known))
+
+
+def plan_lines(env: Any, source: Source) -> list[str]:
+    rule = source.autoreset or declared_rule(env)
+    if rule is None:
+        return [
+            "no reset rule declared: same-step assumed (source_autoreset says otherwise)",
+            "without final observations, a time limit bootstraps from the last one seen",
+        ]
+    if rule == "next_step" and not has_masked_reset(env, rule):
+        return ["next-step resets: the filler step after each episode is left out"]
+    return []
+
+
+class BatchedBlock(Block):
+    """The source may add to Gymnasium's interface; `corral.sources.contract` lists what is looked for."""
+
+    def __init__(
+        self, source: Source, description: Description, rows: range, buffers: StepBuffers, env: Any
+    ) -> None:
+        super().__init__(source, description, rows)
+        self.env = env
+        self._buffers = buffers
+        self._rule = source.autoreset or declared_rule(env) or "same_step"
+        self._masked_reset = has_masked_reset(env, self._rule)
+        self._whole_games = bool(description.metadata.get("reports_episodes"))
+        self._in_place = hasattr(type(env), "step_into")
+        self._filler = np.zeros(len(rows), bool)  # rows that a next-step source resets in its next step
+        self._wants_float64: bool | None = None  # unknown until a step has worked
+        self._takes_seed_lists = True
+
+    @contextlib.contextmanager
+    def _naming(self, call: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise fault_from(error, self.source.name, self.rows, call) from error
+
+    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+        try:
+            if with_info or not self._in_place:
+                return self._step_by_gymnasium(with_info, hold)
+            if (columns := self.env.step_into(self._buffers)) is None:
+                return None
+            ended = (self._buffers.terminated | self._buffers.truncated).nonzero()[0].tolist()
+            numbers = {row: {key: column.item(row) for key, column in columns.items()} for row in ended}
+            return Report({row: {k: float(v) for k, v in n.items() if v == v} for row, n in numbers.items()})
+        except Exception as error:
+            return Report(faults=[fault_from(error, self.source.name, self.rows, "step()")])
+
+    def _step_by_gymnasium(self, with_info: bool, hold: Array | None) -> Report | None:
+        buffers = self._buffers
+        observations, rewards, terminated, truncated, info = self._send_actions()
+        self._store(observations)
+        buffers.rewards[:], buffers.terminated[:], buffers.truncated[:] = rewards, terminated, truncated
+        buffers.has_final.fill(True)
+        skipped = self._filler if hold is None else self._filler | hold
+        np.logical_not(skipped, out=buffers.valid)
+        if np.count_nonzero(skipped):
+            buffers.rewards[skipped] = buffers.terminated[skipped] = buffers.truncated[skipped] = 0
+        ended = buffers.terminated | buffers.truncated
+        if not (with_info or np.count_nonzero(ended)):
+            self._filler = ended
+            return None
+
+        report = Report(self._metrics(info, ended))
+        if self._rule == "same_step":
+            self._store_final(info, ended)
+        else:
+            for final, latest in zip(buffers.final_observations, buffers.observations, strict=True):
+                final[ended] = latest[ended]
+        if with_info:
+            hidden = [prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("", "_")]
+            report.info = snapshot({key: value for key, value in info.items() if key not in hidden})
+            if ended.any() and not isinstance(info.get("final_info"), dict):
+                final_info = choose_infos(ended, report.info, {})
+                report.info |= {"final_info": final_info, "_final_info": ended.copy()}
+
+        if not self._masked_reset:
+            self._filler = ended & (self._rule == "next_step")
+            return report
+        # A batch steps as one, so rows that were to be held have moved, and must start again.
+        restart = skipped if self._rule == "same_step" else skipped | ended
+        if restart.any():
+            reset_info = self._reset_rows(None, {"reset_mask": restart.copy()}, restart)
+            if with_info:
+                finals = {key: report.info.pop(key) for key in ("final_info", "_final_info") if ended.any()}
+                report.info = choose_infos(restart, reset_info, report.info) | finals
+        return report
+
+    def _send_actions(self) -> Any:
+        def send(widen: bool) -> Any:
+            leaves = self._buffers.actions
+            copies = [a.astype(np.float64) if widen and a.dtype.kind == "f" else a.copy() for a in leaves]
+            return self.env.step(self.action_layout.unflatten(copies))
+
+        if self._wants_float64 is not None:
+            return send(self._wants_float64)
+        try:
+            result, self._wants_float64 = send(False), False
+        except TypeError:  # native bindings that declare float32 and take only float64
+            if not any(leaf.dtype == np.float32 for leaf in self.action_layout.leaves):
+                raise
+            result, self._wants_float64 = send(True), True
+        return result
+
+    def _store(self, observations: Any, mask: Array | None = None) -> None:
+        leaves = checked_leaves(self.observation_layout, observations, len(self.rows))
+        for target, leaf in zip(self._buffers.observations, leaves, strict=True):
+            if mask is None:
+                target[...] = leaf
+            else:
+                target[mask] = leaf[mask]
+
+    def _store_final(self, info: Info, ended: Array) -> None:
+        key = next((key for key in _FINAL_OBSERVATION_KEYS if key in info), None)
+        if key is None:
+            self._buffers.has_final[ended] = False
+            return
+        finals, given = info[key], info.get(f"_{key}", ended)
+        one_for_each_env = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
+        for row in ended.nonzero()[0]:
+            if not given[row] or (one_for_each_env and finals[row] is None):
+                self._buffers.has_final[row] = False
+                continue
+            if one_for_each_env:
+                leaves = checked_leaves(self.observation_layout, finals[row])
+            else:
+                leaves = [leaf[row] for leaf in self.observation_layout.flatten(finals)]
+            for target, leaf in zip(self._buffers.final_observations, leaves, strict=True):
+                target[row] = leaf
+
+    def _metrics(self, info: Info, ended: Array) -> dict[int, dict[str, float]]:
+        names = ("is_success", "episode_metrics", "episode", "final_info")
+        wanted = {key: info[key] for name in names for key in (name, f"_{name}") if key in info}
+        metrics = {}
+        for row in ended.nonzero()[0].tolist() if wanted else ():
+            own = row_of(wanted, row, len(ended))
+            metrics[row] = episode_metrics(own | (own.get("final_info") or {}), self._whole_games)
+        return metrics
+
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Report:
+        options = copy.copy(options)
+        if not mask.all():
+            if not (self._masked_reset or has_masked_reset(wrapper_chain(self.env)[-1], self._rule)):
+                raise InputError(f"{self.source.name} can only reset all of its envs at once.")
+            options = {**(options or {}), "reset_mask": mask.copy()}
+        try:
+            info = self._reset_rows(seeds if any(s is not None for s in seeds) else None, options, mask)
+        except Exception as error:
+            return Report(faults=[fault_from(error, self.source.name, self.rows, "reset()")])
+        self._filler = self._filler & ~mask
+        return Report(info=snapshot(info))
+
+    def _reset_rows(self, seeds: Seeds | None, options: Info | None, mask: Array) -> Info:
+        result = None
+        if seeds is not None and self._takes_seed_lists:
+            try:
+                result = self.env.reset(seed=list(seeds), options=copy.copy(options))
+            except Exception:  # if the list was not the cause, the next try raises again
+                self._takes_seed_lists = False
+        if result is None:
+            first = next((seed for seed in seeds or () if seed is not None), None)
+            result = self.env.reset(seed=first, options=options)
+        observations, info = result
+        self._store(observations, mask)
+        return dict(info)
+
+    def rebuild(self, rows: range) -> None:
+        with contextlib.suppress(Exception):  # it is broken already
+            self.env.close()
+        with self._naming("its constructor"):
+            self.env = self.source.build()
+
+    def _members(self, name: str) -> Any | None:
+        """What reaches single envs inside the batch, unless the attribute is the batch's own."""
+        core = wrapper_chain(self.env)[-1]
+        if hasattr(owner_of(self.env, name), name):
+            return None
+        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+            return _GymnasiumMembers(core)
+        return core if hasattr(core, "call_envs") else None
+
+    def _require_all(self, indices: list[int], name: str) -> None:
+        if len(set(indices)) < len(self.rows):
+            raise InputError(f"{self.source.name} is one batched env, so {name!r} reaches all of its envs.")
+
+    def get_attr(self, indices: list[int], name: str) -> list[Any]:
+        if members := self._members(name):
+            return list(members.get_envs_attr(indices, name))
+        return [getattr(owner_of(self.env, name), name)] * len(indices)
+
+    def set_attr(self, indices: list[int], name: str, values: Mapping[int, Any]) -> list[None]:
+        chosen = [values[index] for index in indices]
+        if members := self._members(name):
+            members.set_envs_attr(indices, name, chosen)
+        else:
+            self._require_all(indices, name)
+            same = all(value is chosen[0] for value in chosen)
+            with self._naming("set_attr()"):
+                setattr(owner_of(self.env, name), name, chosen[0] if same else chosen)
+        return [None] * len(indices)
+
+    def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
+        if members := self._members(name):
+            with self._naming(f"{name}()"):
+                return list(members.call_envs(indices, name, *args, **kwargs))
+        found = getattr(owner_of(self.env, name), name)
+        if callable(found):
+            self._require_all(indices, name)
+            with self._naming(f"{name}()"):
+                found = found(*args, **kwargs)
+        return [found] * len(indices)
+
+    def render(self, indices: list[int]) -> list[Any]:
+        with self._naming("render()"):
+            if hasattr(self.env, "render_envs"):
+                return list(self.env.render_envs(indices))
+            frames = self.env.render()
+            if isinstance(frames, list | tuple) or np.ndim(frames) == 4:
+                return [copy.copy(frames[min(index, len(frames) - 1)]) for index in indices]
+            return [copy.copy(frames)] * len(indices)  # one picture of the whole batch
+
+    def is_wrapped(self, indices: list[int], wrapper: type) -> list[bool]:
+        return [any(isinstance(layer, wrapper) for layer in wrapper_chain(self.env))] * len(indices)
+
+    def get_state(self) -> State | None:
+        with self._naming("get_state()"):
+            state = save_simulator(self.env, "batch")
+        return state and state | {"batch/filler": self._filler.copy()}
+
+    def set_state(self, state: State) -> None:
+        with self._naming("set_state()"):
+            restore_simulator(self.env, "batch", state)
+        self._filler = state["batch/filler"].copy()
+
+    def close(self) -> None:
+        self.env.close()
+
+
+class _GymnasiumMembers:
+    """Chosen envs of Gymnasium's own vector envs, whose methods reach all of them or none."""
+
+    def __init__(self, batch: Any) -> None:
+        self._batch = batch
+
+    def get_envs_attr(self, indices: list[int], name: str) -> list[Any]:
+        if isinstance(self._batch, SyncVectorEnv):
+            return [self._batch.envs[index].get_wrapper_attr(name) for index in indices]
+        if not all(self._batch.call("has_wrapper_attr", name)):  # an error would end its workers
+            raise AttributeError(f"The envs have no attribute {name!r}")
+        values = self._batch.call("get_wrapper_attr", name)
+        return [values[index] for index in indices]
+
+    def set_envs_attr(self, indices: list[int], name: str, values: list[Any]) -> None:
+        chosen = dict(zip(indices, values, strict=True))
+        others = [index for index in range(self._batch.num_envs) if index not in chosen]
+        if others:
+            chosen.update(zip(others, self.get_envs_attr(others, name), strict=True))
+        self._batch.set_attr(name, [chosen[index] for index in sorted(chosen)])
+
+    def call_envs(self, indices: list[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        if isinstance(self._batch, SyncVectorEnv):
+            found = self.get_envs_attr(indices, name)
+            return [member(*args, **kwargs) if callable(member) else member for member in found]
+        if len(set(indices)) < self._batch.num_envs:
+            raise InputError("Gymnasium's AsyncVectorEnv can only call all of its envs at once.")
+        results = self._batch.call(name, *args, **kwargs)
+        return [results[index] for index in indices]

@@ -1,0 +1,184 @@
+"""A block is some neighbouring rows of the batch and the simulators behind them, in one process."""
+
+import json
+import traceback
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corral.core.errors import SimulatorError
+from corral.core.spaces import Array, Layout, Space
+
+Info = dict[str, Any]
+State = dict[str, Array]
+Seeds = Sequence[int | None]
+
+
+@dataclass(frozen=True)
+class Source:
+    """How to get a simulator. `build` returns a Gymnasium env, single or vector, in whatever process."""
+
+    name: str
+    build: Callable[[], Any]
+    borrowed: bool = False  # `build` returns the user's live env, so there is one, and we never close it
+    autoreset: str | None = None  # the user's word on a batched env's reset rule
+    batched: bool = False  # known to be batched before it is built, so a worker may give it every core
+
+
+@dataclass(frozen=True)
+class Description:
+    """What the first simulator says about all of them."""
+
+    observation_space: Space
+    action_space: Space
+    batch_size: int | None  # None for a single env
+    render_mode: str | None
+    metadata: dict[str, Any]
+    plan: list[str]
+
+
+class FaultError(SimulatorError):
+    """A simulator raised, crashed or hung. `rows` are the envs that are lost with it."""
+
+    def __init__(self, message: str, rows: range = range(0)) -> None:
+        super().__init__(message)
+        self.rows = rows
+
+
+@dataclass
+class Report:
+    """What does not fit in the buffers. Most steps have none, so workers have nothing to pickle."""
+
+    metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # by env, where an episode ended
+    faults: list[FaultError] = field(default_factory=list)
+    info: Info = field(default_factory=dict)  # in Gymnasium's batched form, over the block's rows
+
+
+class Block(ABC):
+    """Indices count from the start of the whole batch; masks and seed lists cover the whole batch."""
+
+    def __init__(self, source: Source, description: Description, rows: range) -> None:
+        self.source = source
+        self.rows = rows
+        self.observation_layout = Layout(description.observation_space)
+        self.action_layout = Layout(description.action_space)
+
+    @abstractmethod
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Report:
+        """Start new episodes where `mask` is true."""
+
+    @abstractmethod
+    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+        """Fill the buffers. Rows in `hold` ignore their action and stay at the start of an episode."""
+
+    @abstractmethod
+    def rebuild(self, rows: range) -> None:
+        """Replace the simulators of these rows with new ones."""
+
+    @abstractmethod
+    def get_attr(self, indices: list[int], name: str) -> list[Any]: ...
+
+    @abstractmethod
+    def set_attr(self, indices: list[int], name: str, values: Mapping[int, Any]) -> list[None]: ...
+
+    @abstractmethod
+    def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]: ...
+
+    @abstractmethod
+    def render(self, indices: list[int]) -> list[Any]: ...
+
+    @abstractmethod
+    def is_wrapped(self, indices: list[int], wrapper: type) -> list[bool]: ...
+
+    @abstractmethod
+    def get_state(self) -> State | None: ...
+
+    @abstractmethod
+    def set_state(self, state: State) -> None: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+
+def name_envs(name: str, rows: range) -> str:
+    if len(rows) > 1:
+        return f"{name} (envs {rows[0]} to {rows[-1]})"
+    return f"{name} (env {rows[0]})" if rows else name
+
+
+def fault_from(error: BaseException, name: str, rows: range, call: str) -> FaultError:
+    """One line that names the env, the call and the error, and then the simulator's own frames."""
+    if isinstance(error, UnusableError):
+        return FaultError(f"{name_envs(name, rows)} returned {error}, in {call}.", rows)
+    package = str(Path(__file__).parent)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if package not in frame.filename]
+    first_line, _, rest = str(error).partition("\n")
+    lines = [f"{name_envs(name, rows)} raised {type(error).__name__} in {call}: {first_line}", rest]
+    if frames:
+        lines.append("The simulator's traceback:\n" + "".join(traceback.format_list(frames)).rstrip())
+    fault = FaultError("\n".join(filter(None, lines)), rows)
+    fault.__cause__ = error
+    return fault
+
+
+class UnusableError(Exception):
+    """The simulator returned something that does not fit its spaces. The message says what."""
+
+
+def checked_leaves(layout: Layout, observation: Any, *batch_shape: int) -> list[Array]:
+    """An observation's arrays. NumPy would spread one of the wrong shape over the buffer in silence."""
+    arrays = []
+    for leaf in layout.leaves:
+        where = f" in key {leaf.name!r}" if leaf.path else ""
+        try:
+            array = np.asarray(leaf.pick(observation))
+        except (LookupError, TypeError, ValueError):
+            raise UnusableError(f"an observation with no array{where}") from None
+        shape = (*batch_shape, *leaf.shape)
+        if array.dtype.kind not in "biuf":
+            raise UnusableError(f"an observation that is not made of numbers{where}")
+        if array.shape != shape:
+            if array.squeeze().shape != tuple(length for length in shape if length != 1):
+                raise UnusableError(f"an observation of shape {array.shape}{where}; its space says {shape}")
+            array = array.reshape(shape)
+        arrays.append(array)
+    return arrays
+
+
+def wrapper_chain(env: Any) -> list[Any]:
+    """An env's wrappers from the outside in, and then the env itself."""
+    chain = [env]
+    while chain[-1] is not getattr(env, "unwrapped", env) and hasattr(chain[-1], "env"):
+        chain.append(chain[-1].env)
+    return chain
+
+
+def owner_of(env: Any, name: str) -> Any:
+    """The outermost layer that has an attribute; where none has, the env itself."""
+    chain = wrapper_chain(env)
+    return next((layer for layer in chain if hasattr(layer, name)), chain[-1])
+
+
+def save_simulator(env: Any, prefix: str) -> State | None:
+    """An env's own state and its `np_random`. None if it cannot save, or is inside an unknown wrapper."""
+    if len(wrapper_chain(env)) > 1 or not (hasattr(env, "get_state") and hasattr(env, "set_state")):
+        return None
+    own = env.get_state()
+    if not isinstance(own, Mapping):
+        return None
+    state = {f"{prefix}/own/{key}": np.array(value) for key, value in own.items()}
+    if isinstance(generator := getattr(env, "np_random", None), np.random.Generator):
+        text = json.dumps(generator.bit_generator.state, default=np.ndarray.tolist)
+        state[f"{prefix}/np_random"] = np.frombuffer(text.encode(), np.uint8).copy()
+    return None if any(array.dtype == object for array in state.values()) else state
+
+
+def restore_simulator(env: Any, prefix: str, state: State) -> None:
+    own = f"{prefix}/own/"
+    env.set_state({key[len(own) :]: value.copy() for key, value in state.items() if key.startswith(own)})
+    if (text := state.get(f"{prefix}/np_random")) is not None:
+        env.np_random.bit_generator.state = json.loads(text.tobytes())

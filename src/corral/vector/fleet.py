@@ -1,0 +1,186 @@
+"""Starts the processes that hold the simulators, and ends them."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+
+from corral.core.cores import available_cores
+from corral.core.errors import CorralError, InputError, suggestion
+from corral.core.notices import notice
+from corral.core.spaces import Layout
+from corral.vector.block import Block, Source
+from corral.vector.buffers import carve
+from corral.vector.host import Host
+from corral.vector.placement import Placement, choose_placement
+from corral.vector.worker import SharedFile, Worker, close_workers
+
+BACKENDS = ("auto", "inline", "process")
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    backend: str = "auto"
+    workers: int | None = None
+    step_timeout: float | None = None
+    max_restarts: int = 0
+
+    def __post_init__(self) -> None:
+        if self.backend not in BACKENDS:
+            hint = suggestion(str(self.backend), BACKENDS)
+            raise InputError(f"backend must be 'auto', 'inline' or 'process', not {self.backend!r}.{hint}")
+        if self.workers is not None:
+            require_count("workers", self.workers, 1)
+        require_count("max_restarts", self.max_restarts, 0)
+        timeout = self.step_timeout
+        if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
+            raise InputError(f"step_timeout must be a positive number of seconds, not {timeout!r}.")
+        if self.backend == "inline" and (timeout or self.workers):
+            setting = "step_timeout" if timeout else "workers"
+            raise InputError(f"{setting} needs worker processes, so it cannot go with backend='inline'.")
+
+    @property
+    def isolate(self) -> bool:
+        """Whether every simulator must be kept out of the parent."""
+        guarded = self.step_timeout is not None or self.max_restarts > 0
+        return self.backend == "process" or (self.backend == "auto" and guarded)
+
+
+def require_count(setting: str, value: Any, least: int) -> None:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
+        raise InputError(f"{setting} must be a whole number of at least {least}, not {value!r}.")
+
+
+class Fleet:
+    """The parent's block, the workers, and the buffers that they share."""
+
+    def __init__(self, source: Source, count: int | None, options: EngineOptions) -> None:
+        self.source = source
+        self.workers: list[Worker] = []
+        self._options = options
+        self._host = Host(source)
+        self._memory = SharedFile()
+        self._cores = available_cores()
+        self._pickled = b""
+        self._booting = False
+        self._owner = os.getpid()
+        try:
+            self._open(count)
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def local(self) -> Block | None:
+        return self._host.block
+
+    def _open(self, count: int | None) -> None:
+        options = self._options
+        if options.isolate or options.workers:
+            if obstacle := self._obstacle():
+                raise InputError(f"{self.source.name} cannot run in worker processes: {obstacle}.")
+        if options.isolate:
+            self._add_workers(1, cores=self._cores if count in (None, 1) or self.source.batched else 1)
+        self.description = self.workers[0].ask("describe") if self.workers else self._host.describe()
+        layouts = Layout(self.description.observation_space), Layout(self.description.action_space)
+        self.count = self._settle_count(count)
+        self.placement = self._place()
+        self._add_workers(self.placement.workers - len(self.workers), cores=1)
+        self.buffers = carve(*layouts, self.count, self._memory.allocate if self.workers else bytearray)
+        self.buffers.valid[:] = self.buffers.has_final[:] = True
+
+        shares = self.placement.shares(self.count)
+        for worker, rows in zip(self.workers, shares[self.placement.parent_steps :], strict=True):
+            worker.rows = rows
+            self._attach(worker)
+        if self.placement.parent_steps:
+            self._host.attach(self.description, shares[0], self.buffers)
+        else:
+            self._host.close()
+        self._booting = bool(self.workers)
+        if options.isolate or options.workers:
+            self.finish_booting()
+
+    def _obstacle(self) -> str | None:
+        """Why workers are out of the question, if they are."""
+        if self.source.borrowed:
+            return "it is a live env; pass a function that builds it"
+        if os.name != "posix":
+            return "they need Linux or macOS"
+        try:
+            self._pickled = self._pickled or cloudpickle.dumps(self.source)
+        except Exception as error:
+            return f"its factory or arguments cannot be sent to one ({error})"
+        return None
+
+    def _settle_count(self, asked: int | None) -> int:
+        own = self.description.batch_size or (1 if self.source.borrowed else None)
+        if own is not None and asked not in (None, own):
+            raise InputError(
+                f"n_envs is {asked}, but {self.source.name} comes with {own}. Leave n_envs out, or pass "
+                "a function that builds one env, or one that takes num_envs."
+            )
+        return own or asked or 1
+
+    def _place(self) -> Placement:
+        options, isolate = self._options, self._options.isolate
+        if self.description.batch_size is not None:  # splitting it would change its results
+            return Placement(int(isolate), not isolate, "one batched env")
+        if options.workers:
+            return Placement(min(options.workers, self.count - (not isolate)), not isolate)
+        if options.backend != "auto" or self.count == 1 or self._obstacle():
+            return choose_placement(None, self.count, self._cores, isolate)
+        if isolate:
+            return choose_placement(self._probe_in_worker(), self.count, self._cores, True)
+        return choose_placement(self._host.probe(), self.count, self._cores, False)
+
+    def _probe_in_worker(self) -> Any:
+        try:
+            return self.workers[0].ask("probe")
+        except CorralError:  # it crashed or hung; the envs that train will say so if they do the same
+            self.workers.pop().kill()
+            return None
+
+    def _add_workers(self, count: int, cores: int) -> None:
+        for _ in range(count):
+            self.workers.append(Worker(self.source.name, self._memory, cores, self._options.step_timeout))
+        for worker in self.workers[len(self.workers) - count :]:
+            worker.request("load", self._pickled)
+
+    def _attach(self, worker: Worker) -> None:
+        worker.channel.spins = spins = len(self.workers) < self._cores
+        worker.request("attach", self.description, worker.rows, self.count, spins)
+
+    def finish_booting(self) -> None:
+        """Wait for the workers. Those that `auto` chose boot while the caller does other things."""
+        if not self._booting:
+            return
+        try:
+            for worker in self.workers:
+                worker.receive()
+        except (CorralError, AttributeError) as error:
+            if self._options.isolate or self._options.workers:
+                raise
+            notice(f"Stepping inline, since a worker could not build the env: {str(error).splitlines()[0]}")
+            close_workers(self.workers)
+            self.workers.clear()
+            self._host.close()
+            self.placement = Placement(0, True, "a worker could not build the env")
+            self._host.attach(self.description, range(self.count), self.buffers)
+        self._booting = False
+
+    def respawn(self, worker: Worker) -> None:
+        worker.start()
+        worker.request("load", self._pickled)
+        self._attach(worker)
+        worker.receive()
+
+    def close(self) -> None:
+        if os.getpid() != self._owner:
+            return
+        try:
+            close_workers(self.workers, grace_seconds=3.0)
+        finally:
+            self._memory.close()
+            self._host.close()

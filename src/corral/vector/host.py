@@ -1,0 +1,60 @@
+"""One process's share of the simulators, from building the first to closing the last."""
+
+from typing import Any
+
+from corral.core.errors import CorralError
+from corral.vector.batched import BatchedBlock, plan_lines
+from corral.vector.block import Block, Description, Source, fault_from
+from corral.vector.buffers import StepBuffers, select_rows
+from corral.vector.probe import StepCost, measure_step
+from corral.vector.single import SingleBlock
+
+_PLAIN = (str, int, float, bool, list, tuple, type(None))
+
+
+class Host:
+    def __init__(self, source: Source, cursor: Any = None) -> None:
+        self.source = source
+        self.block: Block | None = None
+        self._cursor = [0] if cursor is None else cursor
+        self._first: Any | None = None  # built to be described, and not yet in a block
+
+    def _take_first(self) -> Any:
+        env, self._first = self._first, None
+        try:
+            return self.source.build() if env is None else env
+        except CorralError:
+            raise
+        except Exception as error:
+            raise fault_from(error, self.source.name, range(0), "its constructor") from error
+
+    def describe(self) -> Description:
+        env = self._first = self._take_first()
+        metadata = {k: v for k, v in (getattr(env, "metadata", None) or {}).items() if isinstance(v, _PLAIN)}
+        shared = getattr(env, "render_mode", None), metadata
+        plan = list(metadata.pop("plan", ()))
+        if hasattr(env, "single_observation_space"):
+            spaces = env.single_observation_space, env.single_action_space
+            return Description(*spaces, int(env.num_envs), *shared, plan + plan_lines(env, self.source))
+        return Description(env.observation_space, env.action_space, None, *shared, plan)
+
+    def probe(self) -> StepCost | None:
+        """Time the first env and throw it away, so that no env that trains has seen the probe."""
+        return measure_step(self._take_first())
+
+    def attach(self, description: Description, rows: range, buffers: StepBuffers) -> None:
+        """Build the simulators of `rows`."""
+        own = select_rows(buffers, rows)
+        if description.batch_size is None:
+            first, self._first = self._first, None
+            self.block = block = SingleBlock(self.source, description, rows, own, self._cursor)
+            block.populate(first)
+        else:
+            self.block = BatchedBlock(self.source, description, rows, own, self._take_first())
+
+    def close(self) -> None:
+        owned = [self._first, self.block]
+        self._first = self.block = None
+        for thing in owned:
+            if thing is not None and not self.source.borrowed and hasattr(thing, "close"):
+                thing.close()

@@ -1,0 +1,125 @@
+"""Gymnasium's batched infos: an array for each key, with a mask under the key's name after an underscore."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from corral.core.spaces import Array
+from corral.vector.block import Info
+
+_NUMBER = (int, float, np.number, np.bool_)
+# Where a source reports whole games, their totals travel among the metrics under these names.
+GAME_RETURN, GAME_LENGTH = "episode/r", "episode/l"
+
+
+def batch_infos(infos: Mapping[int, Info], count: int) -> Info:
+    """One batched info from the infos of some rows."""
+    columns: dict[str, dict[int, Any]] = {}
+    for row, info in infos.items():
+        for key, value in info.items():
+            if key in columns:
+                columns[key][row] = value
+            else:
+                columns[key] = {row: value}
+    batch: Info = {}
+    for key, column in columns.items():
+        mask = np.zeros(count, bool)
+        mask[slice(None) if len(column) == count else list(column)] = True
+        batch[key], batch[f"_{key}"] = _batch_column(column, mask), mask
+    return batch
+
+
+def _batch_column(column: dict[int, Any], mask: Array) -> Any:
+    values = list(column.values())
+    kinds = set(map(type, values))
+    if all(issubclass(kind, _NUMBER) for kind in kinds) or (
+        kinds == {np.ndarray} and len({value.shape for value in values}) == 1
+    ):
+        stacked = np.array(values)
+        if len(values) == len(mask):
+            return stacked
+        array = _blank(stacked, len(mask))
+        array[mask] = stacked
+        return array
+    if all(issubclass(kind, dict) for kind in kinds):
+        return batch_infos(column, len(mask))
+    array = np.full(len(mask), None, object)
+    for row, value in column.items():
+        array[row] = value
+    return array
+
+
+def _blank(like: Array, count: int) -> Array:
+    shape = (count, *like.shape[1:])
+    return np.full(shape, None, object) if like.dtype == object else np.zeros(shape, like.dtype)
+
+
+def concatenate_infos(infos: Sequence[Info], counts: Sequence[int]) -> Info:
+    """Join the batched infos of neighbouring blocks."""
+    if len(infos) == 1:
+        return infos[0]
+    joined: Info = {}
+    for key, like in {key: value for info in infos for key, value in info.items()}.items():
+        try:
+            if isinstance(like, dict):
+                joined[key] = concatenate_infos([info.get(key, {}) for info in infos], counts)
+            else:
+                pairs = zip(infos, counts, strict=True)
+                joined[key] = np.concatenate([i[key] if key in i else _blank(like, n) for i, n in pairs])
+        except (ValueError, AttributeError):  # the blocks' values differ in shape or kind
+            rows = [row for info, n in zip(infos, counts, strict=True) for row in split_info(info, n)]
+            return batch_infos(dict(enumerate(rows)), len(rows))
+    return joined
+
+
+def row_of(info: Info, row: int, count: int) -> Info:
+    """One env's part of a batched info. A value that is not one for each env goes to all of them."""
+    part = {}
+    for key, value in info.items():
+        mask = info.get(f"_{key}")
+        if (str(key).startswith("_") and key[1:] in info) or (mask is not None and not mask[row]):
+            continue
+        if isinstance(value, dict):
+            part[key] = row_of(value, row, count)
+        elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+            part[key] = value[row] if len(value) == count else value
+        else:
+            part[key] = value
+    return part
+
+
+def split_info(info: Info, count: int) -> list[Info]:
+    return [row_of(info, row, count) for row in range(count)]
+
+
+def choose_infos(mask: Array, chosen: Info, others: Info) -> Info:
+    """A batched info with the rows of `chosen` where `mask` is true, and of `others` elsewhere."""
+    count = len(mask)
+    return batch_infos({i: row_of(chosen if mask[i] else others, i, count) for i in range(count)}, count)
+
+
+def episode_metrics(info: Info, whole_games: bool) -> dict[str, float]:
+    """The numbers that one env's last info gives about its episode. NaN means not applicable."""
+    found = dict(info["episode_metrics"]) if isinstance(info.get("episode_metrics"), Mapping) else {}
+    if "is_success" in info:
+        found["is_success"] = info["is_success"]
+    if whole_games and "episode" in info:
+        found[GAME_RETURN], found[GAME_LENGTH] = info["episode"].get("r"), info["episode"].get("l")
+    return {str(key): number for key, value in found.items() if not math.isnan(number := _number(value))}
+
+
+def _number(value: Any) -> float:
+    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
+        value = value.item()
+    return float(value) if isinstance(value, Real) else math.nan
+
+
+def snapshot(info: Info) -> Info:
+    """A copy of the dicts and arrays that the simulator might write over."""
+    return {
+        key: snapshot(value) if type(value) is dict else value.copy() if type(value) is np.ndarray else value
+        for key, value in info.items()
+    }

@@ -1,0 +1,54 @@
+"""What one step of a simulator costs, measured in a few milliseconds on an env that is thrown away."""
+
+import contextlib
+import copy
+import random
+import statistics
+import time
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from corral.vector.single import peel
+
+_MIN_STEPS, _MAX_STEPS = 3, 60
+_BUDGET_SECONDS = 0.03
+
+
+class StepCost(NamedTuple):
+    """Medians, which a busy machine and a slow first step hardly move."""
+
+    seconds: float
+    cpu_seconds: float
+
+
+def measure_step(env: Any) -> StepCost | None:
+    """Step `env` at random, then close it. None if it raises: the envs that train will say why."""
+    global_states = random.getstate(), np.random.get_state()
+    try:
+        return _time_steps(env)
+    except Exception:
+        return None
+    finally:
+        with contextlib.suppress(Exception):
+            env.close()
+        random.setstate(global_states[0])
+        np.random.set_state(global_states[1])
+
+
+def _time_steps(env: Any) -> StepCost:
+    core, _ = peel(env)
+    actions = copy.deepcopy(env.action_space)  # the space may be shared with the envs that train
+    actions.seed(0)
+    core.reset()
+    walls: list[float] = []
+    cpus: list[float] = []
+    while len(walls) < _MIN_STEPS or (len(walls) < _MAX_STEPS and sum(walls) < _BUDGET_SECONDS):
+        action = actions.sample()
+        cpu, wall = time.process_time(), time.perf_counter()
+        _, _, terminated, truncated, _ = core.step(action)
+        walls.append(time.perf_counter() - wall)
+        cpus.append(time.process_time() - cpu)
+        if terminated or truncated:
+            core.reset()
+    return StepCost(statistics.median(walls), statistics.median(cpus))

@@ -1,0 +1,238 @@
+"""A block of single Gymnasium envs, stepped one after another."""
+
+import contextlib
+import copy
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
+
+from corral.core.spaces import Array, describe
+from corral.vector.block import (
+    Block,
+    Description,
+    Info,
+    Report,
+    Seeds,
+    Source,
+    State,
+    UnusableError,
+    checked_leaves,
+    fault_from,
+    owner_of,
+    restore_simulator,
+    save_simulator,
+    wrapper_chain,
+)
+from corral.vector.buffers import StepBuffers
+from corral.vector.infos import batch_infos, episode_metrics, snapshot
+
+
+def peel(env: Any) -> tuple[Any, float]:
+    """The env inside the outer wrappers that only check or count, and the time limit that they set."""
+    limit = math.inf
+    while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
+        if type(env) is TimeLimit:
+            limit = min(limit, env._max_episode_steps)
+        env = env.env
+    return env, limit
+
+
+class SingleBlock(Block):
+    """`cursor[0]` always holds the env at work, so that another process can name one that hangs."""
+
+    def __init__(
+        self, source: Source, description: Description, rows: range, buffers: StepBuffers, cursor: Any
+    ) -> None:
+        super().__init__(source, description, rows)
+        self._buffers = buffers
+        self._cursor = cursor
+        self._whole_games = bool(description.metadata.get("reports_episodes"))
+        self._rewards = buffers.rewards.data  # a memoryview takes one number faster than an array does
+        self._envs: list[Any] = []
+        self._cores: list[Any] = []
+        self._limits: list[float] = []
+        self._elapsed = [0] * len(rows)
+        self._plain_integers = False
+        self._plain_shape = None if self.observation_layout.nested else buffers.observations[0].shape[1:]
+
+    def populate(self, first: Any | None) -> None:
+        """Build the envs. `first` is one that was built already."""
+        if first is not None:
+            self._envs.append(first)
+        for index in self.rows[len(self._envs) :]:
+            self._envs.append(self._build(index))
+        self._peel()
+
+    def _build(self, index: int) -> Any:
+        self._cursor[0] = index
+        try:
+            env = self.source.build()
+            for space, layout in (
+                (env.observation_space, self.observation_layout),
+                (env.action_space, self.action_layout),
+            ):
+                if space != layout.space and describe(space) != describe(layout.space):
+                    env.close()
+                    raise UnusableError(f"the space {describe(space)}, not env 0's {describe(layout.space)}")
+        except Exception as error:
+            raise fault_from(error, self.source.name, range(index, index + 1), "its constructor") from error
+        return env
+
+    def _peel(self) -> None:
+        self._cores, self._limits = map(list, zip(*map(peel, self._envs), strict=True))
+        # Gymnasium's own envs check a Python integer faster. Others may count on NumPy's methods.
+        self._plain_integers = isinstance(self.action_layout.space, spaces.Discrete) and all(
+            type(core).__module__.startswith("gymnasium.envs.") for core in self._cores
+        )
+
+    def _split_actions(self) -> Iterable[Any]:
+        """One action for each env. They are copies, since an env may keep its action or change it."""
+        actions = self._buffers.actions
+        if self._plain_integers:
+            return actions[0].tolist()  # type: ignore[no-any-return]
+        if self.action_layout.nested:
+            return map(self.action_layout.unflatten, zip(*(leaf.copy() for leaf in actions), strict=True))
+        return actions[0].copy()
+
+    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+        buffers, cursor, start, elapsed = self._buffers, self._cursor, self.rows.start, self._elapsed
+        cores, limits, rewards = self._cores, self._limits, self._rewards
+        observations, shape = buffers.observations[0], self._plain_shape
+        buffers.terminated.fill(False)
+        buffers.truncated.fill(False)
+        buffers.valid.fill(True)
+        buffers.has_final.fill(True)
+        report = None
+        infos: dict[int, Info] = {}
+        for row, action in enumerate(self._split_actions()):
+            cursor[0] = start + row
+            if hold is not None and hold[start + row]:
+                rewards[row], buffers.valid[row] = 0, False
+                continue
+            call = "step()"
+            try:
+                observation, reward, terminated, truncated, info = cores[row].step(action)
+                try:
+                    rewards[row] = reward
+                    if observation.shape != shape:
+                        self._store(buffers.observations, row, observation)
+                    else:
+                        observations[row] = observation
+                except (TypeError, AttributeError):
+                    rewards[row] = _as_reward(reward)
+                    self._store(buffers.observations, row, observation)
+                elapsed[row] = length = elapsed[row] + 1
+                if terminated or truncated or length >= limits[row]:
+                    buffers.terminated[row] = bool(terminated)
+                    buffers.truncated[row] = bool(truncated) or length >= limits[row]
+                    if info and (metrics := episode_metrics(info, self._whole_games)):
+                        report = report or Report()
+                        report.metrics[start + row] = metrics
+                    call = "reset()"
+                    info = self._next_episode(row, info if with_info else None)
+                if with_info and info:
+                    infos[row] = info
+            except Exception as error:
+                report = report or Report()
+                report.faults.append(fault_from(error, self.source.name, self.rows[row : row + 1], call))
+        if infos:
+            report = report or Report()
+            report.info = batch_infos(infos, len(cores))
+        return report
+
+    def _next_episode(self, row: int, final_info: Info | None) -> Info:
+        for final, latest in zip(self._buffers.final_observations, self._buffers.observations, strict=True):
+            final[row] = latest[row]
+        kept = {"final_info": snapshot(final_info)} if final_info else {}
+        observation, info = self._cores[row].reset()
+        self._store(self._buffers.observations, row, observation)
+        self._elapsed[row] = 0
+        return {**info, **kept}
+
+    def _store(self, targets: list[Array], row: int, observation: Any) -> None:
+        for target, leaf in zip(targets, checked_leaves(self.observation_layout, observation), strict=True):
+            target[row] = leaf
+
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Report:
+        report = Report()
+        infos = {}
+        for row, index in enumerate(self.rows):
+            if mask[index]:
+                self._cursor[0] = index
+                try:
+                    result = self._envs[row].reset(seed=seeds[index], options=copy.copy(options))
+                    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+                        raise UnusableError("something other than the pair (observation, info)")
+                    self._store(self._buffers.observations, row, result[0])
+                    infos[row], self._elapsed[row] = result[1], 0
+                except Exception as error:
+                    fault = fault_from(error, self.source.name, range(index, index + 1), "reset()")
+                    report.faults.append(fault)
+        report.info = batch_infos(infos, len(self.rows))
+        return report
+
+    def rebuild(self, rows: range) -> None:
+        for index in rows:
+            with contextlib.suppress(Exception):  # it is broken already
+                self._envs[index - self.rows.start].close()
+            self._envs[index - self.rows.start] = self._build(index)
+        self._peel()
+
+    def _each(self, indices: Iterable[int], call: str, action: Callable[[Any, int], Any]) -> list[Any]:
+        results = []
+        for index in indices:
+            self._cursor[0] = index
+            try:
+                results.append(action(self._envs[index - self.rows.start], index))
+            except Exception as error:
+                raise fault_from(error, self.source.name, range(index, index + 1), call) from error
+        return results
+
+    def get_attr(self, indices: list[int], name: str) -> list[Any]:
+        return [getattr(owner_of(self._envs[index - self.rows.start], name), name) for index in indices]
+
+    def set_attr(self, indices: list[int], name: str, values: Mapping[int, Any]) -> list[None]:
+        done = self._each(indices, "set_attr()", lambda env, i: setattr(owner_of(env, name), name, values[i]))
+        self._peel()  # the attribute may be the time limit
+        return done
+
+    def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
+        found = dict(zip(indices, self.get_attr(indices, name), strict=True))
+        return self._each(
+            indices, f"{name}()", lambda _, i: found[i](*args, **kwargs) if callable(found[i]) else found[i]
+        )
+
+    def render(self, indices: list[int]) -> list[Any]:
+        return self._each(indices, "render()", lambda env, _: copy.copy(peel(env)[0].render()))
+
+    def is_wrapped(self, indices: list[int], wrapper: type) -> list[bool]:
+        return self._each(
+            indices, "is_wrapped()", lambda env, _: any(isinstance(x, wrapper) for x in wrapper_chain(env))
+        )
+
+    def get_state(self) -> State | None:
+        saved = self._each(self.rows, "get_state()", lambda env, i: save_simulator(peel(env)[0], f"env{i}"))
+        if any(part is None for part in saved):
+            return None
+        state = {f"env{i}/elapsed": np.array([n]) for i, n in zip(self.rows, self._elapsed, strict=True)}
+        return state | {key: value for part in saved for key, value in part.items()}
+
+    def set_state(self, state: State) -> None:
+        self._each(self.rows, "set_state()", lambda env, i: restore_simulator(peel(env)[0], f"env{i}", state))
+        self._elapsed[:] = [state[f"env{index}/elapsed"].item() for index in self.rows]
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as closing:  # closes them all, even if one raises
+            for env in self._envs:
+                closing.callback(env.close)
+
+
+def _as_reward(reward: Any) -> float:
+    try:
+        return float(np.asarray(reward).item())
+    except (TypeError, ValueError):
+        raise UnusableError(f"the reward {reward!r}, which is not one number") from None

@@ -1,0 +1,107 @@
+"""The program that a worker process runs. It never imports the user's main module."""
+
+import contextlib
+import faulthandler
+import mmap
+import os
+import pickle
+import signal
+import subprocess
+import sys
+from typing import Any
+
+import cloudpickle
+
+from corral.core.errors import CorralError, SimulatorError
+from corral.core.spaces import Layout
+from corral.vector.block import Description
+from corral.vector.buffers import carve
+from corral.vector.channel import Channel
+from corral.vector.host import Host
+
+STEP, STEP_WITH_INFO = b"", b"i"  # any other message is a pickled call
+
+# When the parent dies, a healthy worker closes its envs and leaves. One that is stuck in native code
+# cannot, nor could a thread of it, so a shell waits for the parent's end and then kills the whole group.
+_GUARD = "read line; sleep 2; kill -s KILL 0"
+
+
+class _Server:
+    def __init__(self, channel: Channel, memory: int, cursor: int) -> None:
+        self._channel = channel
+        self._memory = memory
+        self._cursor = memoryview(mmap.mmap(cursor, 0)).cast("q")
+        self._host: Any = None
+
+    def serve(self) -> None:
+        channel = self._channel
+        while True:
+            channel.wait(None)
+            number, body = channel.receive()
+            try:
+                result = self._run(body)
+                reply = b"" if result is None else _pickle((True, result))
+            except (CorralError, AttributeError) as error:
+                reply = _pickle((False, error))
+            except Exception as error:
+                reply = _pickle((False, SimulatorError(f"{type(error).__name__} in a worker: {error}")))
+            channel.send(number, reply)
+
+    def _run(self, body: bytes) -> Any:
+        if body in (STEP, STEP_WITH_INFO):
+            return self._host.block.step(body == STEP_WITH_INFO)
+        method, arguments = pickle.loads(body)
+        if method in ("describe", "probe"):
+            return getattr(self._host, method)()
+        return getattr(self if method in ("load", "attach") else self._host.block, method)(*arguments)
+
+    def load(self, source: bytes) -> None:
+        self._host = Host(pickle.loads(source), self._cursor)
+
+    def attach(self, description: Description, rows: range, count: int, spins: bool) -> None:
+        layouts = Layout(description.observation_space), Layout(description.action_space)
+        buffers = carve(*layouts, count, lambda size: mmap.mmap(self._memory, size))
+        self._host.attach(description, rows, buffers)
+        self._channel.spins = spins
+
+    def close(self) -> None:
+        if self._host is not None:
+            self._host.close()
+
+
+def _pickle(value: Any) -> bytes:
+    try:
+        return pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+    except (pickle.PicklingError, AttributeError):  # it holds a class from the user's script
+        return cloudpickle.dumps(value)  # type: ignore[no-any-return]
+
+
+def main(descriptors: list[int]) -> None:
+    reader, writer, lifeline, memory, cursor = descriptors
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, simulators' programs do not inherit this
+    if sys.stderr is not None:
+        faulthandler.enable()
+    quiet = subprocess.DEVNULL
+    guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=lifeline, stdout=quiet, stderr=quiet)
+    server = _Server(Channel(reader, writer), memory, cursor)
+    try:
+        with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has closed us, or has died
+            server.serve()
+    finally:
+        try:
+            server.close()
+        finally:
+            _end_descendants(guard)
+
+
+def _end_descendants(guard: subprocess.Popen[bytes]) -> None:
+    """Kill what the simulators left running, in any process group."""
+    import psutil
+
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            if guard.pid not in (process.pid, process.ppid()):
+                process.kill()
+    guard.returncode = 0  # it stays, in case the interpreter hangs on its way out
