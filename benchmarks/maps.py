@@ -37,7 +37,7 @@ def speed_row() -> tuple[str, str, str]:
     def seconds(loader: str) -> float:
         return in_new_process("benchmarks.maps", loader, TIMED_CIRCUIT)["seconds"]
 
-    times = alternate({loader: partial(seconds, loader) for loader in ("corral", "rustoracer")}, rounds=3)
+    times = alternate({loader: partial(seconds, loader) for loader in ("corral", "rustoracer")}, rounds=2)
     ours, theirs = times["corral"], times["rustoracer"]
     result = f"{theirs / ours:.1f}x ({ours:.2f} s against {theirs:.1f} s)"
     return "loading Spielberg, 2000x2000", "5x Rustoracer", result

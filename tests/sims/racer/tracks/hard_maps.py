@@ -41,7 +41,7 @@ class HardMap:
     half_widths: np.ndarray
 
     def errors(self, track):
-        """The relative error in length; and the worst and median distance between the lines, in half widths."""
+        """The relative error in length, and the worst and median gap between the lines in half widths."""
         distances, nearest = KDTree(self.centerline).query(track.centerline)
         strayed = distances / self.half_widths[nearest]
         missed = KDTree(track.centerline).query(self.centerline)[0] / self.half_widths

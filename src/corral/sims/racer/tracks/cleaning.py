@@ -15,7 +15,6 @@ WALL_SPAN = 1.0  # metres; anything shorter is an obstacle
 _TOUCHING = 0.1  # metres
 _DOTTED = 0.25  # metres between the dots of a dotted wall
 _FRAGMENT_SPECKS = 4  # the size of the largest piece of a dotted wall
-_NEARBY = 0.4  # metres
 
 Integers = NDArray[np.intp]
 Labels = NDArray[np.int32]
@@ -46,9 +45,10 @@ def remove_speckle(cells: Cells, resolution: float) -> Mask:
     is_kept = (sizes[pieces] > speck_size)[piece_of] | _touches_wall(
         blocked, fragments, _TOUCHING, resolution
     )
-    is_dot = _is_crowded(blocked, fragments, firsts, sizes[pieces], resolution)[piece_of]
+    dot_spacing = max(_DOTTED, 5 * resolution)
+    is_dot = _is_crowded(blocked, fragments, firsts, sizes[pieces], 1.6 * dot_spacing / resolution)[piece_of]
     blocked[rows, columns] = is_kept | is_dot
-    blocked[rows, columns] = is_kept | is_dot & _touches_wall(blocked, fragments, _DOTTED, resolution)
+    blocked[rows, columns] = is_kept | is_dot & _touches_wall(blocked, fragments, dot_spacing, resolution)
     return blocked
 
 
@@ -69,16 +69,16 @@ def _merge_rows(mask: Mask, block: int) -> Mask:
     return merged
 
 
-def _is_crowded(blocked: Mask, cells: Integers, firsts: Integers, sizes: Integers, resolution: float) -> Mask:
-    """Whether each fragment has more of the others nearby than this map's noise explains."""
+def _is_crowded(blocked: Mask, cells: Integers, firsts: Integers, sizes: Integers, radius: float) -> Mask:
+    """Whether each fragment has more of the others within `radius` cells than the map's noise explains."""
     stride = max(1, max(blocked.shape) // 50)
     samples = np.argwhere(~blocked[::stride, ::stride]) * stride
     counts = KDTree(cells, balanced_tree=False).query_ball_point(
-        np.vstack([cells[firsts], samples]), _NEARBY / resolution, return_length=True
+        np.vstack([cells[firsts], samples]), radius, return_length=True
     )
     usual = np.median(counts[len(firsts) :]) if len(samples) else 0
     spread = np.sqrt(usual * np.average(sizes, weights=sizes))
-    return np.asarray(counts[: len(firsts)] - sizes >= max(0.4 * _NEARBY / resolution, usual + 4 * spread))
+    return np.asarray(counts[: len(firsts)] - sizes >= max(0.4 * radius, usual + 4 * spread))
 
 
 def keep_reachable(blocked: Mask, points: NDArray[np.float64]) -> tuple[Mask, int, int]:

@@ -63,6 +63,11 @@ def orient(loop: Floats, direction: Direction | None) -> Floats:
     return loop if direction in (None, direction_of(loop)) else reverse(loop)
 
 
+def start_on_straight(loop: Floats) -> Floats:
+    """The same centreline, from the middle of its straightest stretch."""
+    return np.roll(loop, -np.argmin(smooth(np.abs(curvature(loop)), 2 / SPACING)), axis=0)
+
+
 def parse_direction(direction: object) -> Direction | None:
     """A direction in any of its usual spellings."""
     if direction is None:

@@ -54,7 +54,7 @@ class _Gates:
 
 
 def find_centerline(blocked: Mask, frame: Frame) -> Floats:
-    """A smooth loop in world metres, with no particular start or direction. The grid's rim must be blocked."""
+    """A smooth loop in world metres, with any start and direction. The grid's rim must be blocked."""
     free, region_count = _roomy_space(blocked, frame.resolution)
     points, walls = _wall_points(free, frame.resolution)
     if not walls.any():
@@ -183,15 +183,36 @@ def _cuts(tree: Any, root: int, boxes: Floats, amounts: Integers, sides: Integer
 def _choose_lap(gates: _Gates, laps: list[Mask]) -> Mask:
     if not laps:
         raise NoLoopError(f"no way round an inner wall is {NARROWEST_GAP} m wide throughout")
-    return max(laps, key=lambda lap: _likeness(gates, lap))
+    laps = sorted(laps, key=lambda lap: -_likeness(gates, lap))
+    return next((lap for lap in laps[1:] if _is_track_within(gates, lap, laps[0])), laps[0])
+
+
+def _is_track_within(gates: _Gates, lap: Mask, outer: Mask) -> bool:
+    """Whether `outer` is only the margin between this lap's outer wall and the walls of a room."""
+    if (lap & outer).any() or gates.lengths[lap].sum() < 0.45 * gates.lengths[outer].sum():
+        return False
+    inside, outside = gates.ends[lap, 0], gates.ends[outer, 0]
+    if (inside.min(axis=0) < outside.min(axis=0)).any() or (inside.max(axis=0) > outside.max(axis=0)).any():
+        return False
+    (width, steadiness), (_, outer_steadiness) = _widths(gates, lap), _widths(gates, outer)
+    is_steadier = np.average(steadiness, weights=gates.lengths[lap]) > np.average(
+        outer_steadiness, weights=gates.lengths[outer]
+    )
+    return bool(is_steadier and width >= 1 and _likeness(gates, lap) > 0.3 * _likeness(gates, outer))
+
+
+def _widths(gates: _Gates, lap: Mask) -> tuple[float, Floats]:
+    """A loop's median width, and how near to it each gate is, from 0 to 1."""
+    lengths, widths = gates.lengths[lap], gates.radii[lap].sum(axis=1)
+    by_width = np.argsort(widths)
+    usual = widths[by_width][np.searchsorted(np.cumsum(lengths[by_width]), lengths.sum() / 2)]
+    return float(usual), np.exp(-((np.log(widths / usual) / 0.5) ** 2))
 
 
 def _likeness(gates: _Gates, lap: Mask) -> float:
     """How much a loop is like a race track: long, of a steady and modest width, and between real walls."""
     lengths, widths = gates.lengths[lap], gates.radii[lap].sum(axis=1)
-    by_width = np.argsort(widths)
-    usual_width = widths[by_width][np.searchsorted(np.cumsum(lengths[by_width]), lengths.sum() / 2)]
-    steadiness = np.exp(-((np.log(widths / usual_width) / 0.5) ** 2))
+    usual_width, steadiness = _widths(gates, lap)
     fitness = np.minimum(widths, 1) ** 2 / np.maximum(widths, 3)
     walled = ~gates.at_image_edge[lap]
     score = np.sum(lengths * steadiness * fitness) * (0.1 + np.average(walled, weights=lengths) ** 2)
@@ -207,11 +228,12 @@ def _trace(gates: _Gates, lap: Mask) -> Floats:
     steps = nodes.reshape(-1, 2).T
     graph = sparse.csr_matrix((np.ones(steps.shape[1]), steps), shape=(len(first),) * 2)
     order = csgraph.depth_first_order(graph, 0, directed=False, return_predecessors=False)
-    return np.column_stack([gates.ends[lap].reshape(-1, 2), gates.radii[lap].ravel()])[first[order]]
+    ends = np.column_stack([gates.ends[lap].reshape(-1, 2), gates.radii[lap].ravel()])
+    return np.asarray(ends[first[order]])
 
 
 def _relax(midway: Floats) -> Floats:
-    """Iron out the kinks that rough walls and side rooms leave, but give up little of the room at each point."""
+    """Iron out the kinks from rough walls and side rooms, but give up little of the room at each point."""
     midway = curves.resample(midway)
     anchors, radii = midway[:, :2], midway[:, 2:]
     slack = 0.4 * np.maximum(radii - 0.3, 0.02)

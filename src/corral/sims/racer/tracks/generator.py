@@ -65,9 +65,7 @@ def build_circuit(control_points: Floats, name: str, *, direction: Direction | N
     columns, rows = np.ceil((high - low) / RESOLUTION).astype(int)
     blocked = np.ones((rows, columns), bool)
     _carve(blocked, frame.to_grid(discs[:, :2]), discs[:, 2] / 2 / RESOLUTION)
-    centerline = curves.resample(spline[:, :2])
-    straightest = np.argmin(curves.smooth(np.abs(curves.curvature(centerline)), 2 / curves.SPACING))
-    centerline = np.roll(centerline, -straightest, axis=0)
+    centerline = curves.start_on_straight(curves.resample(spline[:, :2]))
     return Track.build(name, frame, blocked, curves.orient(centerline, curves.parse_direction(direction)))
 
 
@@ -126,7 +124,7 @@ def _propose(generator: np.random.Generator, width: float) -> Floats:
 
 
 def _split_long_sides(points: Floats, longest: float) -> Floats:
-    """A spline rounds a corner as far as the next control points, so more of them keep a straight straight."""
+    """A spline rounds a corner as far as the next control points, so a straight needs more of them."""
     pieces = np.ceil(curves.segment_lengths(points) / longest).astype(int)
     sides = zip(points, np.roll(points, -1, axis=0), pieces, strict=True)
     return np.concatenate([np.linspace(start, end, count, endpoint=False) for start, end, count in sides])

@@ -16,6 +16,7 @@ MAX_BYTES = 20_000_000
 
 _RACELINE_COLUMNS = 7  # s, x, y, heading, curvature, speed, acceleration
 _NUMBER = re.compile(r"[-+]?(\d+([.,]\d*)?|[.,]\d+)([eE][-+]?\d+)?")
+_COMMENT = re.compile(r'["\s]*#(?!N/A|[A-Z/0]+[!?])')  # but not a spreadsheet's error, such as #REF!
 _AXIS_NAME = re.compile(r"(?:pos|position)?([xy])(?:ref)?(?:m|pos)?")
 
 
@@ -43,7 +44,7 @@ def read_line_file(path: Path) -> Floats:
 def _without_overrun(points: Floats) -> Floats:
     """A recorded lap often runs a little past its start, and closing that would make the line double back."""
     along = np.cumsum(curves.segment_lengths(points))
-    heading = points[max(1, min(np.searchsorted(along, 0.3), len(points) - 1))] - points[0]
+    heading = points[np.searchsorted(along, 0.3).clip(1, len(points) - 1)] - points[0]
     offsets = points - points[0]
     is_overrun = (offsets @ heading >= 0) & (along > 0.75 * along[-1])
     first = len(points) - int(np.argmin(is_overrun[::-1]))
@@ -58,12 +59,14 @@ def _read_points(path: Path) -> Floats:
     columns: tuple[int, int] | None = None
     points: list[list[float]] = []
     for number, text in enumerate(read_text(path, MAX_BYTES).replace("\u2212", "-").split("\n"), 1):
-        fields = _split(text[:10_000])
+        is_comment = _COMMENT.match(text)
+        fields = _split(text[:10_000].replace("#", "", 1) if is_comment else text[:10_000])
+        number_count = sum(bool(_NUMBER.fullmatch(field)) for field in fields)
         if named := _named_columns(fields):
             columns = named
-        elif text.lstrip('" \t').startswith("#") or not any(fields):
+        elif is_comment or not any(fields):
             continue
-        elif points or sum(bool(_NUMBER.fullmatch(field)) for field in fields) >= 2:  # else it is a title
+        elif points or number_count >= (1 if columns else 2):  # else it is a title
             filled = len(fields) - next(index for index, field in enumerate(fields[::-1]) if field)
             columns = columns or ((1, 2) if filled == _RACELINE_COLUMNS else (0, 1))
             pair = [fields[column] if column < len(fields) else "" for column in columns]
@@ -86,6 +89,6 @@ def _split(text: str) -> list[str]:
 
 def _named_columns(fields: list[str]) -> tuple[int, int] | None:
     """Where x and y are, if this is a header. It may be a comment, and say x, x_m or X (m)."""
-    names = [re.sub(r"[^a-z]", "", field.lower()) for field in fields if field != "#"]
+    names = [re.sub(r"[^a-z]", "", field.lower()) for field in fields]
     axes = [match[1] if (match := _AXIS_NAME.fullmatch(name)) else "" for name in names]
     return (axes.index("x"), axes.index("y")) if "x" in axes and "y" in axes else None

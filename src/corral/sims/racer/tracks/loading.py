@@ -15,6 +15,8 @@ from corral.sims.racer.tracks.line_file import read_line_file
 from corral.sims.racer.tracks.ros_map import read_cells, read_map_file
 from corral.sims.racer.tracks.track import Frame, Mask, Track
 
+_NEAR_THE_LINE = 2.5  # metres
+
 
 def load_track(
     path: str | os.PathLike[str],
@@ -42,7 +44,7 @@ def load_track(
         _check_fit(line, blocked, frame, str(centerline))
     else:
         try:
-            line = _start_at_world_origin(find_centerline(blocked, frame))
+            line = _choose_start(find_centerline(blocked, frame))
         except NoLoopError as reason:
             raise InputError(
                 f"{file.path}: found no loop to drive: {reason}. "
@@ -63,9 +65,12 @@ def _as_path(value: object, name: str) -> Path:
     return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
-def _start_at_world_origin(line: Floats) -> Floats:
+def _choose_start(line: Floats) -> Floats:
     """SLAM puts the origin where the car stood when mapping began, and the x axis the way that it faced."""
-    line = np.roll(line, -np.argmin(np.linalg.norm(line, axis=1)), axis=0)
+    distances = np.linalg.norm(line, axis=1)
+    if distances.min() > _NEAR_THE_LINE:
+        return curves.orient(curves.start_on_straight(line), "anticlockwise")
+    line = np.roll(line, -np.argmin(distances), axis=0)
     return line if curves.tangents(line)[0, 0] >= 0 else curves.reverse(line)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, UnidentifiedImageError
 
 from corral.core.errors import InputError, suggestion
 from corral.core.notices import notice
@@ -83,7 +83,7 @@ def read_cells(file: MapFile) -> Cells:
             f"{file.path}: free_thresh {file.free_thresh:g} makes the grey of unexplored space (205) free. "
             "To keep it unknown, pass free_thresh=0.196 (corral track: --free-thresh 0.196)."
         )
-    return cells[::-1]
+    return np.asarray(cells[::-1])
 
 
 def _read_fields(path: Path) -> dict[str, Any]:
@@ -159,7 +159,7 @@ def _read_image(path: Path) -> tuple[NDArray[Any], int, NDArray[np.bool_] | None
         raise
     except Image.DecompressionBombError:
         raise InputError(f"{path} is too large; {too_large}") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise InputError(f"{path} is not a PGM, PNG, BMP, JPEG, TIFF or GIF image.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:  # Pillow's ways to say "damaged"
         raise InputError(f"Cannot read the image {path}: {error}.") from None
