@@ -22,12 +22,21 @@ _OPTIONS = {"nogil": True, "error_model": "numpy", "fastmath": _FAST_MATH, "no_c
 
 def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL and is cached on disk."""
+    return _cached(function, _OPTIONS)
+
+
+def lean_kernel(function: Function) -> Function:
+    """A kernel that allocates nothing. Its arrays go uncounted, so it is cheaper to call and to compile."""
+    return _cached(function, {**_OPTIONS, "_nrt": False})
+
+
+def _cached(function: Function, options: dict[str, Any]) -> Function:
     before = numba.config.CACHE_DIR
     numba.config.CACHE_DIR = _cache_folder(Path(function.__code__.co_filename).parent)
     try:
-        return cast(Function, numba.njit(cache=True, **_OPTIONS)(function))
+        return cast(Function, numba.njit(cache=True, **options)(function))
     except RuntimeError:  # nowhere to write
-        return cast(Function, numba.njit(**_OPTIONS)(function))
+        return cast(Function, numba.njit(**options)(function))
     finally:
         numba.config.CACHE_DIR = before
 
@@ -44,6 +53,11 @@ def inline(function: Function) -> Function:
     """A small subroutine that is always inlined, so that the loop around it can be vectorised."""
     options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
     return cast(Function, numba.njit(**options)(function))
+
+
+def view(function: Function) -> Function:
+    """A helper that returns a part of an array. Only one that Numba pastes into its caller may do so."""
+    return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,0 +1,45 @@
+"""The base of every group of settings: typed, frozen, and with errors that a person can act on."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, Self, get_args, get_origin
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+
+from corral.core.errors import InputError, suggestion
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
+            raise ValueError("should be a number")
+        if get_origin(annotation) is Literal:
+            if value is None and "none" in get_args(annotation):
+                return "none"
+            return value.strip().lower() if isinstance(value, str) else value
+        return value.item() if isinstance(value, np.generic) else value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate, and report the first fault in one line."""
+        for name in values:
+            if name not in cls.model_fields:
+                raise InputError(f"Unknown setting {name!r}.{suggestion(str(name), cls.model_fields)}")
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            reason = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            if not fault["loc"]:
+                raise InputError(reason) from None
+            name = str(fault["loc"][0])
+            if name not in values:
+                raise InputError(f"The setting {name!r} is missing.") from None
+            raise InputError(f"Setting {name}={values[name]!r:.200}: {reason.rstrip('.')}.") from None
