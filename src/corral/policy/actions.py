@@ -1,0 +1,74 @@
+"""Any action space as one row of numbers: its continuous values, then the index of each discrete choice."""
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from corral.core.errors import InputError
+from corral.core.spaces import Array, Layout, Leaf, Space
+
+MAX_OUTPUTS = 2**22
+_UNBOUNDED = 1e6  # a range this wide only stands for "no limit"
+_TORCH_TYPES = {
+    "float32": torch.float32,
+    "float64": torch.float64,
+    "float16": torch.float16,
+    "bool": torch.bool,
+}
+
+
+class ActionCoding(nn.Module):
+    """A Box is continuous. A Discrete is one choice, and so is each entry of a MultiDiscrete or MultiBinary."""
+
+    units: Tensor
+
+    def __init__(self, space: Space, scale: bool) -> None:
+        super().__init__()
+        self.layout = Layout(space)
+        boxes = [leaf for leaf in self.layout.leaves if isinstance(leaf.space, spaces.Box)]
+        choices = [leaf for leaf in self.layout.leaves if not isinstance(leaf.space, spaces.Box)]
+        self.gaussians = sum(leaf.size for leaf in boxes)
+        self.choice_sizes = [int(size) for leaf in choices for size in _sizes(leaf)]
+        self.logits = sum(self.choice_sizes)
+        self.width = self.gaussians + len(self.choice_sizes)
+        if not 0 < self.gaussians + len(self.choice_sizes) * max(self.choice_sizes, default=0) <= MAX_OUTPUTS:
+            raise InputError(f"The action space must need between 1 and {MAX_OUTPUTS:,} outputs.")
+
+        starts = np.cumsum([0, *(leaf.size for leaf in boxes + choices)]).tolist()
+        by_path = {leaf.path: slice(*starts[i : i + 2]) for i, leaf in enumerate(boxes + choices)}
+        self.columns = [by_path[leaf.path] for leaf in self.layout.leaves]
+        # Rows: scale, shift, lowest, highest, whether to round.
+        self.scaling = np.concatenate([_scaling(leaf, scale) for leaf in boxes + choices], axis=1)
+        self.register_buffer("units", torch.tensor(self.scaling), persistent=False)
+
+    def forward(self, actions: Tensor) -> list[Tensor]:
+        """Each leaf's batch, inside its space. Whole numbers come as int64."""
+        scale, shift, lowest, highest, _ = self.units
+        values = torch.clamp(actions.double() * scale + shift, lowest, highest)
+        parts = []
+        for leaf, columns in zip(self.layout.leaves, self.columns, strict=True):
+            part = values[:, columns].reshape(-1, *leaf.shape)
+            part = part if leaf.dtype.kind == "f" else part.round()
+            parts.append(part.to(_TORCH_TYPES.get(leaf.dtype.name, torch.int64)))
+        return parts
+
+
+def _sizes(leaf: Leaf) -> Array:
+    if isinstance(leaf.space, spaces.Discrete):
+        return np.ravel(leaf.space.n)
+    return leaf.space.nvec.ravel() if isinstance(leaf.space, spaces.MultiDiscrete) else np.full(leaf.size, 2)
+
+
+def _scaling(leaf: Leaf, scale: bool) -> Array:
+    if not isinstance(leaf.space, spaces.Box):
+        low = np.broadcast_to(getattr(leaf.space, "start", 0), leaf.shape).ravel().astype(np.float64)
+        return np.stack([np.ones(leaf.size), low, low, low + _sizes(leaf) - 1, np.ones(leaf.size)])
+    low, high = (bound.ravel().astype(np.float64) for bound in (leaf.space.low, leaf.space.high))
+    whole = leaf.dtype.kind != "f"
+    near_low, near_high = np.clip(low, -1e300, 1e300), np.clip(high, -1e300, 1e300)
+    scaled = scale & (near_high - near_low < _UNBOUNDED)
+    factor = np.where(scaled, (near_high - near_low + whole) / 2, 1.0)
+    # With one bound only, start at it or at zero, whichever is inside.
+    shift = np.where(scaled, (near_high + near_low) / 2, np.clip(0.0, low, high) * scale)
+    return np.stack([factor, shift, low, high, np.full(leaf.size, float(whole))])

@@ -1,0 +1,85 @@
+"""The policy file: weights, statistics, spaces, settings and the env's recipe."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from corral.core.errors import InputError
+from corral.core.space_json import space_from_json, space_to_json
+from corral.core.spaces import Array
+from corral.policy.encoders import code_named_by, named
+from corral.policy.policy import Policy
+from corral.policy.settings import PolicySettings
+from corral.policy.tensor_files import DamagedFileError, read_tensors, write_tensors
+
+VERSION = 1
+_MALFORMED = (ValueError, TypeError, LookupError, AssertionError, OverflowError, RuntimeError, AttributeError)
+
+
+def to_arrays(module: torch.nn.Module) -> dict[str, Array]:
+    return {name: value.cpu().numpy() for name, value in module.state_dict().items()}
+
+
+def from_arrays(module: torch.nn.Module, arrays: Mapping[str, Array]) -> None:
+    module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+
+
+def write_policy(path: Path, policy: Policy, score: float | None = None) -> None:
+    settings = {name: getattr(policy.settings, name) for name in PolicySettings.model_fields}
+    header = {
+        "observation_space": space_to_json(policy.observation_space),
+        "action_space": space_to_json(policy.action_space),
+        "settings": {**settings, "encoder": named(policy.settings.encoder)},
+        "env": policy.env,
+        "steps": policy.steps,
+        "score": score,
+    }
+    write_tensors(path, "policy", VERSION, header, to_arrays(policy))
+
+
+def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: Any = None) -> Policy:
+    """The policy, on the CPU. Code that the file names may run only if `trusts` accepts its settings."""
+    header, arrays = read_tensors(path, "policy", VERSION)
+    try:
+        settings = PolicySettings.parse({**header["settings"], **({"encoder": encoder} if encoder else {})})
+        spaces = space_from_json(header["observation_space"]), space_from_json(header["action_space"])
+        env, steps = dict(header["env"]), int(header["steps"])
+        trusted = trusts({**env, **header["settings"]})
+    except _MALFORMED as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from None
+
+    if not encoder and (code := code_named_by(settings.encoder)) and not trusted:
+        raise InputError(
+            f"{path} names code to import: {', '.join(code)}. If you trust it, pass trust=True or --trust."
+        )
+    with torch.random.fork_rng(devices=[]):
+        if not encoder and not code_named_by(settings.encoder):
+            with torch.device("meta"):  # so that a header alone cannot make us allocate
+                _check_shapes(path, Policy(*spaces, settings), arrays)
+        policy = Policy(*spaces, settings)
+    _check_shapes(path, policy, arrays)
+    from_arrays(policy, arrays)
+    policy.env, policy.steps, policy.trusted = env, steps, trusted
+    return policy
+
+
+def read_score(path: Path) -> float | None:
+    """The evaluation's mean return that a best policy was saved with."""
+    score = read_tensors(path, "policy", VERSION)[0].get("score")
+    return score if isinstance(score, float) else None
+
+
+def shape_mismatch(policy: Policy, arrays: Mapping[str, Array]) -> str | None:
+    expected = {name: tuple(value.shape) for name, value in policy.state_dict().items()}
+    for name in sorted(expected.keys() | arrays.keys()):
+        found = arrays[name].shape if name in arrays else None
+        if found != expected.get(name):
+            return f"{name} has shape {found}, and the network needs {expected.get(name)}"
+    return None
+
+
+def _check_shapes(path: Path, policy: Policy, arrays: Mapping[str, Array]) -> None:
+    if mismatch := shape_mismatch(policy, arrays):
+        raise DamagedFileError(f"{path}: {mismatch}.")

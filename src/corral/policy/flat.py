@@ -1,0 +1,76 @@
+"""All of a network's parameters as one vector, which PyTorch and the kernels share."""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from corral.kernels import mlp
+from corral.kernels.distributions import Head
+from corral.policy.network import ActorCritic
+
+
+class FlatParameters:
+    """Moves each trainable parameter, and its `.grad`, into a flat vector. They keep their strides."""
+
+    def __init__(self, network: nn.Module) -> None:
+        self.named = {name: value for name, value in network.named_parameters() if value.requires_grad}
+        self.device = next(iter(self.named.values())).device
+        self.offsets: dict[Tensor, int] = {}
+        self.size = 0
+        for parameter in self.named.values():
+            self.offsets[parameter] = self.size
+            self.size += mlp.padded(parameter.numel())
+        self.values, self.gradients = self.zeros(), self.zeros()
+        gradients = self.split(self.gradients)
+        for name, view in self.split(self.values).items():
+            self.named[name].data = view.copy_(self.named[name].data)
+            self.named[name].grad = gradients[name]
+
+    def zeros(self) -> Tensor:
+        return torch.zeros(self.size, device=self.device)  # PyTorch aligns it to a cache line
+
+    def split(self, vector: Tensor) -> dict[str, Tensor]:
+        """Views of such a vector, by parameter name."""
+        return {
+            name: vector.as_strided(parameter.shape, parameter.stride(), self.offsets[parameter])
+            for name, parameter in self.named.items()
+        }
+
+    def fill(self, vector: Tensor, parts: Mapping[str, Tensor]) -> None:
+        for name, view in self.split(vector).items():
+            view.copy_(parts[name])
+
+
+def why_no_kernels(network: ActorCritic) -> str | None:
+    """What keeps this network off the MLP kernels, or None."""
+    settings = network.settings
+    obstacles = {
+        "it is not on the CPU": network.value.weight.device.type != "cpu",
+        "it has an encoder": bool(network.encoder.labels),
+        "it has memory": settings.memory != "none",
+        "it uses gSDE": settings.use_sde,
+        f"it uses {settings.activation}": settings.activation not in ("tanh", "relu"),
+    }
+    return next((reason for reason, holds in obstacles.items() if holds), None)
+
+
+class KernelView:
+    """An MLP actor-critic as the kernels take it. It reads and writes the module's own memory."""
+
+    def __init__(self, network: ActorCritic, flat: FlatParameters, choice_sizes: list[int]) -> None:
+        def lay_out(*modules: nn.Module) -> mlp.Mlp:
+            table = [
+                (layer.in_features, layer.out_features, flat.offsets[layer.weight], flat.offsets[layer.bias])
+                for layer in modules
+                if isinstance(layer, nn.Linear)
+            ]
+            return mlp.lay_out(table, relu=network.settings.activation == "relu")
+
+        head = network.head
+        self.nets = lay_out(*network.actor, head.output), lay_out(*network.critic, network.value)
+        self.split = int(self.nets[1].layers[0, mlp.WEIGHT])
+        edges = np.cumsum([head.gaussians, *choice_sizes], dtype=np.int64)
+        self.head = Head(head.gaussians, flat.offsets[head.log_std], edges)
+        self.parameters = flat.values.numpy()

@@ -1,0 +1,84 @@
+"""The settings that shape a policy. A policy file stores them."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from corral.core.settings import Settings
+
+Width = Annotated[int, Field(ge=1, le=65_536, strict=True)]
+Widths = Annotated[list[Width], Field(max_length=256)]
+ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
+
+
+class PolicySettings(Settings):
+    net_arch: Widths | dict[Literal["pi", "vf"], Widths] = [64, 64]
+    """Hidden widths of the actor and of the critic, or `{pi: [...], vf: [...]}`."""
+    activation: Literal["tanh", "relu", "gelu", "elu", "silu"] = "tanh"
+    """Between those layers. The kernels run `tanh` and `relu`."""
+    ortho_init: bool = True
+    """Orthogonal initial weights, with a small last layer for the actor."""
+    encoder: Any = "auto"
+    """`auto`, `mlp`, `small`, `nature`, `impala`, a list of layers, a module class, or one for each key."""
+    encoder_kwargs: dict[str, Any] = {}
+    """Arguments for your own encoder class. The built-in CNNs take `features_dim`."""
+    memory: Literal["none", "lstm", "gru"] = "none"
+    """A recurrent layer between the encoder and the hidden layers."""
+    memory_size: Width = 128
+    """Its width."""
+    critic_memory: Literal["separate", "shared", "none"] = "separate"
+    """Whether the critic has a memory of its own, reads the actor's, or has a linear layer in its place."""
+
+    normalize: bool | Literal["obs", "reward"] = True
+    """Normalise vector observations and scale rewards by running statistics; or only one of the two."""
+    clip_obs: float = Field(10.0, gt=0)
+    """The limit of a normalised observation."""
+    frame_stack: int = Field(1, ge=1, le=256)
+    """How many of the latest observations the network sees."""
+    obs_keys: list[str] | None = None
+    """The keys of a Dict observation to use, with dots for nesting. By default all."""
+    image_layout: ImageLayout | dict[str, ImageLayout] = "auto"
+    """`channels_first`, `channels_last`, or `flat` for an array that is no image; or one for each key."""
+    resize: tuple[Width, Width] | None = None
+    """Height and width to which images are scaled, or one number for both."""
+    grayscale: bool = False
+    """Turn colour images grey."""
+    action_mask: str = "auto"
+    """The observation key that masks actions (`auto`: `action_mask`), `none`, or `env` to ask the env."""
+
+    scale_actions: bool = True
+    """Map the network's [-1, 1] onto the bounds of a Box. Otherwise actions are only clipped, as in SB3."""
+    log_std_init: float = Field(0.0, ge=-20, le=5)
+    """The logarithm of the first standard deviation of continuous actions."""
+    use_sde: bool = False
+    """Explore with generalised state-dependent noise (gSDE)."""
+    sde_sample_freq: int = Field(-1, ge=-1)
+    """Steps between draws of that noise; -1 for once a rollout."""
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _square(cls, value: Any) -> Any:
+        return (value, value) if isinstance(value, int) else value
+
+    @field_validator("obs_keys", mode="before")
+    @classmethod
+    def _listed(cls, value: Any) -> Any:
+        return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
+
+    @field_validator("normalize", mode="before")
+    @classmethod
+    def _by_part(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.lower() not in ("obs", "reward", "true", "false"):
+            raise ValueError("should be true, false, 'obs' or 'reward'")
+        return value.lower() if isinstance(value, str) else value
+
+    @property
+    def normalizes_observations(self) -> bool:
+        return self.normalize in (True, "obs")
+
+    @property
+    def normalizes_rewards(self) -> bool:
+        return self.normalize in (True, "reward")
+
+    def hidden_widths(self, side: Literal["pi", "vf"]) -> list[int]:
+        return self.net_arch.get(side, []) if isinstance(self.net_arch, dict) else self.net_arch
