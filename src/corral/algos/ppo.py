@@ -1,0 +1,279 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347). A2C is its one-step special case.
+
+This file defines the algorithm through autograd, for any policy and device. For MLPs on the CPU,
+`ppo_kernels` replaces `PPO.descend` with the same maths in Numba.
+"""
+
+import math
+from typing import Literal, NamedTuple
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from corral.algos.optimizer import Optimizer
+from corral.algos.rewards import RewardScaler
+from corral.algos.schedules import Schedule, value_at
+from corral.collect.gather import InputGatherer
+from corral.collect.rollout import Rollout
+from corral.core.errors import TrainingError
+from corral.core.settings import Settings
+from corral.core.spaces import Array
+from corral.kernels.ppo import ACTION, ADVANTAGE, LOG_PROB, RETURN, VALUE, WEIGHT, Objective
+from corral.kernels.returns import generalized_advantages
+from corral.policy.flat import FlatParameters
+from corral.policy.policy import Policy
+
+
+class PPOSettings(Settings):
+    n_steps: int = Field(128, ge=1)
+    """Steps that each env takes in a rollout."""
+    batch_size: int = Field(256, ge=1)
+    """Steps in a minibatch."""
+    n_epochs: int = Field(10, ge=1, le=10_000)
+    """Passes over each rollout."""
+    sequence_length: int | None = Field(None, ge=1)
+    """Steps through which a memory is trained; divides `n_steps`. By default the longest that fits a minibatch."""
+    learning_rate: Schedule = 3e-4
+    """A number, `lin_X` for a fall from X to 0, or a list of values to pass through."""
+    gamma: float = Field(0.99, ge=0, le=1)
+    """The discount."""
+    gae_lambda: float = Field(0.95, ge=0, le=1)
+    """Trades the advantages' bias against their variance."""
+    clip_range: Schedule = 0.2
+    """How far a probability ratio may move from 1. Takes a schedule."""
+    clip_range_vf: Schedule | None = None
+    """How far a value may move from its rollout's estimate. Takes a schedule."""
+    ent_coef: Schedule = 0.0
+    """The weight of the entropy bonus. Takes a schedule."""
+    vf_coef: float = Field(0.5, ge=0)
+    """The weight of the value loss."""
+    max_grad_norm: float = Field(0.5, gt=0)
+    """Longer gradients are scaled down to this."""
+    target_kl: float | None = Field(None, gt=0)
+    """An update stops at the first minibatch whose KL divergence is over 1.5 times this."""
+    normalize_advantage: bool = True
+    """Standardise the advantages of each minibatch."""
+    clip_reward: float = Field(10.0, gt=0)
+    """The limit of a scaled reward."""
+    optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = "adam"
+    """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
+    optimizer_eps: float = Field(1e-5, gt=0)
+    """The optimiser's epsilon."""
+
+
+class Losses(NamedTuple):
+    """Means over a minibatch."""
+
+    policy: Tensor
+    value: Tensor
+    entropy: Tensor
+    kl: Tensor
+    clip_fraction: Tensor
+
+
+def masked_mean(values: Tensor, weights: Tensor) -> Tensor:
+    """The mean over the rows of weight 1. Filler, lost and padded rows have weight 0."""
+    return (values * weights).sum() / weights.sum().clamp(min=1)
+
+
+def ppo_losses(
+    log_probs: Tensor, entropy: Tensor, values: Tensor, targets: Tensor, objective: Objective
+) -> Losses:
+    """With r = exp(log_prob - old log_prob), over (rows,) tensors and `targets` (rows, columns):
+
+    policy = -mean(min(r * A, clip(r, 1 - c, 1 + c) * A))
+    value = mean((V_old + clip(V - V_old, -c_v, c_v) - R)^2)
+    kl = mean(r - 1 - log r)
+    """
+    weights, advantages = targets[:, WEIGHT], targets[:, ADVANTAGE]
+    if objective.normalize_advantage:
+        count, centered = weights.sum(), advantages - masked_mean(advantages, weights)
+        deviation = ((centered.square() * weights).sum() / (count - 1).clamp(min=1)).sqrt()
+        advantages = torch.where(count > 1, centered / (deviation + 1e-8), advantages)
+
+    log_ratio = (log_probs - targets[:, LOG_PROB]) * weights
+    ratio = log_ratio.exp()
+    clipped = ratio.clamp(1 - objective.clip_range, 1 + objective.clip_range)
+    change = (values - targets[:, VALUE]).clamp(-objective.clip_range_vf, objective.clip_range_vf)
+    return Losses(
+        policy=-masked_mean(torch.minimum(advantages * ratio, advantages * clipped), weights),
+        value=masked_mean((targets[:, VALUE] + change - targets[:, RETURN]).square(), weights),
+        entropy=masked_mean(entropy, weights),
+        kl=masked_mean((ratio - 1 - log_ratio).detach(), weights),
+        clip_fraction=masked_mean((ratio != clipped).float(), weights),
+    )
+
+
+class PPO:
+    def __init__(
+        self,
+        policy: Policy,
+        flat: FlatParameters,
+        settings: PPOSettings,
+        envs: int,
+        generator: np.random.Generator,
+    ) -> None:
+        self.policy, self.settings, self.generator = policy, settings, generator
+        self.optimizer = Optimizer(flat, settings.optimizer, settings.optimizer_eps, settings.max_grad_norm)
+        self.reward_scaler = RewardScaler(envs, settings.gamma, settings.clip_reward)
+        self.epochs = 0
+
+    def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
+        """Learn from one rollout, `progress` of the way through the schedules. Returns what to log."""
+        settings = self.settings
+        learning_rate = value_at(settings.learning_rate, progress)
+        objective = Objective(
+            clip_range=value_at(settings.clip_range, progress),
+            clip_range_vf=math.inf
+            if settings.clip_range_vf is None
+            else value_at(settings.clip_range_vf, progress),
+            ent_coef=value_at(settings.ent_coef, progress),
+            vf_coef=settings.vf_coef,
+            kl_limit=1.5 * (settings.target_kl or math.inf),
+            normalize_advantage=settings.normalize_advantage,
+        )
+        targets = self.targets(rollout)
+        # Minibatches are made of sequences, which are single steps for a policy without memory.
+        sequences = len(targets) // rollout.sequence_length
+        order = np.stack([self.generator.permutation(sequences) for _ in range(settings.n_epochs)])
+        per_batch = min(max(settings.batch_size // rollout.sequence_length, 1), sequences)
+
+        history = self.descend(rollout, targets, order, per_batch, objective, learning_rate)
+        if not np.isfinite(history).all():
+            raise TrainingError(_diagnose(history[-1], rollout))
+        self.epochs += math.ceil(len(history) / math.ceil(sequences / per_batch))
+        # Only now, so that the update saw exactly the inputs that the rollout did.
+        if self.policy.preprocessor.normalizes:
+            self.policy.preprocessor.moments.observe(rollout.current(rollout.frames[0]), rollout.valid)
+        return self._metrics(history, targets, objective, learning_rate)
+
+    def targets(self, rollout: Rollout) -> Array:
+        """One row for each step, with the columns that `corral.kernels.ppo` names."""
+        rewards = self.reward_scaler(rollout) if self.policy.settings.normalizes_rewards else rollout.rewards
+        advantages = np.empty_like(rewards)
+        ends = rollout.terminated, rollout.truncated, rollout.valid
+        discounts = self.settings.gamma, self.settings.gae_lambda
+        generalized_advantages(advantages, rewards, rollout.values, rollout.final_values, *ends, *discounts)
+        targets = np.empty((rollout.steps, rollout.envs, ACTION + rollout.actions.shape[2]), np.float32)
+        with np.errstate(over="ignore"):
+            targets[..., WEIGHT], targets[..., ADVANTAGE] = rollout.valid, advantages
+            targets[..., LOG_PROB], targets[..., ACTION:] = rollout.log_probs, rollout.actions
+            targets[..., VALUE], targets[..., RETURN] = rollout.values[:-1], rollout.values[:-1] + advantages
+        return targets.reshape(-1, targets.shape[2])
+
+    def descend(
+        self,
+        rollout: Rollout,
+        targets: Array,
+        order: Array,
+        per_batch: int,
+        objective: Objective,
+        learning_rate: float,
+    ) -> Array:
+        """Step through the minibatches. Returns the `Losses` and the gradient norm of each that was reached."""
+        data = DeviceRollout(self.policy, rollout, targets)
+        device = self.policy.device
+        # The last minibatch is padded with -1, so that shapes never change.
+        padded = np.pad(order, ((0, 0), (0, -order.shape[1] % per_batch)), constant_values=-1)
+        rate = torch.tensor(learning_rate, device=device)
+        running, history = torch.ones((), dtype=torch.bool, device=device), []
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
+            torch.manual_seed(int(order[0] @ np.arange(order.shape[1])) + self.epochs)  # for a user's dropout
+            self.policy.train()
+            for sequences in torch.from_numpy(padded).to(device).view(-1, per_batch):
+                history.append(self.minibatch_step(data, sequences, objective, rate, running))
+                if device.type == "cpu" and not running:
+                    break
+            self.policy.eval()
+        table = torch.stack(history).cpu().numpy()
+        return table[table[:, -1] > 0, :-1]
+
+    def minibatch_step(
+        self,
+        data: "DeviceRollout",
+        sequences: Tensor,
+        objective: Objective,
+        learning_rate: Tensor,
+        running: Tensor,
+    ) -> Tensor:
+        """One gradient step, with fixed shapes and no host sync. Clears `running` at the KL limit or a NaN."""
+        network, gradients = self.policy.network, self.optimizer.flat.gradients
+        rows, state, keep, targets = data.minibatch(sequences)
+        latent, values = network(network.encoder(data.inputs(rows)), state, keep)
+        distribution = network.head(latent, None if data.masks is None else data.masks[rows])
+        log_probs = distribution.log_prob(targets[:, ACTION:])
+        losses = ppo_losses(log_probs, distribution.entropy(), values, targets, objective)
+
+        gradients.zero_()
+        (losses.policy + objective.vf_coef * losses.value - objective.ent_coef * losses.entropy).backward()
+        with torch.no_grad():
+            norm = torch.linalg.vector_norm(gradients)
+            record = torch.stack([*losses, norm, running.float()])
+            running &= (losses.kl <= objective.kl_limit) & norm.isfinite()
+            self.optimizer.step(learning_rate, norm, running)
+        return record
+
+    def _metrics(
+        self, history: Array, targets: Array, objective: Objective, learning_rate: float
+    ) -> dict[str, float]:
+        policy, value, entropy, kl, clip_fraction, norm = history.mean(axis=0).tolist()
+        weights = targets[:, WEIGHT] > 0
+        spread = float(targets[:, RETURN].var(where=weights, dtype=float)) if weights.any() else 0.0
+        metrics = {
+            "learning_rate": learning_rate,
+            "loss": policy + objective.vf_coef * value - objective.ent_coef * entropy,
+            "policy_gradient_loss": policy,
+            "value_loss": value,
+            "entropy_loss": -entropy,
+            "approx_kl": kl,
+            "clip_fraction": clip_fraction,
+            "clip_range": objective.clip_range,
+            "gradient_norm": norm,
+            "n_updates": self.epochs,
+        }
+        if spread:
+            metrics["explained_variance"] = (
+                1 - float(targets[:, ADVANTAGE].var(where=weights, dtype=float)) / spread
+            )
+        if self.settings.clip_range_vf is not None:
+            metrics["clip_range_vf"] = objective.clip_range_vf
+        if self.policy.coding.gaussians:
+            metrics["std"] = float(self.policy.network.head.log_std.detach().exp().mean())
+        return metrics
+
+
+class DeviceRollout:
+    """A rollout on the policy's device, cut into sequences. Sequence `part * envs + env` is part of one env."""
+
+    def __init__(self, policy: Policy, rollout: Rollout, targets: Array) -> None:
+        def rows_of(array: Array) -> Tensor:
+            return torch.from_numpy(array).flatten(0, 1).to(policy.device)
+
+        self.envs, self.length = rollout.envs, rollout.sequence_length
+        self.inputs = InputGatherer(policy.preprocessor, rollout)
+        self.targets = torch.from_numpy(targets).to(policy.device)
+        self.masks = rows_of(rollout.current(rollout.masks)) if rollout.masks.size else None
+        self.states, self.keep = rows_of(rollout.states), rows_of((rollout.ages > 0).astype(np.float32))
+        self.step_offsets = torch.arange(self.length, device=policy.device)[:, None] * self.envs
+
+    def minibatch(self, sequences: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """The rows step by step, the first states, the keep mask and the targets. Sequence -1 is padding."""
+        real, sequences = sequences >= 0, sequences.clamp(min=0)
+        rows = sequences + sequences // self.envs * (self.envs * (self.length - 1)) + self.step_offsets
+        targets = self.targets[rows]
+        targets[..., WEIGHT] *= real
+        return rows.flatten(), self.states[sequences], self.keep[rows], targets.flatten(0, 1)
+
+
+def _diagnose(last: Array, rollout: Rollout) -> str:
+    names = ("policy loss", "value loss", "entropy", "KL divergence", "clip fraction", "gradient")
+    culprit = next((name for name, value in zip(names, last, strict=True) if not np.isfinite(value)), "loss")
+    largest = f"rewards reach {np.abs(rollout.rewards).max():.3g}"
+    if rollout.frames[0].size:
+        largest += f" and observations {np.abs(rollout.frames[0]).max():.3g}"
+    return (
+        f"The {culprit} became NaN or infinite; {largest}. The saved files are from before that. "
+        "Lower learning_rate, or set normalize=true."
+    )

@@ -1,0 +1,73 @@
+"""PPO for MLP policies on the CPU: the minibatch loop as one Numba call, on one or two threads."""
+
+import threading
+
+import numpy as np
+
+from corral.algos.ppo import PPO, PPOSettings
+from corral.collect.gather import kernel_encoding
+from corral.collect.rollout import Rollout
+from corral.core.spaces import Array
+from corral.kernels import ppo
+from corral.kernels.acting import encode_rollout
+from corral.kernels.mlp import INPUTS
+from corral.policy.flat import FlatParameters, KernelView
+from corral.policy.policy import Policy
+
+# Rows times parameters in an update, below which starting a second thread costs more than it saves.
+_WORTH_A_THREAD = 10**7
+
+
+class KernelPPO(PPO):
+    def __init__(
+        self,
+        policy: Policy,
+        flat: FlatParameters,
+        settings: PPOSettings,
+        envs: int,
+        generator: np.random.Generator,
+        threads: int,
+    ) -> None:
+        super().__init__(policy, flat, settings, envs, generator)
+        self.view = KernelView(policy.network, flat, policy.coding.choice_sizes)
+        self.threads = threads
+        self.inputs = np.empty((0, 0), np.float32)
+
+    def descend(
+        self,
+        rollout: Rollout,
+        targets: Array,
+        order: Array,
+        per_batch: int,
+        objective: ppo.Objective,
+        learning_rate: float,
+    ) -> Array:
+        view, rows = self.view, len(targets)
+        if len(self.inputs) != rows:
+            self.inputs = np.empty((rows, view.nets[0].layers[0, INPUTS]), np.float32)
+        encode_rollout(
+            self.inputs, rollout.frames[0], rollout.ages, kernel_encoding(self.policy.preprocessor)
+        )
+        masks = rollout.current(rollout.masks).reshape(rows, rollout.masks.shape[2])
+        samples = ppo.Samples(self.inputs, targets, masks, order, per_batch)
+        statistics = np.zeros((2, len(order) * -(-rows // per_batch), ppo.STATISTICS))
+        board, state = np.zeros(ppo.BOARD_SIZE, np.int64), self.optimizer.for_kernels(learning_rate)
+        arguments = board, view.nets, view.head, view.split, state, samples, objective, statistics
+
+        helper = None
+        if self.threads > 1 and order.size * len(view.parameters) > _WORTH_A_THREAD:
+            helper = threading.Thread(target=ppo.update, args=(False, *arguments), daemon=True)
+        try:
+            if helper:
+                helper.start()
+            steps = ppo.update(True, *arguments)
+        finally:
+            ppo.dismiss(board)
+        if helper:
+            helper.join()
+        self.optimizer.steps += steps
+
+        actor, critic = statistics[:, : steps + 1]
+        norm = np.sqrt(actor[:, ppo.SQUARED_NORM] + critic[:, ppo.SQUARED_NORM])
+        losses = actor[:, ppo.LOSS], critic[:, ppo.LOSS], actor[:, ppo.ENTROPY]
+        return np.stack([*losses, actor[:, ppo.KL], actor[:, ppo.CLIP_FRACTION], norm], axis=1)

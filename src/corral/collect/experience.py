@@ -1,0 +1,68 @@
+"""Experience in the env's own terms, for users' code."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from corral.collect.local import LocalCollector
+from corral.collect.rollout import Rollout
+from corral.core.spaces import Array
+
+
+@dataclass(frozen=True)
+class Experience:
+    """Arrays of (steps, envs, ...). Observations and actions are raw, and nested like their spaces."""
+
+    observations: Any
+    actions: Any
+    rewards: Array
+    next_observations: Any  # where an episode ended, its last observation
+    terminated: Array
+    truncated: Array
+    valid: Array  # false on filler steps and on steps lost to a crash
+    has_final: Array  # false where the source hid the last observation; the one before stands in
+    log_probs: Array
+    values: Array
+
+    def __len__(self) -> int:
+        return int(np.count_nonzero(self.valid))
+
+
+def record_experience(collector: LocalCollector, steps: int) -> Experience:
+    envs, buffers = collector.envs, collector.envs.buffers
+    rollout = Rollout(collector.policy, steps, envs.num_envs)
+    seen = envs.observation_layout.allocate(steps + 1, envs.num_envs)
+    following = envs.observation_layout.allocate(steps, envs.num_envs)
+    actions = envs.action_layout.allocate(steps, envs.num_envs)
+    has_final = np.ones((steps, envs.num_envs), bool)
+    for array, buffer in zip(seen, buffers.observations, strict=True):
+        array[0] = buffer
+    counter = iter(range(steps))
+
+    def record() -> None:
+        step = next(counter)
+        ended = buffers.terminated | buffers.truncated
+        has_final[step] = buffers.has_final | ~ended
+        for array, buffer in zip(actions, buffers.actions, strict=True):
+            array[step] = buffer
+        for leaf, (observation, final) in enumerate(
+            zip(buffers.observations, buffers.final_observations, strict=True)
+        ):
+            seen[leaf][step + 1] = following[leaf][step] = observation
+            following[leaf][step, ended] = final[ended]
+            following[leaf][step, ~has_final[step]] = seen[leaf][step, ~has_final[step]]
+
+    collector.fill(rollout, record)
+    return Experience(
+        observations=envs.observation_layout.unflatten([array[:-1] for array in seen]),
+        actions=envs.action_layout.unflatten(actions),
+        rewards=rollout.rewards,
+        next_observations=envs.observation_layout.unflatten(following),
+        terminated=rollout.terminated,
+        truncated=rollout.truncated,
+        valid=rollout.valid,
+        has_final=has_final,
+        log_probs=rollout.log_probs,
+        values=rollout.values[:-1],
+    )

@@ -1,0 +1,133 @@
+"""Fills rollouts from envs in this process or its workers."""
+
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from corral.collect.actors import Actor
+from corral.collect.frames import FrameWriter
+from corral.collect.rollout import Rollout
+from corral.core.errors import SimulatorError, TrainingError
+from corral.core.spaces import Array
+from corral.kernels.acting import to_env_units
+from corral.kernels.recording import NEEDS_BOOTSTRAP, NOT_FINITE, record_step
+from corral.policy.policy import Policy
+from corral.vector.envs import Envs
+
+
+class RolloutAbandonedError(Exception):
+    """The collector's deadline passed in mid-rollout."""
+
+
+class LocalCollector:
+    def __init__(self, envs: Envs, policy: Policy, actor: Actor, generator: np.random.Generator) -> None:
+        self.envs, self.policy, self.actor, self.generator = envs, policy, actor, generator
+        buffers, coding = envs.buffers, policy.coding
+        self.writer = FrameWriter(policy.preprocessor, buffers.observations)
+        self.final_writer = FrameWriter(policy.preprocessor, buffers.final_observations)
+        self.env_actions = np.zeros((envs.num_envs, coding.width))
+        self.action_views = [
+            (buffer.reshape(envs.num_envs, -1), self.env_actions[:, columns])
+            for buffer, columns in zip(buffers.actions, coding.columns, strict=True)
+        ]
+        self.tail = Rollout(policy, 0, envs.num_envs).tail()
+        self.env_steps = 0  # that each env has taken; errors quote it
+        self.env_seconds = 0.0
+        self.deadline = math.inf  # on the monotonic clock
+
+    def reset(self, seeds: list[int] | None = None) -> None:
+        """Start new episodes everywhere."""
+        self.envs.reset_in_place(seeds)
+        self.envs.pop_episodes()
+        self.writer.check(self.env_steps)
+        blank = Rollout(self.policy, 0, self.envs.num_envs)
+        self.writer.write(blank, blank.stack - 1)
+        self.tail = blank.tail()
+
+    def fill(self, rollout: Rollout, after_step: Callable[[], None] | None = None) -> None:
+        """Act for `rollout.steps` steps, going on from where the last rollout ended."""
+        envs, actor, writer, buffers = self.envs, self.actor, self.writer, self.envs.buffers
+        outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
+        stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
+        scaling, masked = self.policy.coding.scaling, rollout.masks.size > 0
+        rollout.start_from(self.tail)
+        actor.begin(rollout)
+
+        noises = self.policy.network.head.noise(self.generator, rollout.envs, rollout.steps)
+        for step, noise in enumerate(noises):
+            slot = step + rollout.stack
+            if masked:
+                self._check_masks(rollout.masks[slot - 1])
+            actor.act(step, noise)
+            if not to_env_units(self.env_actions, rollout.actions, step, scaling):
+                raise TrainingError("The policy's action is NaN. Lower learning_rate, or set normalize=true.")
+            for buffer, values in self.action_views:
+                buffer[...] = values
+            started = time.monotonic()
+            if started > self.deadline:
+                raise RolloutAbandonedError
+            envs.step_in_place()
+            self.env_seconds += time.monotonic() - started
+            self.env_steps += 1
+            writer.write(rollout, slot)
+            flags = record_step(step, outcome, stored, rollout.ages, rollout.frames[0], slot)
+            if flags & NOT_FINITE or writer.has_more_to_check:
+                self._check_step()
+            if flags & NEEDS_BOOTSTRAP:
+                self._appraise_truncated(rollout, step)
+            if after_step:
+                after_step()
+        actor.appraise(rollout.steps, np.arange(rollout.envs))
+        self.tail = [part.copy() for part in rollout.tail()]
+
+    def _appraise_truncated(self, rollout: Rollout, step: int) -> None:
+        """Value the episodes that a time limit ended, by putting their last observations in the next slot."""
+        buffers = self.envs.buffers
+        cut_short = buffers.truncated & buffers.valid & ~buffers.terminated
+        rollout.final_values[step] = rollout.values[step]  # all that is known where the source hides the end
+        known = np.flatnonzero(cut_short & buffers.has_final)
+        if not len(known):
+            return
+        self.final_writer.check(self.env_steps, known)
+        self.final_writer.write(rollout, step + rollout.stack)
+        rollout.ages[step + 1, known] = rollout.ages[step, known] + 1
+        self.actor.appraise(step + 1, known)
+        rollout.final_values[step, known] = rollout.values[step + 1, known]
+        rollout.ages[step + 1, known] = 0
+        self.writer.write(rollout, step + rollout.stack)
+
+    def _check_step(self) -> None:
+        buffers = self.envs.buffers
+        self.writer.check(self.env_steps)
+        for env in np.flatnonzero(~np.isfinite(buffers.rewards) & buffers.valid):
+            raise SimulatorError(
+                f"Env {env} returned the reward {buffers.rewards[env]} at step {self.env_steps}."
+            )
+
+    def _check_masks(self, masks: Array) -> None:
+        starts = np.cumsum([0, *self.policy.coding.choice_sizes[:-1]])
+        empty = ~np.logical_or.reduceat(masks, starts, axis=1).all(axis=1)
+        buffers = self.envs.buffers
+        for env in np.flatnonzero(empty):
+            # A next-step source shows its last observation once more, and ignores the action for it.
+            pairs = zip(buffers.observations, buffers.final_observations, strict=True)
+            ended = buffers.terminated[env] or buffers.truncated[env]
+            if not (ended and all(np.array_equal(shown[env], final[env]) for shown, final in pairs)):
+                raise SimulatorError(
+                    f"Env {env} allows no action: its mask is empty at step {self.env_steps}."
+                )
+
+    def pop_env_seconds(self) -> float:
+        """The time that the envs took since the last call."""
+        seconds, self.env_seconds = self.env_seconds, 0.0
+        return seconds
+
+    def state(self) -> dict[str, Array]:
+        tail = {f"tail.{index}": part for index, part in enumerate(self.tail)}
+        return {"memory": self.actor.state, "env_steps": np.array(self.env_steps), **tail}
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self.actor.state, self.env_steps = state["memory"].copy(), int(state["env_steps"])
+        self.tail = [state[f"tail.{index}"] for index in range(len(self.tail))]
