@@ -12,15 +12,20 @@ from corral.core.errors import CorralError
 
 if TYPE_CHECKING:
     from corral.bridges.sb3_env import to_sb3
-    from corral.runs.evaluation import evaluate
+    from corral.policy.policy import Policy
+    from corral.runs.callbacks import Callback
+    from corral.runs.evaluation import Evaluation, evaluate
     from corral.runs.loading import load
     from corral.runs.trainer import Trainer
     from corral.sources.make import make
 
 __version__ = "0.1.0"
-__all__ = ["CorralError", "Trainer", "evaluate", "load", "make", "to_sb3"]
+__all__ = ["Callback", "CorralError", "Evaluation", "Policy", "Trainer", "evaluate", "load", "make", "to_sb3"]
 
 _HOMES = {
+    "Callback": "corral.runs.callbacks",
+    "Evaluation": "corral.runs.evaluation",
+    "Policy": "corral.policy.policy",
     "Trainer": "corral.runs.trainer",
     "evaluate": "corral.runs.evaluation",
     "load": "corral.runs.loading",

@@ -23,6 +23,12 @@ EnvArgs = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")
 ]
+Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps, such as 500000, 1e6 or 2M.")]
+TimeLimit = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")
+]
+OtherEnv = Annotated[str | None, typer.Option(help="Another env than the one that the policy records.")]
+Stochastic = Annotated[bool, typer.Option("--stochastic", help="Sample actions as in training.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that someone else's run names.")]
 
 

@@ -1,0 +1,37 @@
+import json
+import sys
+from contextlib import redirect_stdout
+from dataclasses import asdict
+from typing import Annotated
+
+import typer
+
+from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, parse_pairs
+
+
+def command(
+    run: RunArgument,
+    episodes: Annotated[int, typer.Option(min=1, help="How many episodes to play.")] = 10,
+    env: OtherEnv = None,
+    env_args: EnvArgs = None,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes.")] = 1,
+    stochastic: Stochastic = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
+    watch: Annotated[bool, typer.Option("--watch", help="Show the episodes live.")] = False,
+    trust: Trust = False,
+) -> None:
+    """Score a policy, or watch it."""
+    env_kwargs = parse_pairs(env_args, "--env-arg")
+
+    from corral.runs.evaluation import evaluate
+    from corral.runs.loading import load
+
+    with redirect_stdout(sys.stderr):  # a talkative simulator must not spoil the JSON
+        policy = load(run, trust)
+        if watch:
+            from corral.runs.watching import watch_episodes
+
+            result = watch_episodes(policy, env, episodes, seed, not stochastic, env_kwargs)
+        else:
+            result = evaluate(policy, env, episodes, seed, not stochastic, env_kwargs=env_kwargs)
+    print(json.dumps({"mean": result.mean, "std": result.std, **asdict(result)}) if as_json else result)

@@ -1,0 +1,33 @@
+from typing import Annotated
+
+import typer
+
+from corral.cli.options import Settings, TimeLimit, Trust, parse_count, parse_pairs
+
+
+def command(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run folder.")],
+    steps: Annotated[str | None, typer.Option(metavar="N", help="The new total of env steps.")] = None,
+    time: TimeLimit = None,
+    settings: Settings = None,
+    trust: Trust = False,
+) -> None:
+    """Continue a run from its newest checkpoint."""
+    total = None if steps is None else parse_count(steps, "--steps")
+    changes = parse_pairs(settings, "--set") | ({"time_limit": time} if time else {})
+
+    from corral.runs.config import Config
+    from corral.runs.folder import RunFolder
+    from corral.runs.trainer import Trainer
+
+    Config.parse(changes)
+    horizon = RunFolder(run).read_config().get("total_steps")
+    if total and not (isinstance(horizon, int) and horizon > total):
+        changes.setdefault("total_steps", total)
+    with Trainer.resume(run, trust=trust, **changes) as trainer:
+        goal = total or trainer.progress.goal or trainer.config.total_steps or 0
+        if goal > trainer.steps:
+            print(f"Resuming at {trainer.steps:,} of {goal:,} steps.", flush=True)
+            trainer.learn(goal - trainer.steps)
+        else:
+            print(f"The run is complete at {trainer.steps:,} steps. Give --steps a larger total to go on.")

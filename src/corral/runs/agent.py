@@ -1,0 +1,206 @@
+"""Puts envs, a policy, a collector and a learner together, and is all that a checkpoint must hold of them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+
+from corral.algos.ppo import PPO
+from corral.algos.ppo_kernels import KernelPPO
+from corral.collect.actors import Actor, KernelActor, TorchActor
+from corral.collect.local import LocalCollector
+from corral.collect.rollout import Rollout
+from corral.core.cores import available_cores, torch_threads
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.core.seeding import Stream, derive_generator, derive_seeds
+from corral.core.spaces import describe
+from corral.policy.file import from_arrays, shape_mismatch, to_arrays
+from corral.policy.flat import FlatParameters, KernelView, why_no_kernels
+from corral.policy.observations import check_spaces
+from corral.policy.policy import Policy
+from corral.policy.preprocessing import Preprocessor
+from corral.runs import presets
+from corral.runs.checkpoints import Checkpoint
+from corral.runs.config import Config
+from corral.vector.envs import Envs
+
+_WARM_UP_STEPS = 512  # over all envs
+_WARM_UP_LENGTH = 32  # the least for each env
+_WIDE = 500_000  # parameters from which a network without an encoder gains from PyTorch's threads
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise InputError(f"Setting device={name!r}: should be auto, cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"Setting device={name!r}: PyTorch finds {torch.cuda.device_count()} CUDA devices.")
+    return torch.device(name.lower() if kind == "cuda" else kind)
+
+
+class Agent:
+    def __init__(self, given: Config, envs: Envs, device: torch.device, parent: Policy | None = None) -> None:
+        """`given` need not be complete. `parent` is a policy to start from."""
+        observations, actions, count = envs.single_observation_space, envs.single_action_space, envs.num_envs
+        images = bool(Preprocessor(observations, given).images)
+        continuous = any(isinstance(leaf.space, spaces.Box) for leaf in envs.action_layout.leaves)
+        config = presets.with_defaults(given, count, images, continuous, device.type == "cuda")
+        self.config, self.envs = config, envs
+
+        with torch.random.fork_rng(devices=[]), torch_threads(1):
+            torch.default_generator.manual_seed(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0])
+            self.policy = policy = Policy(observations, actions, config)
+            if config.ortho_init:
+                policy.network.initialize_orthogonally()
+        if parent:
+            _inherit(policy, parent)
+        policy.generator, policy.trusted = derive_generator(config.seed, Stream.WEIGHTS), True
+        flat = FlatParameters(policy.to(device).network)
+
+        self.obstacle = why_no_kernels(policy.network) if config.kernels else "kernels=false"
+        shuffling, cores = derive_generator(config.seed, Stream.MINIBATCHES), available_cores()
+        actor: Actor
+        if self.obstacle:
+            actor, self.learner = TorchActor(policy, count), PPO(policy, flat, config, count, shuffling)
+        else:
+            actor = KernelActor(policy, KernelView(policy.network, flat, policy.coding.choice_sizes), count)
+            self.learner = KernelPPO(policy, flat, config, count, shuffling, cores)
+        self.collector = LocalCollector(
+            envs, policy, actor, derive_generator(config.seed, Stream.EXPLORATION)
+        )
+        self.rollout = Rollout(policy, config.n_steps, count, presets.sequence_length(config))
+
+        # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
+        heavy = self.obstacle and (policy.network.encoder.labels or flat.size > _WIDE)
+        self.update_threads = cores if heavy and device.type == "cpu" else 1
+        self.acting_threads = self.update_threads if count >= 32 else 1
+        self.in_episodes = False  # whether the envs stand where the collector left them
+        self.fresh_starts = 0
+
+    def begin_episodes(self) -> None:
+        """Reset the envs if they need it. The first time, also give the normaliser statistics to start from."""
+        if self.in_episodes:
+            return
+        preprocessor, count = self.policy.preprocessor, self.envs.num_envs
+        seeds = derive_seeds(self.config.seed, Stream.TRAINING_ENVS, count, self.fresh_starts)
+        self.fresh_starts += 1
+        self.collector.reset(seeds)
+        if preprocessor.normalizes and not preprocessor.moments.count:
+            steps = min(self.config.n_steps, math.ceil(_WARM_UP_STEPS / count))
+            warm_up = Rollout(self.policy, max(steps, _WARM_UP_LENGTH), count)
+            with torch_threads(self.acting_threads):
+                self.collector.fill(warm_up)
+            preprocessor.moments.observe(warm_up.current(warm_up.frames[0]), warm_up.valid)
+            self.collector.reset()
+        self.in_episodes = True
+
+    def collect(self) -> int:
+        """Fill the rollout, and return how many of its steps count."""
+        self.begin_episodes()
+        self.in_episodes = False
+        with torch_threads(self.acting_threads):
+            self.collector.fill(self.rollout)
+        self.in_episodes = True
+        return int(np.count_nonzero(self.rollout.valid))
+
+    @contextmanager
+    def lending_envs(self) -> Iterator[Envs]:
+        """Lend the envs between rollouts. Their episodes go on afterwards if they can save their state.
+
+        Otherwise they end as truncated: the rollout has already bootstrapped from its last observation.
+        """
+        state = self.envs.get_state() if self.in_episodes else None
+        self.in_episodes = False
+        yield self.envs
+        if state is not None:
+            self.envs.set_state(state)
+            self.in_episodes = True
+
+    def update(self, progress: float) -> dict[str, float]:
+        with torch_threads(self.update_threads):
+            return self.learner.update(self.rollout, progress)
+
+    def checkpoint(self) -> Checkpoint:
+        header: dict[str, Any] = {
+            "n_envs": self.envs.num_envs,
+            "epochs": self.learner.epochs,
+            "fresh_starts": self.fresh_starts,
+            "exploration": self.collector.generator.bit_generator.state,
+            "minibatches": self.learner.generator.bit_generator.state,
+        }
+        groups = {
+            "policy": to_arrays(self.policy),
+            "optimizer": self.learner.optimizer.state(),
+            "rewards": to_arrays(self.learner.reward_scaler.moments),
+        }
+        if self.in_episodes and (env_state := self.envs.get_state()) is not None:
+            groups["envs"] = env_state
+            groups["collector"] = {
+                **self.collector.state(),
+                "returns": self.learner.reward_scaler.carry.numpy(),
+            }
+        return Checkpoint(header, groups)
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        header, groups = checkpoint.header, checkpoint.groups
+        _load_weights(self.policy, groups["policy"], "The checkpoint")
+        self.learner.optimizer.restore(groups["optimizer"])
+        from_arrays(self.learner.reward_scaler.moments, groups["rewards"])
+        self.learner.epochs, self.fresh_starts = header["epochs"], header["fresh_starts"]
+        self.collector.generator.bit_generator.state = header["exploration"]
+        self.learner.generator.bit_generator.state = header["minibatches"]
+        if "envs" in groups and header["n_envs"] == self.envs.num_envs:
+            self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
+            self.envs.set_state(groups["envs"])
+            self.collector.restore(groups["collector"])
+            self.learner.reward_scaler.carry.copy_(torch.tensor(groups["collector"]["returns"]))
+            self.in_episodes = True
+        elif self.fresh_starts:
+            notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
+
+    def plan(self) -> list[tuple[str, str]]:
+        config, envs, policy = self.config, self.envs, self.policy
+        preset = presets.preset_for(config.env).name
+        threads = self.update_threads if self.obstacle else min(2, available_cores())
+        path = (
+            f"PyTorch autograd on {policy.device} ({self.obstacle})"
+            if self.obstacle
+            else "Numba kernels on cpu"
+        )
+        rows = envs.num_envs * config.n_steps
+        update = f"{config.n_epochs} epoch{'s' * (config.n_epochs > 1)} in minibatches of {min(config.batch_size, rows):,}"
+        rewards = (
+            f"scaled, clipped to ±{config.clip_reward:g}" if config.normalizes_rewards else "as they are"
+        )
+        return [
+            ("env", f"{envs.name} x {envs.num_envs}"),
+            *(("", line) for line in envs.plan),
+            ("observations", describe(envs.single_observation_space)),
+            *(("", line) for line in policy.preprocessor.describe()),
+            ("actions", describe(envs.single_action_space)),
+            ("rewards", rewards),
+            ("network", policy.network.describe()),
+            (
+                config.algo.upper(),
+                f"rollouts of {rows:,} steps, {update}" + f"; {preset} preset" * bool(preset),
+            ),
+            ("path", f"{path}, {threads} thread{'s' * (threads > 1)}"),
+        ]
+
+
+def _inherit(policy: Policy, parent: Policy) -> None:
+    check_spaces(parent.preprocessor, parent.coding.layout, policy.observation_space, policy.action_space)
+    _load_weights(policy, to_arrays(parent), "init_from")
+
+
+def _load_weights(policy: Policy, arrays: dict[str, Any], origin: str) -> None:
+    if mismatch := shape_mismatch(policy, arrays):
+        raise InputError(f"{origin} does not fit the network of these settings and this env: {mismatch}.")
+    from_arrays(policy, arrays)

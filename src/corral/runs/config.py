@@ -1,0 +1,124 @@
+"""The one typed config behind Python, YAML and flags."""
+
+import re
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from corral.algos.ppo import PPOSettings
+from corral.core.settings import Settings
+from corral.policy.settings import PolicySettings
+
+
+def _read_count(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(
+        r"([\d_.]+(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower()
+    )
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 3) if match else value
+
+
+def _read_duration(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text, units = value.lower().replace(" ", ""), {"d": 86_400, "h": 3600, "m": 60, "min": 60, "s": 1}
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(r"(\d+(\.\d+)?(min|[dhms]))+", text):
+        raise ValueError("should be a time such as 90s, 20m, 2h or 1h30m")
+    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(min|[dhms])", text))
+
+
+Count = Annotated[int, BeforeValidator(_read_count)]
+Seconds = Annotated[float, BeforeValidator(_read_duration)]
+
+
+class EnvSettings(Settings):
+    env: Any = None
+    """The simulator: an id, `module:factory`, `file.py:Factory`, and from Python a callable or an instance."""
+    env_kwargs: dict[str, Any] = {}
+    """Arguments for its constructor."""
+    wrappers: list[Any] = []
+    """Callables, dotted paths, or `{dotted.path: {argument: value}}`, applied to each env in order."""
+    n_envs: int | None = Field(None, ge=1, le=2**20)
+    """How many copies run side by side."""
+    backend: Literal["auto", "inline", "process"] = "auto"
+    """Where they step. The results are the same."""
+    workers: int | None = Field(None, ge=1)
+    """How many processes step them."""
+    step_timeout: Seconds | None = Field(None, gt=0)
+    """Seconds after which a simulator counts as hung."""
+    max_restarts: int = Field(0, ge=0)
+    """How often a crashed or hung simulator is replaced."""
+    source_autoreset: Any = None
+    """The reset rule of a batched env that declares none: `same_step`, `next_step` or `disabled`."""
+    vector_entry_point: bool = False
+    """Build a Gymnasium id through its own vector entry point."""
+
+
+class RunSettings(Settings):
+    algo: Literal["ppo", "a2c"] = "ppo"
+    """A2C is PPO with one unclipped RMSprop step on each short rollout."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Fixes the whole run on one machine."""
+    total_steps: Count | None = Field(None, ge=1)
+    """The horizon of schedules. By default the count of the first `learn` call."""
+    device: str = "auto"
+    """`cpu`, `cuda`, `cuda:1`; `auto` takes CUDA where there is one."""
+    kernels: bool = True
+    """Run MLP policies on the CPU through Numba. Otherwise through autograd."""
+    collector: Literal["local"] = "local"
+    """Where rollouts are collected."""
+    init_from: str | None = None
+    """A run or a policy file whose weights and statistics this run starts from."""
+
+    eval_every: Count | None = Field(None, ge=0)
+    """Env steps between evaluations; 0 for none. By default a tenth of `total_steps`, and at least 10,000."""
+    eval_episodes: int = Field(10, ge=1)
+    """Episodes in each."""
+    eval_deterministic: bool = True
+    """Evaluate the most likely actions, and not sampled ones."""
+    eval_env: Any = None
+    """Another env to evaluate on, or `shared` to borrow the training envs."""
+    eval_env_kwargs: dict[str, Any] = {}
+    """Constructor arguments for evaluation. Without `eval_env` they add to `env_kwargs`."""
+
+    stop_reward: float | None = None
+    """Stop at the first evaluation whose mean return reaches this."""
+    stop_plateau: int | None = Field(None, ge=1)
+    """Stop after this many evaluations in a row without a better mean."""
+    time_limit: Seconds | None = Field(None, gt=0)
+    """Stop a `learn` call after this long: seconds, or text such as `2h`."""
+
+    checkpoint_every: Count | None = Field(None, ge=1)
+    """Env steps between checkpoints. By default one a minute."""
+    keep_checkpoints: int = Field(3, ge=2)
+    """How many of the newest stay on disk."""
+    log_every: Count | None = Field(None, ge=1)
+    """Env steps between log rows. By default a run has at most about 1,000."""
+    video_every: Count = Field(0, ge=0)
+    """Env steps between video clips; 0 for none."""
+    video_length: int = Field(1000, ge=1)
+    """The most frames in a clip."""
+    video_envs: int = Field(1, ge=1, le=64)
+    """How many envs a clip shows, as a grid."""
+    video_format: Literal["mp4", "gif"] = "mp4"
+    """H.264 or GIF."""
+    wandb: str | None = None
+    """A Weights & Biases project to log to."""
+    wandb_kwargs: dict[str, Any] = {}
+    """More arguments for `wandb.init`, such as `entity` and `tags`."""
+
+    @field_validator("init_from", "device", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return value if value is None else str(value)
+
+
+class Config(PPOSettings, PolicySettings, RunSettings, EnvSettings):
+    """Every setting of a run."""
+
+    def given(self) -> dict[str, Any]:
+        """The settings that were passed in, as opposed to left at their defaults."""
+        return {name: getattr(self, name) for name in self.model_fields_set}

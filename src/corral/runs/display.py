@@ -1,0 +1,91 @@
+"""The plan, then a live progress bar; plain lines where the output is no terminal."""
+
+import sys
+import time
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+from corral.runs.callbacks import Callback
+from corral.runs.evaluation import Evaluation
+
+if TYPE_CHECKING:
+    from corral.runs.trainer import Trainer
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+class Display(Callback):
+    def __init__(self) -> None:
+        self.planned = False
+        self.bar: Progress | None = None
+
+    def _say(self, line: str) -> None:
+        if self.bar:
+            self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+        else:
+            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+            print(line.encode(encoding, "replace").decode(encoding), flush=True)
+
+    def on_start(self, trainer: "Trainer") -> None:
+        if not self.planned:
+            self._say(trainer.plan)
+            self.planned = True
+        self.started = self.printed = time.monotonic()
+        self.first_step = trainer.steps
+        # The rate is taken from the first update on, since that one may include compiling.
+        self.rate_from: tuple[float, int] | None = None
+        console = Console()
+        if console.is_terminal and not console.is_dumb_terminal:
+            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+            self.task = self.bar.add_task("starting", total=trainer.progress.goal, completed=trainer.steps)
+            self.bar.start()
+
+    def _rate(self, trainer: "Trainer") -> float:
+        since, steps = self.rate_from or (self.started, self.first_step)
+        if trainer.steps == steps:
+            since, steps = self.started, self.first_step
+        return (trainer.steps - steps) / max(time.monotonic() - since, 1e-9)
+
+    def _status(self, trainer: "Trainer") -> str:
+        rate, mean, goal = self._rate(trainer), trainer.progress.recent_return, trainer.progress.goal
+        left = max(goal - trainer.steps, 0) / max(rate, 1e-9)
+        if trainer.config.time_limit:
+            left = min(left, max(self.started + trainer.config.time_limit - time.monotonic(), 0))
+        shown = "-" if mean is None else f"{mean:,.1f}"
+        return f"{trainer.steps:,}/{goal:,} steps  {rate:,.0f} steps/s  return {shown}  {_clock(left)} left"
+
+    def on_update(self, trainer: "Trainer") -> None:
+        now = time.monotonic()
+        first, self.rate_from = self.rate_from is None, self.rate_from or (now, trainer.steps)
+        if first or now - self.printed > (0.2 if self.bar else _SECONDS_BETWEEN_LINES):
+            self.printed = now
+            if self.bar:
+                self.bar.update(self.task, completed=trainer.steps, description=self._status(trainer))
+            elif not first:
+                self._say(self._status(trainer))
+
+    def on_evaluation(self, trainer: "Trainer", result: Evaluation) -> None:
+        best = "  (best)" * (result.mean == trainer.progress.best)
+        self._say(f"evaluation at {trainer.steps:,}: {result}{best}")
+
+    def on_end(self, trainer: "Trainer") -> None:
+        if self.bar:
+            self.bar.stop()
+            self.bar = None
+        if trainer.steps > self.first_step:
+            mean = trainer.progress.recent_return
+            summary = f"{trainer.steps:,} steps in {_clock(time.monotonic() - self.started)}"
+            summary += f", {self._rate(trainer):,.0f} steps/s" + (
+                "" if mean is None else f", return {mean:,.1f}"
+            )
+            self._say(
+                f"Stopped ({trainer.stop_reason}): {summary}" if trainer.stop_reason else f"Done: {summary}"
+            )

@@ -1,0 +1,137 @@
+"""Scores a policy by raw returns, without favouring short episodes."""
+
+import math
+import statistics
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from corral.core.cores import torch_threads
+from corral.core.errors import InputError, SimulatorError
+from corral.core.notices import notice
+from corral.core.seeding import Stream, derive_seeds
+from corral.policy.policy import Policy
+from corral.runs.opening import open_envs_for
+from corral.runs.playing import Player
+from corral.vector.buffers import Episode
+from corral.vector.envs import Envs
+
+MAX_EPISODE_STEPS = 30_000  # above Atari's own limit of 27,000
+MAX_ENVS = 16
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    returns: list[float]
+    lengths: list[int]
+    metrics: dict[str, float]
+    """The mean of each metric that the env reported, over the episodes that have it."""
+    cut_short: int
+    """How many episodes had not ended at `max_episode_steps`."""
+
+    @property
+    def mean(self) -> float:
+        return statistics.fmean(self.returns)
+
+    @property
+    def std(self) -> float:
+        return float(np.std(self.returns))
+
+    def __str__(self) -> str:
+        parts = [
+            f"return {self.mean:,.1f} ± {self.std:,.1f}",
+            f"length {statistics.fmean(self.lengths):,.0f}",
+        ]
+        parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
+        parts += [f"{self.cut_short} cut short"] * (self.cut_short > 0)
+        return f"{', '.join(parts)} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
+
+
+def mean_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
+    values: dict[str, list[float]] = {}
+    for episode in episodes:
+        for name, value in episode.metrics.items():
+            if math.isfinite(value):
+                values.setdefault("success_rate" if name == "is_success" else name, []).append(value)
+    return {name: statistics.fmean(found) for name, found in values.items()}
+
+
+def default_env_count(env: Any, episodes: int) -> int:
+    """Rounds of equal size, so that no env steps in vain. Our own simulators run all episodes at once."""
+    limit = 1024 if isinstance(env, str) and env.startswith("corral/") else MAX_ENVS
+    return math.ceil(episodes / math.ceil(episodes / limit))
+
+
+def evaluate(
+    policy: Policy,
+    env: Any = None,
+    episodes: int = 10,
+    seed: int = 0,
+    deterministic: bool = True,
+    *,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+    **make_options: Any,
+) -> Evaluation:
+    """Play `episodes` episodes in `env`, by default the one that the policy records.
+
+    The env gets the wrappers that the policy was trained with, and the recorded `env_kwargs` if it is the
+    same env. `make_options` are those of `corral.make`. Envs from `corral.make` are used as they are.
+    """
+    if not isinstance(policy, Policy):
+        raise InputError(
+            f"evaluate takes a policy from corral.load or trainer.policy, not {type(policy).__name__}."
+        )
+    check_evaluation(episodes, seed)
+    if isinstance(env, Envs):
+        return play_episodes(policy, env, episodes, seed, deterministic, max_episode_steps)
+    count = default_env_count(policy.env.get("env") if env is None else env, episodes)
+    with open_envs_for(policy, env, count, seed=seed, **make_options) as envs:
+        return play_episodes(policy, envs, episodes, seed, deterministic, max_episode_steps)
+
+
+def check_evaluation(episodes: int, seed: int) -> None:
+    if episodes < 1 or seed < 0:
+        raise InputError(f"episodes must be at least 1 and seed at least 0, not {episodes} and {seed}.")
+
+
+def play_episodes(
+    policy: Policy,
+    envs: Envs,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+    after_step: Callable[[], None] | None = None,
+) -> Evaluation:
+    """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are."""
+    player, count = Player(policy, envs, deterministic, seed), envs.num_envs
+    seeds = derive_seeds(seed, Stream.EVALUATION_ENVS, episodes + count)
+    finished: list[Episode] = []
+    cut_short = 0
+    with torch_threads(1):
+        while len(finished) < episodes:
+            player.reset(seeds[len(finished) : len(finished) + count])
+            wanted = min(count, episodes - len(finished))
+            ended: dict[int, Episode] = {}
+            totals = np.zeros(count)
+            while len(ended) < wanted and player.steps < max_episode_steps:
+                player.step()
+                totals += envs.buffers.rewards
+                for episode in envs.pop_episodes():
+                    if episode.env < wanted:
+                        ended.setdefault(episode.env, episode)
+                if after_step:
+                    after_step()
+            cut_short += wanted - len(ended)
+            finished += [ended.get(env, Episode(env, totals[env], player.steps, {})) for env in range(wanted)]
+    for episode in finished:
+        if not math.isfinite(episode.total_reward):
+            raise SimulatorError(f"Evaluation env {episode.env} returned a reward that is NaN or infinite.")
+    if cut_short:
+        notice(
+            f"{cut_short} of {episodes} episodes were cut short at the cap of {max_episode_steps:,} steps."
+        )
+    returns, lengths = [float(one.total_reward) for one in finished], [int(one.length) for one in finished]
+    return Evaluation(returns, lengths, mean_metrics(finished), cut_short)

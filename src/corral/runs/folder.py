@@ -1,0 +1,66 @@
+"""A run folder: its file names, and the lock that keeps a second trainer out."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from corral.core.errors import InputError
+from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
+from corral.core.yaml_files import read_yaml
+from corral.runs.stored_config import to_yaml, without_version
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.config = self.path / "config.yaml"
+        self.policy = self.path / "policy.safetensors"
+        self.best = self.path / "best.safetensors"
+        self.checkpoints = self.path / "checkpoints"
+        self.monitor = self.path / "monitor.csv"
+        self.progress = self.path / "progress.csv"
+        self.videos = self.path / "videos"
+        self.report = self.path / "report.html"
+        self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
+
+    def check_vacant(self) -> None:
+        if self.path.exists() and not self.path.is_dir():
+            raise InputError(f"{self.path} is a file, and a run needs a folder.")
+        own = self.config, self.policy, self.best, self.checkpoints, self.monitor, self.progress, self.report
+        if any(path.exists() for path in own):
+            raise InputError(
+                f"{self.path} already holds a run. Continue it with corral resume, or choose another folder."
+            )
+
+    def lock(self) -> None:
+        """The system lets go of it when the process ends, however it ends."""
+        with writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                self._lock.acquire()
+            except filelock.Timeout:
+                raise InputError(f"Another trainer is using {self.path}.") from None
+        for folder in (self.path, self.checkpoints):
+            for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
+                leftover.unlink()
+
+    def unlock(self) -> None:
+        self._lock.release()
+
+    def read_config(self) -> dict[str, Any]:
+        if not self.config.is_file():
+            raise InputError(f"{self.path} is no run folder: it has no config.yaml.")
+        return without_version(read_yaml(self.config), self.config)
+
+    def write_config(self, data: dict[str, Any]) -> None:
+        write_atomically(self.config, to_yaml(data).encode())
+
+
+def unused_folder(env: str, parent: Path = Path("runs")) -> Path:
+    """runs/CartPole-v1, then runs/CartPole-v1-2 and so on."""
+    name = re.sub(r"[^\w.-]+", "-", re.split(r"[:/\\]", env)[-1]).strip(".-") or "run"
+    candidates = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
+    return next(path for path in candidates if not path.exists())

@@ -1,0 +1,40 @@
+"""`corral.load`."""
+
+from pathlib import Path
+from typing import Any
+
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.policy.file import read_policy
+from corral.policy.policy import Policy
+from corral.policy.tensor_files import DamagedFileError
+from corral.runs.folder import RunFolder
+from corral.runs.trust import made_here
+
+
+def load(path: str | Path, trust: bool = False, *, encoder: Any = None) -> Policy:
+    """A policy file, or a run folder's best policy, else its latest.
+
+    Code that the file names, such as an encoder class, runs only with `trust`, or from a run folder that
+    this user made. Pass `encoder` where the class cannot be imported, as from a script or a notebook.
+    """
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        if not path.exists():
+            raise InputError(f"There is no run folder or policy file at {path}.")
+        return read_policy(path, lambda _: trust, encoder)
+
+    def read(file: Path) -> Policy:
+        return read_policy(file, lambda named: trust or made_here(named), encoder)
+
+    folder = RunFolder(path)
+    if folder.best.exists():
+        try:
+            return read(folder.best)
+        except DamagedFileError as error:
+            if not folder.policy.exists():
+                raise
+            notice(f"{error} Using the latest policy.")
+    if not folder.policy.exists():
+        raise InputError(f"{path} holds neither {folder.best.name} nor {folder.policy.name}.")
+    return read(folder.policy)

@@ -1,0 +1,111 @@
+"""`progress.csv`, `monitor.csv` and TensorBoard events, all of which can be wound back to a checkpoint."""
+
+import csv
+import io
+import json
+import os
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from corral.core.files import write_atomically, writing
+from corral.runs.folder import RunFolder
+from corral.vector.buffers import Episode
+
+STEPS = "time/total_timesteps"
+_EVENTS = "events.out.tfevents"
+_NOT_FOR_TENSORBOARD = (STEPS, "time/iterations", "time/episodes", "time/time_elapsed")
+
+
+def read_progress(path: Path) -> list[dict[str, float]]:
+    """The rows of a `progress.csv`, without empty cells and without a last line that a crash cut off."""
+    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
+    rows = []
+    for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])):
+        try:
+            rows.append({name: float(cell) for name, cell in row.items() if cell})
+        except (TypeError, ValueError):
+            continue
+    return [row for row in rows if STEPS in row]
+
+
+class RunLogs:
+    def __init__(self, folder: RunFolder, env_name: str, marks: Mapping[str, Any] | None = None) -> None:
+        """Open the logs, dropping whatever was written after `marks`, which `sync` returned."""
+        self.folder, self.episodes = folder, list[str]()
+        marks = marks or {"rows": 0, "sizes": {}}
+        with writing(folder.path):
+            for path in (folder.monitor, *folder.path.glob(f"{_EVENTS}.*.corral")):
+                if path.name not in marks["sizes"]:
+                    path.unlink(missing_ok=True)
+                elif path.exists() and path.stat().st_size > marks["sizes"][path.name]:
+                    os.truncate(path, marks["sizes"][path.name])
+        if not folder.monitor.exists():
+            header = json.dumps({"t_start": time.time(), "env_id": env_name})
+            self._append(folder.monitor, f"#{header}\nr,l,t\n".encode())
+        rows = read_progress(folder.progress)[: marks["rows"]]
+        self.columns = list(dict.fromkeys([STEPS, *(name for row in rows for name in row)]))
+        self._rewrite_progress(rows)
+        # A new file each time, since a running TensorBoard never rereads what it has passed.
+        self.events = folder.path / f"{_EVENTS}.{time.time():.6f}.corral"
+        self._append_event(Event(wall_time=time.time(), file_version="brain.Event:2"))
+
+    def add_episodes(self, episodes: Sequence[Episode], seconds: float) -> None:
+        ending = f"{seconds:.3f}\n"
+        self.episodes += [
+            f"{round(episode.total_reward, 6)},{episode.length},{ending}" for episode in episodes
+        ]
+
+    def add_row(self, metrics: Mapping[str, float]) -> None:
+        if new := [name for name in metrics if name not in self.columns]:
+            self.columns += new
+            self._rewrite_progress(read_progress(self.folder.progress))
+        self._append(self.folder.progress, self._line(metrics))
+        self.rows += 1
+        event = Event(wall_time=time.time(), step=int(metrics[STEPS]))
+        for name, value in metrics.items():
+            if name not in _NOT_FOR_TENSORBOARD:
+                event.summary.value.add(tag=name, simple_value=value)
+        self._append_event(event)
+        self._flush_episodes()
+
+    def sync(self) -> dict[str, Any]:
+        """Put everything on disk, and return marks for a checkpoint."""
+        self._flush_episodes()
+        for path in (self.folder.progress, self.folder.monitor, self.events):
+            with writing(path), path.open("ab") as file:
+                os.fsync(file.fileno())
+        paths = self.folder.monitor, *self.folder.path.glob(f"{_EVENTS}.*.corral")
+        return {"rows": self.rows, "sizes": {path.name: path.stat().st_size for path in paths}}
+
+    def _line(self, row: Mapping[str, float]) -> bytes:
+        cells = (_number(row[name]) if name in row else "" for name in self.columns)
+        return f"{','.join(cells)}\n".encode()
+
+    def _rewrite_progress(self, rows: Sequence[Mapping[str, float]]) -> None:
+        header = io.StringIO()
+        csv.writer(header, lineterminator="\n").writerow(self.columns)
+        write_atomically(self.folder.progress, header.getvalue().encode() + b"".join(map(self._line, rows)))
+        self.rows = len(rows)
+
+    def _flush_episodes(self) -> None:
+        self._append(self.folder.monitor, "".join(self.episodes).encode())
+        self.episodes.clear()
+
+    def _append_event(self, event: Event) -> None:
+        record = io.BytesIO()
+        RecordWriter(record).write(event.SerializeToString())
+        self._append(self.events, record.getvalue())
+
+    @staticmethod
+    def _append(path: Path, data: bytes) -> None:
+        with writing(path), path.open("ab") as file:
+            file.write(data)
+
+
+def _number(value: float) -> str:
+    return str(int(value)) if float(value).is_integer() and abs(value) < 1e15 else f"{value:.8g}"

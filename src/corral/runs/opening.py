@@ -1,0 +1,101 @@
+"""Opens envs for a run or for a stored policy, with the preprocessing that belongs inside the env."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from corral.core.errors import InputError, suggestion
+from corral.policy.policy import Policy
+from corral.runs.config import Config, EnvSettings
+from corral.runs.stored_config import absolute_env, check_saved
+from corral.runs.trust import named_code, untrusted
+from corral.sources.make import is_instance, make
+from corral.sources.masks import ExposeActionMask
+from corral.vector.envs import Envs
+from corral.vector.fleet import EnvCountError
+
+SHARED = "shared"
+_MAKE_OPTIONS = (*EnvSettings.model_fields, "seed", "render_mode", "evaluation")
+# Arguments of the Atari source that shape observations and steps; they follow a policy to another game id.
+_ATARI_PREPROCESSING = ("frame_skip", "screen_size", "grayscale", "full_action_space")
+
+
+def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) -> Envs:
+    """Without `n_envs` there are `default_count` envs, unless the simulator comes with a count of its own."""
+    options = dict(options)
+    if action_mask == "env":
+        options["wrappers"] = [*options.get("wrappers", ()), ExposeActionMask]
+    if options.get("n_envs") or is_instance(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
+        return make(**options)
+    try:
+        return make(**{**options, "n_envs": default_count})
+    except EnvCountError:
+        return make(**options)
+
+
+def training_options(config: Config) -> dict[str, Any]:
+    return {name: getattr(config, name) for name in EnvSettings.model_fields}
+
+
+def evaluation_options(
+    training: Mapping[str, Any], eval_env: Any, eval_kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    options = {name: value for name, value in training.items() if name not in ("n_envs", "workers")}
+    if eval_env is None or eval_env == SHARED:
+        return {
+            **options,
+            "env_kwargs": {**training.get("env_kwargs", {}), **eval_kwargs},
+            "evaluation": True,
+        }
+    own = {
+        "env": eval_env,
+        "env_kwargs": dict(eval_kwargs),
+        "source_autoreset": None,
+        "vector_entry_point": False,
+    }
+    return {**options, **own, "evaluation": True}
+
+
+def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **given: Any) -> Envs:
+    """Evaluation envs for a policy: the ones that it was evaluated on in training, or `env` prepared alike.
+
+    `given` holds options of `make`. Its `env_kwargs` add to the recorded ones where the env is the same.
+    """
+    for name in given.keys() - set(_MAKE_OPTIONS):
+        raise InputError(f"Unknown option {name!r}.{suggestion(name, _MAKE_OPTIONS)}")
+    recipe = dict(policy.env)
+    eval_env, eval_kwargs = recipe.pop("eval_env", None), recipe.pop("eval_env_kwargs", {})
+    recorded = evaluation_options(recipe, eval_env, eval_kwargs)
+    if env is None and recorded.get("env") is None:
+        raise InputError("This policy does not record its env. Name one.")
+    if env is not None:
+        name = absolute_env(env) if isinstance(env, str) else None
+        if name is None or name not in (recorded.get("env"), recipe.get("env")):
+            kept = {
+                key: value for key, value in recorded["env_kwargs"].items() if key in _ATARI_PREPROCESSING
+            }
+            is_atari = name is not None and ("ALE/" in name or "NoFrameskip" in name)
+            recorded = {"env_kwargs": kept if is_atari else {}, "wrappers": recorded.get("wrappers", [])}
+        elif name != recorded.get("env"):
+            recorded = evaluation_options(recipe, None, {})
+        recorded.pop("env", None)
+        if is_instance(env):
+            recorded = {}
+
+    kwargs = given.pop("env_kwargs", None) or {}
+    recorded = {
+        name: value for name, value in recorded.items() if name not in given and name in _MAKE_OPTIONS
+    }
+    recorded["env_kwargs"] = {
+        key: value for key, value in recorded.get("env_kwargs", {}).items() if key not in kwargs
+    }
+    check_saved(recorded)
+    if not policy.trusted and (code := named_code(recorded)):
+        raise untrusted("The policy", code)
+    options = {
+        "env": env,
+        "evaluation": True,
+        **recorded,
+        "env_kwargs": recorded["env_kwargs"] | kwargs,
+        **given,
+    }
+    return open_envs(options, policy.settings.action_mask, default_count)

@@ -1,0 +1,64 @@
+"""A policy acting in envs with nothing stored: what evaluation, video and watching share."""
+
+import numpy as np
+import torch
+
+from corral.core.errors import SimulatorError
+from corral.core.seeding import Stream, derive_generator
+from corral.core.spaces import Array
+from corral.policy.observations import check_spaces, other_channel_order
+from corral.policy.policy import Policy
+from corral.vector.envs import Envs
+
+
+class Player:
+    """Carries the policy's state from step to step, and clears it where an episode starts."""
+
+    def __init__(self, policy: Policy, envs: Envs, deterministic: bool, seed: int) -> None:
+        preprocessor = policy.preprocessor
+        check_spaces(
+            preprocessor, policy.coding.layout, envs.single_observation_space, envs.single_action_space
+        )
+        self.policy, self.envs = policy, envs
+        self.generator = None if deterministic else derive_generator(seed, Stream.EVALUATION_ENVS)
+        leaves = zip(envs.observation_layout.leaves, envs.buffers.observations, strict=True)
+        buffers = {leaf.name: buffer for leaf, buffer in leaves}
+        self.observations = {leaf.name: buffers[leaf.name] for leaf in preprocessor.used_leaves}
+        for image in preprocessor.images:
+            if buffers[image.leaf.name].shape[1:] != image.leaf.shape:
+                self.observations[image.leaf.name] = other_channel_order(image, buffers[image.leaf.name])
+        self.state = policy.initial_state(envs.num_envs)
+        self.starts: Array = np.ones(envs.num_envs, bool)
+        self.steps = 0
+
+    def reset(self, seeds: list[int] | None) -> None:
+        self.envs.reset_in_place(seeds)
+        self.envs.pop_episodes()
+        self.starts[:] = True
+        self.steps = 0
+
+    @torch.inference_mode()
+    def step(self) -> None:
+        policy, buffers, device = self.policy, self.envs.buffers, self.policy.device
+        for name, values in self.observations.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                env = np.argwhere(~np.isfinite(values))[0, 0]
+                where = f"observation key {name!r}" if name else "its observation"
+                raise SimulatorError(
+                    f"Evaluation env {env} returned NaN or inf in {where} at step {self.steps}."
+                )
+        observation = {
+            name: torch.from_numpy(values).to(device) for name, values in self.observations.items()
+        }
+        noise = None
+        if self.generator:
+            noise = torch.from_numpy(next(policy.network.head.noise(self.generator, len(self.starts), 1))).to(
+                device
+            )
+        starts = torch.from_numpy(self.starts).to(device) if self.state else None
+        actions, self.state = policy.forward(observation, self.state, starts, noise)
+        for buffer, action in zip(buffers.actions, actions, strict=True):
+            buffer[...] = action.cpu().numpy()
+        self.envs.step_in_place()
+        self.starts = buffers.terminated | buffers.truncated | ~buffers.valid
+        self.steps += 1

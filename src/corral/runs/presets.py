@@ -1,0 +1,155 @@
+"""Defaults, chosen for time to a good policy: by kind of space, by algorithm, then for well-known envs.
+
+A setting that the user gives always wins. Falling schedules end above zero, so that learning goes on when
+`learn` is called again.
+"""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from corral.core.errors import InputError
+from corral.runs.config import Config
+
+
+@dataclass(frozen=True)
+class Preset:
+    name: str
+    pattern: str
+    steps: int  # what `corral train` runs without --steps
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+_ANY_ENV = Preset("", "", 1_000_000)
+_VECTORS = {"n_envs": 16, "n_steps": 128}
+_CONTINUOUS = {"log_std_init": -0.5}
+_MEMORY = {"net_arch": [64], "n_epochs": 8}
+_IMAGES = {"net_arch": [], "activation": "relu", "n_epochs": 3, "learning_rate": 5e-4, "ent_coef": 0.01}
+_A2C = {
+    "n_steps": 5,
+    "n_epochs": 1,
+    "learning_rate": 7e-4,
+    "gae_lambda": 1.0,
+    "normalize_advantage": False,
+    "optimizer": "rmsprop",
+}
+
+PRESETS = (
+    Preset(
+        "CartPole",
+        r"CartPole-v\d",
+        100_000,
+        {
+            "n_envs": 8,
+            "n_steps": 32,
+            "n_epochs": 20,
+            "gamma": 0.98,
+            "gae_lambda": 0.8,
+            "learning_rate": [1e-3, 5e-5],
+            "clip_range": [0.2, 0.02],
+        },
+    ),
+    Preset("Pendulum", r"Pendulum-v\d", 300_000, {"gamma": 0.95, "learning_rate": [1e-3, 1e-4]}),
+    Preset(
+        "LunarLander",
+        r"LunarLander(Continuous)?-v\d",
+        1_000_000,
+        {"n_steps": 256, "gamma": 0.999, "gae_lambda": 0.98, "ent_coef": 0.01, "learning_rate": [1e-3, 5e-5]},
+    ),
+    Preset(
+        "MuJoCo",
+        r"(Hopper|Walker2d|HalfCheetah|Ant|Humanoid)-v\d",
+        1_000_000,
+        {"n_steps": 256, "gamma": 0.995, "learning_rate": [1e-3, 2e-5]},
+    ),
+    Preset(
+        "racer",
+        r"corral/Racer-v\d",
+        6_000_000,
+        {
+            "n_envs": 256,
+            "n_steps": 64,
+            "batch_size": 1024,
+            "n_epochs": 4,
+            "gamma": 0.995,
+            "learning_rate": [1e-3, 5e-5],
+            "eval_env_kwargs": {"laps": 1},
+            "eval_episodes": 100,
+        },
+    ),
+    Preset(
+        "Atari",
+        r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)",
+        10_000_000,
+        {"frame_stack": 4, "normalize": False, "eval_deterministic": False},
+    ),
+    Preset(
+        "Procgen",
+        r"envpool:\w+(Easy|Hard|Extreme|Memory)-v\d",
+        25_000_000,
+        {
+            "encoder": "impala",
+            "n_envs": 64,
+            "n_steps": 256,
+            "batch_size": 2048,
+            "gamma": 0.999,
+            "normalize": "reward",
+            "clip_range_vf": 0.2,
+            "eval_deterministic": False,
+            "eval_episodes": 64,
+        },
+    ),
+)
+
+
+def preset_for(env: Any) -> Preset:
+    matches = (preset for preset in PRESETS if isinstance(env, str) and re.fullmatch(preset.pattern, env))
+    return next(matches, _ANY_ENV)
+
+
+def default_env_count(env: Any) -> int:
+    return int({**_VECTORS, **preset_for(env).settings}["n_envs"])
+
+
+def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on_cuda: bool) -> Config:
+    """The whole config, now that the envs are open. `images` says whether the policy will see any."""
+    defaults: dict[str, Any] = dict(_VECTORS)
+    defaults |= _CONTINUOUS if continuous else {}
+    defaults |= _MEMORY if given.memory != "none" else {}
+    defaults |= _IMAGES if images and given.encoder != "mlp" else {}
+    defaults |= preset_for(given.env).settings
+    # With fewer envs than planned, each runs for longer.
+    defaults["n_steps"] *= max(1, defaults["n_envs"] // n_envs)
+    defaults |= _A2C if given.algo == "a2c" else {}
+    if on_cuda and preset_for(given.env).name == "Atari":
+        defaults["encoder"] = "nature"
+    if given.eval_env is None:
+        eval_kwargs = defaults.get("eval_env_kwargs", {})
+        eval_kwargs = {name: value for name, value in eval_kwargs.items() if name not in given.env_kwargs}
+    else:
+        eval_kwargs = {}
+    values = {
+        **defaults,
+        **given.given(),
+        "n_envs": n_envs,
+        "eval_env_kwargs": eval_kwargs | given.eval_env_kwargs,
+    }
+    if given.algo == "a2c" and "batch_size" not in given.model_fields_set:
+        values["batch_size"] = n_envs * values["n_steps"]
+    return Config.parse(values)
+
+
+def sequence_length(config: Config) -> int:
+    """How many steps a memory is trained through; 1 without one."""
+    if config.memory == "none":
+        return 1
+    if config.sequence_length is None:
+        longest = min(config.n_steps, config.batch_size)
+        return next(length for length in range(longest, 0, -1) if config.n_steps % length == 0)
+    if config.n_steps % config.sequence_length or config.sequence_length > config.batch_size:
+        raise InputError(
+            f"sequence_length={config.sequence_length} must divide n_steps={config.n_steps} "
+            f"and fit into batch_size={config.batch_size}."
+        )
+    return config.sequence_length

@@ -1,0 +1,92 @@
+"""How far a run has come. A checkpoint stores it whole."""
+
+import statistics
+import time
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from corral.runs.evaluation import Evaluation, mean_metrics
+from corral.vector.buffers import Episode
+
+PHASES = ("env", "acting", "update", "evaluation", "video", "logging")
+_RECENT = 100
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    goal: int = 0  # where the latest `learn` call was to end
+    updates: int = 0
+    episodes: int = 0
+    restarts: int = 0
+    best: float | None = None
+    evaluations_since_best: int = 0
+    evaluated_at: int = 0
+    logged_at: int = 0
+    seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
+    recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=_RECENT))
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds spent on the run, over all its resumes."""
+        return sum(self.seconds.values())
+
+    @property
+    def recent_return(self) -> float | None:
+        return statistics.fmean(episode.total_reward for episode in self.recent) if self.recent else None
+
+    @contextmanager
+    def timing(self, phase: str) -> Iterator[None]:
+        """Add the block's time to a phase, less whatever other phases gain meanwhile."""
+        start, counted = time.perf_counter(), self.elapsed
+        try:
+            yield
+        finally:
+            self.seconds[phase] += time.perf_counter() - start - (self.elapsed - counted)
+
+    def add_episodes(self, episodes: Sequence[Episode]) -> None:
+        self.episodes += len(episodes)
+        self.recent.extend(episodes)
+
+    def metrics(self) -> dict[str, float]:
+        """Under SB3's names, where it has them."""
+        metrics: dict[str, float] = {
+            "time/total_timesteps": self.steps,
+            "time/iterations": self.updates,
+            "time/episodes": self.episodes,
+            "time/time_elapsed": round(self.elapsed, 3),
+            "time/fps": round(self.steps / max(self.elapsed, 1e-9)),
+            **{f"time/{phase}_seconds": round(seconds, 3) for phase, seconds in self.seconds.items()},
+        }
+        if (mean := self.recent_return) is not None:
+            metrics |= {f"rollout/{name}": value for name, value in mean_metrics(self.recent).items()}
+            metrics["rollout/ep_rew_mean"] = mean
+            metrics["rollout/ep_len_mean"] = statistics.fmean(episode.length for episode in self.recent)
+        return metrics | ({"rollout/restarts": self.restarts} if self.restarts else {})
+
+    def to_data(self) -> dict[str, Any]:
+        recent = [
+            [int(env), float(total), int(length), metrics] for env, total, length, metrics in self.recent
+        ]
+        return {**asdict(self), "recent": recent}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> "Progress":
+        return cls(**{**data, "recent": deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)})
+
+
+def evaluation_metrics(result: Evaluation) -> dict[str, float]:
+    spread = {
+        "mean_reward": result.mean,
+        "std_reward": result.std,
+        "mean_ep_length": statistics.fmean(result.lengths),
+    }
+    return {f"eval/{name}": value for name, value in {**result.metrics, **spread}.items()}
+
+
+def is_due(every: int, last: int, now: int) -> bool:
+    """Whether a multiple of `every` lies after `last` and up to `now`. An interval of 0 is never due."""
+    return every > 0 and now // every > last // every

@@ -1,0 +1,41 @@
+"""Holds back Ctrl-C and SIGTERM until the run can be saved."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+@contextmanager
+def deferring_signals(on_signal: Callable[[], None]) -> Iterator[None]:
+    """The first signal calls `on_signal`, and takes effect when the block ends. A second acts at once."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    numbers = (signal.SIGINT, signal.SIGTERM)
+    before = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+    received: list[int] = []
+
+    def deliver(number: int) -> None:
+        handler = before[signal.Signals(number)]
+        if callable(handler):
+            handler(number, None)
+        else:  # the default would end the process before its envs were closed
+            raise SystemExit(128 + number)
+
+    def receive(number: int, _frame: Any) -> None:
+        received.append(number)
+        if len(received) > 1:
+            deliver(number)
+        on_signal()
+
+    for number in before:
+        signal.signal(number, receive if before[number] != signal.SIG_IGN else signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+    if received:
+        deliver(received[0])

@@ -1,0 +1,103 @@
+"""A config as plain data: what `config.yaml` and a policy's env recipe hold, and which code they name."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import yaml
+
+from corral.core.errors import InputError
+from corral.policy.encoders import named
+from corral.runs.config import Config
+
+VERSION = 1
+VERSION_KEY = "config_version"
+_UNSAVED = "<not saved: "
+# What a policy file keeps, so that its env can be rebuilt as it was in training.
+RECIPE = (
+    "env",
+    "env_kwargs",
+    "wrappers",
+    "source_autoreset",
+    "vector_entry_point",
+    "eval_env",
+    "eval_env_kwargs",
+)
+
+
+def absolute_env(env: Any) -> Any:
+    """`file.py:Factory` with an absolute path, so that it opens from any folder."""
+    if isinstance(env, str) and ".py:" in env:
+        file, _, name = env.rpartition(":")
+        return f"{Path(file).expanduser().resolve()}:{name}"
+    return env
+
+
+def _is_relative_file(text: str) -> bool:
+    try:
+        path = Path(text)
+        return not path.is_absolute() and bool(path.suffix or len(path.parts) > 1) and path.exists()
+    except (OSError, ValueError):
+        return False
+
+
+def _plain(value: Any, paths: bool = False) -> Any:
+    """JSON data. Whatever has no such form becomes a marker, which `check_saved` refuses later."""
+    if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
+        return {key: _plain(item, paths) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(item, paths) for item in value]
+    if isinstance(value, np.generic | Path):
+        value = str(value) if isinstance(value, Path) else value.item()
+    if type(value) is str and paths and _is_relative_file(value):
+        return str(Path(value).resolve())
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    return f"{_UNSAVED}{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def _code(value: Any, separator: str) -> Any:
+    """A class or function by its import path, where another process could follow that."""
+    module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
+    if name and module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
+        return f"{module}{separator}{name}"
+    return _plain(absolute_env(value))
+
+
+def to_data(config: Config) -> dict[str, Any]:
+    data = {name: _plain(value, paths=name.endswith(("env_kwargs", "_from"))) for name, value in config}
+    data["env"], data["eval_env"] = _code(config.env, ":"), _code(config.eval_env, ":")
+    data["wrappers"] = [_code(wrapper, ".") for wrapper in config.wrappers]
+    data["encoder"] = _plain(named(config.encoder))
+    data["source_autoreset"] = getattr(config.source_autoreset, "value", config.source_autoreset)
+    return data
+
+
+def to_yaml(data: Mapping[str, Any]) -> str:
+    return yaml.safe_dump({VERSION_KEY: VERSION, **data}, sort_keys=False, default_flow_style=None, width=110)
+
+
+def without_version(data: Any, origin: Path) -> dict[str, Any]:
+    """The settings of a Corral config file. One written by hand needs no version."""
+    if not isinstance(data, dict):
+        raise InputError(f"{origin} should hold settings, one `name: value` on each line.")
+    version = data.get(VERSION_KEY, VERSION)
+    if not isinstance(version, int) or version > VERSION:
+        raise InputError(f"{origin} has config format {version}, and this Corral reads up to {VERSION}.")
+    return {name: value for name, value in data.items() if name != VERSION_KEY}
+
+
+def is_saved(value: Any) -> bool:
+    if isinstance(value, dict | list):
+        return all(map(is_saved, value.values() if isinstance(value, dict) else value))
+    return not (isinstance(value, str) and value.startswith(_UNSAVED))
+
+
+def check_saved(data: Mapping[str, Any]) -> None:
+    for name, value in data.items():
+        if not is_saved(value):
+            raise InputError(
+                f"The run's {name} was a Python object that no file can hold: {value}. Pass {name}= again, from Python."
+            )
