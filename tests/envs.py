@@ -50,7 +50,7 @@ class RandomWalk(gymnasium.Env):
     def step(self, action):
         self.position += self.np_random.normal(size=2) + (action - 0.5)
         x, y = self.position
-        info = {"is_success": x > 0, "episode_metrics": {"height": y}} if abs(x) > 3 else {"x": x}
+        info = {"is_success": bool(x > 0), "episode_metrics": {"height": y}} if abs(x) > 3 else {"x": x}
         return self.position.astype(np.float32), x, abs(x) > 3, False, info
 
     def get_state(self):

@@ -7,10 +7,10 @@ from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
 from corral.sources.contract import Request
 from corral.sources.resolve import Wrapper, is_instance, name_of, resolve
-from corral.vector.batched import reset_rule
 from corral.vector.engine import Engine
 from corral.vector.envs import Envs
 from corral.vector.fleet import EngineOptions, require_count
+from corral.vector.reset_rules import reset_rule
 
 __all__ = ["is_instance", "make"]
 
@@ -66,7 +66,7 @@ def make(
     if isinstance(wrappers, str | Mapping) or callable(wrappers):
         wrappers = [wrappers]
     if isinstance(env, Envs) and not wrappers and not kwargs and n_envs in (None, env.num_envs):
-        return Envs(env.engine, rule == "next_step", owns_engine=False)
+        return Envs(env.engine, rule == "next_step", owner=env)
 
     stream = Stream.EVALUATION_ENVS if evaluation else Stream.TRAINING_ENVS
     seeds = None if seed is None else derive_seeds(seed, stream, n_envs or 1)

@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from corral.core.errors import InputError, suggestion
 from corral.sources.adapters import ADAPTERS, NAME_HOOKS
 from corral.sources.contract import Request
-from corral.sources.locate import anchor, load_module, locate_env, locate_object
+from corral.sources.locate import anchor, locate_env, locate_object
 from corral.vector.block import Source
 
 Wrapper = Callable[[Any], Any] | str | Mapping[str, Mapping[str, Any] | None]
@@ -48,15 +48,18 @@ def resolve(
         create, batched = functools.partial(hook.build, request), True
     elif isinstance(found, EnvSpec):
         batched = vector_entry_point or found.entry_point is None or found.namespace == "corral"
-        module = env.rpartition(":")[0] if isinstance(env, str) else ""
-        create = functools.partial(_from_spec, found, request, batched, anchor(f"{module}:")[:-1])
+        if isinstance(found.entry_point, str) and found.entry_point.startswith("__main__:"):
+            found = replace(found, entry_point=load_env_creator(found.entry_point))  # a worker has no script
+        names_its_module = isinstance(env, str) and ":" in env
+        create = functools.partial(_from_spec, anchor(env) if names_its_module else found, request, batched)
     elif is_instance(found):
         if request.kwargs:
             raise InputError(f"{request.name} is built already, so env_kwargs cannot reach it.")
         create, borrowed = (lambda: found), True
     elif callable(found):
         batched = any(name in _parameters(found) for name in COUNT_PARAMETERS)
-        create = functools.partial(_from_factory, anchor(env) if isinstance(env, str) else found, request)
+        factory, specs = (anchor(env), []) if isinstance(env, str) else (found, _registered_here())
+        create = functools.partial(_from_factory, factory, request, specs)
     else:
         raise InputError(f"An env is a name, a function that builds one or an instance, not {found!r}.")
     recipe = _Recipe(request.name, create, [_normalise_wrapper(wrapper) for wrapper in wrappers])
@@ -108,9 +111,8 @@ def _normalise_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapp
     return target, kwargs or {}
 
 
-def _from_spec(spec: EnvSpec, request: Request, batched: bool, module: str) -> Any:
-    if module:
-        load_module(module)
+def _from_spec(named: EnvSpec | str, request: Request, batched: bool) -> Any:
+    spec: EnvSpec = locate_env(named) if isinstance(named, str) else named
     kwargs = dict(request.kwargs)
     if request.render_mode is not None:
         kwargs["render_mode"] = request.render_mode
@@ -129,7 +131,21 @@ def _from_spec(spec: EnvSpec, request: Request, batched: bool, module: str) -> A
         raise InputError(f"{spec.id} needs another package: {error}") from None
 
 
-def _from_factory(factory: Any, request: Request) -> Any:
+def _registered_here() -> list[EnvSpec]:
+    """Ids that a script's factory may count on, and that a new process would not know."""
+    return [
+        spec
+        for spec in gymnasium.registry.values()
+        if (
+            isinstance(spec.entry_point, str) and not spec.entry_point.startswith(("gymnasium.", "__main__:"))
+        )
+        or getattr(spec.entry_point, "__module__", None) == "__main__"
+    ]
+
+
+def _from_factory(factory: Any, request: Request, specs: list[EnvSpec]) -> Any:
+    for spec in specs:
+        gymnasium.registry.setdefault(spec.id, spec)
     factory = locate_env(factory) if isinstance(factory, str) else factory
     parameters, kwargs = _parameters(factory), dict(request.kwargs)
     if count_name := next((name for name in COUNT_PARAMETERS if name in parameters), None):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
@@ -27,44 +27,11 @@ from corral.vector.block import (
 )
 from corral.vector.buffers import StepBuffers
 from corral.vector.infos import choose_infos, episode_metrics, row_of, snapshot
+from corral.vector.members import GymnasiumMembers
+from corral.vector.reset_rules import declared_rule, has_masked_reset
 
-_RULES = {"samestep": "same_step", "nextstep": "next_step", "disabled": "disabled"}
 _FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # Gymnasium 1 and Gymnasium 0.29
-
-
-def reset_rule(mode: Any, setting: str) -> str:
-    """`same_step`, `next_step` or `disabled`, from any spelling or an `AutoresetMode`."""
-    word = str(getattr(mode, "value", mode)).lower().replace("_", "").replace("-", "")
-    if word not in _RULES:
-        raise InputError(f"{setting} must be 'same_step', 'next_step' or 'disabled', not {mode!r}.")
-    return _RULES[word]
-
-
-def declared_rule(env: Any) -> str | None:
-    # Metadata is often a class's dict that another env has written to, so an attribute counts for more.
-    mode = getattr(wrapper_chain(env)[-1], "autoreset_mode", None)
-    metadata = getattr(env, "metadata", {})
-    if mode is None and metadata is not VectorEnv.metadata:
-        mode = metadata.get("autoreset_mode")
-    return None if mode is None else reset_rule(mode, "The env's autoreset_mode")
-
-
-def has_masked_reset(env: Any, rule: str) -> bool:
-    """Many batched envs ignore `reset_mask` and reset every row, so it is used only where it is known."""
-    known = isinstance(env, SyncVectorEnv | AsyncVectorEnv) or hasattr(wrapper_chain(env)[-1], "step_into")
-    return rule == "disabled" or bool(getattr(env, "metadata", {}).get("masked_reset", known))
-
-
-def plan_lines(env: Any, source: Source) -> list[str]:
-    rule = source.autoreset or declared_rule(env)
-    if rule is None:
-        return [
-            "no reset rule declared: same-step assumed (source_autoreset says otherwise)",
-            "without final observations, a time limit bootstraps from the last one seen",
-        ]
-    if rule == "next_step" and not has_masked_reset(env, rule):
-        return ["next-step resets: the filler step after each episode is left out"]
-    return []
+_HIDDEN_KEYS = {prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("", "_")}
 
 
 class BatchedBlock(Block):
@@ -78,7 +45,7 @@ class BatchedBlock(Block):
         self._buffers = buffers
         self._rule = source.autoreset or declared_rule(env) or "same_step"
         self._masked_reset = has_masked_reset(env, self._rule)
-        self._whole_games = bool(description.metadata.get("reports_episodes"))
+        self._whole_games = description.whole_games
         self._in_place = hasattr(type(env), "step_into")
         self._filler = np.zeros(len(rows), bool)  # rows that a next-step source resets in its next step
         self._wants_float64: bool | None = None  # unknown until a step has worked
@@ -124,23 +91,16 @@ class BatchedBlock(Block):
         else:
             for final, latest in zip(buffers.final_observations, buffers.observations, strict=True):
                 final[ended] = latest[ended]
-        if with_info:
-            hidden = [prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("", "_")]
-            report.info = snapshot({key: value for key, value in info.items() if key not in hidden})
-            if ended.any() and not isinstance(info.get("final_info"), dict):
-                final_info = choose_infos(ended, report.info, {})
-                report.info |= {"final_info": final_info, "_final_info": ended.copy()}
-
-        if not self._masked_reset:
-            self._filler = ended & (self._rule == "next_step")
-            return report
+        restart_info = None
         # A batch steps as one, so rows that were to be held have moved, and must start again.
         restart = skipped if self._rule == "same_step" else skipped | ended
-        if restart.any():
-            reset_info = self._reset_rows(None, {"reset_mask": restart.copy()}, restart)
-            if with_info:
-                finals = {key: report.info.pop(key) for key in ("final_info", "_final_info") if ended.any()}
-                report.info = choose_infos(restart, reset_info, report.info) | finals
+        info = snapshot({k: v for k, v in info.items() if k not in _HIDDEN_KEYS}) if with_info else {}
+        if not self._masked_reset:
+            self._filler = ended & (self._rule == "next_step")
+        elif restart.any():
+            restart_info = self._reset_rows(None, {"reset_mask": restart.copy()}, restart)
+        if with_info:
+            report.info = _same_step_info(info, ended, restart, restart_info)
         return report
 
     def _send_actions(self) -> Any:
@@ -233,7 +193,7 @@ class BatchedBlock(Block):
         if hasattr(owner_of(self.env, name), name):
             return None
         if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
-            return _GymnasiumMembers(core)
+            return GymnasiumMembers(core)
         return core if hasattr(core, "call_envs") else None
 
     def _require_all(self, indices: list[int], name: str) -> None:
@@ -293,32 +253,11 @@ class BatchedBlock(Block):
         self.env.close()
 
 
-class _GymnasiumMembers:
-    """Chosen envs of Gymnasium's own vector envs, whose methods reach all of them or none."""
-
-    def __init__(self, batch: Any) -> None:
-        self._batch = batch
-
-    def get_envs_attr(self, indices: list[int], name: str) -> list[Any]:
-        if isinstance(self._batch, SyncVectorEnv):
-            return [self._batch.envs[index].get_wrapper_attr(name) for index in indices]
-        if not all(self._batch.call("has_wrapper_attr", name)):  # an error would end its workers
-            raise AttributeError(f"The envs have no attribute {name!r}")
-        values = self._batch.call("get_wrapper_attr", name)
-        return [values[index] for index in indices]
-
-    def set_envs_attr(self, indices: list[int], name: str, values: list[Any]) -> None:
-        chosen = dict(zip(indices, values, strict=True))
-        others = [index for index in range(self._batch.num_envs) if index not in chosen]
-        if others:
-            chosen.update(zip(others, self.get_envs_attr(others, name), strict=True))
-        self._batch.set_attr(name, [chosen[index] for index in sorted(chosen)])
-
-    def call_envs(self, indices: list[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        if isinstance(self._batch, SyncVectorEnv):
-            found = self.get_envs_attr(indices, name)
-            return [member(*args, **kwargs) if callable(member) else member for member in found]
-        if len(set(indices)) < self._batch.num_envs:
-            raise InputError("Gymnasium's AsyncVectorEnv can only call all of its envs at once.")
-        results = self._batch.call(name, *args, **kwargs)
-        return [results[index] for index in indices]
+def _same_step_info(info: Info, ended: Array, restarted: Array, restart_info: Info | None) -> Info:
+    """The ending rows' info moves to `final_info`, and that of any reset takes its place."""
+    final_info, _ = info.pop("final_info", None), info.pop("_final_info", None)
+    if ended.any() and not isinstance(final_info, dict):
+        final_info = choose_infos(ended, info, {})
+    if restart_info is not None:
+        info = choose_infos(restarted, restart_info, info)
+    return info | {"final_info": final_info, "_final_info": ended.copy()} if ended.any() else info

@@ -15,6 +15,7 @@ from corral.core.spaces import Array, Layout, Space
 
 Info = dict[str, Any]
 State = dict[str, Array]
+InfoTable = tuple[tuple[str, ...], str, bytes]  # keys, their NumPy type codes, and one record for each env
 Seeds = Sequence[int | None]
 
 
@@ -39,6 +40,12 @@ class Description:
     render_mode: str | None
     metadata: dict[str, Any]
     plan: list[str]
+    can_hold: bool = True  # whether an env can wait one step at the start of an episode
+
+    @property
+    def whole_games(self) -> bool:
+        """Whether the simulator says which episodes to log, because the learner's are not the real ones."""
+        return bool(self.metadata.get("reports_episodes"))
 
 
 class FaultError(SimulatorError):
@@ -55,7 +62,7 @@ class Report:
 
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # by env, where an episode ended
     faults: list[FaultError] = field(default_factory=list)
-    info: Info = field(default_factory=dict)  # in Gymnasium's batched form, over the block's rows
+    info: Info | InfoTable = field(default_factory=dict)  # batched over the block's rows
 
 
 class Block(ABC):
@@ -171,7 +178,9 @@ def save_simulator(env: Any, prefix: str) -> State | None:
     if not isinstance(own, Mapping):
         return None
     state = {f"{prefix}/own/{key}": np.array(value) for key, value in own.items()}
-    if isinstance(generator := getattr(env, "np_random", None), np.random.Generator):
+    # Asking Gymnasium's property would create a generator that the env never had.
+    generator = getattr(env, "_np_random" if hasattr(env, "_np_random") else "np_random", None)
+    if isinstance(generator, np.random.Generator):
         text = json.dumps(generator.bit_generator.state, default=np.ndarray.tolist)
         state[f"{prefix}/np_random"] = np.frombuffer(text.encode(), np.uint8).copy()
     return None if any(array.dtype == object for array in state.values()) else state

@@ -5,8 +5,10 @@ import select
 import struct
 import time
 
+STEP, STEP_WITH_INFO = b"", b"i"  # any other message is a pickled call
+
 _HEADER = struct.Struct("<QQ")  # the message's number, and the length of its body
-_SPIN_SECONDS = 400e-6
+_SPIN_SECONDS = 1e-3
 _MAX_PAUSE = 128
 
 

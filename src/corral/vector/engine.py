@@ -11,11 +11,11 @@ from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
 from corral.core.spaces import Array
 from corral.vector.block import Block, FaultError, Info, Report, Seeds, Source, State
+from corral.vector.channel import STEP, STEP_WITH_INFO
 from corral.vector.episodes import EpisodeTracker
 from corral.vector.fleet import EngineOptions, Fleet
-from corral.vector.infos import concatenate_infos
+from corral.vector.infos import join_infos
 from corral.vector.worker import Worker
-from corral.vector.worker_main import STEP, STEP_WITH_INFO
 
 Part = Block | Worker
 
@@ -29,7 +29,7 @@ class Engine:
         self.fleet = Fleet(source, count, options)
         self._finalizer = weakref.finalize(self, self.fleet.close)
         self.count, self.buffers = self.fleet.count, self.fleet.buffers
-        self.episodes = EpisodeTracker(self.buffers, "reports_episodes" in self.fleet.description.metadata)
+        self.episodes = EpisodeTracker(self.buffers, self.fleet.description.whole_games)
         self.restarts = 0
         self._max_restarts = 0 if source.borrowed else options.max_restarts
         self.may_restart = self._max_restarts > 0
@@ -52,6 +52,8 @@ class Engine:
             self._parts()
             raise InputError("Reset the envs before stepping them.")
         local, workers = self.fleet.local, self.fleet.workers
+        if workers:
+            self.fleet.keep_apart()
         for worker in workers:
             if hold is None:
                 worker.send(STEP_WITH_INFO if with_info else STEP, "step()")
@@ -219,4 +221,4 @@ def _run(part: Part, method: str, *arguments: Any) -> Any:
 
 
 def _join_infos(parts: list[Part], reports: list[Report]) -> Info:
-    return concatenate_infos([report.info for report in reports], [len(part.rows) for part in parts])
+    return join_infos([report.info for report in reports], [len(part.rows) for part in parts])

@@ -8,6 +8,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError
+from corral.core.notices import notice
 from corral.core.spaces import Array, Layout
 from corral.vector.batched import BatchedBlock
 from corral.vector.block import Info, Seeds, State, owner_of
@@ -26,7 +27,7 @@ class Envs(VectorEnv):  # type: ignore[type-arg]
     `buffers`, and always reset in the step that ends an episode.
     """
 
-    def __init__(self, engine: Engine, next_step: bool = False, owns_engine: bool = True) -> None:
+    def __init__(self, engine: Engine, next_step: bool = False, owner: "Envs | None" = None) -> None:
         description = engine.fleet.description
         self.engine = engine
         self.name = engine.fleet.source.name
@@ -42,8 +43,10 @@ class Envs(VectorEnv):  # type: ignore[type-arg]
         self.metadata = {**description.metadata, "autoreset_mode": self.autoreset_mode}
         self.render_mode = description.render_mode
         self.render_fps: float | None = description.metadata.get("render_fps")
+        if next_step and not description.can_hold:
+            notice(f"{self.name} cannot pause one env, so each episode's first step will pass as its reset.")
         self._next_step = next_step
-        self._owns_engine = owns_engine
+        self._owner = owner  # the envs that this is a view of, and that alone may close the engine
         self._may_lack_final = description.batch_size is not None or engine.may_restart
         self._held = np.zeros(engine.count, bool)  # next-step rows whose reset is yet to be shown
         self._held_info: Info = {}
@@ -51,7 +54,8 @@ class Envs(VectorEnv):  # type: ignore[type-arg]
     @property
     def plan(self) -> list[str]:
         """Short lines on how the envs are stepped, and on anything that was assumed."""
-        return [str(self.engine.fleet.placement), *self.engine.fleet.description.plan]
+        fleet = self.engine.fleet
+        return [str(fleet.placement), *fleet.description.plan]
 
     @property
     def restarts(self) -> int:
@@ -75,7 +79,7 @@ class Envs(VectorEnv):  # type: ignore[type-arg]
     def reset(
         self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
     ) -> tuple[Any, Info]:
-        """An integer gives env i the seed `seed + i`, as in Gymnasium. `options["reset_mask"]` chooses envs."""
+        """An integer gives env i the seed `seed + i`, as in Gymnasium. `reset_mask` is an option."""
         seeds = range(seed, seed + self.num_envs) if isinstance(seed, int | np.integer) else seed
         mask = None
         if options and "reset_mask" in options:
@@ -83,7 +87,11 @@ class Envs(VectorEnv):  # type: ignore[type-arg]
             mask = options.pop("reset_mask")
             options = options or None
         info = self._reset(seeds, options, mask)
-        return self.observation_layout.unflatten([leaf.copy() for leaf in self.buffers.observations]), info
+        observations = [leaf.copy() for leaf in self.buffers.observations]
+        waiting = self._held & self.buffers.has_final
+        for shown, final in zip(observations, self.buffers.final_observations, strict=True):
+            shown[waiting] = final[waiting]
+        return self.observation_layout.unflatten(observations), info
 
     def _reset(self, seeds: Seeds | None, options: Info | None, mask: Array | None) -> Info:
         count = self.num_envs
@@ -200,7 +208,7 @@ class Envs(VectorEnv):  # type: ignore[type-arg]
         self.engine.set_state(state)
 
     def close_extras(self, **kwargs: Any) -> None:
-        if getattr(self, "_owns_engine", False):
+        if "engine" in vars(self) and self._owner is None:
             self.engine.close()
 
     def __getattr__(self, name: str) -> Any:

@@ -33,10 +33,7 @@ class EpisodeTracker:
         valid = buffers.valid.tobytes()
         if valid != self._all:
             self.forget(~buffers.valid)
-        if truncated == self._none:
-            ended = terminated
-        else:
-            ended = (buffers.terminated | buffers.truncated).tobytes()
+        ended = terminated if truncated == self._none else (buffers.terminated | buffers.truncated).tobytes()
         row = ended.find(1)
         while row >= 0:
             if valid[row]:

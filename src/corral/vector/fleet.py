@@ -14,9 +14,26 @@ from corral.vector.block import Block, Source
 from corral.vector.buffers import carve
 from corral.vector.host import Host
 from corral.vector.placement import Placement, choose_placement
+from corral.vector.probe import StepCost
+from corral.vector.processes import child_ids, current_core, kill_children, spread_over_cores
 from corral.vector.worker import SharedFile, Worker, close_workers
 
 BACKENDS = ("auto", "inline", "process")
+
+
+class EnvCountError(InputError):
+    """The simulator comes with a count of its own, which is `own`."""
+
+    def __init__(self, name: str, asked: int | None, own: int) -> None:
+        super().__init__(
+            f"n_envs is {asked}, but {name} comes with {own}. Set n_envs to {own}, or pass "
+            "a function that builds one env, or one that takes num_envs."
+        )
+        self.own = own
+        self._arguments = name, asked, own
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self._arguments
 
 
 @dataclass(frozen=True)
@@ -46,6 +63,10 @@ class EngineOptions:
         guarded = self.step_timeout is not None or self.max_restarts > 0
         return self.backend == "process" or (self.backend == "auto" and guarded)
 
+    @property
+    def demands_workers(self) -> bool:
+        return self.isolate or self.workers is not None
+
 
 def require_count(setting: str, value: Any, least: int) -> None:
     if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
@@ -64,6 +85,8 @@ class Fleet:
         self._cores = available_cores()
         self._pickled = b""
         self._booting = False
+        self._spreadable: list[int] | None = None
+        self._parent_core: int | None = None
         self._owner = os.getpid()
         try:
             self._open(count)
@@ -77,11 +100,11 @@ class Fleet:
 
     def _open(self, count: int | None) -> None:
         options = self._options
-        if options.isolate or options.workers:
-            if obstacle := self._obstacle():
-                raise InputError(f"{self.source.name} cannot run in worker processes: {obstacle}.")
+        if options.demands_workers and (obstacle := self._obstacle()):
+            raise InputError(f"{self.source.name} cannot run in worker processes: {obstacle}.")
         if options.isolate:
             self._add_workers(1, cores=self._cores if count in (None, 1) or self.source.batched else 1)
+        self._children = child_ids()
         self.description = self.workers[0].ask("describe") if self.workers else self._host.describe()
         layouts = Layout(self.description.observation_space), Layout(self.description.action_space)
         self.count = self._settle_count(count)
@@ -96,10 +119,8 @@ class Fleet:
             self._attach(worker)
         if self.placement.parent_steps:
             self._host.attach(self.description, shares[0], self.buffers)
-        else:
-            self._host.close()
         self._booting = bool(self.workers)
-        if options.isolate or options.workers:
+        if options.demands_workers:
             self.finish_booting()
 
     def _obstacle(self) -> str | None:
@@ -117,10 +138,7 @@ class Fleet:
     def _settle_count(self, asked: int | None) -> int:
         own = self.description.batch_size or (1 if self.source.borrowed else None)
         if own is not None and asked not in (None, own):
-            raise InputError(
-                f"n_envs is {asked}, but {self.source.name} comes with {own}. Leave n_envs out, or pass "
-                "a function that builds one env, or one that takes num_envs."
-            )
+            raise EnvCountError(self.source.name, asked, own)
         return own or asked or 1
 
     def _place(self) -> Placement:
@@ -129,15 +147,25 @@ class Fleet:
             return Placement(int(isolate), not isolate, "one batched env")
         if options.workers:
             return Placement(min(options.workers, self.count - (not isolate)), not isolate)
-        if options.backend != "auto" or self.count == 1 or self._obstacle():
+        if options.backend != "auto" or self._obstacle():
             return choose_placement(None, self.count, self._cores, isolate)
         if isolate:
-            return choose_placement(self._probe_in_worker(), self.count, self._cores, True)
-        return choose_placement(self._host.probe(), self.count, self._cores, False)
+            return choose_placement(self._probe(), self.count, self._cores, True)
+        games = child_ids() - self._children
+        cost = self._probe()
+        if games := games | (child_ids() - self._children):
+            # Only a worker can end the processes that a simulator starts, should this one be killed.
+            self._host.close()
+            kill_children(games)
+        return choose_placement(cost, self.count, self._cores, isolate=bool(games))
 
-    def _probe_in_worker(self) -> Any:
+    def _probe(self) -> StepCost | None:
+        if self.count == 1:
+            return None
+        if not self.workers:
+            return self._host.probe()
         try:
-            return self.workers[0].ask("probe")
+            return self.workers[0].ask("probe")  # type: ignore[no-any-return]
         except CorralError:  # it crashed or hung; the envs that train will say so if they do the same
             self.workers.pop().kill()
             return None
@@ -160,7 +188,7 @@ class Fleet:
             for worker in self.workers:
                 worker.receive()
         except (CorralError, AttributeError) as error:
-            if self._options.isolate or self._options.workers:
+            if self._options.demands_workers:
                 raise
             notice(f"Stepping inline, since a worker could not build the env: {str(error).splitlines()[0]}")
             close_workers(self.workers)
@@ -170,7 +198,20 @@ class Fleet:
             self._host.attach(self.description, range(self.count), self.buffers)
         self._booting = False
 
+    def keep_apart(self) -> None:
+        """Keep the processes that step on different cores. It costs nothing until this process moves."""
+        core = current_core() if self.placement.parent_steps else None
+        if core == self._parent_core and self._spreadable is not None:
+            return
+        if self._spreadable is None:
+            ids = [worker.process.pid for worker in self.workers if len(self.workers) <= self._cores]
+            # A game that a simulator starts would inherit the limit. Each worker has one child, its guard.
+            self._spreadable = ids if all(len(child_ids(pid)) <= 1 for pid in ids) else []
+        self._parent_core = core
+        spread_over_cores(self._spreadable, core)
+
     def respawn(self, worker: Worker) -> None:
+        self._spreadable = None
         worker.start()
         worker.request("load", self._pickled)
         self._attach(worker)
@@ -180,7 +221,7 @@ class Fleet:
         if os.getpid() != self._owner:
             return
         try:
-            close_workers(self.workers, grace_seconds=3.0)
+            close_workers(self.workers)
         finally:
             self._memory.close()
             self._host.close()

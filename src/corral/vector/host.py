@@ -3,10 +3,11 @@
 from typing import Any
 
 from corral.core.errors import CorralError
-from corral.vector.batched import BatchedBlock, plan_lines
+from corral.vector.batched import BatchedBlock
 from corral.vector.block import Block, Description, Source, fault_from
 from corral.vector.buffers import StepBuffers, select_rows
 from corral.vector.probe import StepCost, measure_step
+from corral.vector.reset_rules import can_hold, plan_lines
 from corral.vector.single import SingleBlock
 
 _PLAIN = (str, int, float, bool, list, tuple, type(None))
@@ -35,7 +36,8 @@ class Host:
         plan = list(metadata.pop("plan", ()))
         if hasattr(env, "single_observation_space"):
             spaces = env.single_observation_space, env.single_action_space
-            return Description(*spaces, int(env.num_envs), *shared, plan + plan_lines(env, self.source))
+            plan += plan_lines(env, self.source)
+            return Description(*spaces, int(env.num_envs), *shared, plan, can_hold(env, self.source))
         return Description(env.observation_space, env.action_space, None, *shared, plan)
 
     def probe(self) -> StepCost | None:

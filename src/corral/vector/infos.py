@@ -1,5 +1,6 @@
 """Gymnasium's batched infos: an array for each key, with a mask under the key's name after an underscore."""
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from corral.core.spaces import Array
-from corral.vector.block import Info
+from corral.vector.block import Info, InfoTable
 
 _NUMBER = (int, float, np.number, np.bool_)
 # Where a source reports whole games, their totals travel among the metrics under these names.
@@ -57,15 +58,62 @@ def _blank(like: Array, count: int) -> Array:
     return np.full(shape, None, object) if like.dtype == object else np.zeros(shape, like.dtype)
 
 
-def concatenate_infos(infos: Sequence[Info], counts: Sequence[int]) -> Info:
-    """Join the batched infos of neighbouring blocks."""
+def pack_infos(infos: Mapping[int, Info], count: int) -> Info | InfoTable:
+    """Most infos are the same few numbers for every env. As a table they cost far less to send and join."""
+    if len(infos) == count:
+        shapes = {(*info, *map(type, info.values())) for info in infos.values()}
+        if len(shapes) == 1 and (columns := _columns(shapes.pop())):
+            records = [tuple(info.values()) for info in infos.values()]
+            try:
+                return *columns, np.array(records, _record_type(columns[1])).tobytes()
+            except OverflowError:
+                pass
+    return batch_infos(infos, count)
+
+
+@functools.lru_cache(64)
+def _columns(keys_then_kinds: tuple[Any, ...]) -> tuple[tuple[str, ...], str] | None:
+    half = len(keys_then_kinds) // 2
+    keys, kinds = keys_then_kinds[:half], keys_then_kinds[half:]
+    if not keys or not all(
+        kind in (int, float, bool) or issubclass(kind, np.number | np.bool_) for kind in kinds
+    ):
+        return None
+    return keys, "".join(np.dtype(kind).char for kind in kinds)
+
+
+@functools.lru_cache(64)
+def _record_type(codes: str) -> np.dtype[Any]:
+    return np.dtype([("", code) for code in codes])
+
+
+def _unpack(keys: tuple[str, ...], codes: str, records: bytes) -> Info:
+    table = np.frombuffer(records, _record_type(codes))
+    everywhere = np.ones(len(table), bool)
+    info = {}
+    for key, column in zip(keys, table.dtype.names or (), strict=True):
+        info[key], info[f"_{key}"] = table[column].copy(), everywhere.copy()
+    return info
+
+
+def join_infos(parts: Sequence[Info | InfoTable], counts: Sequence[int]) -> Info:
+    """One batched info from those of neighbouring blocks."""
+    tables = [part for part in parts if isinstance(part, tuple)]
+    if len(tables) == len(parts) and len({table[:2] for table in tables}) == 1:
+        return _unpack(*tables[0][:2], b"".join([table[2] for table in tables]))
+    if not any(parts):
+        return {}
+    return _concatenate([_unpack(*part) if isinstance(part, tuple) else part for part in parts], counts)
+
+
+def _concatenate(infos: Sequence[Info], counts: Sequence[int]) -> Info:
     if len(infos) == 1:
         return infos[0]
     joined: Info = {}
     for key, like in {key: value for info in infos for key, value in info.items()}.items():
         try:
             if isinstance(like, dict):
-                joined[key] = concatenate_infos([info.get(key, {}) for info in infos], counts)
+                joined[key] = _concatenate([info.get(key, {}) for info in infos], counts)
             else:
                 pairs = zip(infos, counts, strict=True)
                 joined[key] = np.concatenate([i[key] if key in i else _blank(like, n) for i, n in pairs])

@@ -4,6 +4,8 @@ import itertools
 import math
 from dataclasses import dataclass
 
+import psutil
+
 from corral.vector.probe import StepCost
 
 _MIN_SHARE_SECONDS = 40e-6  # less work than this does not pay for handing it to a worker
@@ -38,8 +40,6 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
         return Placement(min(count, cores), False) if isolate else Placement(0, True)
     reason = f"a step takes {_duration(cost.seconds)}"
     if cost.seconds > _MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
-        import psutil
-
         to_fill_cores = math.ceil(2 * cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
         affordable = min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES))
         most = min(count, to_fill_cores, max(cores, affordable))

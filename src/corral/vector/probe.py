@@ -11,7 +11,7 @@ import numpy as np
 
 from corral.vector.single import peel
 
-_MIN_STEPS, _MAX_STEPS = 3, 60
+_MIN_STEPS, _MAX_STEPS = 3, 20
 _BUDGET_SECONDS = 0.03
 
 
@@ -40,11 +40,13 @@ def _time_steps(env: Any) -> StepCost:
     core, _ = peel(env)
     actions = copy.deepcopy(env.action_space)  # the space may be shared with the envs that train
     actions.seed(0)
+    planned = [actions.sample() for _ in range(_MAX_STEPS)]
     core.reset()
     walls: list[float] = []
     cpus: list[float] = []
-    while len(walls) < _MIN_STEPS or (len(walls) < _MAX_STEPS and sum(walls) < _BUDGET_SECONDS):
-        action = actions.sample()
+    for action in planned:
+        if len(walls) >= _MIN_STEPS and sum(walls) > _BUDGET_SECONDS:
+            break
         cpu, wall = time.process_time(), time.perf_counter()
         _, _, terminated, truncated, _ = core.step(action)
         walls.append(time.perf_counter() - wall)

@@ -28,7 +28,7 @@ from corral.vector.block import (
     wrapper_chain,
 )
 from corral.vector.buffers import StepBuffers
-from corral.vector.infos import batch_infos, episode_metrics, snapshot
+from corral.vector.infos import batch_infos, episode_metrics, pack_infos, snapshot
 
 
 def peel(env: Any) -> tuple[Any, float]:
@@ -50,7 +50,7 @@ class SingleBlock(Block):
         super().__init__(source, description, rows)
         self._buffers = buffers
         self._cursor = cursor
-        self._whole_games = bool(description.metadata.get("reports_episodes"))
+        self._whole_games = description.whole_games
         self._rewards = buffers.rewards.data  # a memoryview takes one number faster than an array does
         self._envs: list[Any] = []
         self._cores: list[Any] = []
@@ -141,7 +141,7 @@ class SingleBlock(Block):
                 report.faults.append(fault_from(error, self.source.name, self.rows[row : row + 1], call))
         if infos:
             report = report or Report()
-            report.info = batch_infos(infos, len(cores))
+            report.info = pack_infos(infos, len(cores))
         return report
 
     def _next_episode(self, row: int, final_info: Info | None) -> Info:

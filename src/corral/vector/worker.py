@@ -18,6 +18,7 @@ import cloudpickle
 from corral.core.cores import worker_environment
 from corral.vector.block import FaultError, name_envs
 from corral.vector.channel import Channel
+from corral.vector.processes import kill_descendants
 
 _BOOT = (
     "import json, sys; descriptors, sys.path[:] = json.loads(sys.argv.pop());"
@@ -53,6 +54,7 @@ class Worker:
         self._name, self._memory, self._cores, self._timeout = name, memory, cores, timeout
         self._number = 0
         self._call = _BUILDING
+        self._cause_of_death = f"{name} is closed."
         self.start()
 
     def start(self) -> None:
@@ -112,7 +114,7 @@ class Worker:
         return _unpack(body) if body else None
 
     def _watch(self) -> None:
-        """Wait for a slow answer. The time limit is for each env, so it starts again as the worker moves on."""
+        """Wait for a slow answer. The time limit starts again whenever the worker moves to another env."""
         limit = self._timeout
         if limit is not None and self._call == _BUILDING:
             limit = max(limit, _MIN_BUILDING_SECONDS)
@@ -157,12 +159,7 @@ class Worker:
         if not self.alive:
             return
         if self.process.poll() is None:
-            import psutil
-
-            with contextlib.suppress(psutil.Error):
-                for process in psutil.Process(self.process.pid).children(recursive=True):
-                    with contextlib.suppress(psutil.Error):
-                        process.kill()
+            kill_descendants(self.process.pid)
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
         self.process.wait()
@@ -171,7 +168,6 @@ class Worker:
     def disown(self) -> None:
         if self.alive:
             self.alive = False
-            self._cause_of_death = getattr(self, "_cause_of_death", f"{self._name} is closed.")
             self.hang_up()
             os.close(self._lifeline)
 

@@ -1,5 +1,6 @@
 """The program that a worker process runs. It never imports the user's main module."""
 
+import atexit
 import contextlib
 import faulthandler
 import mmap
@@ -16,10 +17,9 @@ from corral.core.errors import CorralError, SimulatorError
 from corral.core.spaces import Layout
 from corral.vector.block import Description
 from corral.vector.buffers import carve
-from corral.vector.channel import Channel
+from corral.vector.channel import STEP, STEP_WITH_INFO, Channel
 from corral.vector.host import Host
-
-STEP, STEP_WITH_INFO = b"", b"i"  # any other message is a pickled call
+from corral.vector.processes import kill_descendants
 
 # When the parent dies, a healthy worker closes its envs and leaves. One that is stuck in native code
 # cannot, nor could a thread of it, so a shell waits for the parent's end and then kills the whole group.
@@ -45,6 +45,7 @@ class _Server:
                 reply = _pickle((False, error))
             except Exception as error:
                 reply = _pickle((False, SimulatorError(f"{type(error).__name__} in a worker: {error}")))
+            self._cursor[0] = -1
             channel.send(number, reply)
 
     def _run(self, body: bytes) -> Any:
@@ -85,23 +86,18 @@ def main(descriptors: list[int]) -> None:
         faulthandler.enable()
     quiet = subprocess.DEVNULL
     guard = subprocess.Popen(["/bin/sh", "-c", _GUARD], stdin=lifeline, stdout=quiet, stderr=quiet)
+    atexit.register(_leave_nothing, guard, os.getppid())  # first in, so it runs after the simulators' own
     server = _Server(Channel(reader, writer), memory, cursor)
-    try:
-        with contextlib.suppress(EOFError, BrokenPipeError):  # the parent has closed us, or has died
-            server.serve()
-    finally:
-        try:
-            server.close()
-        finally:
-            _end_descendants(guard)
+    with contextlib.closing(server), contextlib.suppress(EOFError, BrokenPipeError):
+        server.serve()  # until the parent hangs up or dies
 
 
-def _end_descendants(guard: subprocess.Popen[bytes]) -> None:
+def _leave_nothing(guard: subprocess.Popen[bytes], parent: int) -> None:
     """Kill what the simulators left running, in any process group."""
-    import psutil
-
-    for process in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
-            if guard.pid not in (process.pid, process.ppid()):
-                process.kill()
-    guard.returncode = 0  # it stays, in case the interpreter hangs on its way out
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    kill_descendants(os.getpid())
+    guard.wait()
+    if os.getppid() != parent:  # otherwise the parent does this, once it has read our exit status
+        os.killpg(0, signal.SIGKILL)

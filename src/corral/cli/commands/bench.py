@@ -1,0 +1,54 @@
+"""corral bench"""
+
+import itertools
+from typing import Annotated
+
+import typer
+
+from corral.cli.options import EnvArgs, EnvArgument, Settings, parse_pairs
+from corral.core.errors import InputError, suggestion
+
+_SETTINGS = ("n_envs", "step_timeout", "max_restarts", "wrappers", "source_autoreset", "vector_entry_point")
+_DEFAULT_ENVS = 16
+_AS_GOOD = 0.9  # closer than this, a short timing cannot tell two settings apart
+
+
+def command(
+    env: EnvArgument,
+    env_args: EnvArgs = None,
+    settings: Settings = None,
+    seconds: Annotated[float, typer.Option(min=0.01, max=600, help="How long to time each backend.")] = 1.0,
+) -> None:
+    """Time a simulator on each backend, and name the best setting."""
+    from corral.sources.throughput import try_backends
+    from corral.vector.fleet import EnvCountError
+
+    options = parse_pairs(settings, "--set")
+    for key in options:
+        if key not in _SETTINGS:
+            hint = suggestion(key, _SETTINGS) or f" It takes {', '.join(_SETTINGS)}."
+            raise InputError(f"corral bench has no setting {key!r}.{hint}")
+    options["env_kwargs"] = parse_pairs(env_args, "--env-arg")
+    asked = options.pop("n_envs", None)
+    n_envs = _DEFAULT_ENVS if asked is None else asked
+    try:
+        trials = [next(remaining := try_backends(env, n_envs, seconds, **options))]
+    except EnvCountError as error:
+        if asked is not None:
+            raise
+        n_envs = error.own
+        trials = [next(remaining := try_backends(env, n_envs, seconds, **options))]
+
+    print(f"{env}, n_envs={n_envs}, random actions\n\n{'steps/s':>11}  setting")
+    for trial in itertools.chain(trials[:1], remaining):
+        trials.append(trial)
+        setting = " ".join(f"{key}={value}" for key, value in trial.settings.items())
+        print(f"{trial.steps_per_second:11,.0f}  {setting:<27} {trial.placement}", flush=True)
+    best = max(trials, key=lambda trial: trial.steps_per_second)
+    if trials[0].steps_per_second >= _AS_GOOD * best.steps_per_second:
+        print(
+            "\nBest setting: the default, backend=auto."
+            + ("" if best is trials[0] else " None beats it by 10%.")
+        )
+    else:
+        print("\nBest setting: " + " ".join(f"--set {key}={value}" for key, value in best.settings.items()))
