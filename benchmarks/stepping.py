@@ -1,6 +1,6 @@
 """How fast the engine steps, beside other vector envs, and how much memory it takes.
 
-    python -m benchmarks.stepping [cartpole cheetah atari sleep memory scaling] [--no-peers]
+    python -m benchmarks.stepping [cartpole cheetah atari sleep memory scaling kills] [--no-peers]
 
 SB3's and Gymnasium's workers are forked, which is their quickest and smallest form. PufferLib needs
 an environment of its own: name its interpreter with --puffer-python.
@@ -9,11 +9,15 @@ an environment of its own: name its interpreter with --puffer-python.
 import argparse
 import functools
 import json
+import logging
 import math
 import multiprocessing
+import random
 import subprocess
+import tempfile
+import threading
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -41,6 +45,8 @@ WORKLOADS = {
     ),
     "sleep": Workload("5 ms sleep, 32 envs", stepping_envs.Sleeper, 32, None),
 }
+ROWS = [*WORKLOADS, "memory", "scaling", "kills"]
+KILLS = 200
 PEERS = ("Gymnasium sync", "Gymnasium async", "SB3 dummy", "SB3 subproc")
 AUTO, AUTO_STEP, BARE = "Corral auto", "Corral auto, step()", "bare processes"
 
@@ -200,11 +206,43 @@ def size_targets(rows):
             yield f"CartPole, {what} for 640 envs against 64", 10, ratio
 
 
+def train_through_kills():
+    """SIGKILL a random worker at a random moment, 200 times over one run. Returns restarts and the score."""
+    import corral
+
+    logging.getLogger("corral").setLevel(logging.ERROR)
+    chance, steps = random.Random(0), 200_000
+    options = {"n_envs": 16, "backend": "process", "workers": 2, "max_restarts": 2 * KILLS, "eval_every": 0}
+
+    def kill_workers():
+        for kill in range(KILLS):
+            while trainer.steps < kill * steps / KILLS or envs.restarts < kill:
+                if finished.wait(0.002):
+                    return
+            finished.wait(chance.uniform(0, 0.02))
+            while envs.restarts <= kill and not finished.is_set():
+                with suppress(psutil.Error):
+                    psutil.Process(chance.choice(envs.engine.fleet.workers).process.pid).kill()
+                finished.wait(0.15)
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        corral.Trainer("CartPole-v1", out=Path(folder, "run"), seed=0, **options) as trainer,
+    ):
+        envs, finished = trainer.envs, threading.Event()
+        threading.Thread(target=kill_workers, daemon=True).start()
+        trainer.learn(steps)
+        while envs.restarts < KILLS:
+            trainer.learn(1)
+        finished.set()
+        return envs.restarts, trainer.evaluate(episodes=20).mean
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("rows", nargs="*", default=[*WORKLOADS, "memory", "scaling"])
-    parser.add_argument("--seconds", type=float, default=0.3, help="the length of one timing")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("rows", nargs="*", default=ROWS)
+    parser.add_argument("--seconds", type=float, default=0.1, help="the length of one timing")
+    parser.add_argument("--rounds", type=int, default=13)
     parser.add_argument("--peers", action=argparse.BooleanOptionalAction, default=True)
     parser.add_argument("--puffer-python")
     parser.add_argument("--footprint", nargs=2, help=argparse.SUPPRESS)
@@ -212,7 +250,7 @@ def main():
     if arguments.footprint:
         print(json.dumps(footprint(arguments.footprint[0], int(arguments.footprint[1]))))
         return
-    if unknown := set(arguments.rows) - {*WORKLOADS, "memory", "scaling"}:
+    if unknown := set(arguments.rows) - set(ROWS):
         parser.error(f"no such row: {', '.join(unknown)}")
 
     rates = {name: measure_workload(name, arguments) for name in WORKLOADS if name in arguments.rows}
@@ -233,6 +271,10 @@ def main():
     ]
     for what, target, ratio in size_targets(arguments.rows):
         results.append((what, f"at most {target}x", f"{ratio:.2f}x", "yes" if ratio <= target else "no"))
+    if "kills" in arguments.rows:
+        restarts, score = train_through_kills()
+        what = f"CartPole's score after {restarts} random kills in one training run"
+        results.append((what, "at least 475", f"{score:.0f}", "yes" if score >= 475 else "no"))
     print()
     print_table(["What", "Target", "Result", "Met"], results)
 

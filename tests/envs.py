@@ -8,7 +8,7 @@ from gymnasium import spaces
 class Counter(gymnasium.Env):
     """Observes 0 after a reset, adds 1 each step and pays 1 a step. `limit` truncates, or terminates."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
 
     def __init__(self, limit=3, terminate=False, render_mode=None):
         self.observation_space = spaces.Box(0, np.inf, (1,), np.float32)

@@ -110,7 +110,7 @@ def test_a_source_that_fills_the_buffers_and_reports_whole_games():
             return {"lap": np.array([1.0, 7.0]), "crash": np.array([1.0, np.nan])}
 
     class Lives(Counter):
-        metadata = {"reports_episodes": True, "plan": ["two lives"]}  # noqa: RUF012
+        metadata = {"reports_episodes": True, "plan": ["two lives"]}
 
         def step(self, action):
             *result, _ = super().step(action)

@@ -243,3 +243,17 @@ def test_a_scripts_own_classes_and_ids_reach_workers_that_never_run_it(start_scr
                 print(envs.call("start_process"))
     """)
     assert script.communicate(timeout=60)[0] == "once\n(0,)\n(0,)\n"
+
+
+def test_a_crowd_of_workers_is_named_replaced_and_ended_like_a_few(monkeypatch, caplog):
+    monkeypatch.setenv("CORRAL_CORES", "2")
+    before = set(psutil.Process().children(recursive=True))
+    options = {"env_kwargs": {"fault": "kill", "victim": 3}, "backend": "process", "max_restarts": 1}
+    with corral.make(Faulty, 5, workers=5, **options) as envs:
+        envs.reset(seed=0)
+        envs.set_attr("draw", lambda: np.random.random())
+        assert len(set(envs.call("draw"))) == 5
+        family = set(psutil.Process().children(recursive=True)) - before
+        assert [envs.step(np.zeros(5))[0] for _ in range(3)][-1].ravel().tolist() == [3, 3, 3, 1, 3]
+    assert "(env 3) was lost in step(): its worker process was killed by SIGKILL" in caplog.text
+    assert not survivors(family, 1)

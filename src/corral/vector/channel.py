@@ -45,7 +45,10 @@ class Channel:
         return bool(poll(None if seconds is None else seconds * 1000))
 
     def receive(self) -> tuple[int, bytes]:
-        number, length = _HEADER.unpack(self._read(_HEADER.size))
+        header = os.read(self._reader, _HEADER.size)
+        if len(header) < _HEADER.size:
+            header += self._read(_HEADER.size - len(header))
+        number, length = _HEADER.unpack(header)
         return number, self._read(length) if length else b""
 
     def _read(self, length: int) -> bytes:

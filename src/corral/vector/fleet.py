@@ -1,6 +1,8 @@
 """Starts the processes that hold the simulators, and ends them."""
 
 import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -84,6 +86,7 @@ class Fleet:
         self._memory = SharedFile()
         self._cores = available_cores()
         self._pickled = b""
+        self._launcher: subprocess.Popen[bytes] | None = None
         self._booting = False
         self._spreadable: list[int] | None = None
         self._parent_core: int | None = None
@@ -171,9 +174,15 @@ class Fleet:
             return None
 
     def _add_workers(self, count: int, cores: int) -> None:
-        for _ in range(count):
-            self.workers.append(Worker(self.source.name, self._memory, cores, self._options.step_timeout))
-        for worker in self.workers[len(self.workers) - count :]:
+        new = [
+            Worker(self.source.name, self._memory, cores, self._options.step_timeout) for _ in range(count)
+        ]
+        self.workers += new
+        if count > max(2, self._cores) and sys.platform == "linux":
+            self._launcher = Worker.start(new, preload=type(self.source.build).__module__)
+        for worker in new:
+            if not worker.alive:
+                Worker.start([worker])
             worker.request("load", self._pickled)
 
     def _attach(self, worker: Worker) -> None:
@@ -212,7 +221,7 @@ class Fleet:
 
     def respawn(self, worker: Worker) -> None:
         self._spreadable = None
-        worker.start()
+        Worker.start([worker])
         worker.request("load", self._pickled)
         self._attach(worker)
         worker.receive()
@@ -223,5 +232,8 @@ class Fleet:
         try:
             close_workers(self.workers)
         finally:
+            if self._launcher is not None:
+                self._launcher.kill()
+                self._launcher.wait()
             self._memory.close()
             self._host.close()

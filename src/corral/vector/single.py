@@ -51,7 +51,12 @@ class SingleBlock(Block):
         self._buffers = buffers
         self._cursor = cursor
         self._whole_games = description.whole_games
-        self._rewards = buffers.rewards.data  # a memoryview takes one number faster than an array does
+        # A memoryview takes a number, or a few bytes, several times faster than an array does.
+        self._rewards = buffers.rewards.data
+        flags = buffers.terminated, buffers.truncated, buffers.valid, buffers.has_final
+        self._flags = [flag.data.cast("B") for flag in flags]
+        self._none, self._all = bytes(len(rows)), b"\1" * len(rows)
+        self._finals_and_latest = list(zip(buffers.final_observations, buffers.observations, strict=True))
         self._envs: list[Any] = []
         self._cores: list[Any] = []
         self._limits: list[float] = []
@@ -96,22 +101,22 @@ class SingleBlock(Block):
             return actions[0].tolist()  # type: ignore[no-any-return]
         if self.action_layout.nested:
             return map(self.action_layout.unflatten, zip(*(leaf.copy() for leaf in actions), strict=True))
-        return actions[0].copy()
+        copies = actions[0].copy()
+        return map(copies.__getitem__, range(len(copies)))  # an array's own iterator ends by raising, slowly
 
     def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
         buffers, cursor, start, elapsed = self._buffers, self._cursor, self.rows.start, self._elapsed
         cores, limits, rewards = self._cores, self._limits, self._rewards
         observations, shape = buffers.observations[0], self._plain_shape
-        buffers.terminated.fill(False)
-        buffers.truncated.fill(False)
-        buffers.valid.fill(True)
-        buffers.has_final.fill(True)
+        terminations, truncations, valid, has_final = self._flags
+        terminations[:] = truncations[:] = self._none
+        valid[:] = has_final[:] = self._all
         report = None
         infos: dict[int, Info] = {}
         for row, action in enumerate(self._split_actions()):
             cursor[0] = start + row
             if hold is not None and hold[start + row]:
-                rewards[row], buffers.valid[row] = 0, False
+                rewards[row] = valid[row] = 0
                 continue
             call = "step()"
             try:
@@ -127,8 +132,8 @@ class SingleBlock(Block):
                     self._store(buffers.observations, row, observation)
                 elapsed[row] = length = elapsed[row] + 1
                 if terminated or truncated or length >= limits[row]:
-                    buffers.terminated[row] = bool(terminated)
-                    buffers.truncated[row] = bool(truncated) or length >= limits[row]
+                    terminations[row] = bool(terminated)
+                    truncations[row] = bool(truncated) or length >= limits[row]
                     if info and (metrics := episode_metrics(info, self._whole_games)):
                         report = report or Report()
                         report.metrics[start + row] = metrics
@@ -145,15 +150,18 @@ class SingleBlock(Block):
         return report
 
     def _next_episode(self, row: int, final_info: Info | None) -> Info:
-        for final, latest in zip(self._buffers.final_observations, self._buffers.observations, strict=True):
+        for final, latest in self._finals_and_latest:
             final[row] = latest[row]
-        kept = {"final_info": snapshot(final_info)} if final_info else {}
+        kept = snapshot(final_info) if final_info else None
         observation, info = self._cores[row].reset()
         self._store(self._buffers.observations, row, observation)
         self._elapsed[row] = 0
-        return {**info, **kept}
+        return {**info, "final_info": kept} if kept else info
 
     def _store(self, targets: list[Array], row: int, observation: Any) -> None:
+        if type(observation) is np.ndarray and observation.shape == self._plain_shape:
+            targets[0][row] = observation
+            return
         for target, leaf in zip(targets, checked_leaves(self.observation_layout, observation), strict=True):
             target[row] = leaf
 

@@ -18,10 +18,11 @@ import cloudpickle
 from corral.core.cores import worker_environment
 from corral.vector.block import FaultError, name_envs
 from corral.vector.channel import Channel
+from corral.vector.launcher import AT_WORK, SLOTS, ForkedProcess
 from corral.vector.processes import kill_descendants
 
 _BOOT = (
-    "import json, sys; descriptors, sys.path[:] = json.loads(sys.argv.pop());"
+    "import json, sys; descriptors, sys.path[:], module = json.loads(sys.argv.pop()); __import__(module);"
     "from corral.vector.worker_main import main; main(descriptors)"
 )
 _CHECK_SECONDS = 0.1
@@ -47,7 +48,7 @@ class SharedFile:
 
 
 class Worker:
-    """A fresh interpreter, never a fork, in a process group of its own that Ctrl-C does not reach."""
+    """Never a fork of the parent. It runs in a process group of its own that Ctrl-C does not reach."""
 
     def __init__(self, name: str, memory: SharedFile, cores: int, timeout: float | None) -> None:
         self.rows = range(0)
@@ -55,29 +56,39 @@ class Worker:
         self._number = 0
         self._call = _BUILDING
         self._cause_of_death = f"{name} is closed."
-        self.start()
+        self.alive = self._listening = False
+        self.process: subprocess.Popen[bytes] | ForkedProcess
 
-    def start(self) -> None:
-        cursor = SharedFile()
-        self._cursor = memoryview(cursor.allocate(8)).cast("q")
-        self._cursor[0] = -1
+    def _connect(self) -> list[int]:
+        """Open new pipes, and return the process's ends of them, for the caller to close."""
+        slots = SharedFile()
+        self._cursor = memoryview(slots.allocate(8 * SLOTS)).cast("q")
+        self._cursor[AT_WORK] = -1
         (commands, writer), (reader, replies), (lifeline, self._lifeline) = os.pipe(), os.pipe(), os.pipe()
-        descriptors = [commands, replies, lifeline, self._memory.descriptor, cursor.descriptor]
+        self.channel = Channel(reader, writer)
+        return [commands, replies, lifeline, os.dup(self._memory.descriptor), os.dup(slots.descriptor)]
+
+    @staticmethod
+    def start(workers: list["Worker"], preload: str = "corral") -> subprocess.Popen[bytes]:
+        """Start one worker, or several through a launcher, and return the process that is our child."""
+        lists = [worker._connect() for worker in workers]
+        descriptors = [descriptor for own in lists for descriptor in own]
         try:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, json.dumps([descriptors, list(map(str, sys.path))])],
+            child = subprocess.Popen(
+                [sys.executable, "-P", "-c", _BOOT, json.dumps([lists, list(map(str, sys.path)), preload])],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | worker_environment(self._cores),
+                env=os.environ | worker_environment(workers[0]._cores),
                 pass_fds=descriptors,
                 process_group=0,
             )
         finally:
-            for descriptor in (commands, replies, lifeline):
+            for descriptor in descriptors:
                 os.close(descriptor)
-            cursor.close()
-        self.channel = Channel(reader, writer)
-        self.alive = self._listening = True
-        _running.add(self)
+        for worker in workers:
+            worker.process = child if len(workers) == 1 else ForkedProcess(child, worker._cursor)
+            worker.alive = worker._listening = True
+            _running.add(worker)
+        return child
 
     def send(self, body: bytes, call: str) -> None:
         self._number += 1
@@ -118,19 +129,19 @@ class Worker:
         limit = self._timeout
         if limit is not None and self._call == _BUILDING:
             limit = max(limit, _MIN_BUILDING_SECONDS)
-        at_work, since = self._cursor[0], time.monotonic()
+        at_work, since = self._cursor[AT_WORK], time.monotonic()
         while not self.channel.wait(_CHECK_SECONDS):
             if self.process.poll() is not None:  # a process that it forked holds the pipe open
                 raise self._died()
-            if self._cursor[0] != at_work:
-                at_work, since = self._cursor[0], time.monotonic()
+            if self._cursor[AT_WORK] != at_work:
+                at_work, since = self._cursor[AT_WORK], time.monotonic()
             elif limit is not None and time.monotonic() - since > limit:
                 raise self._lose(f"did not return from {self._call} within {limit:g} s (step_timeout)")
 
     def _died(self) -> FaultError:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
-        status = self.process.returncode
+        status = self.process.poll()
         if status is None:
             how = "stopped answering"
         elif status >= 0:
@@ -142,7 +153,7 @@ class Worker:
         return self._lose(f"was lost in {self._call}: its worker process {how}{hint}")
 
     def _lose(self, what: str) -> FaultError:
-        at_work = self._cursor[0]
+        at_work = self._cursor[AT_WORK]
         suspects = range(at_work, at_work + 1) if at_work in self.rows else self.rows
         self._cause_of_death = f"{name_envs(self._name, suspects)} {what}."
         self.kill()

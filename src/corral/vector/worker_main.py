@@ -17,8 +17,9 @@ from corral.core.errors import CorralError, SimulatorError
 from corral.core.spaces import Layout
 from corral.vector.block import Description
 from corral.vector.buffers import carve
-from corral.vector.channel import STEP, STEP_WITH_INFO, Channel
+from corral.vector.channel import STEP_WITH_INFO, Channel
 from corral.vector.host import Host
+from corral.vector.launcher import AT_WORK, fork_workers
 from corral.vector.processes import kill_descendants
 
 # When the parent dies, a healthy worker closes its envs and leaves. One that is stuck in native code
@@ -36,21 +37,22 @@ class _Server:
     def serve(self) -> None:
         channel = self._channel
         while True:
-            channel.wait(None)
+            if channel.spins:
+                channel.wait(None)
             number, body = channel.receive()
             try:
-                result = self._run(body)
+                result = self._run(body) if body else self._host.block.step()
                 reply = b"" if result is None else _pickle((True, result))
             except (CorralError, AttributeError) as error:
                 reply = _pickle((False, error))
             except Exception as error:
                 reply = _pickle((False, SimulatorError(f"{type(error).__name__} in a worker: {error}")))
-            self._cursor[0] = -1
+            self._cursor[AT_WORK] = -1
             channel.send(number, reply)
 
     def _run(self, body: bytes) -> Any:
-        if body in (STEP, STEP_WITH_INFO):
-            return self._host.block.step(body == STEP_WITH_INFO)
+        if body == STEP_WITH_INFO:
+            return self._host.block.step(True)
         method, arguments = pickle.loads(body)
         if method in ("describe", "probe"):
             return getattr(self._host, method)()
@@ -77,7 +79,10 @@ def _pickle(value: Any) -> bytes:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
-def main(descriptors: list[int]) -> None:
+def main(descriptor_lists: list[list[int]]) -> None:
+    descriptors = descriptor_lists[0] if len(descriptor_lists) == 1 else fork_workers(descriptor_lists)
+    if descriptors is None:
+        return
     reader, writer, lifeline, memory, cursor = descriptors
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
