@@ -1,0 +1,40 @@
+"""Each car's own random stream: Steele, Lea and Flood's SplitMix64."""
+
+import math
+
+import numpy as np
+
+from corral.core.jit import inline
+from corral.sims.racer.records import Record
+
+_INCREMENT = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
+
+def stream_from_seed(seed: int | None) -> np.uint64:
+    return np.uint64(np.random.SeedSequence(seed).generate_state(1, np.uint64)[0])
+
+
+@inline
+def _mix(bits: np.uint64) -> np.uint64:
+    bits = (bits ^ (bits >> np.uint64(30))) * _MULTIPLIERS[0]
+    bits = (bits ^ (bits >> np.uint64(27))) * _MULTIPLIERS[1]
+    return bits ^ (bits >> np.uint64(31))
+
+
+@inline
+def uniform(car: Record) -> float:
+    """The stream's next number in [0, 1)."""
+    car.random_state += _INCREMENT
+    return (_mix(car.random_state) >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
+
+
+@inline
+def noise(car: Record, channel: int) -> float:
+    """A near-normal number, the sum of four uniform ones, fixed by the episode, the step and the channel.
+
+    It leaves the stream alone, so looking at a car twice, or turning noise on, changes nothing else.
+    """
+    bits = np.int64(_mix(_mix(car.random_state) + np.uint64((car.steps << 16) + channel) * _INCREMENT))
+    total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48 & 0xFFFF)
+    return (total - 2 * 0xFFFF) * (math.sqrt(3) / 0x10000)  # type: ignore[return-value]

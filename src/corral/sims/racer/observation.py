@@ -1,0 +1,70 @@
+"""What a car sees: ranges, its own motion, its place on the centreline, and the line ahead."""
+
+import math
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from corral.core.jit import inline
+from corral.core.spaces import Array
+from corral.sims.racer.chance import noise
+from corral.sims.racer.course import point_at
+from corral.sims.racer.lanes import WIDTH, load, maximum, minimum, store
+from corral.sims.racer.records import Record
+from corral.sims.racer.settings import RacerSettings
+from corral.sims.racer.walls import wrap_angle
+
+# Bounds for what has no natural ones. Readings are clipped to them.
+MAX_YAW_RATE = 50.0
+MAX_OFFSET = 50.0
+
+
+def observation_space(settings: RacerSettings) -> Box:
+    horizon = MAX_OFFSET + settings.lookahead_points * settings.lookahead_spacing
+    limits = [
+        settings.max_steering,
+        MAX_YAW_RATE,
+        math.pi,
+        MAX_OFFSET,
+        *[horizon] * 2 * settings.lookahead_points,
+    ]
+    low = [*[settings.min_range] * settings.beams, settings.min_speed, *(-limit for limit in limits)]
+    high = [*[settings.max_range] * settings.beams, settings.max_speed, *limits]
+    return Box(np.array(low, np.float32), np.array(high, np.float32))
+
+
+@inline
+def _clip(value: float, low: float, high: float) -> float:
+    return low if value < low else high if value > high else value
+
+
+@inline
+def write_ranges(seen: Array, fans: Array, first: int, car: Record, area: Record, rules: Record) -> None:
+    beams, low, high = rules.beams, rules.min_range, rules.max_range
+    in_whole_fans = 0 if rules.lidar_noise else beams - beams % WIDTH
+    for index in range(in_whole_fans // WIDTH):
+        ranges = load(fans[first + index].travelled, 0) * area.resolution
+        store(seen, index * WIDTH, minimum(maximum(ranges, low), high))
+    for beam in range(in_whole_fans, beams):
+        distance = fans[first + beam // WIDTH].travelled[beam % WIDTH] * area.resolution
+        if rules.lidar_noise:
+            distance += rules.lidar_noise * noise(car, 2 + beam)
+        seen[beam] = _clip(distance, low, high)
+
+
+@inline
+def write_bearings(seen: Array, car: Record, area: Record, points: Array, rules: Record) -> None:
+    """Everything that follows the ranges."""
+    start = rules.beams
+    seen[start] = _clip(car.speed + rules.speed_noise * noise(car, 0), rules.min_speed, rules.max_speed)
+    seen[start + 1] = car.steering
+    seen[start + 2] = _clip(car.yaw_rate + rules.yaw_rate_noise * noise(car, 1), -MAX_YAW_RATE, MAX_YAW_RATE)
+    seen[start + 3] = wrap_angle(point_at(area, points, car.station)[2] - car.heading)
+    seen[start + 4] = _clip(car.offset, -MAX_OFFSET, MAX_OFFSET)
+    cos, sin = math.cos(car.heading), math.sin(car.heading)
+    horizon = MAX_OFFSET + rules.lookahead_points * rules.lookahead_spacing
+    for index in range(rules.lookahead_points):
+        x, y, _ = point_at(area, points, car.station + (index + 1) * rules.lookahead_spacing)
+        east, north = x - car.x, y - car.y
+        seen[start + 5 + 2 * index] = _clip(east * cos + north * sin, -horizon, horizon)
+        seen[start + 6 + 2 * index] = _clip(north * cos - east * sin, -horizon, horizon)

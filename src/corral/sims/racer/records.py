@@ -1,0 +1,73 @@
+"""The records that the kernels work on: a car, the rules, and where a map lies in the shared arrays."""
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from corral.core.jit import inline
+from corral.core.spaces import Array
+from corral.sims.racer.settings import RacerSettings
+
+Record: TypeAlias = Any  # one element of a structured array, whose fields compiled code reads as attributes
+
+REPORTED_STATE = ("x", "y", "heading", "speed", "steering", "yaw_rate", "slip")
+RANDOMIZED = (
+    *("front_axle", "rear_axle", "gravity_height", "mass", "yaw_inertia"),
+    *("wheel_radius", "wheel_inertia", "max_acceleration", "friction", "stiffness"),
+)
+
+
+def _fields(dtype: type, *names: str) -> list[tuple[str, type]]:
+    return [(name, dtype) for name in names]
+
+
+CAR = np.dtype(
+    [
+        *_fields(np.float64, *REPORTED_STATE, "front_spin", "rear_spin"),
+        *_fields(np.float32, *RANDOMIZED),
+        *_fields(np.float32, "steer", "throttle"),  # the action that reaches the car in this step
+        *_fields(np.float32, "moved_x", "moved_y", "turned"),  # and what came of it
+        ("crashed", np.bool_),
+        ("station", np.float64),  # metres along the centreline from its first point
+        ("offset", np.float64),  # metres to the left of the centreline
+        ("progress", np.float64),  # metres along the centreline since the start; going back takes away
+        *_fields(np.float64, "lap_started", "first_lap_time", "last_lap_time", "best_lap_time"),
+        *_fields(np.int64, "map", "steps", "laps"),
+        ("random_state", np.uint64),
+    ],
+    align=True,
+)
+
+MAP = np.dtype(
+    [
+        *_fields(np.int64, "rows", "columns", "first_cell"),
+        *_fields(np.int64, "points", "first_point", "starts", "first_start"),
+        *_fields(np.float64, "resolution", "length", "spacing"),
+        *_fields(np.float64, "origin_x", "origin_y", "yaw", "cos_yaw", "sin_yaw"),
+    ],
+    align=True,
+)
+
+_WHOLE_NUMBERS = ("max_steps", "laps", "action_delay", "beams", "lookahead_points")
+RULES = np.dtype(
+    [
+        *((name, np.int64 if name in _WHOLE_NUMBERS else np.float64) for name in RacerSettings.model_fields),
+        ("autoreset", np.bool_),
+    ],
+    align=True,
+)
+
+
+def pack_rules(settings: RacerSettings, autoreset: bool) -> Array:
+    """The settings as an array of one record."""
+    values = {**settings.model_dump(), "autoreset": autoreset, "laps": settings.laps or 2**62}
+    if settings.lidar_offset is None:
+        values["lidar_offset"] = np.nan
+    return np.array([tuple(values.values())], RULES)
+
+
+@inline
+def to_grid(area: Record, x: float, y: float) -> tuple[float, float]:
+    """From world metres to continuous (column, row)."""
+    east, north = (x - area.origin_x) / area.resolution, (y - area.origin_y) / area.resolution
+    return east * area.cos_yaw + north * area.sin_yaw, north * area.cos_yaw - east * area.sin_yaw

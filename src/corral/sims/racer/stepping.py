@@ -1,0 +1,189 @@
+"""The task: starts, actions, reward and endings, and the one kernel that runs it all."""
+
+import math
+
+from corral.core import atomics
+from corral.core.jit import inline, kernel, subroutine
+from corral.core.spaces import Array
+from corral.sims.racer.chance import uniform
+from corral.sims.racer.course import count_laps, follow, point_at
+from corral.sims.racer.dynamics import drive
+from corral.sims.racer.lanes import WIDTH
+from corral.sims.racer.lidar import aim, cast
+from corral.sims.racer.observation import write_bearings, write_ranges
+from corral.sims.racer.records import Record
+from corral.sims.racer.walls import move, wall_distance
+
+METRICS = ("clean_lap", "lap_time", "best_lap_time", "laps", "crashed")
+
+# A job is an int64 array that the threads of one call share.
+JOB_SIZE = 4
+IS_RESET, BLOCKS_TAKEN, BLOCKS_DONE, EPISODES_ENDED = range(JOB_SIZE)
+
+
+@inline
+def _vary(car: Record, rules: Record) -> float:
+    factor: float = 1 + rules.randomization * (2 * uniform(car) - 1)
+    return factor
+
+
+@inline
+def _restart(car: Record, areas: Array, points: Array, starts: Array, rules: Record) -> None:
+    car.map = int(uniform(car) * len(areas))
+    area = areas[car.map]
+    car.station = starts[area.first_start + int(uniform(car) * area.starts)] * area.spacing
+    car.x, car.y, car.heading = point_at(area, points, car.station)
+    car.speed = car.steering = car.yaw_rate = car.slip = car.front_spin = car.rear_spin = 0.0
+    car.steer = car.throttle = car.moved_x = car.moved_y = car.turned = 0.0
+    car.offset = car.progress = car.lap_started = 0.0
+    car.first_lap_time = car.last_lap_time = car.best_lap_time = math.nan
+    car.steps = car.laps = 0
+    car.crashed = False
+    car.front_axle = rules.front_axle * _vary(car, rules)
+    car.rear_axle = rules.rear_axle * _vary(car, rules)
+    car.gravity_height = rules.gravity_height * _vary(car, rules)
+    car.mass = rules.mass * _vary(car, rules)
+    car.yaw_inertia = rules.yaw_inertia * _vary(car, rules)
+    car.wheel_radius = rules.wheel_radius * _vary(car, rules)
+    car.wheel_inertia = rules.wheel_inertia * _vary(car, rules)
+    car.max_acceleration = rules.max_acceleration * _vary(car, rules)
+    car.friction = rules.friction * _vary(car, rules)
+    car.stiffness = rules.stiffness * _vary(car, rules)
+
+
+@inline
+def _control(value: float) -> float:
+    """Clip to [-1, 1]; NaN does nothing."""
+    return value if abs(value) <= 1 else 1.0 if value > 1 else -1.0 if value < -1 else 0.0
+
+
+@inline
+def _take_action(car: Record, action: Array, delayed: Array) -> None:
+    """`delayed` is a ring of the actions that are on their way to the car."""
+    car.steer, car.throttle = _control(action[0]), _control(action[1])
+    if len(delayed):
+        slot, arrived = delayed[car.steps % len(delayed)], car.steps >= len(delayed)
+        steer, throttle = (_control(slot[0]), _control(slot[1])) if arrived else (0.0, 0.0)
+        slot[0], slot[1] = car.steer, car.throttle
+        car.steer, car.throttle = steer, throttle
+
+
+@inline
+def _advance(car: Record, area: Record, clearance: Array, points: Array, rules: Record) -> float:
+    """Move a car that has been driven, and return its reward."""
+    car.steps += 1
+    car.crashed = move(car, area, clearance, rules)
+    gained = follow(car, area, points)
+    count_laps(car, area, gained)
+    progress = rules.progress_reward * gained / area.length * (1 + rules.speed_bonus * max(car.speed, 0.0))
+    nearness = rules.wall_penalty * math.exp(-rules.wall_decay * wall_distance(car, area, clearance))
+    reward: float = progress - nearness - rules.crash_penalty * car.crashed
+    return reward
+
+
+@subroutine
+def _observe(
+    seen: Array,
+    cars: Array,
+    first: int,
+    last: int,
+    rules: Record,
+    areas: Array,
+    squares: Array,
+    points: Array,
+    directions: Array,
+    fans: Array,
+) -> None:
+    """Fill the rows of `seen` for up to sixteen cars."""
+    fans_each = directions.shape[1] // WIDTH
+    for index in range(first, last):
+        aim(fans, (index - first) * fans_each, cars[index], areas[cars[index].map], directions, rules)
+    cast(fans, (last - first) * fans_each, squares)
+    for index in range(first, last):
+        car, area = cars[index], areas[cars[index].map]
+        write_ranges(seen[index], fans, (index - first) * fans_each, car, area, rules)
+        write_bearings(seen[index], car, area, points, rules)
+
+
+@inline
+def _add(job: Array, slot: int, amount: int) -> int:
+    """Add atomically, and return what was there."""
+    before: int = atomics.load(job, slot)
+    while not atomics.swap_if(job, slot, before, before + amount):
+        before = atomics.load(job, slot)
+    return before
+
+
+@kernel
+def run(
+    job: Array,
+    fans: Array,
+    actions: Array,
+    observations: Array,
+    final_observations: Array,
+    rewards: Array,
+    terminated: Array,
+    truncated: Array,
+    valid: Array,
+    has_final: Array,
+    cars: Array,
+    finished: Array,
+    delayed: Array,
+    metrics: Array,
+    all_rules: Array,
+    directions: Array,
+    areas: Array,
+    squares: Array,
+    clearance: Array,
+    points: Array,
+    starts: Array,
+) -> int:
+    """Step every car, and return how many episodes ended. `finished` keeps those cars as they ended.
+
+    A reset job instead restarts the cars marked in `truncated`, and observes all. Any number of threads may
+    call with one job and their own `fans`: each takes blocks of sixteen cars, and returns when all are done.
+    """
+    rules, count, stepping = all_rules[0], len(rewards), not job[IS_RESET]
+    while True:
+        first = WIDTH * _add(job, BLOCKS_TAKEN, 1)
+        if first >= count:
+            break
+        last, endings = min(first + WIDTH, count), 0
+        if stepping:
+            for index in range(first, last):
+                _take_action(cars[index], actions[index], delayed[index])
+            drive(cars, first, rules)
+            for index in range(first, last):
+                car = cars[index]
+                rewards[index] = _advance(car, areas[car.map], clearance, points, rules)
+                terminated[index] = car.crashed
+                truncated[index] = not car.crashed and (
+                    car.steps >= rules.max_steps or car.laps >= rules.laps
+                )
+                valid[index] = has_final[index] = True
+        _observe(observations, cars, first, last, rules, areas, squares, points, directions, fans)
+
+        for index in range(first, last):
+            car, ended = cars[index], truncated[index] or (stepping and terminated[index])
+            metrics[0, index] = (car.laps > 0) * 1.0 if ended else math.nan
+            metrics[1, index] = car.first_lap_time if ended else math.nan
+            metrics[2, index] = car.best_lap_time if ended else math.nan
+            metrics[3, index] = car.laps if ended else math.nan
+            metrics[4, index] = car.crashed * 1.0 if ended else math.nan
+            if ended:
+                endings += 1
+                if stepping:
+                    finished[index] = car
+                for column in range(observations.shape[1]):
+                    final_observations[index, column] = observations[index, column]
+                if rules.autoreset or not stepping:
+                    _restart(car, areas, points, starts, rules)
+                    _observe(
+                        observations, cars, index, index + 1, rules, areas, squares, points, directions, fans
+                    )
+        if endings:
+            _add(job, EPISODES_ENDED, endings)
+        _add(job, BLOCKS_DONE, 1)
+    atomics.wait_for(job, BLOCKS_DONE, (count + WIDTH - 1) // WIDTH, 1000)
+    ended_in_all: int = atomics.load(job, EPISODES_ENDED)
+    return ended_in_all
