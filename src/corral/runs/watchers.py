@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from pathlib import Path
 
+from corral.core.errors import InputError
 from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.folder import RunFolder
@@ -10,4 +11,11 @@ from corral.runs.folder import RunFolder
 
 def watchers_for(agent: Agent, folder: RunFolder | None, on_video: Callable[[Path], None]) -> list[Callback]:
     """Raises, before anything is written, where one of them could not work."""
-    return []
+    watchers: list[Callback] = []
+    if agent.config.video_every:
+        if folder is None:
+            raise InputError("video_every needs a run folder for its clips: pass out= to Trainer.")
+        from corral.runs.video import Clips  # only a run that films pays for importing PyAV
+
+        watchers.append(Clips(agent, folder, on_video))
+    return watchers

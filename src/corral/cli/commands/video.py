@@ -1,0 +1,55 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, parse_pairs
+
+
+def command(
+    run: RunArgument,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="An .mp4 or .gif file. By default a new one in the run's videos/."),
+    ] = None,
+    episodes: Annotated[
+        int | None, typer.Option(min=1, max=10_000, help="How many episodes each env plays. By default one.")
+    ] = None,
+    length: Annotated[int | None, typer.Option(min=1, max=10**9, help="Stop after this many frames.")] = None,
+    envs: Annotated[int, typer.Option(min=1, max=64, help="How many envs to show, as a grid.")] = 1,
+    env: OtherEnv = None,
+    env_args: EnvArgs = None,
+    seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes, as in corral eval.")] = 1,
+    stochastic: Stochastic = False,
+    trust: Trust = False,
+) -> None:
+    """Film a policy."""
+    env_kwargs = parse_pairs(env_args, "--env-arg")
+
+    from corral.runs.folder import RunFolder
+    from corral.runs.loading import load
+    from corral.runs.video import record_video
+
+    policy, source = load(run, trust), Path(run).expanduser()
+    if source.is_dir():
+        path = RunFolder(source).videos / f"policy-{policy.steps:010}.mp4"
+    else:
+        path = source.with_suffix(".mp4")
+    names_file = False
+    if out is not None:
+        out = out.expanduser()
+        names_file = not out.is_dir()
+        path = out if names_file else out / path.name
+    written = record_video(
+        policy,
+        path,
+        env,
+        episodes=episodes,
+        length=length,
+        tiles=envs,
+        seed=seed,
+        deterministic=not stochastic,
+        env_kwargs=env_kwargs,
+        overwrite=names_file,
+    )
+    print(f"Wrote {written}")
