@@ -1,4 +1,4 @@
-"""Elementary functions of lanes, as polynomials. Each is within about 2e-6 of the true value."""
+"""Elementary functions of lanes, as polynomials. They are good to about five decimal places."""
 
 import math
 from collections.abc import Callable
