@@ -49,7 +49,8 @@ def resolve(
     elif isinstance(found, EnvSpec):
         batched = vector_entry_point or found.entry_point is None or found.namespace == "corral"
         if isinstance(found.entry_point, str) and found.entry_point.startswith("__main__:"):
-            found = replace(found, entry_point=load_env_creator(found.entry_point))  # a worker has no script
+            creator: Any = load_env_creator(found.entry_point)  # a worker cannot import the script
+            found = replace(found, entry_point=creator)
         names_its_module = isinstance(env, str) and ":" in env
         create = functools.partial(_from_spec, anchor(env) if names_its_module else found, request, batched)
     elif is_instance(found):

@@ -20,7 +20,7 @@ Indices = int | Iterable[int] | None
 _MAX_UNREAD_EPISODES = 100_000
 
 
-class Envs(VectorEnv):  # type: ignore[type-arg]
+class Envs(VectorEnv):
     """A Gymnasium vector env, with a second way in for learners that want no copies and no infos.
 
     `reset` and `step` return arrays that stay valid. `reset_in_place` and `step_in_place` work on

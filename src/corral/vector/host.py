@@ -31,7 +31,8 @@ class Host:
 
     def describe(self) -> Description:
         env = self._first = self._take_first()
-        metadata = {k: v for k, v in (getattr(env, "metadata", None) or {}).items() if isinstance(v, _PLAIN)}
+        declared = getattr(env, "metadata", None) or {}
+        metadata: dict[str, Any] = {key: x for key, x in declared.items() if isinstance(x, _PLAIN)}
         shared = getattr(env, "render_mode", None), metadata
         plan = list(metadata.pop("plan", ()))
         if hasattr(env, "single_observation_space"):

@@ -125,7 +125,7 @@ def _concatenate(infos: Sequence[Info], counts: Sequence[int]) -> Info:
 
 def row_of(info: Info, row: int, count: int) -> Info:
     """One env's part of a batched info. A value that is not one for each env goes to all of them."""
-    part = {}
+    part: Info = {}
     for key, value in info.items():
         mask = info.get(f"_{key}")
         if (str(key).startswith("_") and key[1:] in info) or (mask is not None and not mask[row]):

@@ -52,7 +52,7 @@ class SingleBlock(Block):
         self._cursor = cursor
         self._whole_games = description.whole_games
         # A memoryview takes a number, or a few bytes, several times faster than an array does.
-        self._rewards = buffers.rewards.data
+        self._rewards: Any = buffers.rewards.data
         flags = buffers.terminated, buffers.truncated, buffers.valid, buffers.has_final
         self._flags = [flag.data.cast("B") for flag in flags]
         self._none, self._all = bytes(len(rows)), b"\1" * len(rows)
