@@ -52,7 +52,8 @@ def _open(source: OneMap, line: FilePath | None, direction: Direction | None, th
     if not isinstance(line, str | os.PathLike | None):
         raise InputError(f"centerline must be the path of a CSV file, not {line!r:.60}.")
     if isinstance(source, str | os.PathLike):
-        return _load(source, line, direction, thresh, _versions(source, line))
+        line_file = None if line is None else os.fspath(line)
+        return _load(os.fspath(source), line_file, direction, thresh, _versions(source, line))
     if line is not None:
         raise InputError("centerline goes with a map's YAML file; a generated circuit has its own.")
     if isinstance(source, Track):
@@ -78,7 +79,7 @@ _generate = functools.lru_cache(maxsize=64)(generate_track)
 
 @functools.lru_cache(maxsize=16)
 def _load(
-    path: FilePath, line: FilePath | None, direction: Direction | None, free_thresh: float | None, _: object
+    path: str, line: str | None, direction: Direction | None, free_thresh: float | None, _: object
 ) -> Track:
     return load_track(path, centerline=line, direction=direction, free_thresh=free_thresh)
 

@@ -26,7 +26,7 @@ def _mix(bits: np.uint64) -> np.uint64:
 def uniform(car: Record) -> float:
     """The stream's next number in [0, 1)."""
     car.random_state += _INCREMENT
-    return (_mix(car.random_state) >> np.uint64(11)) * 2.0**-53  # type: ignore[return-value]
+    return (_mix(car.random_state) >> np.uint64(11)) * 2.0**-53
 
 
 @inline
@@ -37,4 +37,4 @@ def noise(car: Record, channel: int) -> float:
     """
     bits = np.int64(_mix(_mix(car.random_state) + np.uint64((car.steps << 16) + channel) * _INCREMENT))
     total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48 & 0xFFFF)
-    return (total - 2 * 0xFFFF) * (math.sqrt(3) / 0x10000)  # type: ignore[return-value]
+    return (total - 2 * 0xFFFF) * (math.sqrt(3) / 0x10000)

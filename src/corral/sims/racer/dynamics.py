@@ -24,7 +24,7 @@ P_CX1, P_DX1, P_EX1, P_KX1, P_HX1, P_VX1 = 1.6411, 1.1739, 0.46403, 5.42, 0.0012
 P_CY1, P_DY1, P_EY1, P_KY1 = 1.3507, 1.0489, -0.0074722, -5.33
 R_BX1, R_BX2, R_CX1, R_EX1, R_HX1 = 13.276, -13.778, 1.2568, 0.65225, 0.0050722
 R_BY1, R_BY2, R_BY3, R_CY1, R_EY1, R_HY1 = 7.1433, 9.1916, -0.027856, 1.0719, -0.27572, 5.7448e-6
-R_VY1, R_VY4, R_VY5, R_VY6 = -0.027825, 12.12, 1.9, -10.704
+R_VY4, R_VY5, R_VY6 = 12.12, 1.9, -10.704
 
 # Runge-Kutta's four stages: each one's share of the result, and how far ahead of the start the next looks.
 _STAGE_WEIGHTS = (1 / 6, 1 / 3, 1 / 3, 1 / 6)
@@ -46,7 +46,7 @@ class Motion(NamedTuple):
 
 
 class Chassis(NamedTuple):
-    """What differs between cars and holds through a step."""
+    """What holds through a step."""
 
     front_axle: Lanes
     rear_axle: Lanes
@@ -57,6 +57,7 @@ class Chassis(NamedTuple):
     wheel_inertia: Lanes
     friction: Lanes
     stiffness: Lanes
+    induced_side_force: Lanes
     acceleration: Lanes
     steering_rate: Lanes
 
@@ -87,7 +88,7 @@ def _tyre_forces(slip: Lanes, slip_angle: Lanes, weight: Lanes, car: Chassis) ->
     share_along = share_along * (1.0 + (R_CX1 * R_HX1) ** 2 / 2 * factor * factor)
     factor = R_BY1 * _cos_arctan(R_BY2 * (slip_angle - R_BY3))
     share_across = cos(_magic_angle(factor * (slip + R_HY1), R_CY1, R_EY1))
-    induced = R_VY1 * _cos_arctan(R_VY4 * slip_angle) * sin(R_VY5 * arctan(R_VY6 * slip))
+    induced = car.induced_side_force * _cos_arctan(R_VY4 * slip_angle) * sin(R_VY5 * arctan(R_VY6 * slip))
 
     grip = car.friction * weight
     return P_DX1 * grip * pure_along * share_along, P_DY1 * grip * (pure_across * share_across + induced)
@@ -208,6 +209,7 @@ def drive(cars: Array, first: int, rules: Record) -> None:
         load(cars["wheel_inertia"], first),
         load(cars["friction"], first),
         load(cars["stiffness"], first),
+        spread(rules.induced_side_force),
         load(cars["throttle"], first) * load(cars["max_acceleration"], first),
         load(cars["steer"], first) * rules.max_steering_rate,
     )

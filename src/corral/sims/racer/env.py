@@ -165,7 +165,7 @@ class RacerVectorEnv(_Racer, VectorEnv[Array, Array, Array]):
 class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
     """One car. With the same seed and actions, it drives exactly as a car of the vector env does."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": STEPS_PER_SECOND}  # noqa: RUF012
+    metadata = {"render_modes": ["rgb_array"], "render_fps": STEPS_PER_SECOND}
 
     def __init__(
         self,

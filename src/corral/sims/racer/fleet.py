@@ -67,9 +67,9 @@ class Fleet:
         if not (self._started or mask.all()):
             raise ResetNeeded("Reset every car before resetting only some of them.")
         streams = self.cars["random_state"]
-        for index in np.flatnonzero(mask):
-            if seeds[index] is not None or not self._started:
-                streams[index] = stream_from_seed(seeds[index])
+        for index, seed in enumerate(seeds):
+            if mask[index] and (seed is not None or not self._started):
+                streams[index] = stream_from_seed(seed)
         if mask.all():
             self._use_new_tracks()
         self._started = True

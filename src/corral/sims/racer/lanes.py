@@ -208,6 +208,7 @@ def gather_bytes(_: Any, array: Any, start: Any, offsets: Any) -> Any:
         pointers = builder.gep(base, [_INT32(0)])
         pointers.indices, pointers.type = [values[2]], _vector(base.type)
         pointers.operands = [base, values[2]]
+        pointers = builder.bitcast(pointers, _vector(_INT32.as_pointer()))
         every_lane, words = _constant(ir.IntType(1), 1), _vector(_INT32)
         name = f"llvm.masked.gather.v{WIDTH}i32.v{WIDTH}p0"
         found = _call(builder, name, words, pointers, _INT32(1), every_lane, words(None))

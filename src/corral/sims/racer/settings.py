@@ -55,6 +55,7 @@ class RacerSettings(BaseModel):
     max_acceleration: Positive = 9.51
     friction: Positive = 1.0  # a factor on the tyres' peak force
     stiffness: Positive = 1.0  # a factor on their slope at no slip
+    induced_side_force: Annotated[float, Field(ge=-1, le=1)] = -0.027825  # Pacejka's r_vy1
     front_brake_share: Share = 0.5
     front_drive_share: Share = 0.5
     drag: NotNegative = 0.00735
@@ -69,9 +70,9 @@ class RacerSettings(BaseModel):
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Settings from an env's keyword arguments, or an error that names the bad one."""
         values = dict(given)
-        if (limit := values.pop("max_episode_steps", None)) is not None:
-            if values.setdefault("max_steps", limit) != limit:
-                raise InputError("max_steps and max_episode_steps are one setting; give only one of them.")
+        limit = values.pop("max_episode_steps", None)
+        if limit is not None and values.setdefault("max_steps", limit) != limit:
+            raise InputError("max_steps and max_episode_steps are one setting; give only one of them.")
         for name in sorted(values.keys() - cls.model_fields.keys()):
             hint = suggestion(name, [*cls.model_fields, "map", "centerline", "direction", "free_thresh"])
             raise InputError(f"The racer has no setting {name!r}.{hint}")
