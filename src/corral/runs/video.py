@@ -46,7 +46,7 @@ def record_video(
     env_kwargs: dict[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Film `tiles` envs until each has played `episodes` or there are `length` frames; by default one episode.
+    """Film `tiles` envs for `episodes` each, or for `length` frames; by default for one episode.
 
     With the same seed, these are the episodes that `evaluate` scores.
     """

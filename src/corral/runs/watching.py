@@ -25,7 +25,7 @@ def watch_episodes(
     deterministic: bool = True,
     env_kwargs: dict[str, Any] | None = None,
 ) -> Evaluation:
-    """`evaluate`, one episode after another, at the env's frame rate. Closing the window skips to the score."""
+    """`evaluate`, an episode at a time, at the env's frame rate. Closing the window skips to the score."""
     check_evaluation(episodes, seed)
     with (
         _Window() as window,

@@ -1,0 +1,38 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from corral.core.errors import InputError
+from corral.core.notices import notice
+
+
+def command(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or a folder of them.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="By default report.html: in the run, or here if there are several."
+        ),
+    ] = None,
+) -> None:
+    """Write one HTML page that shows a run, or compares several."""
+    if out is not None:
+        out = out.expanduser()
+        out = out / "report.html" if out.is_dir() else out
+        if out.suffix.lower() not in (".html", ".htm"):
+            raise InputError(f"A report's name must end in .html, and {out} does not.")
+
+    from corral.runs.report.page import write_report
+    from corral.runs.report.reading import read_groups
+
+    groups = read_groups(runs)
+    found = [run for group in groups for run in group.runs]
+    problems = [problem for run in found for problem in run.problems]
+    if not any(run.settings or run.columns for run in found):
+        raise InputError(f"There is nothing to report. {problems[0]}")
+    for problem in problems:
+        notice(problem)
+    out = out or (found[0].folder.report if len(found) == 1 else Path("report.html"))
+    write_report(groups, out)
+    print(f"Wrote {out}")

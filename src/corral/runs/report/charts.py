@@ -1,0 +1,102 @@
+"""Line charts as inline SVG. A plotting library would take longer to import than a short run trains."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from html import escape
+
+import numpy as np
+
+from corral.core.spaces import Array
+
+_MAX_POINTS = 200
+_FEW_POINTS = 30  # up to here each point gets a dot
+_COLOURS = 8
+_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 10, 40
+
+
+@dataclass(frozen=True)
+class Curve:
+    group: int
+    x: Array
+    mean: Array
+    low: Array
+    high: Array
+
+    @classmethod
+    def across(cls, group: int, series: Sequence[tuple[Array, Array]]) -> "Curve":
+        """The mean and range, at each x, of the series that reach that far."""
+        series = [(_averaged(x), _averaged(y)) for x, y in series]
+        x = np.unique(np.concatenate([x for x, _ in series]))
+        x = x[np.linspace(0, len(x) - 1, min(len(x), _MAX_POINTS + 2)).round().astype(int)]
+        values = np.array([np.interp(x, *one, left=np.nan, right=np.nan) for one in series])
+        return cls(group, x, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0))
+
+
+def _averaged(values: Array) -> Array:
+    """Means of neighbours, where there are too many to draw. Both ends stay as they are."""
+    if len(values) <= _MAX_POINTS + 2:
+        return values
+    edges = np.linspace(1, len(values) - 1, _MAX_POINTS + 1).astype(int)
+    means = np.add.reduceat(values[:-1], edges[:-1]) / np.diff(edges)
+    return np.concatenate([values[:1], means, values[-1:]])
+
+
+def style_of(group: int) -> str:
+    """CSS classes: a colour, and dashes once the colours run out."""
+    return f"colour{group % _COLOURS}" + " dashed" * (group // _COLOURS % 2)
+
+
+def short_number(value: float, digits: int = 3) -> str:
+    for size, unit in ((1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if size <= abs(value) < 1e12:
+            return f"{float(f'{value / size:.{digits}g}'):g}{unit}"
+    return f"{float(f'{value:.{digits}g}') + 0:.{max(digits, 4)}g}"
+
+
+def ticks(low: float, high: float, count: int) -> list[float]:
+    """About `count` round values that enclose the range."""
+    if high - low <= max(1e-4 * abs(high), 1e-100):
+        margin = abs(high) / 10 if abs(high) > 1e-100 else 1
+        low, high = low - margin, high + margin
+    rough = (high - low) / count
+    power = 10.0 ** math.floor(math.log10(rough))
+    step = power * next((factor for factor in (1, 2, 2.5, 5) if factor * power >= rough), 10)
+    return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def _scale(low: float, high: float, start: float, end: float) -> Callable[[Array | float], Array]:
+    return lambda value: np.asarray(start + (value - low) / (high - low) * (end - start))
+
+
+def line_chart(title: str, curves: Sequence[Curve], x_label: str, width: int, height: int) -> str:
+    first, last = min(0, *(curve.x[0] for curve in curves)), max(1e-3, *(curve.x[-1] for curve in curves))
+    levels = ticks(min(curve.low.min() for curve in curves), max(curve.high.max() for curve in curves), 5)
+    floor, edge = height - _BOTTOM, width - _RIGHT
+    to_x, to_y = _scale(first, last, _LEFT, edge), _scale(levels[0], levels[-1], floor, _TOP)
+
+    def points(x: Array, y: Array) -> str:
+        pairs = np.column_stack([to_x(x), to_y(y)])
+        return "%.1f,%.1f " * len(pairs) % tuple(pairs.ravel().tolist())
+
+    parts = [f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">']
+    for level in levels:
+        y = to_y(level)
+        parts.append(f'<path class="rule" d="M{_LEFT},{y:.1f}H{edge}"/>')
+        parts.append(f'<text class="y" x="{_LEFT - 8}" y="{y + 4:.1f}">{short_number(level, 6)}</text>')
+    for mark in ticks(first, last, width // 70):
+        if first <= mark <= last:
+            parts.append(f'<text x="{to_x(mark):.1f}" y="{floor + 18}">{short_number(mark, 6)}</text>')
+    parts.append(f'<text x="{(_LEFT + edge) // 2}" y="{height - 4}">{x_label}</text>')
+    for curve in curves:
+        parts.append(f'<g class="{style_of(curve.group)}">')
+        if (curve.low < curve.high).any():
+            outline = points(curve.x, curve.low) + points(curve.x[::-1], curve.high[::-1])
+            parts.append(f'<polygon class="band" points="{outline}"/>')
+        parts.append(f'<polyline points="{points(curve.x, curve.mean)}"/>')
+        if len(curve.x) <= _FEW_POINTS:
+            for x, y in zip(curve.x.tolist(), curve.mean.tolist(), strict=True):
+                tip = f"<title>{y:.5g} at {x:,.10g} {x_label}</title>"
+                parts.append(f'<circle cx="{to_x(x):.1f}" cy="{to_y(y):.1f}" r="2.5">{tip}</circle>')
+        parts.append("</g>")
+    return "".join(parts) + "</svg>"

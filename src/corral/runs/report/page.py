@@ -1,0 +1,226 @@
+"""The page's sections. Every text that comes from a run folder passes through `escape`."""
+
+import base64
+import json
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from corral.core.files import write_atomically
+from corral.runs.logs import STEPS
+from corral.runs.progress import PHASES
+from corral.runs.report.charts import Curve, line_chart, short_number, style_of
+from corral.runs.report.reading import Group, Run
+
+MAX_VIDEO_BYTES = 10_000_000  # for the whole page
+_MAX_CHARTS = 36  # in one section
+_RETURN, _EVALUATION = "rollout/ep_rew_mean", "eval/mean_reward"
+_SECONDS, _SPEED = "time/time_elapsed", "time/fps"
+_LENGTHS = {
+    "rollout/ep_len_mean": "Training episode length",
+    "eval/mean_ep_length": "Evaluation episode length",
+}
+_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
+_LARGE, _SMALL = (520, 280), (340, 200)
+_ABSENT = "\N{EN DASH}"
+
+
+def write_report(groups: Sequence[Group], path: Path) -> None:
+    # A file name need not be valid Unicode.
+    write_atomically(path, page(groups).encode(errors="replace"))
+
+
+def page(groups: Sequence[Group]) -> str:
+    runs = [run for group in groups for run in group.runs]
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    metrics = sorted({metric for run in runs for metric in run.columns})
+    shown = (_RETURN, _EVALUATION, "eval/std_reward", *_LENGTHS)
+    of_env = [name for name in metrics if name.startswith(("rollout/", "eval/")) and name not in shown]
+    of_updates = [name for name in metrics if not name.startswith(("rollout/", "eval/", "time/"))]
+    returns = _chart(groups, _RETURN, "Training return", _LARGE)
+    returns += _chart(groups, _EVALUATION, "Evaluation return", _LARGE)
+    speed = _chart(groups, _RETURN, "Training return by time", _LARGE, _SECONDS)
+    speed += _chart(groups, _SPEED, "Steps per second, since the start", _LARGE)
+    body = [
+        f"<header><p>Corral report</p><h1>{title}</h1><p>{_subtitle(groups)}</p></header>",
+        *(f'<p class="problem">{escape(problem)}</p>' for run in runs for problem in run.problems),
+        _headline(runs[0]) if len(runs) == 1 else _run_table(groups),
+        _legend(groups) if len(runs) > 1 else "",
+        _section("Learning", _row(returns, "large")),
+        _section("Latest video", _row(_videos(groups), "large")),
+        _section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env])),
+        _section("Speed", _row(speed, "large")),
+        _section("Where the time went", _time_bars(groups)),
+        _section("Updates", _small_charts(groups, of_updates)),
+        _section("Settings", _settings(groups)),
+    ]
+    style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
+    return (
+        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
+        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">'
+        f"<title>{title} - Corral</title><style>{style}</style></head>\n"
+        f"<body><main>{''.join(body)}</main></body></html>\n"
+    )
+
+
+def _section(title: str, content: str) -> str:
+    return content and f"<section><h2>{title}</h2>{content}</section>\n"
+
+
+def _row(figures: str, size: str) -> str:
+    return figures and f'<div class="row {size}">{figures}</div>'
+
+
+def _text(value: Any) -> str:
+    """A setting as escaped text."""
+    try:
+        return escape(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+    except TypeError:  # YAML has types that JSON lacks
+        return escape(str(value))
+
+
+def _subtitle(groups: Sequence[Group]) -> str:
+    known = [group.settings for group in groups if "env" in group.settings]
+    pairs = (f"{_text(str(one.get('algo', 'ppo')).upper())} on {_text(one['env'])}" for one in known)
+    return " · ".join(dict.fromkeys(pairs))
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
+
+
+def _score(value: float) -> str:
+    return f"{value:,.1f}" if 10 <= abs(value) < 1e12 else f"{value:.3g}"
+
+
+def _facts(run: Run) -> dict[str, str]:
+    facts = (
+        ("Best evaluation", run.highest(_EVALUATION), _score),
+        ("Last evaluation", run.latest(_EVALUATION), _score),
+        ("Training return", run.latest(_RETURN), _score),
+        ("Steps", run.latest(STEPS), "{:,.0f}".format),
+        ("Time", run.latest(_SECONDS), _duration),
+        ("Steps per second", run.latest(_SPEED), "{:,.0f}".format),
+    )
+    found = {name: _ABSENT if value is None else show(value) for name, value, show in facts}
+    return found | {"Seed": _ABSENT if run.seed is None else _text(run.seed)}
+
+
+def _headline(run: Run) -> str:
+    tiles = (f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in _facts(run).items())
+    return f'<dl class="card">{"".join(tiles)}</dl>'
+
+
+def _key(index: int, label: str) -> str:
+    return f'<span class="key {style_of(index)}">{escape(label)}</span>'
+
+
+def _table(kind: str, head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
+    lines = ["".join(f"<th>{cell}</th>" for cell in head)]
+    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
+    return f'<div class="card"><table class="{kind}"><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
+
+
+def _run_table(groups: Sequence[Group]) -> str:
+    rows = [
+        [_key(index, run.name), *_facts(run).values()]
+        for index, group in enumerate(groups)
+        for run in group.runs
+    ]
+    return _table("runs", ["Run", *_facts(groups[0].runs[0])], rows)
+
+
+def _legend(groups: Sequence[Group]) -> str:
+    keys = "".join(_key(index, group.label) for index, group in enumerate(groups))
+    if any(len(group.runs) > 1 for group in groups):
+        keys += "<small>Lines are means over seeds; bands span the lowest to the highest.</small>"
+    return f"<nav>{keys}</nav>"
+
+
+def _chart(groups: Sequence[Group], metric: str, title: str, size: tuple[int, int], x: str = STEPS) -> str:
+    curves = []
+    for index, group in enumerate(groups):
+        if series := [one for run in group.runs if len((one := run.series(metric, x))[0])]:
+            curves.append(Curve.across(index, series))
+    if not curves:
+        return ""
+    latest = f"<small>{short_number(curves[0].mean[-1])}</small>" if len(groups) == 1 else ""
+    chart = line_chart(title, curves, "steps" if x == STEPS else "seconds", *size)
+    return f'<figure class="card"><figcaption>{escape(title)}{latest}</figcaption>{chart}</figure>'
+
+
+def _small_charts(groups: Sequence[Group], metrics: Sequence[str]) -> str:
+    charts = "".join(_chart(groups, name, _LENGTHS.get(name, name), _SMALL) for name in metrics[:_MAX_CHARTS])
+    more = len(metrics) - _MAX_CHARTS
+    return _row(charts, "small") + (f"<p>progress.csv has {more} more.</p>" if more > 0 else "")
+
+
+def _time_bars(groups: Sequence[Group]) -> str:
+    bars = ""
+    for index, group in enumerate(groups):
+        spent = {
+            phase: sum(max(run.latest(f"time/{phase}_seconds") or 0, 0) for run in group.runs)
+            / len(group.runs)
+            for phase in PHASES
+        }
+        if not (total := sum(spent.values())):
+            continue
+        shares = {phase: seconds / total for phase, seconds in spent.items() if seconds}
+        pieces = "".join(
+            f'<i class="{phase}" style="flex:{share:.4f}"></i>' for phase, share in shares.items()
+        )
+        labels = "".join(
+            f'<span class="key {phase}">{phase} {share:.0%} <small>{_duration(spent[phase])}</small></span>'
+            for phase, share in shares.items()
+        )
+        name = f"<p>{_key(index, group.label)}</p>" if len(groups) > 1 else ""
+        bars += f'<div class="time">{name}<div class="bar">{pieces}</div><p>{labels}</p></div>'
+    return bars and f'<div class="card">{bars}</div>'
+
+
+def _settings(groups: Sequence[Group]) -> str:
+    known = {_key(index, group.label): group.settings for index, group in enumerate(groups) if group.settings}
+    differing, shared = [], []
+    for name in dict.fromkeys(name for settings in known.values() for name in settings):
+        values = [_text(settings[name]) if name in settings else _ABSENT for settings in known.values()]
+        if len(set(values)) > 1:
+            differing.append([escape(name), *values])
+        else:
+            shared.append([escape(name), values[0]])
+    content = _table("settings", ["Differs", *known], differing) if differing else ""
+    if shared:
+        summary = f"{len(shared)} settings" + " in common" * (len(known) > 1)
+        table = _table("settings", ["Setting", "Value"], shared)
+        content += f"<details><summary>{summary}</summary>{table}</details>"
+    return content
+
+
+def _videos(groups: Sequence[Group]) -> str:
+    """The newest clip of each group, while there is room."""
+    figures, room = "", MAX_VIDEO_BYTES
+    for group in groups:
+        clips = [(run, videos[0]) for run in group.runs if (videos := run.videos())]
+        if not clips:
+            continue
+        run, path = clips[0]
+        try:
+            if (size := path.stat().st_size) > room:
+                player = f"<p>At {size / 1e6:.1f} MB, it is too large to be part of this page.</p>"
+            else:
+                player, room = _player(path), room - size
+        except OSError as error:
+            player = f"<p>It cannot be read: {escape(str(error.strerror))}.</p>"
+        caption = f"<figcaption>{escape(run.name)}<small>videos/{escape(path.name)}</small></figcaption>"
+        figures += f'<figure class="card">{caption}{player}</figure>'
+    return figures
+
+
+def _player(path: Path) -> str:
+    data = base64.b64encode(path.read_bytes()).decode()
+    if path.suffix.lower() == ".gif":
+        return f'<img alt="The policy at play" src="data:image/gif;base64,{data}">'
+    return f'<video controls autoplay loop muted playsinline src="data:video/mp4;base64,{data}"></video>'

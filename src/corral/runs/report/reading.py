@@ -1,0 +1,125 @@
+"""Run folders as plain data. Nothing that a folder names is imported or run."""
+
+import csv
+import os
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corral.core.errors import InputError
+from corral.core.spaces import Array
+from corral.runs.folder import RunFolder
+from corral.runs.logs import STEPS, read_progress
+
+MAX_LOG_BYTES = 200_000_000
+_LARGEST_VALUE = 1e100
+_TRACKER_SETTINGS = ("wandb", "wandb_kwargs")  # these often name each seed, and change no result
+
+
+@dataclass
+class Run:
+    name: str
+    folder: RunFolder
+    seed: Any = None
+    settings: dict[str, Any] = field(default_factory=dict)
+    """All but the seed."""
+    columns: dict[str, Array] = field(default_factory=dict)
+    """One value for each log row, and NaN where the row has none."""
+    problems: list[str] = field(default_factory=list)
+
+    def series(self, metric: str, against: str = STEPS) -> tuple[Array, Array]:
+        if metric not in self.columns or against not in self.columns:
+            return np.empty(0), np.empty(0)
+        x, y = self.columns[against], self.columns[metric]
+        known = ~np.isnan(x + y)
+        order = np.argsort(x[known], kind="stable")
+        return x[known][order], y[known][order]
+
+    def latest(self, metric: str) -> float | None:
+        values = self.series(metric)[1]
+        return float(values[-1]) if len(values) else None
+
+    def highest(self, metric: str) -> float | None:
+        values = self.series(metric)[1]
+        return float(values.max()) if len(values) else None
+
+    def videos(self) -> list[Path]:
+        """Newest first. Links are left out, since they could pull any private file into the page."""
+        if self.folder.videos.is_symlink():
+            return []
+        found = (path for path in self.folder.videos.glob("*") if path.suffix.lower() in (".mp4", ".gif"))
+        files = [path for path in found if path.is_file() and not path.is_symlink()]
+        return sorted(files, key=lambda path: (path.stat().st_mtime, path.name), reverse=True)
+
+
+@dataclass
+class Group:
+    """Runs whose settings differ only by seed."""
+
+    runs: list[Run]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.runs[0].settings
+
+    @property
+    def label(self) -> str:
+        return self.runs[0].name + (f" and {len(self.runs) - 1} more" if len(self.runs) > 1 else "")
+
+
+def read_groups(paths: Iterable[str | Path]) -> list[Group]:
+    """Each path is a run folder, or a folder of them."""
+    folders = list(dict.fromkeys(run for path in paths for run in _runs_at(Path(path).expanduser())))
+    root = os.path.commonpath([folder.parent for folder in folders])
+    groups: list[Group] = []
+    for folder in folders:
+        run = _read_run(str(folder.relative_to(root)), RunFolder(folder))
+        twins = (group for group in groups if run.settings and group.settings == run.settings)
+        if group := next(twins, None):
+            group.runs.append(run)
+        else:
+            groups.append(Group([run]))
+    return groups
+
+
+def _is_run(path: Path) -> bool:
+    folder = RunFolder(path)
+    return folder.config.is_file() or folder.progress.is_file()
+
+
+def _runs_at(path: Path) -> Iterator[Path]:
+    try:
+        runs = [path] if _is_run(path) else sorted(filter(_is_run, path.iterdir()))
+    except OSError as error:
+        raise InputError(f"{path} is no run folder: {error.strerror}.") from None
+    if not runs:
+        raise InputError(f"{path} is no run folder, and holds none: there is no config.yaml or progress.csv.")
+    return (run.resolve() for run in runs)
+
+
+def _read_run(name: str, folder: RunFolder) -> Run:
+    run = Run(name, folder)
+    try:
+        settings = folder.read_config()
+    except InputError as error:
+        run.problems.append(f"The settings of {name} are unknown. {error}")
+    else:
+        run.seed = settings.pop("seed", None)
+        run.settings = {str(key): value for key, value in settings.items() if key not in _TRACKER_SETTINGS}
+    rows = []
+    try:
+        if folder.progress.is_file() and folder.progress.stat().st_size > MAX_LOG_BYTES:
+            raise InputError(f"{folder.progress} is larger than the limit of {MAX_LOG_BYTES:,} bytes.")
+        rows = read_progress(folder.progress) if folder.progress.is_file() else []
+    except (OSError, csv.Error) as error:
+        run.problems.append(f"The progress.csv of {name} cannot be read: {error}.")
+    else:
+        if not rows:
+            run.problems.append(f"{name} has no rows in its progress.csv.")
+    for metric in dict.fromkeys(metric for row in rows for metric in row):
+        values = np.array([row.get(metric, np.nan) for row in rows])
+        run.columns[metric] = np.where(np.abs(values) < _LARGEST_VALUE, values, np.nan)
+    return run
