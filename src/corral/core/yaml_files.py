@@ -1,7 +1,8 @@
-"""Reads YAML as people save it, within limits, and runs nothing that it names."""
+"""Reads YAML as people save it, within limits, and runs nothing that it names. Writes YAML to match."""
 
 import codecs
 import re
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +14,19 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias expanded
 
+_INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+
+
+def _number_tag(text: str) -> str | None:
+    """Numbers that PyYAML, which follows YAML 1.1, takes for text."""
+    if re.fullmatch(r"[-+]?[0-9]+", text):
+        return _INT
+    is_float = re.fullmatch(r"[-+]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?", text)
+    return _FLOAT if is_float else None
+
 
 class _Loader(yaml.SafeLoader):
-    """Also reads 1e-3 as a number, leaves dates and 1:30 as text, and refuses a repeated key."""
+    """Reads 1e-3 as a number and 010 as ten, leaves dates and 1:30 as text, and refuses a repeated key."""
 
     def flatten_mapping(self, node: yaml.MappingNode) -> None:
         if not hasattr(node, "checked"):  # after one pass the node also holds its merged keys
@@ -34,9 +45,27 @@ class _Loader(yaml.SafeLoader):
         if kind is yaml.ScalarNode and implicit[0]:
             if ":" in value or tag.endswith(("timestamp", "value")):
                 return self.DEFAULT_SCALAR_TAG
-            if re.fullmatch(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+|[-+]\.\d+", value):
-                return "tag:yaml.org,2002:float"
+            return _number_tag(value) or tag
         return tag
+
+    def construct_whole_number(self, node: yaml.ScalarNode) -> int:
+        digits = str(self.construct_scalar(node)).replace("_", "")
+        return int(digits, 0 if "x" in digits or "b" in digits else 10)
+
+
+_Loader.add_constructor(_INT, _Loader.construct_whole_number)
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that either this module or another YAML reader would take for something else."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+        return (_number_tag(value) or tag) if kind is yaml.ScalarNode and implicit[0] else tag
+
+
+def format_yaml(data: Any) -> str:
+    return yaml.dump(data, Dumper=_Dumper, sort_keys=False, default_flow_style=None, width=110)
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
@@ -67,28 +96,44 @@ def parse_yaml(text: str, origin: str) -> Any:
         return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.") from None
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        raise InputError(f"{origin}{line}: not valid YAML: {error.problem}.{hint}") from None
     except InputError:
         raise
-    except (yaml.YAMLError, ValueError, KeyError, AttributeError, IndexError) as error:
-        # PyYAML lets the last four through when a value does not fit its tag, as in `!!int x`.
+    except (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, OverflowError) as error:
+        # PyYAML lets Python's own errors through when a value does not fit its tag, as in `!!int x`.
         raise InputError(f"{origin}: not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+@dataclass
+class _Extent:
+    values: int = 1
+    depth: int = 0
 
 
 def _check_limits(text: str, origin: str) -> None:
     """Measure from the parser's events, so that nothing large or deep is ever built."""
-    sizes: dict[str | None, int] = {}
-    open_collections: list[tuple[str | None, int]] = []
+    anchored: dict[str | None, _Extent] = {}
+    open_collections: list[tuple[str | None, _Extent]] = [(None, _Extent())]
     total = 0
     for event in yaml.parse(text, _Loader):
+        finished = _Extent()
+        if isinstance(event, yaml.CollectionEndEvent):
+            anchor, finished = open_collections.pop()
+            finished.depth += 1
+            anchored[anchor] = finished
+        else:
+            if isinstance(event, yaml.AliasEvent):
+                finished = anchored.get(event.anchor, finished)
+            total += finished.values
         if isinstance(event, yaml.CollectionStartEvent):
-            open_collections.append((event.anchor, total))
-            sizes[event.anchor] = MAX_VALUES  # an alias to it from inside would never end
-        elif isinstance(event, yaml.CollectionEndEvent):
-            anchor, start = open_collections.pop()
-            sizes[anchor] = total - start
-        total += sizes.get(event.anchor, 1) if isinstance(event, yaml.AliasEvent) else 1
-        if len(open_collections) > MAX_DEPTH:
+            open_collections.append((event.anchor, _Extent()))
+            anchored[event.anchor] = _Extent(MAX_VALUES)  # an alias to it from inside would never end
+        else:
+            parent = open_collections[-1][1]
+            parent.values += finished.values
+            parent.depth = max(parent.depth, finished.depth)
+        if len(open_collections) - 1 + finished.depth > MAX_DEPTH:
             raise InputError(f"{origin} nests deeper than the limit of {MAX_DEPTH} levels.")
         if total > MAX_VALUES:
             raise InputError(f"{origin} expands to more than the limit of {MAX_VALUES:,} values.")

@@ -1,16 +1,37 @@
-"""Reads the file behind `--config`."""
+"""Reads the file behind `--config`: Corral's own YAML, or an RL Zoo file."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
+from corral.runs.config import Config
 from corral.runs.stored_config import check_saved, without_version
+from corral.runs.zoo import is_entry, zoo_settings
+from corral.runs.zoo_entry import tidy_name, with_tidy_names
 
 
-def read_config_file(path: Path, env: str | None, algo: str | None) -> dict[str, Any]:
-    """Settings for `Trainer`. `env` and `algo` are the ones named on the command line, if any."""
-    settings = without_version(read_yaml(path), path)
+def read_config_file(
+    path: str | Path,
+    env: str | None = None,
+    algo: str | None = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Settings for `Trainer`. The other arguments are the ones from the command line, if any."""
+    path = Path(path).expanduser()
+    if path.suffix.lower() == ".py":
+        raise InputError(f"{path} is Python, which Corral does not run for settings. Write them as YAML.")
+    path = path / "config.yaml" if path.is_dir() else path
+    data = read_yaml(path)
+    if is_entry(data):  # copied out of a zoo file
+        data = {"default": data}
+    if isinstance(data, dict):
+        if any(is_entry(value) and tidy_name(key) not in Config.model_fields for key, value in data.items()):
+            return zoo_settings(data, path, env, algo, env_kwargs or {})
+        data = with_tidy_names(data, path)
+    settings = without_version(data, path)
     if env is not None:
-        settings.pop("env", None)
+        settings["env"] = env
     check_saved(settings)
     return settings

@@ -1,0 +1,279 @@
+"""Turns a saved SB3 model into a Corral policy with the same actions."""
+
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import spaces
+from torch import Tensor, nn
+
+from corral.bridges.inert_pickle import StandIn
+from corral.bridges.sb3_files import SavedModel, SavedNormalizer, read_model, read_normalizer
+from corral.bridges.sb3_inputs import Route, find_routes
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.core.spaces import Layout, Space, describe
+from corral.policy.file import write_policy
+from corral.policy.layers import ACTIVATIONS
+from corral.policy.observations import check_spaces
+from corral.policy.policy import Policy
+from corral.policy.settings import PolicySettings
+from corral.runs import stored_config
+from corral.runs.config import Config
+from corral.runs.zoo_entry import is_sb3_image
+from corral.sources.make import make
+
+_EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
+_NATURE_LAYERS = ("cnn.0", "cnn.2", "cnn.4", "linear.0")
+_EXTRACTOR_COPIES = ("features_extractor.", "pi_features_extractor.", "vf_features_extractor.")
+
+
+def import_sb3(
+    model: str | Path,
+    out: str | Path | None = None,
+    *,
+    vecnormalize: str | Path | None = None,
+    env: Any = None,
+    env_kwargs: Mapping[str, Any] | None = None,
+    wrappers: Sequence[Any] = (),
+    frame_stack: int | None = None,
+) -> Policy:
+    """The policy of a PPO, A2C or RecurrentPPO zip, also written to `out` if that is given.
+
+    The zip does not record its frame stack. That follows from `env` or `vecnormalize`, or is `frame_stack`;
+    with none of them, the policy takes observations that are already stacked, as SB3's `predict` does.
+    """
+    path = Path(model).expanduser()
+    if not path.exists() and Path(f"{path}.zip").exists():  # SB3 adds the suffix by itself
+        path = Path(f"{path}.zip")
+    statistics = None if vecnormalize is None else Path(vecnormalize).expanduser()
+    target = None if out is None else Path(out).expanduser()
+    if target and target.resolve() in (path.resolve(), statistics and statistics.resolve()):
+        raise InputError(f"{target} is a file to be imported. Choose another name for the policy.")
+    if env is None and (env_kwargs or wrappers):
+        raise InputError("Arguments and wrappers for an env need the env itself. Name it with --env.")
+    recipe = {"env": env, "env_kwargs": dict(env_kwargs or {}), "wrappers": list(wrappers)}
+    config = Config.parse({**recipe, "frame_stack": 1 if frame_stack is None else frame_stack})
+
+    saved, normalizer = read_model(path), statistics and read_normalizer(statistics)
+    if env is None:
+        # Statistics that were taken after stacking say nothing about the env's own space.
+        is_unstacked = normalizer and not _same_shapes(normalizer.observation_space, saved.observation_space)
+        given = normalizer.observation_space if normalizer and is_unstacked else None
+        policy = _convert(saved, normalizer, given, frame_stack)
+    else:
+        with make(**recipe, backend="inline") as envs:
+            given, actions = envs.single_observation_space, envs.single_action_space
+        policy = _convert(saved, normalizer, given, frame_stack)
+        check_spaces(policy.preprocessor, policy.coding.layout, given, actions)
+        data = stored_config.to_data(config)
+        policy.env, policy.trusted = {name: data[name] for name in stored_config.RECIPE}, True
+    if saved.was_normalized and not normalizer:
+        notice(
+            f"{path.name} was trained under VecNormalize. If that normalised observations, this policy "
+            "acts wrongly without its statistics: pass --vecnormalize."
+        )
+    if target:
+        write_policy(target, policy)
+    return policy
+
+
+def _same_shapes(first: Space, second: Space) -> bool:
+    shapes = [{leaf.name: leaf.shape for leaf in Layout(space).leaves} for space in (first, second)]
+    return shapes[0] == shapes[1]
+
+
+def _convert(
+    saved: SavedModel, normalizer: SavedNormalizer | None, given: Space | None, frame_stack: int | None
+) -> Policy:
+    weights = _Weights(saved.weights)
+    activation, seen = _check_options(saved.options), saved.observation_space
+    leaves = Layout(seen).leaves
+    cnns = {leaf.name for leaf in leaves if f"{weights.extractor(leaf.name)}cnn.0.weight" in weights.left}
+    scales = saved.options.get("normalize_images", True)
+    scaled = {leaf.name for leaf in leaves if scales and is_sb3_image(leaf.space)}
+    if any(len(leaf.shape) != 3 for leaf in leaves if leaf.name in cnns):
+        raise InputError(f"The model has a CNN, and observes {describe(seen)}.")
+    routes = find_routes(seen, cnns | scaled, given, frame_stack)
+    raw = [(key, route.space) for key, route in routes.items()]
+    space = spaces.Dict(raw) if isinstance(seen, spaces.Dict) else raw[0][1]
+
+    parts = bool(normalizer and normalizer.moments), bool(normalizer and normalizer.scales_rewards)
+    settings = {
+        **weights.architecture(cnns),
+        "activation": activation,
+        "encoder": "nature" if cnns else "mlp",
+        "image_layout": {key: route.layout for key, route in routes.items()},
+        "frame_stack": next(iter(routes.values())).stack,
+        "normalize": {(True, False): "obs", (False, True): "reward"}.get(parts, parts[0]),
+        "clip_obs": normalizer.clip if normalizer else 10.0,
+        "action_mask": "none",
+        "scale_actions": False,
+        "use_sde": saved.use_sde,
+        "sde_sample_freq": saved.sde_sample_freq,
+    }
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        with torch.device("meta"):  # so that a small file cannot make us allocate
+            outline = Policy(space, saved.action_space, PolicySettings.parse(settings))
+        if sum(map(Tensor.numel, outline.parameters())) > 2 * sum(map(Tensor.numel, saved.weights.values())):
+            raise InputError("The model's weights are too few for its spaces.")
+        policy = Policy(space, saved.action_space, outline.settings)
+        weights.fill(policy, routes, bool(saved.options.get("use_expln")))
+    for image in policy.preprocessor.images:
+        if (image.shift, image.scale) != (0, 1 / 255 if image.leaf.name in scaled else 1):
+            raise InputError(
+                f"Corral scales the image {describe(image.leaf.space)} to [0, 1], and the model does not."
+            )
+    if normalizer and normalizer.moments:
+        _set_statistics(policy, normalizer)
+    if cnns and not saved.options.get("share_features_extractor", True):
+        notice("The model's critic has a CNN of its own, which is left out. The actions are the same.")
+    policy.steps = saved.steps
+    return policy
+
+
+def _check_options(options: Mapping[str, Any]) -> str:
+    """Refuse what changes the actions and cannot be seen in the weights. Returns the activation."""
+    if options.get("squash_output"):
+        raise InputError("The model has squash_output=True, and Corral's policies clip their actions.")
+    extractor = options.get("features_extractor_class")
+    if extractor and _class_name(extractor, "stable_baselines3.") not in _EXTRACTORS:
+        name = _class_name(extractor, "")
+        raise InputError(f"The model's features_extractor_class is {name}, which is code of its own.")
+    activation = options.get("activation_fn", StandIn("torch.nn.Tanh"))
+    if (name := _class_name(activation, "torch.nn.").lower()) not in ACTIVATIONS:
+        raise InputError(
+            f"The model's activation_fn is {_class_name(activation, '')}. "
+            f"Corral has {', '.join(ACTIVATIONS)}."
+        )
+    return name
+
+
+def _class_name(value: Any, package: str) -> str:
+    is_named = isinstance(value, StandIn) and value.arguments is None and value.name.startswith(package)
+    return value.short_name if is_named else "a custom one"
+
+
+def _set_statistics(policy: Policy, normalizer: SavedNormalizer) -> None:
+    preprocessor = policy.preprocessor
+    boxes = [vector for vector in preprocessor.vectors if isinstance(vector.leaf.space, spaces.Box)]
+    if differing := normalizer.moments.keys() ^ {vector.leaf.name for vector in boxes}:
+        raise InputError(
+            f"VecNormalize treats {min(differing) or 'the observation'} otherwise than Corral can: "
+            "Corral normalises every Box that is no image, and no image."
+        )
+    for vector in boxes:
+        moments = normalizer.moments[vector.leaf.name]
+        if moments.mean.shape != vector.leaf.shape:
+            raise InputError(
+                f"VecNormalize has statistics of shape {moments.mean.shape} for an observation of "
+                f"{vector.leaf.shape}. If it came after VecFrameStack, import without --env and "
+                "--frame-stack, and give the policy stacked observations."
+            )
+        preprocessor.moments.mean[vector.columns] = torch.tensor(moments.mean.ravel())
+        # Corral adds an epsilon of 1e-8 again.
+        preprocessor.moments.variance[vector.columns] = torch.tensor(moments.variance.ravel() - 1e-8)
+        preprocessor.moments.count.fill_(moments.count)
+
+
+class _Weights:
+    """SB3's tensors, ticked off as they find their place, so that none can be dropped unseen."""
+
+    def __init__(self, weights: Mapping[str, Tensor]) -> None:
+        has_own = any(name.startswith("pi_features_extractor.") for name in weights)
+        self.prefix = _EXTRACTOR_COPIES[has_own]
+        others = tuple(prefix for prefix in _EXTRACTOR_COPIES if prefix != self.prefix)
+        self.left = {name: value for name, value in weights.items() if not name.startswith(others)}
+
+    def extractor(self, key: str) -> str:
+        return f"{self.prefix}extractors.{key}." if key else self.prefix
+
+    def architecture(self, cnns: set[str]) -> dict[str, Any]:
+        """The settings that the shapes of the weights give away."""
+
+        def widths(net: str) -> list[int]:
+            pattern = rf"mlp_extractor\.{net}\.\d+\.bias"
+            return [bias.numel() for name, bias in self.left.items() if re.fullmatch(pattern, name)]
+
+        settings: dict[str, Any] = {"net_arch": {"pi": widths("policy_net"), "vf": widths("value_net")}}
+        if cnns:
+            width = self._get(f"{self.extractor(min(cnns))}linear.0.bias").numel()
+            settings["encoder_kwargs"] = {"features_dim": width}
+        if "lstm_actor.bias_hh_l0" in self.left:
+            critic = "none" if "critic.weight" in self.left else "shared"
+            settings["critic_memory"] = "separate" if "lstm_critic.bias_hh_l0" in self.left else critic
+            settings |= {"memory": "lstm", "memory_size": self.left["lstm_actor.bias_hh_l0"].numel() // 4}
+        return settings
+
+    def fill(self, policy: Policy, routes: Mapping[str, Route], expln: bool) -> None:
+        network = policy.network
+        columns: list[int] = []
+        for (key, route), part in zip(routes.items(), network.encoder.parts, strict=True):
+            layers = [layer for layer in part.modules() if isinstance(layer, nn.Conv2d | nn.Linear)]
+            for name, layer in zip(_NATURE_LAYERS, layers, strict=False):
+                self._copy_layer(layer, self.extractor(key) + name)
+            width = len(layers[-1].weight) if layers else np.prod(network.encoder.shapes[key], dtype=int)
+            columns += (
+                len(columns) + (np.arange(width) if route.columns is None else route.columns)
+            ).tolist()
+
+        # Each side's layers, in order. The first reads the encoder's output.
+        actor: list[nn.Module] = []
+        critic: list[nn.Module] = []
+        for side, memory, name in (
+            (actor, network.actor_memory, "actor"),
+            (critic, network.critic_memory, "critic"),
+        ):
+            if memory:
+                self._copy_layer(memory.input, f"lstm_{name}", "_ih_l0")
+                self._copy_layer(memory.hidden, f"lstm_{name}", "_hh_l0")
+                side.append(memory.input)
+        if network.critic_input:
+            critic.append(self._copy_layer(network.critic_input, "critic"))
+        for side, stack, name in (
+            (actor, network.actor, "policy_net"),
+            (critic, network.critic, "value_net"),
+        ):
+            for index in range(0, len(stack), 2):
+                side.append(self._copy_layer(stack[index], f"mlp_extractor.{name}.{index}"))
+        self._prepare_head(policy, expln)
+        actor.append(self._copy_layer(network.head.output, "action_net"))
+        critic.append(self._copy_layer(network.value, "value_net"))
+        shares_memory = network.actor_memory and policy.settings.critic_memory == "shared"
+        for first in [actor[0]] if shares_memory else [actor[0], critic[0]]:
+            first.get_parameter("weight").copy_(first.get_parameter("weight")[:, columns])
+        for name in self.left:
+            raise InputError(f"The model has weights that Corral's network has no place for: {name:.100}.")
+
+    def _prepare_head(self, policy: Policy, expln: bool) -> None:
+        head = policy.network.head
+        if isinstance(policy.action_space, spaces.MultiBinary):  # one logit for each bit becomes (0, logit)
+            for name in ("action_net.weight", "action_net.bias"):
+                logits = torch.atleast_1d(self._get(name))
+                self.left[name] = torch.stack([torch.zeros_like(logits), logits], dim=1).flatten(0, 1)
+        if head.gaussians:
+            log_std = self._get("log_std")
+            if head.use_sde and expln:
+                log_std = torch.where(log_std > 0, (log_std + 1e-6).log1p().log1p(), log_std)
+            if head.use_sde and log_std.shape[1:] == (1,):  # full_std=False
+                log_std = log_std.expand(-1, head.gaussians)
+            self.left["log_std"] = log_std
+            self._copy(head.log_std, "log_std")
+
+    def _copy_layer(self, layer: nn.Module, name: str, suffix: str = "") -> nn.Module:
+        for part in ("weight", "bias"):
+            self._copy(layer.get_parameter(part), f"{name}.{part}{suffix}")
+        return layer
+
+    def _copy(self, target: Tensor, name: str) -> None:
+        if (shape := self._get(name).shape) != target.shape:
+            raise InputError(f"The model's {name} has shape {tuple(shape)}, not {tuple(target.shape)}.")
+        target.copy_(self.left.pop(name))
+
+    def _get(self, name: str) -> Tensor:
+        if name not in self.left:
+            raise InputError(f"The model lacks {name}, so its network is not one of SB3's own.")
+        return self.left[name]

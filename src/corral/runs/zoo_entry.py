@@ -1,0 +1,318 @@
+"""An RL Zoo entry as settings. What it leaves out takes SB3's default; what has no equal is refused."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any, NoReturn
+
+import numpy as np
+from gymnasium import spaces
+
+from corral.core.errors import InputError, suggestion
+from corral.core.notices import notice
+from corral.core.spaces import Layout, Space
+from corral.policy.layers import ACTIVATIONS
+from corral.runs.config import Config
+from corral.runs.zoo_expressions import parse_expression
+from corral.sources.atari import is_atari
+from corral.sources.make import make
+
+_SHARED = {
+    "n_envs": 1,
+    "frame_stack": 1,
+    "gamma": 0.99,
+    "ent_coef": 0.0,
+    "vf_coef": 0.5,
+    "max_grad_norm": 0.5,
+    "use_sde": False,
+    "sde_sample_freq": -1,
+}
+_PPO = _SHARED | {
+    "learning_rate": 3e-4,
+    "n_steps": 2048,
+    "batch_size": 64,
+    "n_epochs": 10,
+    "gae_lambda": 0.95,
+    "clip_range": 0.2,
+    "clip_range_vf": None,
+    "normalize_advantage": True,
+    "target_kl": None,
+}
+_RECURRENT_PPO = _PPO | {"n_steps": 128, "batch_size": 128}
+_A2C = _SHARED | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "normalize_advantage": False}
+PPO_ONLY = _PPO.keys() - _A2C.keys()
+A2C_ONLY = {"use_rms_prop", "rms_prop_eps"}
+
+_ONLY_LOGGING = ("monitor_kwargs", "stats_window_size", "tensorboard_log", "verbose")
+_ADVICE = {
+    "callback": "SB3's callbacks do not run here; pass a corral.Callback from Python",
+    "vec_env_wrapper": "SB3's vector wrappers do not run here; use env_wrapper, normalize or frame_stack",
+}
+# Options of a policy that Corral has in one position only.
+_FIXED = {
+    "full_std": True,
+    "use_expln": False,
+    "squash_output": False,
+    "normalize_images": True,
+    "share_features_extractor": True,
+    "n_lstm_layers": 1,
+    "shared_lstm": False,  # sb3-contrib's stops the critic's gradient, and Corral's does not
+    "lstm_kwargs": None,
+}
+_OPTIMIZERS = {"Adam": ("adam", 1e-8), "RMSprop": ("rmsprop", 1e-8), "RMSpropTFLike": ("rmsprop_tf", 1e-10)}
+_ATARI_WRAPPER = {
+    "noop_max": 30,
+    "frame_skip": 4,
+    "screen_size": 84,
+    "terminal_on_life_loss": True,
+    "clip_reward": True,
+}
+_RESIZERS = ("YAMLCompatResizeObservation", "ResizeObservation")
+_BLIND_TO_SIZE = ("GrayscaleObservation", "FrameSkip")
+
+
+def tidy_name(name: Any) -> str:
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def with_tidy_names(data: Mapping[Any, Any], origin: object) -> dict[str, Any]:
+    """`Learning-Rate` and `LEARNING_RATE` are `learning_rate`."""
+    tidied: dict[str, Any] = {}
+    for name, value in data.items():
+        if tidy_name(name) in tidied:
+            raise InputError(f"{origin} gives {tidy_name(name)} twice.")
+        tidied[tidy_name(name)] = value
+    return tidied
+
+
+def is_sb3_image(space: Space) -> bool:
+    if not isinstance(space, spaces.Box) or len(space.shape) != 3 or space.dtype != np.uint8:
+        return False
+    return bool((space.low == 0).all() and (space.high == 255).all())
+
+
+class _Keys:
+    """A mapping whose keys are ticked off, so that none can be dropped unseen."""
+
+    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
+        self.left, self.origin, self.asked = dict(values), origin, list[str]()
+
+    def refuse(self, key: str, reason: object) -> NoReturn:
+        message = f"{self.origin}: {key}: {reason}"
+        raise InputError(message if message.endswith((".", "?")) else f"{message}.") from None
+
+    def take(self, key: str, default: Any = None) -> Any:
+        self.asked.append(key)
+        return self.left.pop(key, default)
+
+    def flag(self, key: str, default: bool) -> bool:
+        value = self.take(key, default)
+        if str(value).lower() not in ("true", "false"):
+            self.refuse(key, f"should be true or false, not {value!r:.80}")
+        return str(value).lower() == "true"
+
+    def name(self, key: str, default: str, choices: Iterable[str]) -> str:
+        """One of `choices`, with or without the module before it."""
+        value = self.take(key, default)
+        module, _, name = str(value).rpartition(".")
+        known = {"", "nn", "th", "torch", "optim", "stable_baselines3", "sb3_contrib"}
+        found = {choice.lower(): choice for choice in choices}.get(name.strip().lower())
+        if found is None or module.partition(".")[0] not in known:
+            self.refuse(key, f"Corral has {', '.join(choices)}, and not {value!s:.80}")
+        return found
+
+    def fixed(self, key: str, value: Any) -> None:
+        if self.take(key, value) != value:
+            self.refuse(key, f"Corral has only {key}={value}")
+
+    def nested(self, key: str, value: Any) -> "_Keys":
+        """A mapping, or a Python expression of one."""
+        try:
+            value = parse_expression(value) if isinstance(value, str) else value
+        except InputError as error:
+            self.refuse(key, error)
+        if not isinstance(value, dict | None):
+            self.refuse(key, f"should be a mapping or dict(...), not {value!r:.80}")
+        return _Keys(with_tidy_names(value or {}, f"{self.origin}: {key}"), f"{self.origin}: {key}")
+
+    def finish(self) -> None:
+        for key in self.left:
+            self.refuse(
+                key, _ADVICE.get(key, f"Corral has nothing like it here.{suggestion(key, self.asked)}")
+            )
+
+
+class ZooEntry:
+    def __init__(self, entry: Mapping[str, Any], origin: str, env: str, algo: str) -> None:
+        self.entry, self.env, self.algo = _Keys(entry, origin), env, algo
+        self.settings: dict[str, Any] = {
+            "env": env,
+            "algo": algo,
+            "scale_actions": False,
+            "action_mask": "none",
+        }
+
+    def translate(self, env_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """`env_kwargs` are the command line's, for where the env must be opened to see its space."""
+        entry = self.entry
+        kinds = [f"{kind}{memory}Policy" for memory in ("", "Lstm") for kind in ("Mlp", "Cnn", "MultiInput")]
+        policy = entry.name("policy", "MlpPolicy", kinds)
+        recurrent = "Lstm" in policy
+        if recurrent and self.algo == "a2c":
+            entry.refuse("policy", f"SB3's A2C has no {policy}")
+        defaults = _A2C if self.algo == "a2c" else _RECURRENT_PPO if recurrent else _PPO
+        self._set_normalization()
+        for key, default in defaults.items():
+            self._copy(entry, key, default)
+        if self.algo == "a2c":  # its batch_size is the whole rollout by itself, whatever n_envs becomes
+            self.settings |= {"n_epochs": 1, "clip_range_vf": None, "target_kl": None}
+        for key, name in (("n_timesteps", "total_steps"), ("seed", "seed"), ("device", "device")):
+            if (value := entry.take(key)) is not None:
+                self._set(entry, key, name, value)
+        self._set(entry, "env_kwargs", "env_kwargs", entry.take("env_kwargs") or {})
+        self._set_wrappers(policy.startswith("Cnn"))
+
+        options = entry.nested("policy_kwargs", entry.take("policy_kwargs"))
+        self._set_network(options, policy.startswith("Cnn"), recurrent)
+        self._set_optimizer(options)
+        for key in _ONLY_LOGGING:
+            if entry.take(key) is not None:
+                notice(
+                    f"{entry.origin}: {key} is not used. It steers only SB3's logs, and Corral has its own."
+                )
+        for key in entry.left.keys() & (PPO_ONLY | A2C_ONLY):
+            entry.refuse(key, f"SB3's {self.algo} has no such argument. Is --algo right?")
+        entry.finish()
+        self._set_encoder(options, policy, env_kwargs)
+        options.finish()
+        return self.settings
+
+    def _set(self, keys: _Keys, key: str, name: str, value: Any) -> None:
+        try:
+            self.settings[name] = getattr(Config.parse({name: value}), name)
+        except InputError as error:
+            keys.refuse(key, str(error).removeprefix(f"Setting {name}="))
+
+    def _copy(self, keys: _Keys, key: str, default: Any, name: str | None = None) -> None:
+        value = keys.take(key, default)
+        self._set(keys, key, name or key, default if value is None and key == "frame_stack" else value)
+
+    def _set_normalization(self) -> None:
+        value = self.entry.take("normalize", False)
+        switch = {"true": True, "false": False, "none": False}.get(str(value).lower())
+        options = self.entry.nested("normalize", value if switch is None else None)
+        parts = tuple(options.flag(key, switch is not False) for key in ("norm_obs", "norm_reward"))
+        by_parts = {(True, False): "obs", (False, True): "reward"}
+        self.settings["normalize"] = by_parts.get((parts[0], parts[1]), parts[0])
+        self._copy(options, "clip_obs", 10.0)
+        self._copy(options, "clip_reward", 10.0)
+        options.fixed("gamma", self.entry.left.get("gamma", _SHARED["gamma"]))
+        options.fixed("epsilon", 1e-8)
+        options.finish()
+
+    def _set_wrappers(self, cnn: bool) -> None:
+        listed = self.entry.take("env_wrapper") or []
+        wrappers: list[tuple[str, dict[str, Any]]] = []
+        for item in listed if isinstance(listed, list) else [listed]:
+            path, arguments = (
+                next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {})
+            )
+            if not isinstance(path, str) or not isinstance(arguments, dict | None):
+                self.entry.refuse("env_wrapper", f"should be a path or `path: arguments`, not {item!r:.80}")
+            wrappers.append((path, arguments or {}))
+
+        names = [path.rpartition(".")[2] for path, _ in wrappers]
+        if is_atari(self.env) and names[:1] != ["AtariWrapper"]:
+            self.entry.refuse(
+                "env_wrapper", "Corral preprocesses Atari games, so AtariWrapper must come first"
+            )
+        self.settings["wrappers"] = []
+        for index, (path, arguments) in enumerate(wrappers):
+            is_known = path.startswith(("rl_zoo3.", "gymnasium."))
+            can_wait = cnn and is_known and all(name in _BLIND_TO_SIZE for name in names[index + 1 :])
+            if names[index] == "AtariWrapper" and is_atari(self.env) and not index:
+                self._set_atari(self.entry.nested("env_wrapper", arguments))
+            elif names[index] in _RESIZERS and can_wait and list(arguments) == ["shape"]:
+                # The policy averages over the same areas, and needs no OpenCV.
+                self._set(self.entry, "env_wrapper", "resize", arguments["shape"])
+            else:
+                self.settings["wrappers"].append({path: arguments} if arguments else path)
+
+    def _set_atari(self, options: _Keys) -> None:
+        arguments = {key: options.take(key, default) for key, default in _ATARI_WRAPPER.items()}
+        if probability := options.take("action_repeat_probability"):
+            arguments["repeat_action_probability"] = probability
+        options.finish()
+        own = dict(self.settings["env_kwargs"])
+        if own.pop("frameskip", 4 if "ALE/" in self.env else 1) != 1:
+            notice(f"The zoo skips frames in {self.env} and again in AtariWrapper. Corral skips them once.")
+        self.settings["env_kwargs"] = own | arguments
+
+    def _set_network(self, options: _Keys, cnn: bool, recurrent: bool) -> None:
+        widths = options.take("net_arch")
+        if isinstance(widths, list) and len(widths) == 1 and isinstance(widths[0], dict):
+            widths = widths[0]  # the form before SB3 1.8
+        self._set(options, "net_arch", "net_arch", ([] if cnn else [64, 64]) if widths is None else widths)
+        self.settings["activation"] = options.name("activation_fn", "tanh", ACTIVATIONS)
+        self._copy(options, "ortho_init", True)
+        self._copy(options, "log_std_init", 0.0)
+        for key, value in _FIXED.items():
+            options.fixed(key, value)
+        self.settings["memory"] = "lstm" if recurrent else "none"
+        if recurrent:
+            self._copy(options, "lstm_hidden_size", 256, "memory_size")
+            self.settings["critic_memory"] = (
+                "separate" if options.flag("enable_critic_lstm", True) else "none"
+            )
+
+    def _set_optimizer(self, options: _Keys) -> None:
+        if self.algo == "a2c":
+            self._copy(self.entry, "rms_prop_eps", 1e-5, "optimizer_eps")
+            if self.entry.flag("use_rms_prop", True) and "optimizer_class" not in options.left:
+                if "optimizer_kwargs" in options.left:
+                    options.refuse("optimizer_kwargs", "SB3's A2C ignores them without optimizer_class")
+                self.settings["optimizer"] = "rmsprop"
+                return
+        kind, epsilon = _OPTIMIZERS[options.name("optimizer_class", "Adam", _OPTIMIZERS)]
+        given = options.take("optimizer_kwargs")
+        arguments = options.nested("optimizer_kwargs", given)
+        self.settings["optimizer"] = kind
+        self._copy(arguments, "eps", 1e-5 if given is None and kind == "adam" else epsilon, "optimizer_eps")
+        arguments.fixed("weight_decay", 0)
+        if kind == "adam":
+            arguments.fixed("betas", [0.9, 0.999])
+        else:
+            arguments.fixed("alpha", 0.99)
+        arguments.finish()
+
+    def _set_encoder(self, options: _Keys, policy: str, env_kwargs: Mapping[str, Any]) -> None:
+        settings = self.settings
+        normalizes = settings["normalize"] in (True, "obs")
+        arguments = options.nested("features_extractor_kwargs", options.take("features_extractor_kwargs"))
+        settings["encoder"] = "mlp"
+        if policy.startswith("Cnn"):
+            width = arguments.take("features_dim", 512)
+            settings |= {"encoder": "nature", "encoder_kwargs": {"features_dim": width}}
+        elif policy.startswith("MultiInput"):
+            width, images = arguments.take("cnn_output_dim", 256), self._image_layouts(env_kwargs)
+            settings["image_layout"] = images
+            if set(images.values()) != {"flat"}:
+                settings |= {"encoder": "nature", "encoder_kwargs": {"features_dim": width}}
+        elif normalizes:  # after VecNormalize, SB3 takes nothing for an image
+            settings["image_layout"] = "flat"
+        arguments.finish()
+        if normalizes and settings["encoder"] == "nature":
+            self.entry.refuse("normalize", "Corral does not normalise images; set norm_obs to False")
+
+    def _image_layouts(self, env_kwargs: Mapping[str, Any]) -> dict[str, str]:
+        """Which keys get a CNN depends on the space, so one env is opened."""
+        arguments = {**self.settings["env_kwargs"], **env_kwargs}
+        with make(
+            self.env, env_kwargs=arguments, wrappers=self.settings["wrappers"], backend="inline"
+        ) as envs:
+            leaves = Layout(envs.single_observation_space).leaves
+        return {
+            leaf.name: ("channels_last" if np.argmin(leaf.shape) else "channels_first")
+            if is_sb3_image(leaf.space)
+            else "flat"
+            for leaf in leaves
+        }

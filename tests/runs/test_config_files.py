@@ -1,0 +1,53 @@
+import numpy as np
+import pytest
+
+import corral
+from corral.core.errors import InputError
+from corral.policy.file import to_arrays
+from corral.runs.config_files import read_config_file
+from corral.runs.stored_config import to_yaml
+
+
+def read(tmp_path, text, *arguments):
+    (tmp_path / "settings.yaml").write_text(text)
+    return read_config_file(tmp_path / "settings.yaml", *arguments)
+
+
+def test_a_runs_own_config_repeats_it_bit_for_bit(tmp_path, run_corral):
+    options = {"n_envs": 2, "n_steps": 64, "seed": 3, "eval_every": 0, "env_kwargs": {"g": 9.0}}
+    with corral.Trainer("Pendulum-v1", out=tmp_path / "first", verbose=False, **options) as trainer:
+        trainer.learn(512)
+    result = run_corral("train", "--config", "first/config.yaml", "--out", "second")
+    assert result.returncode == 0, result.stderr
+    first, second = (to_arrays(corral.load(tmp_path / name)) for name in ("first", "second"))
+    assert all(np.array_equal(first[name], second[name]) for name in first)
+    assert read_config_file(tmp_path / "second") == read_config_file(tmp_path / "first/config.yaml")
+
+
+def test_stored_text_stays_text(tmp_path):
+    data = {"env_kwargs": {"a": "1e3", "b": "on", "c": "1:30", "1e3": "08", "d": 1e-5, "e": "Zoë\r\n"}}
+    assert read(tmp_path, to_yaml(data)) == data
+
+
+def test_names_of_settings_may_be_spelled_loosely_and_those_of_arguments_stay(tmp_path):
+    found = read(tmp_path, "Learning-Rate: 1e-3\nN_ENVS: 2\nenv kwargs: {Policy: A}")
+    assert found == {"learning_rate": 0.001, "n_envs": 2, "env_kwargs": {"Policy": "A"}}
+
+
+def test_the_command_lines_env_wins(tmp_path):
+    assert read(tmp_path, "env: Acrobot-v1", "CartPole-v1") == {"env": "CartPole-v1"}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "should hold settings"),
+        ("- gamma", "should hold settings"),
+        ("gamma: 0.9\nGamma: 0.8", "gives gamma twice"),
+        ("config_version: 99", "config format 99"),
+        ("env: '<not saved: function>'", "no file can hold"),
+    ],
+)
+def test_refusals_name_their_cause(tmp_path, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read(tmp_path, text)
