@@ -5,7 +5,7 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, MissingExtraError
-from tests.sources.test_atari import play, play_one_game
+from tests.sources.playing import play, play_one_game
 
 envpool = pytest.importorskip("envpool")
 

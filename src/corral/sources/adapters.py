@@ -2,8 +2,22 @@
 
 from corral.sources.atari import build_atari, is_atari
 from corral.sources.contract import Adapter, NameHook
+from corral.sources.deepmind import DmEnv, is_dm_env
+from corral.sources.gym_three import Gym3, is_gym3
+from corral.sources.legacy_gym import LegacyGym, build_gym, is_gym, is_gym_name
 from corral.sources.pools import Pool, build_pool, is_pool, is_pool_name
+from corral.sources.sb3_vec_env import FromVecEnv, is_vec_env
 
-ADAPTERS: tuple[Adapter, ...] = (Adapter(is_pool, Pool),)
+ADAPTERS: tuple[Adapter, ...] = (
+    Adapter(is_pool, Pool),
+    Adapter(is_vec_env, FromVecEnv),
+    Adapter(is_gym, LegacyGym),
+    Adapter(is_gym3, Gym3),
+    Adapter(is_dm_env, DmEnv),
+)
 
-NAME_HOOKS: tuple[NameHook, ...] = (NameHook(is_atari, build_atari), NameHook(is_pool_name, build_pool))
+NAME_HOOKS: tuple[NameHook, ...] = (
+    NameHook(is_atari, build_atari),
+    NameHook(is_pool_name, build_pool),
+    NameHook(is_gym_name, build_gym),
+)

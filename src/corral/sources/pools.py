@@ -11,6 +11,7 @@ from corral.core.cores import available_cores
 from corral.core.errors import InputError, MissingExtraError, import_extra, suggestion
 from corral.core.spaces import Array
 from corral.sources.contract import Request
+from corral.sources.foreign import descends_from
 
 PREFIX = "envpool:"
 _TRAINING_LEVELS = {0: 200, 1: 500}  # by distribution mode: Easy and Hard, as in the Procgen paper
@@ -25,7 +26,7 @@ def is_pool_name(name: str) -> bool:
 
 
 def is_pool(env: Any) -> bool:
-    return any(kind.__name__ == "EnvPoolMixin" for kind in type(env).__mro__)
+    return descends_from(env, "envpool", "EnvPoolMixin")
 
 
 def build_pool(request: Request) -> "Pool":

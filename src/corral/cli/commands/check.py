@@ -1,0 +1,47 @@
+"""corral check"""
+
+import textwrap
+from typing import Annotated
+
+import typer
+
+from corral.cli.options import EnvArgs, EnvArgument, Settings, parse_pairs
+from corral.core.errors import InputError, suggestion
+
+_SETTINGS = ("n_envs", "step_timeout", "wrappers", "source_autoreset", "vector_entry_point")
+
+
+def command(
+    env: EnvArgument,
+    env_args: EnvArgs = None,
+    settings: Settings = None,
+    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="The longest time to play for.")] = 10.0,
+    allow: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="A fault that is meant, such as time-limit.")
+    ] = None,
+) -> None:
+    """Say what is wrong with a simulator, and how to mend it. A fault makes the exit status 1."""
+    from corral.sources.checker.check import check
+    from corral.sources.checker.findings import CURES
+
+    options, allowed = parse_pairs(settings, "--set"), allow or []
+    for kind, given, known in (("setting", options, _SETTINGS), ("finding", allowed, CURES)):
+        for name in given:
+            if name not in known:
+                hint = suggestion(name, known) or f" It has {', '.join(known)}."
+                raise InputError(f"corral check has no {kind} {name!r}.{hint}")
+
+    verdict = check(env, seconds=seconds, env_kwargs=parse_pairs(env_args, "--env-arg"), **options)
+    findings = [finding for finding in verdict.findings if finding.name not in allowed]
+    for finding in findings:
+        print(f"{'FAULT' if finding.is_fault else 'warning'} [{finding.name}]")
+        print(textwrap.indent(f"{finding.problem}\n{finding.cure}\n", "  "))
+    faults = sum(finding.is_fault for finding in findings)
+    counts = f"{_count(faults, 'fault')} and {_count(len(findings) - faults, 'warning')}"
+    print(f"{env}: {counts}" + (f" in {verdict.played}." if verdict.played else "."))
+    if faults:
+        raise typer.Exit(1)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number or 'no'} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,104 @@
+"""Judges what a simulator returned. Each function is pure."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from corral.core.spaces import Array, Layout, Leaf
+from corral.sources.checker.findings import Finding, UncheckableError
+
+_ROUNDING = 1e-5
+_OVERSHOOT = 0.05  # of the range. An integrator that passes a limit by less harms no learner.
+
+
+def observation_arrays(layout: Layout, observation: Any, batch: tuple[int, ...], when: str) -> list[Array]:
+    arrays = []
+    for leaf in layout.leaves:
+        try:
+            array = np.asarray(value := leaf.pick(observation))
+        except (LookupError, TypeError, ValueError):
+            raise UncheckableError("shape", f"{_name(leaf)} is missing or is no array, {when}.") from None
+        if array.dtype.kind not in "biuf":
+            raise UncheckableError("dtype", f"{_name(leaf)} is not made of numbers, {when}.")
+        if array.shape != (shape := (*batch, *leaf.shape)):
+            raise UncheckableError(
+                "shape", f"{_name(leaf)} has shape {array.shape} {when}, but its space says {shape}."
+            )
+        if type(value) is float and leaf.dtype.kind == "f":  # Python's own number has no dtype to be wrong
+            array = array.astype(leaf.dtype)
+        arrays.append(array)
+    return arrays
+
+
+def judge_leaf(leaf: Leaf, array: Array, when: str) -> Iterator[Finding]:
+    is_box = isinstance(leaf.space, spaces.Box)  # the other spaces take any integers
+    if (array.dtype != leaf.dtype) if is_box else (array.dtype.kind == "f"):
+        yield Finding("dtype", f"{_name(leaf)} is {array.dtype} {when}, but its space says {leaf.dtype}.")
+    if not (finite := np.isfinite(array)).all():
+        yield Finding("nan", f"{_name(leaf)} has {_first(array, ~finite)} {when}.")
+    low, high = _bounds(leaf)
+    outside = finite & ((array < low) | (array > high))
+    if not outside.any():
+        return
+    low, high = (np.broadcast_to(bound, array.shape).astype(float) for bound in (low, high))
+    far = outside
+    if array.dtype.kind == "f":
+        outside = outside & ~(np.isclose(array, low, _ROUNDING) | np.isclose(array, high, _ROUNDING))
+        margin = np.nan_to_num(_OVERSHOOT * (high - low), posinf=0)
+        far = outside & ((array < low - margin) | (array > high + margin))
+    if (shown := far if far.any() else outside).any():
+        limits = f"[{low[shown][0]:g}, {high[shown][0]:g}]"
+        problem = f"{_name(leaf)} has {_first(array, shown)} {when}, outside {limits}."
+        yield Finding("bounds", problem, is_fault=bool(far.any()))
+
+
+def _bounds(leaf: Leaf) -> tuple[Any, Any]:
+    space = leaf.space
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
+
+
+def _name(leaf: Leaf) -> str:
+    return f"The observation's {leaf.name!r}" if leaf.path else "The observation"
+
+
+def _first(array: Array, chosen: Array) -> str:
+    index = np.argwhere(chosen)[0].tolist()
+    return f"{float(array[tuple(index)]):g}" + (f" at index {index}" if index else "")
+
+
+def judge_endings(endings: list[tuple[int, bool]]) -> Iterator[Finding]:
+    """From (length, terminated) pairs. A limit shows as a pile of episodes at the greatest length."""
+    counts = Counter(length for length, _ in endings)
+    longest = max(counts, default=0)
+    just_below = sum(counts[longest - gap] for gap in range(1, 3))
+    all_terminated = all(terminated for length, terminated in endings if length == longest)
+    # Chance alone can tie a few of many episodes at the top, so among many the pile must be higher.
+    if longest > 1 and all_terminated and counts[longest] >= min(5, max(3, len(endings))) + 3 * just_below:
+        yield Finding(
+            "time-limit",
+            f"{counts[longest]} of {len(endings)} episodes terminated at exactly step {longest}, and none "
+            "ran longer. That looks like a time limit reported as termination.",
+        )
+
+
+def judge_frames(frames: list[Any]) -> Iterator[Finding]:
+    for frame in frames:
+        if not isinstance(frame, np.ndarray):
+            yield Finding("render", f"render returned {'None' if frame is None else type(frame).__name__}.")
+            return
+        if frame.dtype != np.uint8 or frame.ndim != 3 or frame.shape[2] != 3:
+            yield Finding("render", f"render returned {frame.dtype} of shape {frame.shape}.")
+            return
+    if len(shapes := {frame.shape for frame in frames}) > 1:
+        yield Finding(
+            "render", f"Frames change size: {sorted(shapes)}.", own_cure="Keep one size, as video needs."
+        )
+    elif len({frame.tobytes() for frame in frames}) == 1 and np.ptp(frames[0], axis=(0, 1)).max() == 0:
+        yield Finding("render", "Every frame is the same blank picture.", is_fault=False)
