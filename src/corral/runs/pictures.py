@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -15,9 +16,10 @@ from corral.core.spaces import Array
 from corral.vector.envs import Envs
 
 RENDER_MODE = "rgb_array"
+_ADVICE = f'It must return pictures when made with render_mode="{RENDER_MODE}".'
 _DEFAULT_FRAME_RATE = 30.0
 _SMALL = 320  # a picture whose longer side is below this is enlarged
-_LARGEST_GRID = 1920
+_LARGEST_GRID = 2048
 _GAP = 2
 
 
@@ -27,16 +29,23 @@ def lacks_display() -> bool:
 
 
 @contextmanager
-def drawing_offscreen() -> Iterator[None]:
-    """Keep envs that draw with pygame from searching for a display, which prints errors on a server."""
-    if not lacks_display():
-        yield
-        return
-    os.environ["SDL_VIDEODRIVER"] = "dummy"
+def drawing() -> Iterator[None]:
+    """Around opening and using envs for their pictures: says in one line why an env has none to give."""
+    offscreen = lacks_display()
+    if offscreen:  # or envs that draw with pygame search for a display, and print errors
+        os.environ["SDL_VIDEODRIVER"] = "dummy"
     try:
         yield
+    except SimulatorError as error:
+        cause = str(error).splitlines()[0].rstrip(":. ")  # from a worker process, text is all there is
+        if re.search("TypeError.*render_mode|NotImplementedError in render", cause):
+            raise InputError(f"The env cannot render: {cause}. {_ADVICE}") from None
+        if re.search("gladLoadGL|OpenGL platform", cause):
+            raise InputError(f"{cause}. Without a display, MuJoCo needs MUJOCO_GL=egl or osmesa.") from None
+        raise
     finally:
-        del os.environ["SDL_VIDEODRIVER"]
+        if offscreen:
+            os.environ.pop("SDL_VIDEODRIVER", None)
 
 
 def frame_rate(envs: Envs) -> float:
@@ -46,15 +55,11 @@ def frame_rate(envs: Envs) -> float:
 
 def render(envs: Envs, indices: Sequence[int]) -> list[Array]:
     """One RGB frame for each chosen env."""
-    advice = f'It must return pictures with render_mode="{RENDER_MODE}".'
+    frames = envs.render(indices)
     try:
-        return [to_rgb(frame) for frame in envs.render(indices)]
+        return [to_rgb(frame) for frame in frames]
     except InputError as error:
-        raise InputError(f"{envs.name} cannot render: {error} {advice}") from None
-    except SimulatorError as error:
-        if not isinstance(error.__cause__, NotImplementedError | AttributeError):
-            raise
-        raise InputError(f"{envs.name} cannot render: {error.__cause__!r}. {advice}") from None
+        raise InputError(f"{envs.name} cannot render: {error} {_ADVICE}") from None
 
 
 def to_rgb(frame: Any) -> Array:

@@ -22,7 +22,7 @@ from corral.runs.callbacks import Callback
 from corral.runs.evaluation import MAX_EPISODE_STEPS
 from corral.runs.folder import RunFolder
 from corral.runs.opening import SHARED, evaluation_options, open_envs, open_envs_for, training_options
-from corral.runs.pictures import RENDER_MODE, drawing_offscreen, frame_rate, grid, render
+from corral.runs.pictures import RENDER_MODE, drawing, frame_rate, grid, render
 from corral.runs.playing import Player
 from corral.runs.progress import is_due
 from corral.runs.video_files import video_format, write_video
@@ -52,7 +52,7 @@ def record_video(
     """
     video_format(path)
     with (
-        drawing_offscreen(),
+        drawing(),
         open_envs_for(policy, env, tiles, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE) as envs,
     ):
         player, count = Player(policy, envs, deterministic, seed), envs.num_envs
@@ -96,14 +96,16 @@ class Clips(Callback):
         self.agent, self.folder, self.announce = agent, folder, on_video
         self.filmed_at = 0
         with self._envs() as envs:  # an env that cannot render should say so now, and not an hour in
-            envs.reset_in_place(derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs))
+            Player(agent.policy, envs, True, 0).reset(
+                derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs)
+            )
             render(envs, [0])
 
     @contextmanager
     def _envs(self) -> Iterator[Envs]:
         """Open only for the clip, since a simulator that draws may hold much memory."""
         config = self.agent.config
-        with _keeping_global_generators(), drawing_offscreen():
+        with _keeping_global_generators(), drawing():
             if config.eval_env == SHARED or (config.eval_env is None and is_instance(config.env)):
                 if self.agent.envs.render_mode == "human":
                     raise InputError(f'Video needs the env to be made with render_mode="{RENDER_MODE}".')

@@ -47,8 +47,8 @@ def _checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
     for name, value in checked.items():
         if name not in _ARGUMENTS:
             raise InputError(
-                f"wandb_kwargs takes {', '.join(_ARGUMENTS)}, and not {name!r}.{suggestion(name, _ARGUMENTS)} "
-                "Set anything else with W&B's environment variables."
+                f"wandb_kwargs takes {', '.join(_ARGUMENTS)}, and not {name!r}."
+                f"{suggestion(name, _ARGUMENTS)} Set anything else with W&B's environment variables."
             )
         if not isinstance(value, _ARGUMENTS[name]):
             wanted = {"tags": "a list", "config": "a mapping"}.get(name, "text")

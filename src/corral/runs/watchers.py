@@ -8,13 +8,14 @@ from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.folder import RunFolder
 from corral.runs.report.reporter import Reporter
-from corral.runs.wandb_tracker import Tracker
 
 
 def watchers_for(agent: Agent, folder: RunFolder | None, on_video: Callable[[Path], None]) -> list[Callback]:
     """Raises, before anything is written, where one of them could not work."""
     watchers: list[Callback] = [Reporter(folder)] if folder else []
     if agent.config.wandb:
+        from corral.runs.wandb_tracker import Tracker
+
         watchers.append(Tracker(agent.config, folder))
     if agent.config.video_every:
         if folder is None:

@@ -11,7 +11,7 @@ from corral.core.spaces import Array
 from corral.policy.policy import Policy
 from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
 from corral.runs.opening import open_envs_for
-from corral.runs.pictures import RENDER_MODE, enlarged, frame_rate, lacks_display, render
+from corral.runs.pictures import RENDER_MODE, drawing, enlarged, frame_rate, lacks_display, render
 
 _UNSEEN_DRIVERS = ("dummy", "offscreen")  # what SDL falls back to without a display
 _MOST_DRAWS_PER_SECOND = 60
@@ -29,6 +29,7 @@ def watch_episodes(
     check_evaluation(episodes, seed)
     with (
         _Window() as window,
+        drawing(),
         open_envs_for(policy, env, 1, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE) as envs,
     ):
         period, due, drawn = 1 / frame_rate(envs), 0.0, 0.0

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from html import escape
 
 import numpy as np
@@ -31,6 +31,10 @@ class Curve:
         x = x[np.linspace(0, len(x) - 1, min(len(x), _MAX_POINTS + 2)).round().astype(int)]
         values = np.array([np.interp(x, *one, left=np.nan, right=np.nan) for one in series])
         return cls(group, x, np.nanmean(values, 0), np.nanmin(values, 0), np.nanmax(values, 0))
+
+    def against(self, axis: "Curve") -> "Curve":
+        """The same curve over another quantity, such as the mean time that seeds took to each step."""
+        return replace(self, x=np.maximum.accumulate(np.interp(self.x, axis.x, axis.mean)))
 
 
 def _averaged(values: Array) -> Array:

@@ -42,18 +42,20 @@ def page(groups: Sequence[Group]) -> str:
     returns += _chart(groups, _EVALUATION, "Evaluation return", _LARGE)
     speed = _chart(groups, _RETURN, "Training return by time", _LARGE, _SECONDS)
     speed += _chart(groups, _SPEED, "Steps per second, since the start", _LARGE)
+    differing, shared = _settings(groups)
     body = [
         f"<header><p>Corral report</p><h1>{title}</h1><p>{_subtitle(groups)}</p></header>",
         *(f'<p class="problem">{escape(problem)}</p>' for run in runs for problem in run.problems),
         _headline(runs[0]) if len(runs) == 1 else _run_table(groups),
         _legend(groups) if len(runs) > 1 else "",
         _section("Learning", _row(returns, "large")),
-        _section("Latest video", _row(_videos(groups), "large")),
+        _section("Settings that differ", differing),
+        _section("Latest video", _row(_videos(groups), "clips")),
         _section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env])),
         _section("Speed", _row(speed, "large")),
         _section("Where the time went", _time_bars(groups)),
         _section("Updates", _small_charts(groups, of_updates)),
-        _section("Settings", _settings(groups)),
+        _section("Settings", shared),
     ]
     style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
     return (
@@ -141,11 +143,19 @@ def _legend(groups: Sequence[Group]) -> str:
     return f"<nav>{keys}</nav>"
 
 
+def _curve(index: int, group: Group, metric: str) -> Curve | None:
+    series = [one for run in group.runs if len((one := run.series(metric))[0])]
+    return Curve.across(index, series) if series else None
+
+
 def _chart(groups: Sequence[Group], metric: str, title: str, size: tuple[int, int], x: str = STEPS) -> str:
     curves = []
     for index, group in enumerate(groups):
-        if series := [one for run in group.runs if len((one := run.series(metric, x))[0])]:
-            curves.append(Curve.across(index, series))
+        curve = _curve(index, group, metric)
+        if curve and x == STEPS:
+            curves.append(curve)
+        elif curve and (axis := _curve(index, group, x)):
+            curves.append(curve.against(axis))
     if not curves:
         return ""
     latest = f"<small>{short_number(curves[0].mean[-1])}</small>" if len(groups) == 1 else ""
@@ -182,7 +192,8 @@ def _time_bars(groups: Sequence[Group]) -> str:
     return bars and f'<div class="card">{bars}</div>'
 
 
-def _settings(groups: Sequence[Group]) -> str:
+def _settings(groups: Sequence[Group]) -> tuple[str, str]:
+    """Those that differ, and those that do not."""
     known = {_key(index, group.label): group.settings for index, group in enumerate(groups) if group.settings}
     differing, shared = [], []
     for name in dict.fromkeys(name for settings in known.values() for name in settings):
@@ -191,12 +202,12 @@ def _settings(groups: Sequence[Group]) -> str:
             differing.append([escape(name), *values])
         else:
             shared.append([escape(name), values[0]])
-    content = _table("settings", ["Differs", *known], differing) if differing else ""
-    if shared:
-        summary = f"{len(shared)} settings" + " in common" * (len(known) > 1)
-        table = _table("settings", ["Setting", "Value"], shared)
-        content += f"<details><summary>{summary}</summary>{table}</details>"
-    return content
+    summary = f"{len(shared)} " + ("in common" if len(known) > 1 else "in all")
+    table = _table("settings", ["Setting", "Value"], shared)
+    return (
+        _table("settings", ["Setting", *known], differing) if differing else "",
+        f"<details><summary>{summary}</summary>{table}</details>" if shared else "",
+    )
 
 
 def _videos(groups: Sequence[Group]) -> str:
@@ -206,7 +217,7 @@ def _videos(groups: Sequence[Group]) -> str:
         clips = [(run, videos[0]) for run in group.runs if (videos := run.videos())]
         if not clips:
             continue
-        run, path = clips[0]
+        run, path = max(clips, key=lambda clip: clip[1].stat().st_mtime)
         try:
             if (size := path.stat().st_size) > room:
                 player = f"<p>At {size / 1e6:.1f} MB, it is too large to be part of this page.</p>"

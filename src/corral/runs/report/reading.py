@@ -30,10 +30,11 @@ class Run:
     """One value for each log row, and NaN where the row has none."""
     problems: list[str] = field(default_factory=list)
 
-    def series(self, metric: str, against: str = STEPS) -> tuple[Array, Array]:
-        if metric not in self.columns or against not in self.columns:
+    def series(self, metric: str) -> tuple[Array, Array]:
+        """Steps and values."""
+        if metric not in self.columns:
             return np.empty(0), np.empty(0)
-        x, y = self.columns[against], self.columns[metric]
+        x, y = self.columns[STEPS], self.columns[metric]
         known = ~np.isnan(x + y)
         order = np.argsort(x[known], kind="stable")
         return x[known][order], y[known][order]
