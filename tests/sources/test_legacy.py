@@ -147,7 +147,8 @@ def test_gym3_gets_actions_of_its_own_types(monkeypatch):
 @pytest.mark.parametrize("env", [OldCounter, counters])
 def test_they_pass_the_check(env):
     found = check(env, step_timeout=None, seconds=0.3).findings
-    assert [finding.name for finding in found if finding.is_fault] == ["time-limit"] * (env is counters)
+    assert not any(finding.is_fault for finding in found)
+    assert ("seed" in [finding.name for finding in found]) == (env is counters)
 
 
 @pytest.mark.parametrize("env", [OldCounter, counters])

@@ -36,7 +36,7 @@ class CorralVecEnv(VecEnv):
         self.corral_envs = envs = make(envs)  # a view with same-step resets
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         if envs.render_fps:
-            self.metadata["render_fps"] = envs.render_fps  # type: ignore[assignment]
+            self.metadata["render_fps"] = envs.render_fps
         self._actions: Any = None
         self._start = time.time()
         self._noticed_filler = False

@@ -158,7 +158,7 @@ class Atari(gymnasium.Env[Array, Any]):
         if self.settings.frame_skip > 1:
             np.maximum(self._screen, self._previous, out=self._screen)
         self._score += reward
-        return reward
+        return int(reward)
 
     def _serve(self) -> int:
         """Press and release FIRE, for which games such as Breakout wait at the start of each life."""

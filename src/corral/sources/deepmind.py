@@ -31,8 +31,8 @@ def convert_spec(spec: Any, is_action: bool) -> Space:
     if dtype.kind == "b":
         return spaces.MultiBinary(shape) if shape else spaces.Discrete(2)
     if not hasattr(spec, "minimum"):
-        widest = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
-        return spaces.Box(*widest, shape, dtype.type)
+        least, most = (-np.inf, np.inf) if dtype.kind == "f" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        return spaces.Box(least, most, shape, dtype.type)
     low, high = (np.broadcast_to(bound, shape).copy() for bound in (spec.minimum, spec.maximum))
     if is_action and dtype.kind != "f":  # whole numbers between bounds are choices
         counts = high.astype(np.int64) - low + 1

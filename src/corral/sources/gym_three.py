@@ -36,7 +36,7 @@ def _as_typed(value: Any, kind: Any) -> Any:
     return np.asarray(value, kind.eltype.dtype_name)
 
 
-class Gym3(VectorEnv):  # type: ignore[type-arg]
+class Gym3(VectorEnv):
     """A reset finds the envs where they stand. Episodes that were under way go on, but are not logged."""
 
     def __init__(self, env: Any) -> None:

@@ -84,7 +84,7 @@ def _random_seeds(generator: np.random.Generator, count: int) -> list[int]:
     return [int(seed) for seed in generator.integers(2**31, size=count)]
 
 
-class Pool(VectorEnv):  # type: ignore[type-arg]
+class Pool(VectorEnv):
     """A pool is seeded only when it is built, so a seeded reset goes on with a new one just like it."""
 
     def __init__(self, pool: Any, plan: list[str] | None = None, unused: bool = False) -> None:

@@ -17,7 +17,7 @@ def is_vec_env(env: Any) -> bool:
     return descends_from(env, "stable_baselines3", "VecEnv")
 
 
-class FromVecEnv(VectorEnv):  # type: ignore[type-arg]
+class FromVecEnv(VectorEnv):
     """Under one of SB3's monitors, the logged scores are the monitor's, whatever wrappers change rewards."""
 
     def __init__(self, env: Any) -> None:

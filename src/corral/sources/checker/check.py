@@ -76,7 +76,7 @@ def _how_it_died(error: SimulatorError) -> str:
 Progress = tuple[str, dict[str, Finding], bool | InputError]
 
 
-class _Inspector(gymnasium.Env[int, int]):
+class _Inspector(gymnasium.Env[Any, Any]):
     """An env only so that the engine will host it. Each trial reports all that is known so far."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(1)

@@ -80,7 +80,7 @@ class Subject:
     def _choose(self) -> Any:
         """A random action. A simulator with a mask may well refuse an illegal one."""
         if isinstance(self.actions, spaces.Discrete):
-            mask = self.info.get("action_mask")
+            mask: Any = self.info.get("action_mask")
             if isinstance(self._observation, dict):
                 mask = self._observation.get("action_mask", mask)
             if getattr(self.env, "has_wrapper_attr", None) and self.env.has_wrapper_attr("action_masks"):
