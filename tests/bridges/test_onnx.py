@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 
 import corral
 from corral.bridges.onnx_export import ExportError, export_onnx
+from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.policy.file import write_policy
 from corral.policy.policy import Policy
@@ -47,6 +48,12 @@ CASES = {
 }
 
 
+@pytest.fixture(autouse=True, scope="module")
+def one_thread():
+    with torch_threads(1):
+        yield
+
+
 def new_policy(observations, actions, **settings):
     torch.manual_seed(0)
     policy = Policy(observations, actions, PolicySettings.parse(settings))
@@ -59,7 +66,9 @@ def new_policy(observations, actions, **settings):
 def test_a_hundred_raw_observations_give_the_same_actions(tmp_path, case):
     observations, actions, settings = CASES[case]
     policy = new_policy(observations, actions, **settings)
-    session = onnxruntime.InferenceSession(export_onnx(policy, tmp_path / "policy.onnx"))
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    session = onnxruntime.InferenceSession(export_onnx(policy, tmp_path / "policy.onnx"), options)
     inputs = {item.name: item.shape for item in session.get_inputs()}
     outputs = [item.name for item in session.get_outputs()]
     assert {shape[0] for shape in inputs.values()} == {"batch"}

@@ -173,6 +173,20 @@ def test_the_env_gives_the_stack_and_must_fit(tmp_path):
         import_sb3(tmp_path / "model.zip", frame_stack=2)
 
 
+def test_an_atari_model_plays_on_corrals_frames(tmp_path):
+    pytest.importorskip("ale_py")
+    model, _ = saved_model(
+        tmp_path, Box(0, 255, (84, 84, 1), np.uint8), Discrete(6), policy="CnnPolicy", stack=4
+    )
+    policy = import_sb3(tmp_path / "model.zip", env="PongNoFrameskip-v4")
+    frames = np.random.default_rng(0).integers(256, size=(4, 84, 84), dtype=np.uint8)
+    state = None
+    for frame in frames[:3]:
+        _, state = policy.predict(frame, state)
+    expected = model.policy.extract_features(torch.tensor(frames[None]))[0].detach()
+    np.testing.assert_allclose(policy.features(frames[3], state), expected, atol=1e-5)
+
+
 def test_forgotten_statistics_are_noticed(tmp_path, caplog):
     saved_model(tmp_path, normalize={})
     import_sb3(tmp_path / "model.zip")

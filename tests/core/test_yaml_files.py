@@ -82,6 +82,11 @@ def test_encodings_and_line_endings(tmp_path, encoding, ending):
     assert read_yaml(tmp_path / "a.yaml") == {"name": "Zoë", "size": 2}
 
 
+def test_no_break_spaces_indent_and_separate(tmp_path):
+    (tmp_path / "a.yaml").write_text("a:\n\xa0\xa0b:\xa0[1,\xa02]\nc: x\xa0y", "utf-8")
+    assert read_yaml(tmp_path / "a.yaml") == {"a": {"b": [1, 2]}, "c": "x\xa0y"}
+
+
 def test_a_merged_key_may_be_replaced():
     assert parse_yaml("a: &a {x: 1, y: 2}\nb: {<<: *a, x: 3}", "text")["b"] == {"x": 3, "y": 2}
 

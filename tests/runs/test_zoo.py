@@ -207,6 +207,9 @@ def test_lookup(tmp_path, caplog):
     assert read_config_file(path)["env"] == "CartPole-v1"
     with pytest.raises(InputError, match="no entry for Acrobot-v1, and no default"):
         read_config_file(path, "Acrobot-v1")
+    path.write_text("CartPole-v1: {policy: MlpPolicy}\ngamma: 0.5")
+    assert read_config_file(path, "CartPole-v1")["gamma"] == 0.99
+    assert "gamma stands outside every entry" in caplog.text
 
 
 LITERALS = st.recursive(

@@ -113,7 +113,7 @@ def to_dtype(value: Any) -> np.dtype[Any]:
     match value:
         case StandIn(name="numpy.dtype", arguments=(str(code), *_), state=(_, "<" | ">" | "|" as order, *_)):
             if re.fullmatch(r"b1|[iu][1248]|f[248]", code):
-                return np.dtype(order + code)
+                return np.dtype(f"{order}{code}")
     raise ValueError("an array holds something other than numbers")
 
 

@@ -15,6 +15,7 @@ import torch
 from gymnasium import spaces
 from torch import Tensor, nn
 
+from corral.core.cores import torch_threads
 from corral.core.errors import CorralError, InputError, import_extra
 from corral.core.files import write_atomically
 from corral.core.spaces import Array, Leaf
@@ -51,7 +52,8 @@ def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = Fals
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
-        _check(graph, runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"]))
+        with torch_threads(1):  # on batches this small, threads only wait for each other
+            _check(graph, runtime.InferenceSession(data, options, providers=["CPUExecutionProvider"]))
     except ExportError:
         raise
     except Exception as error:  # onnxruntime's errors share no base class

@@ -86,7 +86,9 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
 
 
 def read_yaml(path: Path) -> Any:
-    return parse_yaml(read_text(path), str(path))
+    # Text copied from a web page has no-break spaces, which YAML takes for letters.
+    text = re.sub(r"(?m)(?:^|[:,-])[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), read_text(path))
+    return parse_yaml(text, str(path))
 
 
 def parse_yaml(text: str, origin: str) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.runs.config import Config
+from corral.runs.config_keys import tidy_name, with_tidy_names
 from corral.runs.stored_config import check_saved, without_version
 from corral.runs.zoo import is_entry, zoo_settings
-from corral.runs.zoo_entry import tidy_name, with_tidy_names
 
 
 def read_config_file(

@@ -7,7 +7,8 @@ from typing import Any
 
 from corral.core.errors import InputError, suggestion
 from corral.core.notices import notice
-from corral.runs.zoo_entry import A2C_ONLY, PPO_ONLY, ZooEntry, tidy_name, with_tidy_names
+from corral.runs.config_keys import tidy_name, with_tidy_names
+from corral.runs.zoo_entry import A2C_ONLY, PPO_ONLY, ZooEntry
 from corral.sources.atari import is_atari
 
 _OTHER_ALGORITHMS = ("ars", "crossq", "ddpg", "dqn", "her", "qrdqn", "sac", "td3", "tqc", "trpo")
@@ -25,6 +26,9 @@ def zoo_settings(
     names = {str(name).lower(): str(name) for name in entries}
     if len(names) < len(entries):
         raise InputError(f"{path} has two entries whose names differ only in letter case.")
+    for key, value in entries.items():
+        if not isinstance(value, dict | None):
+            notice(f"{path}: {key} stands outside every entry. If it belongs to one, indent it.")
     if env is None:
         envs = [name for key, name in names.items() if key not in ("default", "atari")]
         if len(envs) != 1:

@@ -1,18 +1,17 @@
 """An RL Zoo entry as settings. What it leaves out takes SB3's default; what has no equal is refused."""
 
-import re
-from collections.abc import Iterable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from corral.core.errors import InputError, suggestion
+from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Layout, Space
 from corral.policy.layers import ACTIVATIONS
 from corral.runs.config import Config
-from corral.runs.zoo_expressions import parse_expression
+from corral.runs.config_keys import Keys
 from corral.sources.atari import is_atari
 from corral.sources.make import make
 
@@ -70,80 +69,15 @@ _RESIZERS = ("YAMLCompatResizeObservation", "ResizeObservation")
 _BLIND_TO_SIZE = ("GrayscaleObservation", "FrameSkip")
 
 
-def tidy_name(name: Any) -> str:
-    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
-
-
-def with_tidy_names(data: Mapping[Any, Any], origin: object) -> dict[str, Any]:
-    """`Learning-Rate` and `LEARNING_RATE` are `learning_rate`."""
-    tidied: dict[str, Any] = {}
-    for name, value in data.items():
-        if tidy_name(name) in tidied:
-            raise InputError(f"{origin} gives {tidy_name(name)} twice.")
-        tidied[tidy_name(name)] = value
-    return tidied
-
-
 def is_sb3_image(space: Space) -> bool:
     if not isinstance(space, spaces.Box) or len(space.shape) != 3 or space.dtype != np.uint8:
         return False
     return bool((space.low == 0).all() and (space.high == 255).all())
 
 
-class _Keys:
-    """A mapping whose keys are ticked off, so that none can be dropped unseen."""
-
-    def __init__(self, values: Mapping[str, Any], origin: str) -> None:
-        self.left, self.origin, self.asked = dict(values), origin, list[str]()
-
-    def refuse(self, key: str, reason: object) -> NoReturn:
-        message = f"{self.origin}: {key}: {reason}"
-        raise InputError(message if message.endswith((".", "?")) else f"{message}.") from None
-
-    def take(self, key: str, default: Any = None) -> Any:
-        self.asked.append(key)
-        return self.left.pop(key, default)
-
-    def flag(self, key: str, default: bool) -> bool:
-        value = self.take(key, default)
-        if str(value).lower() not in ("true", "false"):
-            self.refuse(key, f"should be true or false, not {value!r:.80}")
-        return str(value).lower() == "true"
-
-    def name(self, key: str, default: str, choices: Iterable[str]) -> str:
-        """One of `choices`, with or without the module before it."""
-        value = self.take(key, default)
-        module, _, name = str(value).rpartition(".")
-        known = {"", "nn", "th", "torch", "optim", "stable_baselines3", "sb3_contrib"}
-        found = {choice.lower(): choice for choice in choices}.get(name.strip().lower())
-        if found is None or module.partition(".")[0] not in known:
-            self.refuse(key, f"Corral has {', '.join(choices)}, and not {value!s:.80}")
-        return found
-
-    def fixed(self, key: str, value: Any) -> None:
-        if self.take(key, value) != value:
-            self.refuse(key, f"Corral has only {key}={value}")
-
-    def nested(self, key: str, value: Any) -> "_Keys":
-        """A mapping, or a Python expression of one."""
-        try:
-            value = parse_expression(value) if isinstance(value, str) else value
-        except InputError as error:
-            self.refuse(key, error)
-        if not isinstance(value, dict | None):
-            self.refuse(key, f"should be a mapping or dict(...), not {value!r:.80}")
-        return _Keys(with_tidy_names(value or {}, f"{self.origin}: {key}"), f"{self.origin}: {key}")
-
-    def finish(self) -> None:
-        for key in self.left:
-            self.refuse(
-                key, _ADVICE.get(key, f"Corral has nothing like it here.{suggestion(key, self.asked)}")
-            )
-
-
 class ZooEntry:
     def __init__(self, entry: Mapping[str, Any], origin: str, env: str, algo: str) -> None:
-        self.entry, self.env, self.algo = _Keys(entry, origin), env, algo
+        self.entry, self.env, self.algo = Keys(entry, origin), env, algo
         self.settings: dict[str, Any] = {
             "env": env,
             "algo": algo,
@@ -181,18 +115,20 @@ class ZooEntry:
                 )
         for key in entry.left.keys() & (PPO_ONLY | A2C_ONLY):
             entry.refuse(key, f"SB3's {self.algo} has no such argument. Is --algo right?")
+        for key in entry.left.keys() & _ADVICE.keys():
+            entry.refuse(key, _ADVICE[key])
         entry.finish()
         self._set_encoder(options, policy, env_kwargs)
         options.finish()
         return self.settings
 
-    def _set(self, keys: _Keys, key: str, name: str, value: Any) -> None:
+    def _set(self, keys: Keys, key: str, name: str, value: Any) -> None:
         try:
             self.settings[name] = getattr(Config.parse({name: value}), name)
         except InputError as error:
             keys.refuse(key, str(error).removeprefix(f"Setting {name}="))
 
-    def _copy(self, keys: _Keys, key: str, default: Any, name: str | None = None) -> None:
+    def _copy(self, keys: Keys, key: str, default: Any, name: str | None = None) -> None:
         value = keys.take(key, default)
         self._set(keys, key, name or key, default if value is None and key == "frame_stack" else value)
 
@@ -237,7 +173,7 @@ class ZooEntry:
             else:
                 self.settings["wrappers"].append({path: arguments} if arguments else path)
 
-    def _set_atari(self, options: _Keys) -> None:
+    def _set_atari(self, options: Keys) -> None:
         arguments = {key: options.take(key, default) for key, default in _ATARI_WRAPPER.items()}
         if probability := options.take("action_repeat_probability"):
             arguments["repeat_action_probability"] = probability
@@ -247,7 +183,7 @@ class ZooEntry:
             notice(f"The zoo skips frames in {self.env} and again in AtariWrapper. Corral skips them once.")
         self.settings["env_kwargs"] = own | arguments
 
-    def _set_network(self, options: _Keys, cnn: bool, recurrent: bool) -> None:
+    def _set_network(self, options: Keys, cnn: bool, recurrent: bool) -> None:
         widths = options.take("net_arch")
         if isinstance(widths, list) and len(widths) == 1 and isinstance(widths[0], dict):
             widths = widths[0]  # the form before SB3 1.8
@@ -264,7 +200,7 @@ class ZooEntry:
                 "separate" if options.flag("enable_critic_lstm", True) else "none"
             )
 
-    def _set_optimizer(self, options: _Keys) -> None:
+    def _set_optimizer(self, options: Keys) -> None:
         if self.algo == "a2c":
             self._copy(self.entry, "rms_prop_eps", 1e-5, "optimizer_eps")
             if self.entry.flag("use_rms_prop", True) and "optimizer_class" not in options.left:
@@ -284,7 +220,7 @@ class ZooEntry:
             arguments.fixed("alpha", 0.99)
         arguments.finish()
 
-    def _set_encoder(self, options: _Keys, policy: str, env_kwargs: Mapping[str, Any]) -> None:
+    def _set_encoder(self, options: Keys, policy: str, env_kwargs: Mapping[str, Any]) -> None:
         settings = self.settings
         normalizes = settings["normalize"] in (True, "obs")
         arguments = options.nested("features_extractor_kwargs", options.take("features_extractor_kwargs"))

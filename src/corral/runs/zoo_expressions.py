@@ -13,11 +13,12 @@ def parse_expression(text: str) -> Any:
     """Literals, lists, `{...}` and `dict(...)`. A name such as `nn.ReLU` becomes its text."""
     if len(text) > MAX_LENGTH:
         raise InputError(f"it is longer than the limit of {MAX_LENGTH:,} characters")
+    text = text.replace("\xa0", " ").strip()
     try:
-        tree = ast.parse(text.strip(), mode="eval")
+        tree = ast.parse(text, mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two from deep nesting
         raise InputError("it is no Python expression") from None
-    return _value(tree.body, text.strip(), 0)
+    return _value(tree.body, text, 0)
 
 
 def _value(node: ast.expr, text: str, depth: int) -> Any:
