@@ -7,6 +7,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
+import psutil
+
 MAPS = Path(__file__).parents[2] / "shared" / "maps"
 BERLIN = MAPS / "f1tenth_gym" / "berlin.yaml"
 
@@ -34,3 +36,10 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None
         print("| " + " | ".join(row) + " |", flush=True)
     for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def peak_megabytes() -> float:
+    """This process's peak resident memory, plus what its descendants hold that is theirs alone."""
+    status = Path("/proc/self/status").read_text()
+    own = int(status.partition("VmHWM:")[2].split()[0]) * 1024
+    return (own + sum(child.memory_full_info().uss for child in psutil.Process().children(recursive=True))) / 1e6

@@ -25,9 +25,7 @@ class Driver:
         seconds = 0.0
         for _ in range(steps):
             steering = np.clip(np.arctan2(self.seen[:, 114], self.seen[:, 113]) + self.lines, -0.5, 0.5)
-            actions = np.column_stack([10 * (steering - self.seen[:, 109]), 4 - self.seen[:, 108]]).clip(
-                -1, 1
-            )
+            actions = np.column_stack([10 * (steering - self.seen[:, 109]), 4 - self.seen[:, 108]]).clip(-1, 1)
             start = time.perf_counter()
             self.seen = self.envs.step(actions)[0]
             seconds += time.perf_counter() - start

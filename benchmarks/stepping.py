@@ -40,9 +40,7 @@ ATARI_FRAMES = {"img_height": 210, "img_width": 160, "gray_scale": False, "stack
 WORKLOADS = {
     "cartpole": Workload("CartPole, 64 envs", stepping_envs.cartpole, 64, {"task_id": "CartPole-v1"}),
     "cheetah": Workload("HalfCheetah, 16 envs", stepping_envs.cheetah, 16, {"task_id": "HalfCheetah-v4"}),
-    "atari": Workload(
-        "Atari frames, 16 envs", stepping_envs.atari, 16, {"task_id": "Pong-v5", **ATARI_FRAMES}
-    ),
+    "atari": Workload("Atari frames, 16 envs", stepping_envs.atari, 16, {"task_id": "Pong-v5", **ATARI_FRAMES}),
     "sleep": Workload("5 ms sleep, 32 envs", stepping_envs.Sleeper, 32, None),
 }
 ROWS = [*WORKLOADS, "memory", "scaling", "kills"]
@@ -258,10 +256,7 @@ def main():
     if rates:
         print_table(
             ["Env steps a second", *(WORKLOADS[name].title for name in rates)],
-            (
-                [label, *(f"{row[label]:,.0f}" if label in row else "" for row in rates.values())]
-                for label in labels
-            ),
+            ([label, *(f"{row[label]:,.0f}" if label in row else "" for row in rates.values())] for label in labels),
         )
         print()
     results = [

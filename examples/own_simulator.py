@@ -23,9 +23,7 @@ class Dock(gymnasium.Env):
         return self.observe(), {}
 
     def step(self, action):
-        self.velocity = (
-            0.9 * self.velocity + 0.1 * (action + self.np_random.normal(0, self.current, 2))
-        ).clip(-2, 2)
+        self.velocity = (0.9 * self.velocity + 0.1 * (action + self.np_random.normal(0, self.current, 2))).clip(-2, 2)
         self.position = (self.position + 0.1 * self.velocity).clip(-2, 2)
         self.steps += 1
         distance = np.linalg.norm(self.position)

@@ -93,9 +93,7 @@ def test_a_hundred_raw_observations_give_the_same_actions(tmp_path, case):
         carried = carried and {"state": found["next_state"]}
         expected, state = policy.predict(batch, state, starts)
         for leaf in policy.coding.layout.leaves:
-            np.testing.assert_allclose(
-                found[f"action.{leaf.name}".rstrip(".")], leaf.pick(expected), atol=1e-5
-            )
+            np.testing.assert_allclose(found[f"action.{leaf.name}".rstrip(".")], leaf.pick(expected), atol=1e-5)
 
 
 def test_the_documented_lines_drive_a_trained_lstm_without_pytorch(tmp_path, run_corral):
@@ -109,9 +107,7 @@ def test_the_documented_lines_drive_a_trained_lstm_without_pytorch(tmp_path, run
 
     observations = np.random.default_rng(0).uniform(-1, 1, (100, 3)).astype(np.float32)
     np.save(tmp_path / "observations.npy", observations)
-    documented = re.search(
-        r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/export.md").read_text(), re.S
-    )[1]
+    documented = re.search(r"```python\n(.*?)```", (Path(__file__).parents[2] / "docs/export.md").read_text(), re.S)[1]
     script = (
         "import sys, numpy; sent = []; drive = sent.append\n"
         "sensor_readings = lambda: numpy.load('../observations.npy')\n"
@@ -138,9 +134,7 @@ class Branching(Unfaithful):
         return values if values.sum() > 0 else -values
 
 
-@pytest.mark.parametrize(
-    ("encoder", "cause"), [(Unfaithful, "differs from predict"), (Branching, "cannot export")]
-)
+@pytest.mark.parametrize(("encoder", "cause"), [(Unfaithful, "differs from predict"), (Branching, "cannot export")])
 def test_a_failed_export_leaves_the_old_file(tmp_path, encoder, cause):
     (tmp_path / "policy.onnx").write_text("old")
     with pytest.raises(ExportError, match=cause):

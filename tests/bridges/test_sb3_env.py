@@ -66,9 +66,7 @@ def test_seeds_and_options_apply_once_and_attributes_reach_chosen_envs(open_sb3)
 @pytest.mark.parametrize("terminate", [False, True])
 def test_ppo_bootstraps_time_limits_only(open_sb3, terminate):
     envs = open_sb3(Counter, env_kwargs={"terminate": terminate})
-    model = sb3.PPO(
-        "MlpPolicy", envs, n_steps=3, batch_size=6, n_epochs=1, learning_rate=0.0, gamma=0.9, seed=0
-    )
+    model = sb3.PPO("MlpPolicy", envs, n_steps=3, batch_size=6, n_epochs=1, learning_rate=0.0, gamma=0.9, seed=0)
     model.learn(6)
     final_value = model.policy.predict_values(torch.tensor([[3.0]])).item()
     assert abs(final_value) > 1e-3
@@ -78,9 +76,7 @@ def test_ppo_bootstraps_time_limits_only(open_sb3, terminate):
 
 def test_td3_stores_final_observations_and_time_limits(open_sb3):
     envs = open_sb3("Pendulum-v1", env_kwargs={"max_episode_steps": 4})
-    model = sb3.TD3(
-        "MlpPolicy", envs, buffer_size=64, learning_starts=8, batch_size=8, policy_kwargs={"net_arch": [8]}
-    )
+    model = sb3.TD3("MlpPolicy", envs, buffer_size=64, learning_starts=8, batch_size=8, policy_kwargs={"net_arch": [8]})
     replay = model.learn(16).replay_buffer
     assert replay.timeouts[:8, 0].tolist() == [0, 0, 0, 1] * 2
     assert np.array_equal(replay.next_observations[2], replay.observations[3])

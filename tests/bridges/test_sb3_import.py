@@ -68,9 +68,7 @@ class Tap(vec_env.VecEnvWrapper):
         return self.raw, *rest
 
 
-def saved_model(
-    folder, observations=VECTOR, actions=TORQUE, algorithm=sb3.PPO, policy="MlpPolicy", **options
-):
+def saved_model(folder, observations=VECTOR, actions=TORQUE, algorithm=sb3.PPO, policy="MlpPolicy", **options):
     envs = tap = Tap(vec_env.DummyVecEnv([lambda: Noise(observations, actions)] * 2))
     normalize, stack, late = (
         options.pop("normalize", None),
@@ -175,9 +173,7 @@ def test_the_env_gives_the_stack_and_must_fit(tmp_path):
 
 def test_an_atari_model_plays_on_corrals_frames(tmp_path):
     pytest.importorskip("ale_py")
-    model, _ = saved_model(
-        tmp_path, Box(0, 255, (84, 84, 1), np.uint8), Discrete(6), policy="CnnPolicy", stack=4
-    )
+    model, _ = saved_model(tmp_path, Box(0, 255, (84, 84, 1), np.uint8), Discrete(6), policy="CnnPolicy", stack=4)
     policy = import_sb3(tmp_path / "model.zip", env="PongNoFrameskip-v4")
     frames = np.random.default_rng(0).integers(256, size=(4, 84, 84), dtype=np.uint8)
     state = None

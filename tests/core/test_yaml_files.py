@@ -92,9 +92,7 @@ def test_a_merged_key_may_be_replaced():
 
 
 def chain(link, length):
-    return "k0: &k0 [x]\n" + "".join(
-        f"k{i + 1}: &k{i + 1} {link.replace('@', f'*k{i}')}\n" for i in range(length)
-    )
+    return "k0: &k0 [x]\n" + "".join(f"k{i + 1}: &k{i + 1} {link.replace('@', f'*k{i}')}\n" for i in range(length))
 
 
 @pytest.mark.parametrize(

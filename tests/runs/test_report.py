@@ -29,9 +29,7 @@ HEADER = "time/total_timesteps,rollout/ep_rew_mean,time/env_seconds,time/update_
 def make_run(path, returns=(1, 2, 3), **settings):
     path.mkdir(parents=True)
     (path / "config.yaml").write_text(yaml.safe_dump({"env": "Toy-v0", "seed": 0, "gamma": 0.9, **settings}))
-    rows = (
-        f"{100 * (index + 1)},{value},{index + 1},{3 * index + 3}\n" for index, value in enumerate(returns)
-    )
+    rows = (f"{100 * (index + 1)},{value},{index + 1},{3 * index + 3}\n" for index, value in enumerate(returns))
     (path / "progress.csv").write_text(HEADER + "".join(rows))
     return path
 

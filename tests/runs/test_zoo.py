@@ -74,18 +74,12 @@ def test_every_entry_gives_what_sb3_builds_from_it(zoo, name):
         for setting, value in expected.items():
             first = value(1) if callable(value) else value
             expected[setting] = [first, 0] if "lin_" in str(entry.get(setting)) else first
-        arch = (
-            policy.net_arch
-            if isinstance(policy.net_arch, dict)
-            else dict.fromkeys(("pi", "vf"), policy.net_arch)
-        )
+        arch = policy.net_arch if isinstance(policy.net_arch, dict) else dict.fromkeys(("pi", "vf"), policy.net_arch)
         expected |= {
             "total_steps": entry["n_timesteps"],
             "n_envs": entry.get("n_envs", 1),
             "frame_stack": entry.get("frame_stack", 1),
-            "normalize": "reward"
-            if isinstance(entry.get("normalize"), str)
-            else entry.get("normalize", False),
+            "normalize": "reward" if isinstance(entry.get("normalize"), str) else entry.get("normalize", False),
             "scale_actions": False,
             "activation": policy.activation_fn.__name__.lower(),
             "ortho_init": policy.ortho_init,
@@ -142,9 +136,7 @@ def test_atari_wrapper_becomes_arguments_of_the_env(zoo):
 def keyed_env(side=40):
     image = spaces.Box(0, 255, (side, side, 3), np.uint8)
     space = spaces.Dict({"speed": spaces.Box(-1, 1, (2,)), **({"camera": image} if side else {})})
-    return gymnasium.wrappers.TransformObservation(
-        gymnasium.make("CartPole-v1"), lambda _: space.sample(), space
-    )
+    return gymnasium.wrappers.TransformObservation(gymnasium.make("CartPole-v1"), lambda _: space.sample(), space)
 
 
 @pytest.mark.parametrize(("side", "encoder"), [(40, "nature"), (0, "mlp")])
@@ -213,11 +205,7 @@ def test_lookup(tmp_path, caplog):
 
 
 LITERALS = st.recursive(
-    st.none()
-    | st.booleans()
-    | st.integers()
-    | st.floats(allow_nan=False, allow_infinity=False)
-    | st.text(max_size=5),
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text(max_size=5),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(max_size=5), inner, max_size=3),
     max_leaves=8,
 )
@@ -243,9 +231,9 @@ def test_literals_read_as_python_reads_them(value):
         ]
     ),
     LITERALS
-    | st.lists(
-        st.sampled_from(["dict(", ")", "net_arch=", "**", "[", "]", "{", "}", "1", ",", "nn.", "x", "\0"])
-    ).map("".join),
+    | st.lists(st.sampled_from(["dict(", ")", "net_arch=", "**", "[", "]", "{", "}", "1", ",", "nn.", "x", "\0"])).map(
+        "".join
+    ),
 )
 def test_any_value_is_mapped_or_refused_plainly(key, value):
     with contextlib.suppress(InputError):

@@ -102,9 +102,7 @@ def test_a_finding_says_where():
     assert "subject.py" not in finding.problem
 
 
-@pytest.mark.parametrize(
-    ("value", "expected"), [(1 + 1e-7, []), (1.02, [False]), (1.2, [True]), (-0.2, [True])]
-)
+@pytest.mark.parametrize(("value", "expected"), [(1 + 1e-7, []), (1.02, [False]), (1.2, [True]), (-0.2, [True])])
 def test_a_slight_overshoot_is_only_a_warning(value, expected):
     (leaf,) = Layout(spaces.Box(0, 1, (), np.float64)).leaves
     assert [finding.is_fault for finding in judge_leaf(leaf, np.array(value), "")] == expected
@@ -132,17 +130,13 @@ def test_chance_does_not_look_like_a_time_limit():
     for chance in (0.7, 0.2, 0.02):
         for count in (4, 50, 1000):
             for _ in range(30):
-                assert not list(
-                    judge_endings([(n, True) for n in generator.geometric(chance, count).tolist()])
-                )
+                assert not list(judge_endings([(n, True) for n in generator.geometric(chance, count).tolist()]))
 
 
 @given(st.integers(0, 2**31))
 def test_a_sample_of_a_space_is_sound(seed):
     leaves = [spaces.Discrete(3, start=-1), spaces.MultiDiscrete([2, 9], start=[4, 0]), spaces.MultiBinary(2)]
-    space = spaces.Dict(
-        a=spaces.Tuple(leaves), b=spaces.Box(-1, np.inf, ()), c=spaces.Box(0, 3, (2,), np.uint8)
-    )
+    space = spaces.Dict(a=spaces.Tuple(leaves), b=spaces.Box(-1, np.inf, ()), c=spaces.Box(0, 3, (2,), np.uint8))
     space.seed(seed)
     layout = Layout(space)
     for leaf, array in zip(layout.leaves, observation_arrays(layout, space.sample(), (), ""), strict=True):

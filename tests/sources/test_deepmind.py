@@ -65,6 +65,16 @@ def test_a_seed_method_is_used():
         assert np.array_equal(envs.reset(seed=3)[0]["noise"][0][0], np.random.default_rng(3).random(2))
 
 
+def test_a_factory_that_takes_a_seed_is_called_again():
+    def build(seed=None):
+        env = Dial()
+        env.generator = np.random.default_rng(seed)
+        return env
+
+    with corral.make(build) as envs:
+        assert np.array_equal(envs.reset(seed=3)[0]["noise"][0][0], np.random.default_rng(3).random(2))
+
+
 def test_images_stay_boxes_and_text_is_refused():
     assert convert_spec(specs.Array((8, 8, 3), np.uint8), False) == spaces.Box(0, 255, (8, 8, 3), np.uint8)
     with pytest.raises(InputError, match="arrays of numbers"):

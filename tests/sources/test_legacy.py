@@ -62,9 +62,7 @@ def test_an_attribute_is_set_beneath_gyms_wrappers():
 
 def test_an_observation_that_looks_like_an_observation_and_an_info():
     class Pair(OldCounter):
-        observation_space = gym.spaces.Tuple(
-            [gym.spaces.Discrete(3), gym.spaces.Dict(x=gym.spaces.Discrete(3))]
-        )
+        observation_space = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Dict(x=gym.spaces.Discrete(3))])
 
         def reset(self):
             return 1, {"x": 2}
@@ -125,6 +123,17 @@ def test_gym3_never_logs_an_episode_that_a_reset_found_half_played():
         for _ in range(5):
             envs.step([0, 0])
         assert [(episode.env, episode.length) for episode in envs.pop_episodes()] == [(1, 3), (0, 3)]
+
+
+def test_gym3_is_built_again_where_its_factory_takes_a_seed():
+    def seeded(num, seed=None):
+        return gym3.vectorize_gym(num, OldCounter, use_subproc=False, seed=seed)
+
+    with corral.make(seeded) as envs:
+        envs.reset()
+        envs.step([0])
+        assert envs.reset(seed=7)[0] == 0
+        assert envs.foreign.envs[0].gym_env.seeds == [7]
 
 
 def test_gym3_gets_actions_of_its_own_types(monkeypatch):

@@ -64,9 +64,7 @@ def test_seeds_fix_the_levels_with_any_thread_count_and_after_any_history():
 )
 def test_evaluation_plays_only_unseen_levels(name, settings, training):
     def levels(evaluation, **more):
-        with corral.make(
-            f"envpool:{name}", 4, seed=0, env_kwargs=settings | more, evaluation=evaluation
-        ) as envs:
+        with corral.make(f"envpool:{name}", 4, seed=0, env_kwargs=settings | more, evaluation=evaluation) as envs:
             return {int(level) for _ in range(10) for level in envs.reset()[1]["level_seed"]}
 
     assert levels(False) <= set(training)

@@ -18,9 +18,7 @@ def test_endings_keep_their_kind_and_their_last_observation():
         assert (terminated.tolist(), truncated.tolist()) == ([False, True, False], [True, False, False])
         assert observations.ravel().tolist() == [0, 0, 3]
         assert [info["final_obs"][0], info["final_obs"][1]] == [3, 3]
-        assert [resets[0] for resets in envs.get_attr("resets")] == [
-            (seed, {"level": 2}) for seed in (3, 5, 9)
-        ]
+        assert [resets[0] for resets in envs.get_attr("resets")] == [(seed, {"level": 2}) for seed in (3, 5, 9)]
 
 
 def test_scores_are_the_monitors_under_reward_scaling():

@@ -6,9 +6,7 @@ from corral.vector.infos import join_infos, pack_infos, split_info
 from tests.vector.test_envs import plain
 
 numbers = st.integers(-9, 9) | st.floats(-9, 9) | st.booleans() | st.integers(0, 9).map(np.float32)
-values = (
-    numbers | st.text(max_size=2) | st.integers(1, 2).map(np.ones) | st.fixed_dictionaries({"x": numbers})
-)
+values = numbers | st.text(max_size=2) | st.integers(1, 2).map(np.ones) | st.fixed_dictionaries({"x": numbers})
 any_infos = st.lists(st.dictionaries(st.sampled_from("ab"), values), min_size=2, max_size=5)
 tables = st.lists(st.fixed_dictionaries({"a": st.floats(-9, 9), "b": st.booleans()}), min_size=2, max_size=5)
 

@@ -23,9 +23,7 @@ REPOSITORY = Path(__file__).parents[2]
 def open_faulty(backend="process", max_restarts=0, step_timeout=None, **env_kwargs):
     """Four envs, each seeded with its index."""
     options = {"backend": backend, "max_restarts": max_restarts, "step_timeout": step_timeout}
-    envs = corral.make(
-        Faulty, 4, env_kwargs=env_kwargs, workers=2 if backend == "process" else None, **options
-    )
+    envs = corral.make(Faulty, 4, env_kwargs=env_kwargs, workers=2 if backend == "process" else None, **options)
     envs.reset(seed=0)
     return envs
 
@@ -78,9 +76,7 @@ def test_an_error_names_the_env_and_carries_its_traceback(backend):
     assert "in fail" in message
 
 
-@pytest.mark.parametrize(
-    ("fault", "cause"), [("segfault", "SIGSEGV"), ("kill", "SIGKILL"), ("exit", "status 3")]
-)
+@pytest.mark.parametrize(("fault", "cause"), [("segfault", "SIGSEGV"), ("kill", "SIGKILL"), ("exit", "status 3")])
 def test_a_crash_is_named_within_two_seconds(fault, cause):
     with open_faulty(fault=fault, victim=3) as envs:
         message, seconds = first_error(envs)
@@ -119,9 +115,7 @@ def test_one_crash_at_step_50_costs_one_restart_and_no_false_transition(backend,
         for step in range(1, 116):
             before = buffers.observations[0].copy()
             envs.step_in_place()
-            after = np.where(
-                buffers.truncated[:, None], buffers.final_observations[0], buffers.observations[0]
-            )
+            after = np.where(buffers.truncated[:, None], buffers.final_observations[0], buffers.observations[0])
             assert (after == before + 1)[buffers.valid].all()
             assert np.flatnonzero(~buffers.valid).tolist() == (lost if step == 50 else [])
             if step == 50:

@@ -55,8 +55,8 @@ class PPOSettings(Settings):
     """An update stops at the first minibatch whose KL divergence is over 1.5 times this."""
     normalize_advantage: bool = True
     """Standardise the advantages of each minibatch."""
-    clip_reward: float = Field(10.0, gt=0)
-    """The limit of a scaled reward."""
+    clip_reward: Schedule = 10.0
+    """The limit of a scaled reward. Takes a schedule."""
     optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = "adam"
     """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
     optimizer_eps: float = Field(1e-5, gt=0)
@@ -78,9 +78,7 @@ def masked_mean(values: Tensor, weights: Tensor) -> Tensor:
     return (values * weights).sum() / weights.sum().clamp(min=1)
 
 
-def ppo_losses(
-    log_probs: Tensor, entropy: Tensor, values: Tensor, targets: Tensor, objective: Objective
-) -> Losses:
+def ppo_losses(log_probs: Tensor, entropy: Tensor, values: Tensor, targets: Tensor, objective: Objective) -> Losses:
     """With r = exp(log_prob - old log_prob), over (rows,) tensors and `targets` (rows, columns):
 
     policy = -mean(min(r * A, clip(r, 1 - c, 1 + c) * A))
@@ -117,7 +115,7 @@ class PPO:
     ) -> None:
         self.policy, self.settings, self.generator = policy, settings, generator
         self.optimizer = Optimizer(flat, settings.optimizer, settings.optimizer_eps, settings.max_grad_norm)
-        self.reward_scaler = RewardScaler(envs, settings.gamma, settings.clip_reward)
+        self.reward_scaler = RewardScaler(envs, settings.gamma)
         self.epochs = 0
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
@@ -126,15 +124,13 @@ class PPO:
         learning_rate = value_at(settings.learning_rate, progress)
         objective = Objective(
             clip_range=value_at(settings.clip_range, progress),
-            clip_range_vf=math.inf
-            if settings.clip_range_vf is None
-            else value_at(settings.clip_range_vf, progress),
+            clip_range_vf=math.inf if settings.clip_range_vf is None else value_at(settings.clip_range_vf, progress),
             ent_coef=value_at(settings.ent_coef, progress),
             vf_coef=settings.vf_coef,
             kl_limit=1.5 * (settings.target_kl or math.inf),
             normalize_advantage=settings.normalize_advantage,
         )
-        targets = self.targets(rollout)
+        targets = self.targets(rollout, progress)
         # Minibatches are made of sequences, which are single steps for a policy without memory.
         sequences = len(targets) // rollout.sequence_length
         order = np.stack([self.generator.permutation(sequences) for _ in range(settings.n_epochs)])
@@ -145,13 +141,14 @@ class PPO:
             raise TrainingError(_diagnose(history[-1], rollout))
         self.epochs += math.ceil(len(history) / math.ceil(sequences / per_batch))
         # Only now, so that the update saw exactly the inputs that the rollout did.
-        if self.policy.preprocessor.normalizes:
-            self.policy.preprocessor.moments.observe(rollout.current(rollout.frames[0]), rollout.valid)
+        self.policy.preprocessor.observe([rollout.current(frames) for frames in rollout.frames], rollout.valid)
         return self._metrics(history, targets, objective, learning_rate)
 
-    def targets(self, rollout: Rollout) -> Array:
+    def targets(self, rollout: Rollout, progress: float = 0) -> Array:
         """One row for each step, with the columns that `corral.kernels.ppo` names."""
-        rewards = self.reward_scaler(rollout) if self.policy.settings.normalizes_rewards else rollout.rewards
+        rewards = rollout.rewards
+        if self.policy.settings.normalizes_rewards:
+            rewards = self.reward_scaler(rollout, value_at(self.settings.clip_reward, progress))
         advantages = np.empty_like(rewards)
         ends = rollout.terminated, rollout.truncated, rollout.valid
         discounts = self.settings.gamma, self.settings.gae_lambda
@@ -215,9 +212,7 @@ class PPO:
             self.optimizer.step(learning_rate, norm, running)
         return record
 
-    def _metrics(
-        self, history: Array, targets: Array, objective: Objective, learning_rate: float
-    ) -> dict[str, float]:
+    def _metrics(self, history: Array, targets: Array, objective: Objective, learning_rate: float) -> dict[str, float]:
         policy, value, entropy, kl, clip_fraction, norm = history.mean(axis=0).tolist()
         weights = targets[:, WEIGHT] > 0
         spread = float(targets[:, RETURN].var(where=weights, dtype=float)) if weights.any() else 0.0
@@ -234,9 +229,7 @@ class PPO:
             "n_updates": self.epochs,
         }
         if spread:
-            metrics["explained_variance"] = (
-                1 - float(targets[:, ADVANTAGE].var(where=weights, dtype=float)) / spread
-            )
+            metrics["explained_variance"] = 1 - float(targets[:, ADVANTAGE].var(where=weights, dtype=float)) / spread
         if self.settings.clip_range_vf is not None:
             metrics["clip_range_vf"] = objective.clip_range_vf
         if self.policy.coding.gaussians:

@@ -45,9 +45,7 @@ class KernelPPO(PPO):
         view, rows = self.view, len(targets)
         if len(self.inputs) != rows:
             self.inputs = np.empty((rows, view.nets[0].layers[0, INPUTS]), np.float32)
-        encode_rollout(
-            self.inputs, rollout.frames[0], rollout.ages, kernel_encoding(self.policy.preprocessor)
-        )
+        encode_rollout(self.inputs, rollout.frames[0], rollout.ages, kernel_encoding(self.policy.preprocessor))
         masks = rollout.current(rollout.masks).reshape(rows, rollout.masks.shape[2])
         samples = ppo.Samples(self.inputs, targets, masks, order, per_batch)
         statistics = np.zeros((2, len(order) * -(-rows // per_batch), ppo.STATISTICS))

@@ -15,14 +15,14 @@ class RewardScaler(nn.Module):
 
     carry: Tensor
 
-    def __init__(self, envs: int, gamma: float, limit: float) -> None:
+    def __init__(self, envs: int, gamma: float) -> None:
         super().__init__()
-        self.gamma, self.limit = gamma, limit
+        self.gamma = gamma
         self.moments = RunningMoments(1)
         self.register_buffer("carry", torch.zeros(envs, dtype=torch.float64))
 
-    def forward(self, rollout: Rollout) -> Array:
+    def forward(self, rollout: Rollout, limit: float) -> Array:
         returns = np.empty_like(rollout.rewards)
         running_returns(returns, self.carry.numpy(), rollout.rewards, rollout.ages, self.gamma)
         self.moments.observe(returns, rollout.valid)
-        return np.clip(rollout.rewards * float(self.moments.scale()), -self.limit, self.limit)
+        return np.clip(rollout.rewards * float(self.moments.scale()), -limit, limit)

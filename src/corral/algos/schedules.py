@@ -19,9 +19,7 @@ def _read(value: Any) -> float | list[float]:
     except (TypeError, ValueError):
         points = []
     if isinstance(value, bool) or not points or not all(map(math.isfinite, points)):
-        raise ValueError(
-            "should be a number, lin_X for a fall from X to 0, or a list of values to pass through"
-        )
+        raise ValueError("should be a number, lin_X for a fall from X to 0, or a list of values to pass through")
     if min(points) < 0:
         raise ValueError("should not be negative")
     return points if len(points) > 1 else points[0]

@@ -144,11 +144,7 @@ def _sample(leaf: Leaf, rows: int, generator: np.random.Generator) -> Array:
         values = np.where(high - low < 1e6, inside, generator.normal(size=shape)).clip(low, high)
         return (values if leaf.dtype.kind == "f" else np.floor(values)).astype(leaf.dtype)
     sizes = (
-        2
-        if isinstance(space, spaces.MultiBinary)
-        else space.n
-        if isinstance(space, spaces.Discrete)
-        else space.nvec
+        2 if isinstance(space, spaces.MultiBinary) else space.n if isinstance(space, spaces.Discrete) else space.nvec
     )
     return np.asarray(generator.integers(sizes, size=shape) + getattr(space, "start", 0), leaf.dtype)
 

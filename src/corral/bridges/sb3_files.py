@@ -163,9 +163,7 @@ def _to_moments(state: Mapping[str, Any], epsilon: Any, shape: tuple[int, ...]) 
 
 
 def _items(mapping: Any) -> dict[str, Any]:
-    return dict(
-        mapping.items if isinstance(mapping, StandIn) else mapping.items()
-    )  # an OrderedDict or a dict
+    return dict(mapping.items if isinstance(mapping, StandIn) else mapping.items())  # an OrderedDict or a dict
 
 
 def _to_space(saved: StandIn) -> Space:
@@ -175,9 +173,7 @@ def _to_space(saved: StandIn) -> Space:
     for key, child in children.items():
         if not isinstance(key, str):
             raise ValueError("a Dict space has a key that is no text")
-        shape = tuple(
-            int(to_array(size)) for size in child.state.get("_shape", child.state.get("shape")) or ()
-        )
+        shape = tuple(int(to_array(size)) for size in child.state.get("_shape", child.state.get("shape")) or ())
         elements += abs(math.prod(shape[:32]))
         if elements > MAX_ELEMENTS or len(shape) > 32:
             raise InputError(f"a space has more than the limit of {MAX_ELEMENTS:,} elements.")

@@ -121,9 +121,7 @@ def _convert(
         weights.fill(policy, routes, bool(saved.options.get("use_expln")))
     for image in policy.preprocessor.images:
         if (image.shift, image.scale) != (0, 1 / 255 if image.leaf.name in scaled else 1):
-            raise InputError(
-                f"Corral scales the image {describe(image.leaf.space)} to [0, 1], and the model does not."
-            )
+            raise InputError(f"Corral scales the image {describe(image.leaf.space)} to [0, 1], and the model does not.")
     if normalizer and normalizer.moments:
         _set_statistics(policy, normalizer)
     if cnns and not saved.options.get("share_features_extractor", True):
@@ -143,8 +141,7 @@ def _check_options(options: Mapping[str, Any]) -> str:
     activation = options.get("activation_fn", StandIn("torch.nn.Tanh"))
     if (name := _class_name(activation, "torch.nn.").lower()) not in ACTIVATIONS:
         raise InputError(
-            f"The model's activation_fn is {_class_name(activation, '')}. "
-            f"Corral has {', '.join(ACTIVATIONS)}."
+            f"The model's activation_fn is {_class_name(activation, '')}. Corral has {', '.join(ACTIVATIONS)}."
         )
     return name
 

@@ -20,9 +20,7 @@ class Route:
     columns: Array | None = None  # for each of Corral's inputs the position of SB3's, where they differ
 
 
-def find_routes(
-    seen: Space, images: set[str], given: Space | None, frame_stack: int | None
-) -> dict[str, Route]:
+def find_routes(seen: Space, images: set[str], given: Space | None, frame_stack: int | None) -> dict[str, Route]:
     """`seen` is the network's space, and `given` the env's where that is known."""
     leaves = Layout(seen).leaves
     if given is None:

@@ -54,9 +54,7 @@ class Weights:
             for name, layer in zip(_NATURE_LAYERS, layers, strict=False):
                 self._copy_layer(layer, self.extractor(key) + name)
             width = len(layers[-1].weight) if layers else np.prod(network.encoder.shapes[key], dtype=int)
-            columns += (
-                len(columns) + (np.arange(width) if route.columns is None else route.columns)
-            ).tolist()
+            columns += (len(columns) + (np.arange(width) if route.columns is None else route.columns)).tolist()
 
         # Each side's layers, in order. The first reads the encoder's output.
         actor: list[nn.Module] = []

@@ -11,22 +11,16 @@ from corral.core.yaml_files import parse_yaml
 
 EnvArgument = Annotated[
     str,
-    typer.Argument(
-        metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."
-    ),
+    typer.Argument(metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."),
 ]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or a policy file.")]
 EnvArgs = Annotated[
     list[str] | None,
     typer.Option("--env-arg", metavar="KEY=VALUE", help="An argument for the env's constructor."),
 ]
-Settings = Annotated[
-    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")
-]
+Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps, such as 500000, 1e6 or 2M.")]
-TimeLimit = Annotated[
-    str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")
-]
+TimeLimit = Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")]
 OtherEnv = Annotated[str | None, typer.Option(help="Another env than the one that the policy records.")]
 Stochastic = Annotated[bool, typer.Option("--stochastic", help="Sample actions as in training.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that someone else's run names.")]

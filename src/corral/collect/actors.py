@@ -73,9 +73,7 @@ class TorchActor:
             inputs = self.gather(torch.from_numpy(step * rollout.envs + envs))
         else:
             stacks = [self._tensor(frames[step : step + rollout.stack, envs]) for frames in rollout.frames]
-            inputs = self.policy.preprocessor.to_inputs(
-                [stack.transpose(0, 1) for stack in stacks], self._tensor(ages)
-            )
+            inputs = self.policy.preprocessor.to_inputs([stack.transpose(0, 1) for stack in stacks], self._tensor(ages))
         return network.step(network.encoder(inputs), self._tensor(self.state[envs] * (ages > 0)[:, None]))
 
     @torch.inference_mode()

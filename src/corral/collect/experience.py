@@ -46,9 +46,7 @@ def record_experience(collector: LocalCollector, steps: int) -> Experience:
         has_final[step] = buffers.has_final | ~ended
         for array, buffer in zip(actions, buffers.actions, strict=True):
             array[step] = buffer
-        for leaf, (observation, final) in enumerate(
-            zip(buffers.observations, buffers.final_observations, strict=True)
-        ):
+        for leaf, (observation, final) in enumerate(zip(buffers.observations, buffers.final_observations, strict=True)):
             seen[leaf][step + 1] = following[leaf][step] = observation
             following[leaf][step, ended] = final[ended]
             following[leaf][step, ~has_final[step]] = seen[leaf][step, ~has_final[step]]

@@ -13,9 +13,7 @@ class FrameWriter:
     """`Preprocessor.to_frames`, in place, for one list of the engine's buffers."""
 
     def __init__(self, preprocessor: Preprocessor, buffers: list[Array]) -> None:
-        by_path = {
-            leaf.path: buffer for leaf, buffer in zip(preprocessor.layout.leaves, buffers, strict=True)
-        }
+        by_path = {leaf.path: buffer for leaf, buffer in zip(preprocessor.layout.leaves, buffers, strict=True)}
 
         def rows(leaf: Leaf) -> Array:
             return by_path[leaf.path].reshape(len(buffers[0]), -1)
@@ -34,9 +32,7 @@ class FrameWriter:
             if vector.one_hot:
                 hot = rollout.frames[0][slot, :, vector.columns]
                 hot.fill(0)
-                np.put_along_axis(
-                    hot, np.clip(values + vector.hot_offsets, 0, vector.width - 1).astype(int), 1, 1
-                )
+                np.put_along_axis(hot, np.clip(values + vector.hot_offsets, 0, vector.width - 1).astype(int), 1, 1)
             else:
                 rollout.frames[0][slot, :, vector.columns] = values
         for index, (image, values) in enumerate(self.images, start=1):

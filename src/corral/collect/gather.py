@@ -31,6 +31,11 @@ class InputGatherer:
         self.slots = torch.arange(rollout.stack, device=self.device) * rollout.envs
         self.normalization = preprocessor.normalization()
         self.pixels: dict[int, Tensor] = {}
+        self.scalings = [
+            (*(part.flatten().numpy() for part in image.normalization()), image.limit)
+            for image in preprocessor.images
+            if self.device.type == "cpu"
+        ]
 
     def __call__(self, rows: Tensor) -> dict[str, Tensor]:
         """The inputs, which stay valid until the next call."""
@@ -47,6 +52,6 @@ class InputGatherer:
             if len(self.pixels.get(index, ())) < len(rows):
                 self.pixels[index] = torch.empty(len(rows), *image.size, preprocessor.stack * image.shape[2])
             pixels, stored = self.pixels[index][: len(rows)], self.rollout.frames[index]
-            gather_pixels(pixels.numpy(), stored, self.rollout.ages, rows.numpy(), image.shift, image.scale)
+            gather_pixels(pixels.numpy(), stored, self.rollout.ages, rows.numpy(), self.scalings[index - 1])
             inputs[image.leaf.name] = pixels.permute(0, 3, 1, 2)
         return inputs

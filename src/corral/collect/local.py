@@ -102,9 +102,7 @@ class LocalCollector:
         buffers = self.envs.buffers
         self.writer.check(self.env_steps)
         for env in np.flatnonzero(~np.isfinite(buffers.rewards) & buffers.valid):
-            raise SimulatorError(
-                f"Env {env} returned the reward {buffers.rewards[env]} at step {self.env_steps}."
-            )
+            raise SimulatorError(f"Env {env} returned the reward {buffers.rewards[env]} at step {self.env_steps}.")
 
     def _check_masks(self, masks: Array) -> None:
         starts = np.cumsum([0, *self.policy.coding.choice_sizes[:-1]])
@@ -115,9 +113,7 @@ class LocalCollector:
             pairs = zip(buffers.observations, buffers.final_observations, strict=True)
             ended = buffers.terminated[env] or buffers.truncated[env]
             if not (ended and all(np.array_equal(shown[env], final[env]) for shown, final in pairs)):
-                raise SimulatorError(
-                    f"Env {env} allows no action: its mask is empty at step {self.env_steps}."
-                )
+                raise SimulatorError(f"Env {env} allows no action: its mask is empty at step {self.env_steps}.")
 
     def pop_env_seconds(self) -> float:
         """The time that the envs took since the last call."""

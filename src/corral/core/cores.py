@@ -22,9 +22,7 @@ def available_cores() -> int:
     return max(1, int(min(limits)))
 
 
-def cgroup_quotas(
-    root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")
-) -> Iterator[float]:
+def cgroup_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[float]:
     """The CPU quota, in cores, of this process's cgroup and of each one above it."""
     for line in _read(membership).splitlines():
         _, controllers, group = line.split(":", 2)

@@ -23,9 +23,7 @@ def strided(_: Any, array: Any) -> Any:
         view = context.make_array(array)(context, builder, arguments[0])
         long = ir.IntType(64)
         strides = [long(0), *cgutils.unpack_tuple(builder, view.strides)][-2:]
-        return context.make_tuple(
-            builder, signature.return_type, [builder.ptrtoint(view.data, long), *strides]
-        )
+        return context.make_tuple(builder, signature.return_type, [builder.ptrtoint(view.data, long), *strides])
 
     return types.UniTuple(types.intp, 3)(array), emit
 
@@ -72,9 +70,7 @@ def transposed(matrix: Strided) -> Strided:
 
 
 @subroutine
-def multiply(
-    out: Strided, start: Strided, a: Strided, b: Strided, height: int, width: int, depth: int
-) -> None:
+def multiply(out: Strided, start: Strided, a: Strided, b: Strided, height: int, width: int, depth: int) -> None:
     """out = start + a @ b, where a is (height, depth) and b is (depth, width).
 
     Only `a` may be transposed. `start` may be `out` itself, a bias or `ZEROS`.

@@ -77,9 +77,7 @@ def forward(mlp: Mlp, parameters: Array, rows: int) -> None:
         depth, width, target = layers[layer, INPUTS], layers[layer, OUTPUTS], layers[layer, ACTIVATION]
         weight = by_rows(parameters, layers[layer, WEIGHT], width)
         bias = strided(window(parameters, layers[layer, BIAS], width))
-        multiply(
-            by_rows(scratch, target, width), bias, by_rows(scratch, source, depth), weight, rows, width, depth
-        )
+        multiply(by_rows(scratch, target, width), bias, by_rows(scratch, source, depth), weight, rows, width, depth)
         source = target
         if layer == len(layers) - 1:
             break
@@ -103,9 +101,7 @@ def backward(mlp: Mlp, parameters: Array, gradients: Array, rows: int, first_chu
 
         weight_gradient = by_rows(gradients, layers[layer, WEIGHT], width)
         start = ZEROS if first_chunk else weight_gradient
-        multiply(
-            weight_gradient, start, transposed(by_rows(scratch, source, inputs)), delta, inputs, width, rows
-        )
+        multiply(weight_gradient, start, transposed(by_rows(scratch, source, inputs)), delta, inputs, width, rows)
         bias_gradient = by_rows(gradients, layers[layer, BIAS], width)
         start = ZEROS if first_chunk else bias_gradient
         multiply(bias_gradient, start, (strided(_ONE)[0], 0, 0), delta, 1, width, rows)

@@ -49,9 +49,7 @@ class Objective(NamedTuple):
 
 
 @inline
-def _value_loss(
-    net: Mlp, targets: Array, rows: Array, objective: Objective, share: float, totals: Array
-) -> None:
+def _value_loss(net: Mlp, targets: Array, rows: Array, objective: Objective, share: float, totals: Array) -> None:
     values, gradients = mlp.outputs(net), mlp.output_gradients(net)
     limit, loss = objective.clip_range_vf, 0.0
     for i in range(len(rows)):
@@ -234,9 +232,7 @@ def update(
             atomics.wait_for(board, _DONE, turn + 1, 10 * _SPINS)
             if turn == minibatches or statistics[ACTOR, turn, KL] > objective.kl_limit:
                 break
-            if not math.isfinite(
-                statistics[ACTOR, turn, SQUARED_NORM] + statistics[CRITIC, turn, SQUARED_NORM]
-            ):
+            if not math.isfinite(statistics[ACTOR, turn, SQUARED_NORM] + statistics[CRITIC, turn, SQUARED_NORM]):
                 break
         turn += 1
     return turn

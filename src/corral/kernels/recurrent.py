@@ -44,9 +44,7 @@ def lstm_forward(gates: Array, weight: Array, keep: Array, hidden: Array, cell: 
     steps, sequences, size = before.shape
     for step in range(steps):
         _carry(before, hidden, keep, step)
-        multiply(
-            _at(gates, step), _at(gates, step), _at(before, step), strided(weight), sequences, 4 * size, size
-        )
+        multiply(_at(gates, step), _at(gates, step), _at(before, step), strided(weight), sequences, 4 * size, size)
         for s in range(sequences):
             write, forget = _row(gates, step, s, 0, size), _row(gates, step, s, 1, size)
             candidate, read = _row(gates, step, s, 2, size), _row(gates, step, s, 3, size)
@@ -65,9 +63,7 @@ def lstm_forward(gates: Array, weight: Array, keep: Array, hidden: Array, cell: 
 
 
 @lean_kernel
-def lstm_backward(
-    gates: Array, weight: Array, keep: Array, cell: Array, upstream: Array, carried: Array
-) -> None:
+def lstm_backward(gates: Array, weight: Array, keep: Array, cell: Array, upstream: Array, carried: Array) -> None:
     """Replace the activated `gates` with the gradient of their inputs.
 
     `weight` is (4 * size, size), `upstream` is the outputs' gradient, `carried` is (2, sequences, size) zeros.
@@ -102,9 +98,7 @@ def gru_forward(
     steps, sequences, size = before.shape
     for step in range(steps):
         _carry(before, hidden, keep, step)
-        multiply(
-            _at(recalled, step), strided(bias), _at(before, step), strided(weight), sequences, 3 * size, size
-        )
+        multiply(_at(recalled, step), strided(bias), _at(before, step), strided(weight), sequences, 3 * size, size)
         for s in range(sequences):
             both, both_recalled = _row(gates, step, s, 0, 2 * size), _row(recalled, step, s, 0, 2 * size)
             for j in range(2 * size):
@@ -141,6 +135,4 @@ def gru_backward(
             both, both_recalled = _row(gates, step, s, 0, 2 * size), _row(recalled, step, s, 0, 2 * size)
             for j in range(2 * size):
                 both_recalled[j] = both[j]
-        multiply(
-            _at(carried, 0), _at(carried, 0), _at(recalled, step), strided(weight), sequences, size, 3 * size
-        )
+        multiply(_at(carried, 0), _at(carried, 0), _at(recalled, step), strided(weight), sequences, size, 3 * size)

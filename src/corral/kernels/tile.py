@@ -74,9 +74,7 @@ class _Vectors:
 
     def _call(self, name: str, result: Any, *arguments: Any) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
-        )
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
 
 def _tile(rows: int, vectors: int, lanes: int, masked: bool) -> Callable[..., None]:

@@ -48,9 +48,7 @@ class Encoder(nn.Module):
         self.parts = nn.ModuleList()
         self.width = 0
         if self.whole:
-            self._add_custom(
-                setting, spaces.Dict(list(inputs.items())) if self.nested else inputs[""], kwargs
-            )
+            self._add_custom(setting, spaces.Dict(list(inputs.items())) if self.nested else inputs[""], kwargs)
             return
         for key, choice in _by_key(setting, list(inputs), images).items():
             if _is_custom(choice):
@@ -67,11 +65,7 @@ class Encoder(nn.Module):
             part, width = nn.Flatten(), math.prod(shape)
         elif isinstance(choice, str):
             features = kwargs.get("features_dim", 1)
-            if (
-                not any(key != "features_dim" for key in kwargs)
-                and isinstance(features, int)
-                and features > 0
-            ):
+            if not any(key != "features_dim" for key in kwargs) and isinstance(features, int) and features > 0:
                 part, width = CNNS[choice](shape, **kwargs)
             else:
                 raise InputError(f"The {choice} encoder takes only features_dim, a positive whole number.")
@@ -93,15 +87,11 @@ class Encoder(nn.Module):
         try:
             part = factory(space, **kwargs)
             with torch.no_grad():
-                output = part.eval()(
-                    probe if isinstance(space, spaces.Dict) else torch.zeros(2, *space.shape)
-                )
+                output = part.eval()(probe if isinstance(space, spaces.Dict) else torch.zeros(2, *space.shape))
         except CorralError:
             raise
         except Exception as error:
-            raise InputError(
-                f"The encoder {factory.__name__} raised {type(error).__name__}: {error}"
-            ) from error
+            raise InputError(f"The encoder {factory.__name__} raised {type(error).__name__}: {error}") from error
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != 2:
             found = tuple(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise InputError(f"The encoder {factory.__name__} must return (batch, features), not {found}.")

@@ -101,9 +101,7 @@ class ActionHead(nn.Module):
         continuous = choices = None
         if distribution.mean is not None:
             offsets = normal.reshape(-1, *self.log_std.shape) * self.log_std.exp()
-            continuous = distribution.mean + (
-                (latent[:, :, None] * offsets).sum(1) if self.use_sde else offsets
-            )
+            continuous = distribution.mean + ((latent[:, :, None] * offsets).sum(1) if self.use_sde else offsets)
         if distribution.log_probs is not None:  # the Gumbel-max trick
             scores = distribution.log_probs - self._by_choice(exponential, 1.0).clamp(min=1e-30).log()
             choices = scores.argmax(2).float()

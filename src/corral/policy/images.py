@@ -10,7 +10,9 @@ from torch import Tensor, nn
 from corral.core.errors import InputError
 from corral.core.spaces import Leaf, describe
 from corral.policy.settings import ImageLayout, PolicySettings
+from corral.policy.statistics import RunningMoments
 
+_NOISE_FLOOR = 0.03  # of the pixel range; a pixel that never changed is not blown up when it does
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
@@ -63,6 +65,8 @@ class ImageInput(nn.Module):
         low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
         bounded = 0 < high - low < 1e9
         self.shift, self.scale = (low, 1 / (high - low)) if bounded else (0.0, 1.0)
+        self.moments = RunningMoments(math.prod(self.shape)) if settings.normalize_images else None
+        self.limit = settings.clip_obs if self.moments else math.inf
         if self.size != self.source_size:
             for name, old, new in zip(("rows", "columns"), self.source_size, self.size, strict=True):
                 self.register_buffer(name, _area_weights(old, new), persistent=False)
@@ -88,10 +92,21 @@ class ImageInput(nn.Module):
         frames = images.permute(0, 3, 4, 1, 2).reshape(-1, *self.shape)
         return frames.to(torch.uint8 if self.dtype == np.uint8 else torch.float32)
 
+    def normalization(self) -> tuple[Tensor, Tensor]:
+        """The shift and the scale of each value of a frame."""
+        if self.moments is None:
+            return torch.full(self.shape, self.shift), torch.full(self.shape, self.scale)
+        scale = (self.moments.variance + (_NOISE_FLOOR / self.scale) ** 2).rsqrt()
+        return self.moments.mean.float().view(self.shape), scale.float().view(self.shape)
+
     def to_input(self, stacks: Tensor, present: Tensor | None) -> Tensor:
-        """From (batch, stack, height, width, channels) to [0, 1], in channels-last memory."""
+        """From (batch, stack, height, width, channels) to scaled floats, in channels-last memory."""
         stacks = stacks.permute(0, 2, 3, 1, 4).to(torch.float32, memory_format=torch.contiguous_format)
-        stacks = (stacks - self.shift if self.shift else stacks) * self.scale
+        if self.moments:
+            shift, scale = self.normalization()
+            stacks = ((stacks - shift[:, :, None]) * scale[:, :, None]).clamp(-self.limit, self.limit)
+        else:
+            stacks = (stacks - self.shift if self.shift else stacks) * self.scale
         if present is not None:
             stacks = stacks * present[:, None, None, :, None]
         return stacks.flatten(3).permute(0, 3, 1, 2)
@@ -101,7 +116,8 @@ class ImageInput(nn.Module):
         steps = [f"image, {order}" if len(self.leaf.shape) > 2 else "grey image"]
         steps += [f"{self.pictures} stacked by the env"] * (self.pictures > 1) + ["to grey"] * self.greys
         steps += [f"resized to {self.size[0]}x{self.size[1]}"] * (self.size != self.source_size)
-        return ", ".join(steps + ["scaled to [0, 1]"] * (self.scale != 1))
+        steps += ["each pixel normalised"] if self.moments else ["scaled to [0, 1]"] * (self.scale != 1)
+        return ", ".join(steps)
 
 
 def _area_weights(old: int, new: int) -> Tensor:

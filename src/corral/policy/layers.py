@@ -81,9 +81,7 @@ def from_layer_list(shape: Shape, entries: Sequence[Any]) -> tuple[nn.Sequential
 def nature(shape: Shape, features_dim: int = 512) -> tuple[nn.Module, int]:
     """Mnih et al. 2015, "Human-level control through deep reinforcement learning"."""
     convolutions = [(32, 8, 4), (64, 4, 2), (64, 3, 1)]
-    layers = [
-        {"conv": channels, "kernel": kernel, "stride": stride} for channels, kernel, stride in convolutions
-    ]
+    layers = [{"conv": channels, "kernel": kernel, "stride": stride} for channels, kernel, stride in convolutions]
     return from_layer_list(shape, [*layers, {"linear": features_dim}])
 
 

@@ -95,9 +95,7 @@ def _parameter_gradients(recalled: Tensor, before: Tensor) -> tuple[Tensor, Tens
 
 class _LstmScan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor
-    ) -> Tensor:
+    def forward(context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor) -> Tensor:
         gates = (fresh + bias).contiguous()
         hidden, cell = (_history(part, len(gates)) for part in state.chunk(2, dim=1))
         before = torch.empty_like(hidden[1:])
@@ -115,9 +113,7 @@ class _LstmScan(torch.autograd.Function):
 
 class _GruScan(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor
-    ) -> Tensor:
+    def forward(context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor) -> Tensor:
         gates, hidden = fresh.clone(memory_format=torch.contiguous_format), _history(state, len(fresh))
         recalled, before = torch.empty_like(gates), torch.empty_like(hidden[1:])
         recurrent.gru_forward(*map(_array, (gates, weight.T, bias, keep, hidden, recalled, before)))

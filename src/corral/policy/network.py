@@ -93,9 +93,7 @@ class ActorCritic(nn.Module):
         parts = list(self.encoder.labels)
         if self.actor_memory:
             critic = {"separate": "each for actor and critic", "shared": "shared", "none": "for the actor"}
-            parts.append(
-                f"{settings.memory.upper()} of {settings.memory_size}, {critic[settings.critic_memory]}"
-            )
+            parts.append(f"{settings.memory.upper()} of {settings.memory_size}, {critic[settings.critic_memory]}")
         actor, critic_widths = ("x".join(map(str, settings.hidden_widths(side))) for side in ("pi", "vf"))
         activation = f" {settings.activation}" if actor or critic_widths else ""
         parts.append(f"actor {actor or 'linear'}, critic {critic_widths or 'linear'}{activation}")

@@ -36,9 +36,7 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
                 raise TypeError
         except (LookupError, TypeError, ValueError):
             expected = describe(preprocessor.layout.space)
-            raise InputError(
-                f"{subject} is missing or holds no numbers. The policy takes {expected}."
-            ) from None
+            raise InputError(f"{subject} is missing or holds no numbers. The policy takes {expected}.") from None
         extra = array.ndim - len(leaf.shape)
         image = images.get(leaf.name)
         if image and array.shape[extra:] != leaf.shape and array.shape[extra:] == _other_order(image):
@@ -60,9 +58,7 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
     return arrays, batch_shape[0] if batch_shape else 1, not batch_shape
 
 
-def check_spaces(
-    preprocessor: Preprocessor, own_actions: Layout, observations: Space, actions: Space
-) -> None:
+def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: Space, actions: Space) -> None:
     """Refuse an env that the policy cannot act in. Float precision, observation bounds and unused keys may differ."""
     theirs = {leaf.path: leaf for leaf in Layout(observations).leaves}
     images = {image.leaf.name: image for image in preprocessor.images}
@@ -86,15 +82,12 @@ def check_spaces(
         raise InputError(f"The policy observes {ours}, but the env gives {describe(observations)}.")
     their_actions = Layout(actions).leaves
     if len(their_actions) != len(own_actions.leaves) or not all(map(acts, own_actions.leaves, their_actions)):
-        raise InputError(
-            f"The policy acts in {describe(own_actions.space)}, but the env takes {describe(actions)}."
-        )
+        raise InputError(f"The policy acts in {describe(own_actions.space)}, but the env takes {describe(actions)}.")
 
 
 def _alike(leaf: Leaf, other: Leaf) -> bool:
     if type(leaf.space) is not type(other.space) and not isinstance(other.space, type(leaf.space)):
         return False
     return leaf.shape == other.shape and all(
-        np.array_equal(getattr(leaf.space, name, 0), getattr(other.space, name, 0))
-        for name in ("n", "nvec", "start")
+        np.array_equal(getattr(leaf.space, name, 0), getattr(other.space, name, 0)) for name in ("n", "nvec", "start")
     )

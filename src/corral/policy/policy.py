@@ -58,9 +58,7 @@ class Policy(nn.Module):
             state["memory"] = np.zeros((rows, self.network.actor_state_size), np.float32)  # type: ignore[assignment]
         return {name: torch.from_numpy(value).to(self.device) for name, value in state.items()}
 
-    def encode(
-        self, observation: dict[str, Tensor], state: dict[str, Tensor]
-    ) -> tuple[Tensor, dict[str, Tensor]]:
+    def encode(self, observation: dict[str, Tensor], state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """The encoder's output, and the state with these frames added."""
         state = dict(state)
         stacks = [frame[:, None] for frame in self.preprocessor.to_frames(observation)]
@@ -116,9 +114,7 @@ class Policy(nn.Module):
         start = None
         if episode_start is not None and state:
             if np.size(episode_start) not in (1, rows):
-                raise InputError(
-                    f"episode_start has {np.size(episode_start)} entries for {rows} observations."
-                )
+                raise InputError(f"episode_start has {np.size(episode_start)} entries for {rows} observations.")
             start = torch.tensor(np.ravel(episode_start), dtype=torch.bool, device=self.device)
         noise = None
         if not deterministic:
@@ -126,17 +122,13 @@ class Policy(nn.Module):
         parts, new_state = self(tensors, self._read_state(state, rows), start, noise)
 
         layout = self.coding.layout
-        batches = [
-            part.cpu().numpy().astype(leaf.dtype) for part, leaf in zip(parts, layout.leaves, strict=True)
-        ]
+        batches = [part.cpu().numpy().astype(leaf.dtype) for part, leaf in zip(parts, layout.leaves, strict=True)]
         if single:
             batches = [
                 batch[0, ...] if isinstance(leaf.space, Box) else batch[0]
                 for batch, leaf in zip(batches, layout.leaves, strict=True)
             ]
-        return layout.unflatten(batches), {
-            name: value.cpu().numpy() for name, value in new_state.items()
-        } or None
+        return layout.unflatten(batches), {name: value.cpu().numpy() for name, value in new_state.items()} or None
 
     @torch.no_grad()
     def features(self, observation: Any, state: State | None = None) -> Array:
@@ -156,7 +148,4 @@ class Policy(nn.Module):
         fits = isinstance(state, Mapping) and state.keys() == blank.keys()
         if not fits or any(np.shape(state[name]) != value.shape for name, value in blank.items()):
             raise InputError(f"The state is not one that this policy returned for {rows} observation(s).")
-        return {
-            name: torch.tensor(state[name], dtype=value.dtype, device=self.device)
-            for name, value in blank.items()
-        }
+        return {name: torch.tensor(state[name], dtype=value.dtype, device=self.device) for name, value in blank.items()}

@@ -107,7 +107,8 @@ class Preprocessor(nn.Module):
                 shape = (self.stack * vector.leaf.shape[0], *vector.leaf.shape[1:])
             found[vector.leaf.name] = spaces.Box(-np.inf, np.inf, shape)
         for image in self.images:
-            found[image.leaf.name] = spaces.Box(0, 1, (self.stack * image.shape[2], *image.size))
+            low, high = (-image.limit, image.limit) if image.moments else (0, 1)
+            found[image.leaf.name] = spaces.Box(low, high, (self.stack * image.shape[2], *image.size))
         return {leaf.name: found[leaf.name] for leaf in self.leaves}
 
     def to_frames(self, observation: dict[str, Tensor]) -> list[Tensor]:
@@ -117,6 +118,19 @@ class Preprocessor(nn.Module):
         if not columns:
             return [torch.zeros(images[0].shape[0], 0, device=images[0].device), *images]
         return [torch.cat(columns, dim=1), *images]
+
+    @property
+    def lacks_statistics(self) -> bool:
+        return any(not moments.count for _, moments in self._statistics())
+
+    def _statistics(self) -> list[tuple[int, RunningMoments]]:
+        by_frame = [self.moments if self.normalizes else None, *(image.moments for image in self.images)]
+        return [(index, moments) for index, moments in enumerate(by_frame) if moments]
+
+    def observe(self, frames: Sequence[Array], valid: Array) -> None:
+        """Add frames of (steps, envs, ...) to the running statistics."""
+        for index, moments in self._statistics():
+            moments.observe(frames[index], valid)
 
     def normalization(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, scale and limit of each column. Those that are not normalised get 0, 1 and infinity."""

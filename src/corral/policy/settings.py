@@ -31,6 +31,8 @@ class PolicySettings(Settings):
 
     normalize: bool | Literal["obs", "reward"] = True
     """Normalise vector observations and scale rewards by running statistics; or only one of the two."""
+    normalize_images: bool = False
+    """Also normalise each pixel by its running statistics. It makes small moving things stand out."""
     clip_obs: float = Field(10.0, gt=0)
     """The limit of a normalised observation."""
     frame_stack: int = Field(1, ge=1, le=256)

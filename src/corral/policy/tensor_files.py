@@ -26,9 +26,7 @@ def _checksum(header: str, arrays: Mapping[str, Array]) -> str:
     return f"{checksum:08x}"
 
 
-def write_tensors(
-    path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Array]
-) -> None:
+def write_tensors(path: Path, kind: str, version: int, header: Mapping[str, Any], arrays: Mapping[str, Array]) -> None:
     arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     text = json.dumps(header)
     metadata = {"format": f"corral-{kind}", "version": str(version), "header": text}

@@ -11,6 +11,7 @@ from gymnasium import spaces
 
 from corral.algos.ppo import PPO
 from corral.algos.ppo_kernels import KernelPPO
+from corral.algos.schedules import value_at
 from corral.collect.actors import Actor, KernelActor, TorchActor
 from corral.collect.local import LocalCollector
 from corral.collect.rollout import Rollout
@@ -31,7 +32,8 @@ from corral.vector.envs import Envs
 
 _WARM_UP_STEPS = 512  # over all envs
 _WARM_UP_LENGTH = 32  # the least for each env
-_WIDE = 500_000  # parameters from which a network without an encoder gains from PyTorch's threads
+# Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
+_MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
 
 
 def choose_device(name: str) -> torch.device:
@@ -72,15 +74,14 @@ class Agent:
         else:
             actor = KernelActor(policy, KernelView(policy.network, flat, policy.coding.choice_sizes), count)
             self.learner = KernelPPO(policy, flat, config, count, shuffling, cores)
-        self.collector = LocalCollector(
-            envs, policy, actor, derive_generator(config.seed, Stream.EXPLORATION)
-        )
+        self.collector = LocalCollector(envs, policy, actor, derive_generator(config.seed, Stream.EXPLORATION))
         self.rollout = Rollout(policy, config.n_steps, count, presets.sequence_length(config))
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
-        heavy = self.obstacle and (policy.network.encoder.labels or flat.size > _WIDE)
-        self.update_threads = cores if heavy and device.type == "cpu" else 1
-        self.acting_threads = self.update_threads if count >= 32 else 1
+        inputs = sum(math.prod(shape) for shape in policy.network.encoder.shapes.values())
+        heavy = flat.size > _MANY_PARAMETERS or inputs * config.batch_size > _MANY_INPUTS
+        self.update_threads = cores if heavy and self.obstacle and device.type == "cpu" else 1
+        self.acting_threads = self.update_threads if inputs * count > _MANY_INPUTS else 1
         self.in_episodes = False  # whether the envs stand where the collector left them
         self.fresh_starts = 0
 
@@ -92,13 +93,14 @@ class Agent:
         seeds = derive_seeds(self.config.seed, Stream.TRAINING_ENVS, count, self.fresh_starts)
         self.fresh_starts += 1
         self.collector.reset(seeds)
-        if preprocessor.normalizes and not preprocessor.moments.count:
+        if preprocessor.lacks_statistics:
             steps = min(self.config.n_steps, math.ceil(_WARM_UP_STEPS / count))
             warm_up = Rollout(self.policy, max(steps, _WARM_UP_LENGTH), count)
             with torch_threads(self.acting_threads):
                 self.collector.fill(warm_up)
-            preprocessor.moments.observe(warm_up.current(warm_up.frames[0]), warm_up.valid)
+            preprocessor.observe([warm_up.current(frames) for frames in warm_up.frames], warm_up.valid)
             self.collector.reset()
+            self.collector.env_steps = 0
         self.in_episodes = True
 
     def collect(self) -> int:
@@ -167,17 +169,16 @@ class Agent:
 
     def plan(self) -> list[tuple[str, str]]:
         config, envs, policy = self.config, self.envs, self.policy
-        preset = presets.preset_for(config.env).name
+        preset = presets.preset_for(config).name
         threads = self.update_threads if self.obstacle else min(2, available_cores())
-        path = (
-            f"PyTorch autograd on {policy.device} ({self.obstacle})"
-            if self.obstacle
-            else "Numba kernels on cpu"
-        )
+        path = f"PyTorch autograd on {policy.device} ({self.obstacle})" if self.obstacle else "Numba kernels on cpu"
         rows = envs.num_envs * config.n_steps
-        update = f"{config.n_epochs} epoch{'s' * (config.n_epochs > 1)} in minibatches of {min(config.batch_size, rows):,}"
+        update = (
+            f"{config.n_epochs} epoch{'s' * (config.n_epochs > 1)} in minibatches of {min(config.batch_size, rows):,}"
+        )
+        limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
         rewards = (
-            f"scaled, clipped to ±{config.clip_reward:g}" if config.normalizes_rewards else "as they are"
+            f"scaled, clipped to {' at first, then '.join(limits)}" if config.normalizes_rewards else "as they are"
         )
         return [
             ("env", f"{envs.name} x {envs.num_envs}"),

@@ -27,9 +27,7 @@ def _oldest_first(folder: Path) -> list[Path]:
 
 def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int) -> Path:
     path = folder / f"step-{steps:012d}.safetensors"
-    arrays = {
-        f"{group}/{name}": array for group, part in checkpoint.groups.items() for name, array in part.items()
-    }
+    arrays = {f"{group}/{name}": array for group, part in checkpoint.groups.items() for name, array in part.items()}
     write_tensors(path, "checkpoint", VERSION, checkpoint.header, arrays)
     for old in _oldest_first(folder)[:-keep]:
         old.unlink()

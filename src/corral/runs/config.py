@@ -11,9 +11,7 @@ from corral.policy.settings import PolicySettings
 
 
 def _read_count(value: Any) -> Any:
-    match = isinstance(value, str) and re.fullmatch(
-        r"([\d_.]+(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower()
-    )
+    match = isinstance(value, str) and re.fullmatch(r"([\d_.]+(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower())
     if isinstance(value, bool):
         raise ValueError("should be a number")
     return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 3) if match else value
@@ -60,6 +58,8 @@ class EnvSettings(Settings):
 class RunSettings(Settings):
     algo: Literal["ppo", "a2c"] = "ppo"
     """A2C is PPO with one unclipped RMSprop step on each short rollout."""
+    preset: bool = True
+    """For a well-known env, take tuned values for the settings that are not given."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the whole run on one machine."""
     total_steps: Count | None = Field(None, ge=1)
@@ -100,7 +100,7 @@ class RunSettings(Settings):
     video_every: Count = Field(0, ge=0)
     """Env steps between video clips; 0 for none."""
     video_length: int = Field(1000, ge=1)
-    """The most frames in a clip."""
+    """Frames in a clip. Episodes follow each other to fill it."""
     video_envs: int = Field(1, ge=1, le=64)
     """How many envs a clip shows, as a grid."""
     video_format: Literal["mp4", "gif"] = "mp4"
@@ -108,7 +108,7 @@ class RunSettings(Settings):
     wandb: str | None = None
     """A Weights & Biases project to log to."""
     wandb_kwargs: dict[str, Any] = {}
-    """More arguments for `wandb.init`, such as `entity` and `tags`."""
+    """For `wandb.init`: `entity`, `name`, `id`, `group`, `job_type`, `notes`, `tags`, `mode`, `config`."""
 
     @field_validator("init_from", "device", mode="before")
     @classmethod

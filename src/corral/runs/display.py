@@ -83,9 +83,5 @@ class Display(Callback):
         if trainer.steps > self.first_step:
             mean = trainer.progress.recent_return
             summary = f"{trainer.steps:,} steps in {_clock(time.monotonic() - self.started)}"
-            summary += f", {self._rate(trainer):,.0f} steps/s" + (
-                "" if mean is None else f", return {mean:,.1f}"
-            )
-            self._say(
-                f"Stopped ({trainer.stop_reason}): {summary}" if trainer.stop_reason else f"Done: {summary}"
-            )
+            summary += f", {self._rate(trainer):,.0f} steps/s" + ("" if mean is None else f", return {mean:,.1f}")
+            self._say(f"Stopped ({trainer.stop_reason}): {summary}" if trainer.stop_reason else f"Done: {summary}")

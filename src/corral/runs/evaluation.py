@@ -80,9 +80,7 @@ def evaluate(
     same env. `make_options` are those of `corral.make`. Envs from `corral.make` are used as they are.
     """
     if not isinstance(policy, Policy):
-        raise InputError(
-            f"evaluate takes a policy from corral.load or trainer.policy, not {type(policy).__name__}."
-        )
+        raise InputError(f"evaluate takes a policy from corral.load or trainer.policy, not {type(policy).__name__}.")
     check_evaluation(episodes, seed)
     if isinstance(env, Envs):
         return play_episodes(policy, env, episodes, seed, deterministic, max_episode_steps)
@@ -130,8 +128,6 @@ def play_episodes(
         if not math.isfinite(episode.total_reward):
             raise SimulatorError(f"Evaluation env {episode.env} returned a reward that is NaN or infinite.")
     if cut_short:
-        notice(
-            f"{cut_short} of {episodes} episodes were cut short at the cap of {max_episode_steps:,} steps."
-        )
+        notice(f"{cut_short} of {episodes} episodes were cut short at the cap of {max_episode_steps:,} steps.")
     returns, lengths = [float(one.total_reward) for one in finished], [int(one.length) for one in finished]
     return Evaluation(returns, lengths, mean_metrics(finished), cut_short)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation, check_evaluation, default_env_count, play_episodes
 from corral.runs.opening import SHARED, evaluation_options, open_envs, training_options
+from corral.runs.playing import Player
 from corral.sources.make import is_instance
 from corral.vector.envs import Envs
 
@@ -15,7 +16,12 @@ class Evaluator:
         self.borrows = config.eval_env == SHARED or (config.eval_env is None and is_instance(config.env))
         self.envs: Envs | None = None
         if not self.borrows and (config.eval_env is not None or config.eval_env_kwargs):
-            self._own_envs()  # a mistake in these should show now, and not an hour into the run
+            # A mistake in these should show now, and not an hour into the run.
+            try:
+                Player(agent.policy, self._own_envs(), True, 0)
+            except BaseException:
+                self.close()
+                raise
 
     def _own_envs(self) -> Envs:
         if self.envs is None:
@@ -26,15 +32,11 @@ class Evaluator:
             self.envs = open_envs({**options, "seed": config.seed}, config.action_mask, count)
         return self.envs
 
-    def run(
-        self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None
-    ) -> Evaluation:
+    def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         agent, seed = self.agent, self.agent.config.seed
         check_evaluation(episodes, seed)
         if not self.borrows:
-            return play_episodes(
-                agent.policy, self._own_envs(), episodes, seed, deterministic, after_step=after_step
-            )
+            return play_episodes(agent.policy, self._own_envs(), episodes, seed, deterministic, after_step=after_step)
         with agent.lending_envs() as envs:
             return play_episodes(agent.policy, envs, episodes, seed, deterministic, after_step=after_step)
 

@@ -56,9 +56,7 @@ class RunLogs:
 
     def add_episodes(self, episodes: Sequence[Episode], seconds: float) -> None:
         ending = f"{seconds:.3f}\n"
-        self.episodes += [
-            f"{round(episode.total_reward, 6)},{episode.length},{ending}" for episode in episodes
-        ]
+        self.episodes += [f"{round(episode.total_reward, 6)},{episode.length},{ending}" for episode in episodes]
 
     def add_row(self, metrics: Mapping[str, float]) -> None:
         if new := [name for name in metrics if name not in self.columns]:

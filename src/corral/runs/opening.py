@@ -6,7 +6,7 @@ from typing import Any
 from corral.core.errors import InputError, suggestion
 from corral.policy.policy import Policy
 from corral.runs.config import Config, EnvSettings
-from corral.runs.stored_config import absolute_env, check_saved
+from corral.runs.stored_config import check_saved, env_as_data, is_saved
 from corral.runs.trust import named_code, untrusted
 from corral.sources.make import is_instance, make
 from corral.sources.masks import ExposeActionMask
@@ -36,9 +36,7 @@ def training_options(config: Config) -> dict[str, Any]:
     return {name: getattr(config, name) for name in EnvSettings.model_fields}
 
 
-def evaluation_options(
-    training: Mapping[str, Any], eval_env: Any, eval_kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
+def evaluation_options(training: Mapping[str, Any], eval_env: Any, eval_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     options = {name: value for name, value in training.items() if name not in ("n_envs", "workers")}
     if eval_env is None or eval_env == SHARED:
         return {
@@ -68,12 +66,10 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
     if env is None and recorded.get("env") is None:
         raise InputError("This policy does not record its env. Name one.")
     if env is not None:
-        name = absolute_env(env) if isinstance(env, str) else None
-        if name is None or name not in (recorded.get("env"), recipe.get("env")):
-            kept = {
-                key: value for key, value in recorded["env_kwargs"].items() if key in _ATARI_PREPROCESSING
-            }
-            is_atari = name is not None and ("ALE/" in name or "NoFrameskip" in name)
+        name = env_as_data(env)
+        if not is_saved(name) or name not in (recorded.get("env"), recipe.get("env")):
+            kept = {key: value for key, value in recorded["env_kwargs"].items() if key in _ATARI_PREPROCESSING}
+            is_atari = isinstance(name, str) and ("ALE/" in name or "NoFrameskip" in name)
             recorded = {"env_kwargs": kept if is_atari else {}, "wrappers": recorded.get("wrappers", [])}
         elif name != recorded.get("env"):
             recorded = evaluation_options(recipe, None, {})
@@ -82,12 +78,8 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
             recorded = {}
 
     kwargs = given.pop("env_kwargs", None) or {}
-    recorded = {
-        name: value for name, value in recorded.items() if name not in given and name in _MAKE_OPTIONS
-    }
-    recorded["env_kwargs"] = {
-        key: value for key, value in recorded.get("env_kwargs", {}).items() if key not in kwargs
-    }
+    recorded = {name: value for name, value in recorded.items() if name not in given and name in _MAKE_OPTIONS}
+    recorded["env_kwargs"] = {key: value for key, value in recorded.get("env_kwargs", {}).items() if key not in kwargs}
     check_saved(recorded)
     if not policy.trusted and (code := named_code(recorded)):
         raise untrusted("The policy", code)

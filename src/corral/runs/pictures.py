@@ -69,12 +69,7 @@ def to_rgb(frame: Any) -> Array:
         pixels = pixels[..., None]
     if pixels.ndim == 3 and pixels.shape[2] not in (1, 3, 4):
         pixels = pixels.transpose(1, 2, 0)
-    if (
-        pixels.ndim != 3
-        or pixels.shape[2] not in (1, 3, 4)
-        or not pixels.size
-        or pixels.dtype.kind not in "buif"
-    ):
+    if pixels.ndim != 3 or pixels.shape[2] not in (1, 3, 4) or not pixels.size or pixels.dtype.kind not in "buif":
         found = f"an array of shape {np.shape(frame)}" if np.ndim(frame) else type(frame).__name__
         raise InputError(f"render() returned {'None' if frame is None else found}.")
     if pixels.dtype != np.uint8:

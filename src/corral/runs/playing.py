@@ -16,9 +16,7 @@ class Player:
 
     def __init__(self, policy: Policy, envs: Envs, deterministic: bool, seed: int) -> None:
         preprocessor = policy.preprocessor
-        check_spaces(
-            preprocessor, policy.coding.layout, envs.single_observation_space, envs.single_action_space
-        )
+        check_spaces(preprocessor, policy.coding.layout, envs.single_observation_space, envs.single_action_space)
         self.policy, self.envs = policy, envs
         self.generator = None if deterministic else derive_generator(seed, Stream.EVALUATION_ENVS)
         leaves = zip(envs.observation_layout.leaves, envs.buffers.observations, strict=True)
@@ -44,17 +42,11 @@ class Player:
             if values.dtype.kind == "f" and not np.isfinite(values).all():
                 env = np.argwhere(~np.isfinite(values))[0, 0]
                 where = f"observation key {name!r}" if name else "its observation"
-                raise SimulatorError(
-                    f"Evaluation env {env} returned NaN or inf in {where} at step {self.steps}."
-                )
-        observation = {
-            name: torch.from_numpy(values).to(device) for name, values in self.observations.items()
-        }
+                raise SimulatorError(f"Evaluation env {env} returned NaN or inf in {where} at step {self.steps}.")
+        observation = {name: torch.from_numpy(values).to(device) for name, values in self.observations.items()}
         noise = None
         if self.generator:
-            noise = torch.from_numpy(next(policy.network.head.noise(self.generator, len(self.starts), 1))).to(
-                device
-            )
+            noise = torch.from_numpy(next(policy.network.head.noise(self.generator, len(self.starts), 1))).to(device)
         starts = torch.from_numpy(self.starts).to(device) if self.state else None
         actions, self.state = policy.forward(observation, self.state, starts, noise)
         for buffer, action in zip(buffers.actions, actions, strict=True):

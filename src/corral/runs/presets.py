@@ -82,7 +82,16 @@ PRESETS = (
         "Atari",
         r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)",
         10_000_000,
-        {"frame_stack": 4, "normalize": False, "eval_deterministic": False},
+        {
+            "frame_stack": 4,
+            "normalize": False,
+            "normalize_images": True,
+            "clip_obs": 5,
+            "n_steps": 64,
+            "learning_rate": [7e-4, 5e-5],
+            "gae_lambda": 0.9,
+            "eval_deterministic": False,
+        },
     ),
     Preset(
         "Procgen",
@@ -103,13 +112,13 @@ PRESETS = (
 )
 
 
-def preset_for(env: Any) -> Preset:
-    matches = (preset for preset in PRESETS if isinstance(env, str) and re.fullmatch(preset.pattern, env))
-    return next(matches, _ANY_ENV)
+def preset_for(config: Config) -> Preset:
+    name = config.env if config.preset and isinstance(config.env, str) else ""
+    return next((preset for preset in PRESETS if re.fullmatch(preset.pattern, name)), _ANY_ENV)
 
 
-def default_env_count(env: Any) -> int:
-    return int({**_VECTORS, **preset_for(env).settings}["n_envs"])
+def default_env_count(given: Config) -> int:
+    return int({**_VECTORS, **preset_for(given).settings}["n_envs"])
 
 
 def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on_cuda: bool) -> Config:
@@ -118,11 +127,11 @@ def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on
     defaults |= _CONTINUOUS if continuous else {}
     defaults |= _MEMORY if given.memory != "none" else {}
     defaults |= _IMAGES if images and given.encoder != "mlp" else {}
-    defaults |= preset_for(given.env).settings
+    defaults |= preset_for(given).settings
     # With fewer envs than planned, each runs for longer.
     defaults["n_steps"] *= max(1, defaults["n_envs"] // n_envs)
     defaults |= _A2C if given.algo == "a2c" else {}
-    if on_cuda and preset_for(given.env).name == "Atari":
+    if on_cuda and preset_for(given).name == "Atari":
         defaults["encoder"] = "nature"
     if given.eval_env is None:
         eval_kwargs = defaults.get("eval_env_kwargs", {})

@@ -68,9 +68,7 @@ class Progress:
         return metrics | ({"rollout/restarts": self.restarts} if self.restarts else {})
 
     def to_data(self) -> dict[str, Any]:
-        recent = [
-            [int(env), float(total), int(length), metrics] for env, total, length, metrics in self.recent
-        ]
+        recent = [[int(env), float(total), int(length), metrics] for env, total, length, metrics in self.recent]
         return {**asdict(self), "recent": recent}
 
     @classmethod

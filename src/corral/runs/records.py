@@ -3,7 +3,6 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Self
 
 from corral.core.errors import CorralError, InputError
 from corral.core.notices import notice
@@ -19,37 +18,23 @@ _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
 class Records:
-    def __init__(
-        self, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None
-    ) -> None:
+    def __init__(self, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None) -> None:
         self.folder, self.agent, self.progress = folder, agent, progress
         self.has_checkpoint = checkpoint is not None
         self.saved_steps, self.saved_time = progress.steps, time.monotonic()
-        self.write_config()
-        self.logs = RunLogs(folder, agent.envs.name, checkpoint.header["logs"] if checkpoint else None)
-
-    @classmethod
-    def create(cls, folder: RunFolder, agent: Agent, progress: Progress) -> Self:
-        return cls(folder, agent, progress, None)
-
-    @classmethod
-    def reopen(
-        cls, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None
-    ) -> Self:
         agent.policy.steps = progress.steps
         # The best policy may be newer than the checkpoint, and must not give way to a worse one.
         with suppress(InputError):
             progress.best = read_score(folder.best)
-        return cls(folder, agent, progress, checkpoint)
+        self.write_config()
+        self.logs = RunLogs(folder, agent.envs.name, checkpoint.header["logs"] if checkpoint else None)
 
     @staticmethod
     def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
         checkpoint = checkpoints.read_newest(folder.checkpoints)
         if checkpoint is None:
             if folder.policy.exists() or read_progress(folder.progress):
-                raise InputError(
-                    f"{folder.path} has lost its checkpoints. Start a new run from it with init_from."
-                )
+                raise InputError(f"{folder.path} has lost its checkpoints. Start a new run from it with init_from.")
             notice("The run ended before its first checkpoint, so it starts from the beginning.")
         return checkpoint
 
@@ -64,9 +49,7 @@ class Records:
             state = self.agent.checkpoint()
             header = {**state.header, "progress": self.progress.to_data(), "logs": self.logs.sync()}
             steps, keep = self.progress.steps, self.agent.config.keep_checkpoints
-            path = checkpoints.write_checkpoint(
-                self.folder.checkpoints, steps, Checkpoint(header, state.groups), keep
-            )
+            path = checkpoints.write_checkpoint(self.folder.checkpoints, steps, Checkpoint(header, state.groups), keep)
             write_policy(self.folder.policy, self.agent.policy)
         self.has_checkpoint, self.saved_steps, self.saved_time = True, steps, time.monotonic()
         return path

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from corral.core.errors import InputError
+from corral.core.yaml_files import format_yaml
 from corral.policy.encoders import named
 from corral.runs.config import Config
 
 VERSION = 1
 VERSION_KEY = "config_version"
 _UNSAVED = "<not saved: "
+_MAX_TEXT = 30_000
 # What a policy file keeps, so that its env can be rebuilt as it was in training.
 RECIPE = (
     "env",
@@ -27,7 +28,7 @@ RECIPE = (
 )
 
 
-def absolute_env(env: Any) -> Any:
+def _absolute_env(env: Any) -> Any:
     """`file.py:Factory` with an absolute path, so that it opens from any folder."""
     if isinstance(env, str) and ".py:" in env:
         file, _, name = env.rpartition(":")
@@ -63,12 +64,20 @@ def _code(value: Any, separator: str) -> Any:
     module, name = getattr(value, "__module__", "__main__"), getattr(value, "__qualname__", "")
     if name and module != "__main__" and getattr(sys.modules.get(module), name, None) is value:
         return f"{module}{separator}{name}"
-    return _plain(absolute_env(value))
+    return _plain(_absolute_env(value))
+
+
+def env_as_data(env: Any) -> Any:
+    return _code(env, ":")
 
 
 def to_data(config: Config) -> dict[str, Any]:
     data = {name: _plain(value, paths=name.endswith(("env_kwargs", "_from"))) for name, value in config}
-    data["env"], data["eval_env"] = _code(config.env, ":"), _code(config.eval_env, ":")
+    data["env"], data["eval_env"] = env_as_data(config.env), env_as_data(config.eval_env)
+    for name in ("env_kwargs", "eval_env_kwargs"):  # the file must stay within the limits of its reader
+        data[name] = {
+            key: item if len(repr(item)) < _MAX_TEXT else f"{_UNSAVED}too large>" for key, item in data[name].items()
+        }
     data["wrappers"] = [_code(wrapper, ".") for wrapper in config.wrappers]
     data["encoder"] = _plain(named(config.encoder))
     data["source_autoreset"] = getattr(config.source_autoreset, "value", config.source_autoreset)
@@ -76,7 +85,7 @@ def to_data(config: Config) -> dict[str, Any]:
 
 
 def to_yaml(data: Mapping[str, Any]) -> str:
-    return yaml.safe_dump({VERSION_KEY: VERSION, **data}, sort_keys=False, default_flow_style=None, width=110)
+    return format_yaml({VERSION_KEY: VERSION, **data})
 
 
 def without_version(data: Any, origin: Path) -> dict[str, Any]:

@@ -29,7 +29,7 @@ from corral.runs.opening import open_envs, training_options
 from corral.runs.progress import Progress, evaluation_metrics, is_due
 from corral.runs.records import Records
 from corral.runs.signals import deferring_signals
-from corral.runs.trust import made_here, named_code, untrusted
+from corral.runs.trust import check_trusted
 from corral.runs.watchers import watchers_for
 from corral.vector.envs import Envs
 
@@ -60,9 +60,7 @@ class Trainer:
         if folder:
             folder.check_vacant()
         if given.init_from:
-            parent = load(
-                given.init_from, trust, encoder=given.encoder if isinstance(given.encoder, type) else None
-            )
+            parent = load(given.init_from, trust, encoder=given.encoder if isinstance(given.encoder, type) else None)
             inherited = {name: getattr(parent.settings, name) for name in PolicySettings.model_fields}
             given = Config.parse(inherited | given.given())
         with ExitStack() as resources:
@@ -71,7 +69,7 @@ class Trainer:
                 folder.lock()
                 resources.callback(folder.unlock)
                 folder.check_vacant()
-                self._records = Records.create(folder, self._agent, self.progress)
+                self._records = Records(folder, self._agent, self.progress, None)
             self._resources = resources.pop_all()
 
     @classmethod
@@ -93,8 +91,8 @@ class Trainer:
         stored = folder.read_config()
         kept = {name: value for name, value in stored.items() if name not in changes}
         stored_config.check_saved(kept)
-        if not trust and not made_here(stored) and (code := named_code(kept)):
-            raise untrusted(folder.path, code)
+        if not trust:
+            check_trusted(stored, kept, folder.path)
         self = cls.__new__(cls)
         with ExitStack() as resources:
             folder.lock()
@@ -106,7 +104,7 @@ class Trainer:
             if checkpoint:
                 self._agent.restore(checkpoint)
                 self.progress = Progress.from_data(checkpoint.header["progress"])
-            self._records = Records.reopen(folder, self._agent, self.progress, checkpoint)
+            self._records = Records(folder, self._agent, self.progress, checkpoint)
             self._resources = resources.pop_all()
         return self
 
@@ -122,9 +120,7 @@ class Trainer:
         device = choose_device(given.device)
         own = _checked(callbacks)
         options = training_options(given) | {"seed": given.seed}
-        envs = resources.enter_context(
-            open_envs(options, given.action_mask, presets.default_env_count(given.env))
-        )
+        envs = resources.enter_context(open_envs(options, given.action_mask, presets.default_env_count(given)))
         self._agent = Agent(given, envs, device, parent)
         data = stored_config.to_data(self.config)
         if not stored_config.is_saved(data["encoder_kwargs"]):
@@ -178,9 +174,9 @@ class Trainer:
             self._agent.config = self.config.model_copy(update={"total_steps": self.progress.goal})
             if self._records:
                 self._records.write_config()
-        if self.progress.goal > (self.config.total_steps or 0) + self._agent.rollout.valid.size and steps:
-            if not value_at(self.config.learning_rate, 1):
-                notice(f"The learning rate is 0 from step {self.config.total_steps:,} on. Raise total_steps.")
+        horizon = self.config.total_steps or 0
+        if self.progress.goal > horizon + self._agent.rollout.valid.size and not value_at(self.config.learning_rate, 1):
+            notice(f"The learning rate is 0 from step {horizon:,} on. Raise total_steps.")
 
         deadline = time.monotonic() + (self.config.time_limit or math.inf)
         self._agent.collector.deadline = deadline + _SECONDS_TO_FINISH_A_ROLLOUT
@@ -240,15 +236,11 @@ class Trainer:
         config, progress, every = self.config, self.progress, self.config.eval_every
         if every is None:
             horizon = config.total_steps or 0
-            is_used = (
-                self._records or config.stop_reward is not None or config.stop_plateau or self._has_listeners
-            )
+            is_used = self._records or config.stop_reward is not None or config.stop_plateau or self._has_listeners
             every = max(horizon // 10, min(horizon, 10_000)) if is_used else 0
         # Once there is a best policy, the last one must get its chance to replace it.
         last_chance = every and self._is_last_update and progress.best is not None
-        if self.stop_reason == "interrupted" or not (
-            is_due(every, progress.evaluated_at, self.steps) or last_chance
-        ):
+        if self.stop_reason == "interrupted" or not (is_due(every, progress.evaluated_at, self.steps) or last_chance):
             return None
         try:
             with progress.timing("evaluation"):
@@ -313,9 +305,7 @@ class Trainer:
         """Score the current policy on the evaluation envs. Training is not affected."""
         self._check_open()
         episodes = self.config.eval_episodes if episodes is None else episodes
-        return self._evaluator.run(
-            episodes, self.config.eval_deterministic if deterministic is None else deterministic
-        )
+        return self._evaluator.run(episodes, self.config.eval_deterministic if deterministic is None else deterministic)
 
     def collect(self, steps: int) -> Experience:
         """At least that many steps of the current policy's experience, with no update. They do not count."""
@@ -339,9 +329,7 @@ class Trainer:
             return Path(path).expanduser()
         self._check_open()
         if not self._records:
-            raise InputError(
-                "A checkpoint needs a run folder: pass out= to Trainer, or a file's path to save."
-            )
+            raise InputError("A checkpoint needs a run folder: pass out= to Trainer, or a file's path to save.")
         return self._records.save()
 
     def _check_open(self) -> None:

@@ -1,4 +1,4 @@
-"""Whether stored settings may run the code that they name.
+"""Whether stored settings may run the code that they name, or send a run to the W&B project that they name.
 
 Making a run leaves a digest of those settings in the user's home folder. A folder from elsewhere, or one
 that was edited, has no such digest, wherever it lies and whoever owns its files.
@@ -16,35 +16,50 @@ from corral.core.errors import InputError
 from corral.policy.encoders import code_named_by
 from corral.runs.stored_config import is_saved
 
-_DECISIVE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
+_CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
+_UPLOADS = ("wandb", "wandb_kwargs")
 
 
 def named_code(data: Mapping[str, Any]) -> list[str]:
     """The modules, files and programs that these settings would run. A registered id is none."""
-    envs = [data.get("env"), data.get("eval_env")]
-    code = [env for env in envs if isinstance(env, str) and ":" in env and not env.startswith("envpool:")]
-    code += [str(wrapper) for wrapper in data.get("wrappers") or [] if is_saved(wrapper)]
-    return [name for name in code if is_saved(name)] + code_named_by(data.get("encoder"))
+    envs = [env for env in (data.get("env"), data.get("eval_env")) if isinstance(env, str)]
+    code = [env for env in envs if ":" in env and not env.startswith("envpool:")]
+    wrappers = data.get("wrappers") or []
+    code += wrappers if isinstance(wrappers, list) else [wrappers]
+    return [str(name) for name in code if is_saved(name)] + code_named_by(data.get("encoder"))
 
 
-def _marker(data: Mapping[str, Any]) -> Path:
-    text = json.dumps([data.get(name) for name in _DECISIVE], sort_keys=True, default=str)
+def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
+    text = json.dumps([data.get(name) for name in names], sort_keys=True, default=str)
     root = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
     return Path(root, "corral", "trusted", hashlib.sha256(text.encode()).hexdigest())
 
 
 def remember(data: Mapping[str, Any]) -> None:
-    if named_code(data):
-        with suppress(OSError):  # with a read-only home, the user passes --trust
-            _marker(data).parent.mkdir(parents=True, exist_ok=True)
-            _marker(data).touch()
+    for names, needed in ((_CODE, named_code(data)), (_UPLOADS, data.get("wandb"))):
+        if needed:
+            with suppress(OSError):  # with a read-only home, the user passes --trust
+                _marker(data, names).parent.mkdir(parents=True, exist_ok=True)
+                _marker(data, names).touch()
 
 
-def made_here(data: Mapping[str, Any]) -> bool:
-    return os.path.exists(_marker(data))  # noqa: PTH110
+def made_here(data: Mapping[str, Any], names: tuple[str, ...] = _CODE) -> bool:
+    try:
+        return _marker(data, names).exists()
+    except (OSError, TypeError):  # no home to read, or keys that we would never have written
+        return False
+
+
+def check_trusted(stored: Mapping[str, Any], kept: Mapping[str, Any], origin: Path) -> None:
+    """`kept` holds the stored settings that the user has not replaced."""
+    if (code := named_code(kept)) and not made_here(stored):
+        raise untrusted(origin, code)
+    if kept.get("wandb") and not made_here(stored, _UPLOADS):
+        raise InputError(
+            f"{origin} logs to the W&B project {kept['wandb']!r}. "
+            "If you trust it, pass trust=True or --trust; otherwise set wandb to null."
+        )
 
 
 def untrusted(origin: object, code: list[str]) -> InputError:
-    return InputError(
-        f"{origin} names code to run: {', '.join(code)}. If you trust it, pass trust=True or --trust."
-    )
+    return InputError(f"{origin} names code to run: {', '.join(code)}. If you trust it, pass trust=True or --trust.")

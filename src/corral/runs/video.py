@@ -96,9 +96,7 @@ class Clips(Callback):
         self.agent, self.folder, self.announce = agent, folder, on_video
         self.filmed_at = 0
         with self._envs() as envs:  # an env that cannot render should say so now, and not an hour in
-            Player(agent.policy, envs, True, 0).reset(
-                derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs)
-            )
+            Player(agent.policy, envs, True, 0).reset(derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs))
             render(envs, [0])
 
     @contextmanager
@@ -112,9 +110,7 @@ class Clips(Callback):
                 with self.agent.lending_envs() as envs:
                     yield envs
             else:
-                options = evaluation_options(
-                    training_options(config), config.eval_env, config.eval_env_kwargs
-                )
+                options = evaluation_options(training_options(config), config.eval_env, config.eval_env_kwargs)
                 options |= {"seed": config.seed, "render_mode": RENDER_MODE}
                 with open_envs(options, config.action_mask, config.video_envs) as envs:
                     yield envs

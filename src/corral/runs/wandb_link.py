@@ -53,9 +53,7 @@ class Link:
         with self._lock:
             was_up, self.is_up = self.is_up, False
         if was_up:
-            notice(
-                f"Weights & Biases logging has stopped, and the run is not affected: {reason.rstrip('.')}."
-            )
+            notice(f"Weights & Biases logging has stopped, and the run is not affected: {reason.rstrip('.')}.")
             self._end()
 
     def _end(self) -> None:

@@ -54,9 +54,7 @@ def _checked(arguments: Mapping[str, Any]) -> dict[str, Any]:
             wanted = {"tags": "a list", "config": "a mapping"}.get(name, "text")
             raise InputError(f"In wandb_kwargs, {name} must be {wanted}, not {value!r}.")
     if checked.get("mode", "online") not in ("online", "offline", "disabled"):
-        raise InputError(
-            f"In wandb_kwargs, mode must be online, offline or disabled, not {checked['mode']!r}."
-        )
+        raise InputError(f"In wandb_kwargs, mode must be online, offline or disabled, not {checked['mode']!r}.")
     return checked
 
 
@@ -98,9 +96,7 @@ class Tracker(Callback):
         settings = stored_config.to_data(config)
         given = _checked(settings.pop("wandb_kwargs"))
         settings |= given.pop("config", {})
-        given = {
-            name: list(map(str, value)) if name == "tags" else str(value) for name, value in given.items()
-        }
+        given = {name: list(map(str, value)) if name == "tags" else str(value) for name, value in given.items()}
         if given.get("mode") == "online":  # the default, which must not undo the user's WANDB_MODE
             del given["mode"]
         arguments = {"project": config.wandb, "id": self._run_id(), "resume": "allow", "config": settings}

@@ -76,7 +76,5 @@ def _choose_algorithm(asked: str | None, words: list[str], entry: Mapping[str, A
     if entry.keys() & A2C_ONLY:
         return "a2c"
     if not entry.keys() & PPO_ONLY:
-        notice(
-            f"Nothing in {path.name} names the algorithm, so it is read as ppo. Otherwise pass --algo a2c."
-        )
+        notice(f"Nothing in {path.name} names the algorithm, so it is read as ppo. Otherwise pass --algo a2c.")
     return "ppo"

@@ -81,6 +81,7 @@ class ZooEntry:
         self.settings: dict[str, Any] = {
             "env": env,
             "algo": algo,
+            "preset": False,
             "scale_actions": False,
             "action_mask": "none",
         }
@@ -110,9 +111,7 @@ class ZooEntry:
         self._set_optimizer(options)
         for key in _ONLY_LOGGING:
             if entry.take(key) is not None:
-                notice(
-                    f"{entry.origin}: {key} is not used. It steers only SB3's logs, and Corral has its own."
-                )
+                notice(f"{entry.origin}: {key} is not used. It steers only SB3's logs, and Corral has its own.")
         for key in entry.left.keys() & (PPO_ONLY | A2C_ONLY):
             entry.refuse(key, f"SB3's {self.algo} has no such argument. Is --algo right?")
         for key in entry.left.keys() & _ADVICE.keys():
@@ -149,18 +148,14 @@ class ZooEntry:
         listed = self.entry.take("env_wrapper") or []
         wrappers: list[tuple[str, dict[str, Any]]] = []
         for item in listed if isinstance(listed, list) else [listed]:
-            path, arguments = (
-                next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {})
-            )
+            path, arguments = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {})
             if not isinstance(path, str) or not isinstance(arguments, dict | None):
                 self.entry.refuse("env_wrapper", f"should be a path or `path: arguments`, not {item!r:.80}")
             wrappers.append((path, arguments or {}))
 
         names = [path.rpartition(".")[2] for path, _ in wrappers]
         if is_atari(self.env) and names[:1] != ["AtariWrapper"]:
-            self.entry.refuse(
-                "env_wrapper", "Corral preprocesses Atari games, so AtariWrapper must come first"
-            )
+            self.entry.refuse("env_wrapper", "Corral preprocesses Atari games, so AtariWrapper must come first")
         self.settings["wrappers"] = []
         for index, (path, arguments) in enumerate(wrappers):
             is_known = path.startswith(("rl_zoo3.", "gymnasium."))
@@ -196,9 +191,7 @@ class ZooEntry:
         self.settings["memory"] = "lstm" if recurrent else "none"
         if recurrent:
             self._copy(options, "lstm_hidden_size", 256, "memory_size")
-            self.settings["critic_memory"] = (
-                "separate" if options.flag("enable_critic_lstm", True) else "none"
-            )
+            self.settings["critic_memory"] = "separate" if options.flag("enable_critic_lstm", True) else "none"
 
     def _set_optimizer(self, options: Keys) -> None:
         if self.algo == "a2c":
@@ -242,9 +235,7 @@ class ZooEntry:
     def _image_layouts(self, env_kwargs: Mapping[str, Any]) -> dict[str, str]:
         """Which keys get a CNN depends on the space, so one env is opened."""
         arguments = {**self.settings["env_kwargs"], **env_kwargs}
-        with make(
-            self.env, env_kwargs=arguments, wrappers=self.settings["wrappers"], backend="inline"
-        ) as envs:
+        with make(self.env, env_kwargs=arguments, wrappers=self.settings["wrappers"], backend="inline") as envs:
             leaves = Layout(envs.single_observation_space).leaves
         return {
             leaf.name: ("channels_last" if np.argmin(leaf.shape) else "channels_first")

@@ -110,9 +110,7 @@ class Atari(gymnasium.Env[Array, Any]):
                     raise InputError(f"This game's {name} is one of {list(allowed)}, not {value}.")
                 choose(value)
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Array, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Array, dict[str, Any]]:
         super().reset(seed=seed)
         if seed is not None:
             self._load(seed % 2**31)
@@ -120,9 +118,7 @@ class Atari(gymnasium.Env[Array, Any]):
             self.ale.reset_game()
             self._score = self._length = 0
             if noop_max := self.settings.noop_max:
-                self._score += sum(
-                    self.ale.act(self._noop) for _ in range(self.np_random.integers(1, noop_max + 1))
-                )
+                self._score += sum(self.ale.act(self._noop) for _ in range(self.np_random.integers(1, noop_max + 1)))
             self._grab(self._screen)
         self._between_lives = False
         self._serve()

@@ -22,6 +22,8 @@ rules, so keep the source's own.
   as one array for each name if some episode ended, and otherwise None. It implies masked resets.
 
 **Both kinds**
+- Optional, where the API has no seeds: `rebuild_with(build)` is called if the user's factory takes one.
+  `build(seed)` returns a new foreign env.
 - `metadata["plan"]` lists short lines for the printed plan, such as preprocessing inside the env.
 - The ending step's info, or its `final_info`, may hold `is_success` and a dict `episode_metrics`.
 - `metadata["reports_episodes"] = True` says that the learner's episodes and rewards are not the ones to

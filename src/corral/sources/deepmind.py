@@ -1,6 +1,6 @@
 """DeepMind's `dm_env`."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,7 @@ def convert_spec(spec: Any, is_action: bool) -> Space:
     low, high = (np.broadcast_to(bound, shape).copy() for bound in (spec.minimum, spec.maximum))
     if is_action and dtype.kind != "f":  # whole numbers between bounds are choices
         counts = high.astype(np.int64) - low + 1
-        return (
-            spaces.MultiDiscrete(counts, start=low) if shape else spaces.Discrete(int(counts), start=int(low))
-        )
+        return spaces.MultiDiscrete(counts, start=low) if shape else spaces.Discrete(int(counts), start=int(low))
     return spaces.Box(low, high, shape, dtype.type)
 
 
@@ -52,6 +50,10 @@ def _as_specified(value: Any, spec: Any) -> Any:
     return np.asarray(value, spec.dtype)[()]
 
 
+def _find_renderer(env: Any) -> Any:
+    return getattr(env, "render", None) or getattr(getattr(env, "physics", None), "render", None)
+
+
 class DmEnv(ForeignEnv):
     """A last step with discount 0 is a termination, and with any other a truncation."""
 
@@ -63,16 +65,24 @@ class DmEnv(ForeignEnv):
         generators = getattr(getattr(env, "task", None), "random", None), getattr(env, "random_state", None)
         seeders = (getattr(owner, "seed", None) for owner in (env, *generators))
         self._seed = next(filter(callable, seeders), None)
-        self._draw = getattr(env, "render", None) or getattr(getattr(env, "physics", None), "render", None)
+        self._draw = _find_renderer(env)
         self.render_mode = "rgb_array" if self._draw else None
         self.metadata = {"render_modes": ["rgb_array"] if self._draw else [], "seedable": bool(self._seed)}
         if not self._seed:
             self.metadata["plan"] = ["this dm_env has no seed method, so the run's seed does not reach it"]
         self.foreign = env
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def rebuild_with(self, build: Callable[[int], Any]) -> None:
+        def rebuild(seed: int) -> None:
+            self.close()
+            self.foreign = build(seed)
+            self._draw = _find_renderer(self.foreign)
+
+        if not self._seed:
+            self._seed = rebuild
+            self.metadata |= {"seedable": True, "plan": []}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if options:
             raise InputError("A dm_env takes no reset options.")
         if seed is not None and self._seed:

@@ -1,5 +1,6 @@
 """OpenAI's `gym3`: batched, with no reset, no seed, no truncation and no final observation."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -37,7 +38,7 @@ def _as_typed(value: Any, kind: Any) -> Any:
 
 
 class Gym3(VectorEnv):
-    """A reset finds the envs where they stand. Episodes that were under way go on, but are not logged."""
+    """A reset that cannot rebuild finds episodes under way. They go on, but are not logged."""
 
     def __init__(self, env: Any) -> None:
         self.foreign, self.num_envs = env, env.num
@@ -51,14 +52,21 @@ class Gym3(VectorEnv):
             "render_modes": [self.render_mode] if self.render_mode else [],
             "reports_episodes": True,
             "seedable": False,
-            "plan": ["gym3 has no seeds and no truncation: every ending counts as a termination"],
+            "plan": ["gym3 has no truncation: every ending counts as a termination"],
         }
         self._returns, self._lengths = np.zeros(env.num), np.zeros(env.num, np.int64)
         self._whole = np.zeros(env.num, bool)  # seen from their first step
+        self._build: Callable[[int], Any] | None = None
+
+    def rebuild_with(self, build: Callable[[int], Any]) -> None:
+        self._build, self.metadata["seedable"] = build, True
 
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if options:
             raise InputError("A gym3 env takes no reset options.")
+        if seed is not None and self._build:
+            self.close_extras()
+            self.foreign = self._build(next(one for one in np.ravel(seed).tolist() if one is not None))
         _, observations, first = self.foreign.observe()
         self._whole[:] = first
         self._returns[:] = self._lengths[:] = 0
@@ -78,9 +86,7 @@ class Gym3(VectorEnv):
         return observations, rewards, ended, np.zeros_like(ended), info
 
     def _info(self) -> dict[str, Any]:
-        infos = (
-            {key: value for key, value in info.items() if key != "rgb"} for info in self.foreign.get_info()
-        )
+        infos = ({key: value for key, value in info.items() if key != "rgb"} for info in self.foreign.get_info())
         return batch_infos(dict(enumerate(infos)), self.num_envs)
 
     def render_envs(self, indices: list[int]) -> list[Any]:

@@ -65,9 +65,7 @@ class LegacyGym(ForeignEnv):
         self.action_space = convert_space(env.action_space)
         core = getattr(env, "unwrapped", env)
         self._reset_parameters = inspect.signature(core.reset).parameters
-        self._render_takes_mode = (
-            hasattr(core, "render") and "mode" in inspect.signature(core.render).parameters
-        )
+        self._render_takes_mode = hasattr(core, "render") and "mode" in inspect.signature(core.render).parameters
         metadata = getattr(env, "metadata", {})
         modes = list(metadata.get("render.modes") or metadata.get("render_modes") or ())
         frames_per_second = metadata.get("video.frames_per_second", metadata.get("render_fps"))
@@ -77,9 +75,7 @@ class LegacyGym(ForeignEnv):
             self.render_mode = "rgb_array"
         self.foreign = env
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         arguments: dict[str, Any] = {"options": options} if options else {}
         if seed is not None:
             if "seed" not in self._reset_parameters and hasattr(self.foreign, "seed"):

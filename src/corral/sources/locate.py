@@ -109,6 +109,4 @@ def _find_spec(name: str) -> EnvSpec:
         hint = f" Did you mean {others[-1].id!r}?"
     else:
         hint = suggestion(name, reversed(gymnasium.registry))
-    raise InputError(
-        f"There is no env {name!r}.{hint or f' If a package registers it, write package:{name}.'}"
-    )
+    raise InputError(f"There is no env {name!r}.{hint or f' If a package registers it, write package:{name}.'}")

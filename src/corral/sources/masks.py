@@ -26,9 +26,7 @@ class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         parts = [np.ravel(part) for part in mask] if isinstance(mask, tuple) else [np.ravel(mask)]
         return {"action_mask": np.concatenate(parts).astype(np.int8), "observation": observation}
 
-    def reset(
-        self, *, seed: int | None = None, options: dict[str, Any] | None = None
-    ) -> tuple[Any, dict[str, Any]]:
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
         return self._masked(observation, info), info
 

@@ -67,9 +67,7 @@ def _choose_levels(kwargs: dict[str, Any], mode: int, evaluation: bool) -> str:
     start = kwargs.setdefault("start_level", 0)
     count = kwargs.setdefault("num_levels", _TRAINING_LEVELS.get(mode, 0))
     if not all(type(number) is int and 0 <= number < _LEVEL_LIMIT // 2 for number in (start, count)):
-        raise InputError(
-            f"start_level and num_levels are whole numbers from 0 to 1e9, not {start!r} and {count!r}."
-        )
+        raise InputError(f"start_level and num_levels are whole numbers from 0 to 1e9, not {start!r} and {count!r}.")
     if not isinstance(unseen := kwargs.pop("unseen_levels", True), bool):
         raise InputError(f"unseen_levels is true or false, not {unseen!r}.")
     if count == 0:
@@ -127,9 +125,7 @@ class Pool(VectorEnv):
             given = seed if isinstance(seed, list) else range(seed, seed + self.num_envs)
             super().reset(seed=next(one for one in given if one is not None))
             spare = _random_seeds(self.np_random, self.num_envs)
-            self._renew(
-                [other if one is None else one % 2**31 for one, other in zip(given, spare, strict=True)]
-            )
+            self._renew([other if one is None else one % 2**31 for one, other in zip(given, spare, strict=True)])
         self._unused = False
         self._scores[:] = self._ended[:] = 0
         observations, info = self.pool.reset()

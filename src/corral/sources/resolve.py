@@ -17,6 +17,7 @@ from corral.vector.block import Source
 
 Wrapper = Callable[[Any], Any] | str | Mapping[str, Mapping[str, Any] | None]
 COUNT_PARAMETERS = ("num_envs", "num")
+SEED_PARAMETERS = ("seed", "rand_seed")
 
 
 def is_instance(env: Any) -> bool:
@@ -44,6 +45,7 @@ def resolve(
     found = locate_env(env) if isinstance(env, str) and hook is None else env
     borrowed = batched = False
     create: Callable[[], Any]
+    create_seeded = None
     if hook is not None:
         create, batched = functools.partial(hook.build, request), True
     elif isinstance(found, EnvSpec):
@@ -61,9 +63,12 @@ def resolve(
         batched = any(name in _parameters(found) for name in COUNT_PARAMETERS)
         factory, specs = (anchor(env), []) if isinstance(env, str) else (found, _registered_here())
         create = functools.partial(_from_factory, factory, request, specs)
+        seed_name = next((name for name in SEED_PARAMETERS if name in _parameters(found)), None)
+        if seed_name and seed_name not in request.kwargs:
+            create_seeded = functools.partial(_with_seed, factory, request, specs, seed_name)
     else:
         raise InputError(f"An env is a name, a function that builds one or an instance, not {found!r}.")
-    recipe = _Recipe(request.name, create, [_normalise_wrapper(wrapper) for wrapper in wrappers])
+    recipe = _Recipe(request.name, create, [_normalise_wrapper(wrapper) for wrapper in wrappers], create_seeded)
     return Source(request.name, recipe, borrowed, autoreset, batched)
 
 
@@ -72,9 +77,12 @@ class _Recipe:
     name: str
     create: Callable[[], Any]
     wrappers: list[tuple[Callable[..., Any] | str, Mapping[str, Any]]]
+    create_seeded: Callable[[int], Any] | None
 
     def __call__(self) -> Any:
         env = to_gymnasium(self.create(), self.name)
+        if self.create_seeded and hasattr(type(env), "rebuild_with"):
+            env.rebuild_with(self.create_seeded)
         for wrapper, kwargs in self.wrappers:
             wrap = locate_object(wrapper) if isinstance(wrapper, str) else wrapper
             is_for_single = inspect.isclass(wrap) and issubclass(wrap, gymnasium.Wrapper)
@@ -137,9 +145,7 @@ def _registered_here() -> list[EnvSpec]:
     return [
         spec
         for spec in gymnasium.registry.values()
-        if (
-            isinstance(spec.entry_point, str) and not spec.entry_point.startswith(("gymnasium.", "__main__:"))
-        )
+        if (isinstance(spec.entry_point, str) and not spec.entry_point.startswith(("gymnasium.", "__main__:")))
         or getattr(spec.entry_point, "__module__", None) == "__main__"
     ]
 
@@ -159,6 +165,10 @@ def _from_factory(factory: Any, request: Request, specs: list[EnvSpec]) -> Any:
         if is_named and parameter.default is parameter.empty and name not in kwargs:
             raise InputError(f"{request.name} needs {name!r}. Give it in env_kwargs, or --env-arg {name}=...")
     return factory(**kwargs)
+
+
+def _with_seed(factory: Any, request: Request, specs: list[EnvSpec], name: str, seed: int) -> Any:
+    return _from_factory(factory, replace(request, kwargs={**request.kwargs, name: seed}), specs)
 
 
 def _parameters(factory: Any) -> Mapping[str, inspect.Parameter]:

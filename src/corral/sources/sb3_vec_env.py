@@ -26,12 +26,8 @@ class FromVecEnv(VectorEnv):
         self.single_action_space = convert_space(env.action_space)
         self.observation_space = batch_space(self.single_observation_space, env.num_envs)
         self.action_space = batch_space(self.single_action_space, env.num_envs)
-        vec_env, monitor = (
-            import_module(f"stable_baselines3.common.{name}") for name in ("vec_env", "monitor")
-        )
-        monitored = vec_env.is_vecenv_wrapped(env, vec_env.VecMonitor) or all(
-            env.env_is_wrapped(monitor.Monitor)
-        )
+        vec_env, monitor = (import_module(f"stable_baselines3.common.{name}") for name in ("vec_env", "monitor"))
+        monitored = vec_env.is_vecenv_wrapped(env, vec_env.VecMonitor) or all(env.env_is_wrapped(monitor.Monitor))
         self._has_lives = env.has_attr("was_real_done")  # SB3's EpisodicLifeEnv
         self.metadata = {
             "autoreset_mode": AutoresetMode.SAME_STEP,

@@ -53,7 +53,5 @@ def try_backends(env: Any, n_envs: int | None, seconds: float, **options: Any) -
     most = envs.num_envs if fleet.description.batch_size is None else 1
     if not guarded and min(most, cores) > 1:
         yield run(backend="auto", workers=min(most, cores) - 1)[0]
-    for workers in sorted(
-        {min(most, count) for count in (cores, 2 * cores, fleet.placement.workers or cores)}
-    ):
+    for workers in sorted({min(most, count) for count in (cores, 2 * cores, fleet.placement.workers or cores)}):
         yield run(backend="process", workers=workers)[0]

@@ -37,9 +37,7 @@ _HIDDEN_KEYS = {prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("
 class BatchedBlock(Block):
     """The source may add to Gymnasium's interface; `corral.sources.contract` lists what is looked for."""
 
-    def __init__(
-        self, source: Source, description: Description, rows: range, buffers: StepBuffers, env: Any
-    ) -> None:
+    def __init__(self, source: Source, description: Description, rows: range, buffers: StepBuffers, env: Any) -> None:
         super().__init__(source, description, rows)
         self.env = env
         self._buffers = buffers

@@ -40,9 +40,7 @@ class Episode(NamedTuple):
     metrics: dict[str, float]  # `is_success` and `episode_metrics` from its last info
 
 
-def carve(
-    observations: Layout, actions: Layout, count: int, allocate: Callable[[int], Any] = bytearray
-) -> StepBuffers:
+def carve(observations: Layout, actions: Layout, count: int, allocate: Callable[[int], Any] = bytearray) -> StepBuffers:
     """Lay buffers over the memory that `allocate(bytes)` gives, in the same way in every process."""
     leaves = (*actions.leaves, *observations.leaves, *observations.leaves)
     kinds: list[tuple[tuple[int, ...], Any]] = [((count, *leaf.shape), leaf.dtype) for leaf in leaves]

@@ -103,8 +103,7 @@ class Engine:
         for worker in self.fleet.workers:
             worker.request("reset", seeds, options, mask)
         reports = [
-            self._receive(part) if isinstance(part, Worker) else part.reset(seeds, options, mask)
-            for part in parts
+            self._receive(part) if isinstance(part, Worker) else part.reset(seeds, options, mask) for part in parts
         ]
         for part, report in zip(parts, reports, strict=True):
             for fault in report.faults:
@@ -117,9 +116,7 @@ class Engine:
         self._can_step = bool(self._was_reset.all())
         return _join_infos(parts, reports)
 
-    def _replace(
-        self, part: Part, fault: FaultError, seeds: Seeds | None = None, options: Info | None = None
-    ) -> range:
+    def _replace(self, part: Part, fault: FaultError, seeds: Seeds | None = None, options: Info | None = None) -> range:
         """Build and reset new simulators for those that a fault took, and return their rows."""
         rows = fault.rows or part.rows
         while True:
@@ -145,9 +142,7 @@ class Engine:
                 if isinstance(part, Worker):
                     part.kill()  # it may be half built
 
-    def _reset_rows(
-        self, part: Part, rows: range, seeds: Seeds | None, options: Info | None
-    ) -> list[FaultError]:
+    def _reset_rows(self, part: Part, rows: range, seeds: Seeds | None, options: Info | None) -> list[FaultError]:
         if seeds is None and self._restart_seed is not None:
             seeds = derive_seeds(self._restart_seed, Stream.RESTARTS, self.count, self.restarts)
         mask = np.zeros(self.count, bool)

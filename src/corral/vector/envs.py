@@ -76,9 +76,7 @@ class Envs(VectorEnv):
         finished, self.engine.episodes.finished = self.engine.episodes.finished, []
         return finished
 
-    def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
-    ) -> tuple[Any, Info]:
+    def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> tuple[Any, Info]:
         """An integer gives env i the seed `seed + i`, as in Gymnasium. `reset_mask` is an option."""
         seeds = range(seed, seed + self.num_envs) if isinstance(seed, int | np.integer) else seed
         mask = None
@@ -100,9 +98,7 @@ class Envs(VectorEnv):
             raise InputError(f"{count} envs need {count} seeds, none of them negative, not {seeds}.")
         mask = np.ones(count, bool) if mask is None else np.asarray(mask)
         if mask.shape != (count,) or mask.dtype != bool:
-            raise InputError(
-                f"A reset mask must be {count} booleans, not {mask.dtype} of shape {mask.shape}."
-            )
+            raise InputError(f"A reset mask must be {count} booleans, not {mask.dtype} of shape {mask.shape}.")
         self._held &= ~mask
         return self.engine.reset(seeds, options, mask) if mask.any() else {}
 
@@ -147,9 +143,7 @@ class Envs(VectorEnv):
                 target[...] = given.reshape(target.shape)
             except (LookupError, TypeError, ValueError) as error:
                 where = f" under {leaf.name!r}" if leaf.path else ""
-                raise InputError(
-                    f"Actions{where} must be an array of shape {target.shape}: {error}."
-                ) from None
+                raise InputError(f"Actions{where} must be an array of shape {target.shape}: {error}.") from None
 
     def _delay_resets(
         self, observations: list[Array], finals: dict[int, list[Array]], ended: Array, info: Info

@@ -174,9 +174,7 @@ class Fleet:
             return None
 
     def _add_workers(self, count: int, cores: int) -> None:
-        new = [
-            Worker(self.source.name, self._memory, cores, self._options.step_timeout) for _ in range(count)
-        ]
+        new = [Worker(self.source.name, self._memory, cores, self._options.step_timeout) for _ in range(count)]
         self.workers += new
         if count > max(2, self._cores) and sys.platform == "linux":
             self._launcher = Worker.start(new, preload=type(self.source.build).__module__)

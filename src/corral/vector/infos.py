@@ -75,9 +75,7 @@ def pack_infos(infos: Mapping[int, Info], count: int) -> Info | InfoTable:
 def _columns(keys_then_kinds: tuple[Any, ...]) -> tuple[tuple[str, ...], str] | None:
     half = len(keys_then_kinds) // 2
     keys, kinds = keys_then_kinds[:half], keys_then_kinds[half:]
-    if not keys or not all(
-        kind in (int, float, bool) or issubclass(kind, np.number | np.bool_) for kind in kinds
-    ):
+    if not keys or not all(kind in (int, float, bool) or issubclass(kind, np.number | np.bool_) for kind in kinds):
         return None
     return keys, "".join(np.dtype(kind).char for kind in kinds)
 

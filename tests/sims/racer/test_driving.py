@@ -48,9 +48,7 @@ def rolling(pose, speed, track=None):
 
 def pursue(observations, speed):
     steering = np.clip(np.arctan2(observations[..., 114], observations[..., 113]), -0.5, 0.5)
-    return np.stack([10 * (steering - observations[..., 109]), speed - observations[..., 108]], -1).clip(
-        -1, 1
-    )
+    return np.stack([10 * (steering - observations[..., 109]), speed - observations[..., 108]], -1).clip(-1, 1)
 
 
 def test_the_centre_beam_measures_from_the_lidar():
@@ -142,9 +140,7 @@ def test_the_observation_of_the_centreline():
 def test_the_reward():
     _, reward, *_, info = rolling((34, 30, np.pi / 2), 5).step(COAST)
     x, y, _, speed, *_ = info["state"]
-    assert reward == pytest.approx(
-        100 * np.arctan2(y - 30, x - 30) / (2 * np.pi) * (1 + speed / 10), rel=1e-2
-    )
+    assert reward == pytest.approx(100 * np.arctan2(y - 30, x - 30) / (2 * np.pi) * (1 + speed / 10), rel=1e-2)
     assert rolling((49.52, 30, 0), 0).step(COAST)[1] == pytest.approx(-0.1 * np.exp(-3 * 0.5), abs=1e-3)
 
 

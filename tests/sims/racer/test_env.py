@@ -58,9 +58,7 @@ def test_a_trajectory_does_not_depend_on_the_batch_or_the_threads(monkeypatch):
     large, small, actions = RacerVectorEnv(150), RacerVectorEnv(3), actions_for(150, 150)
     large.reset(seed=10)
     small.reset(seed=[159, 10, 47])
-    np.testing.assert_equal(
-        history(large, actions)[:, [149, 0, 37]], history(small, actions[:, [149, 0, 37]])
-    )
+    np.testing.assert_equal(history(large, actions)[:, [149, 0, 37]], history(small, actions[:, [149, 0, 37]]))
     assert len(set(threading.enumerate()) - before) == 2
     large.close()
     assert set(threading.enumerate()) <= before

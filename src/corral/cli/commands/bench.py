@@ -46,9 +46,6 @@ def command(
         print(f"{trial.steps_per_second:11,.0f}  {setting:<27} {trial.placement}", flush=True)
     best = max(trials, key=lambda trial: trial.steps_per_second)
     if trials[0].steps_per_second >= _AS_GOOD * best.steps_per_second:
-        print(
-            "\nBest setting: the default, backend=auto."
-            + ("" if best is trials[0] else " None beats it by 10%.")
-        )
+        print("\nBest setting: the default, backend=auto." + ("" if best is trials[0] else " None beats it by 10%."))
     else:
         print("\nBest setting: " + " ".join(f"--set {key}={value}" for key, value in best.settings.items()))

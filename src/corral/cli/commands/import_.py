@@ -26,9 +26,7 @@ def command(
 
     from corral.bridges.sb3_import import import_sb3
 
-    policy = import_sb3(
-        model, out, vecnormalize=vecnormalize, env=env, env_kwargs=env_kwargs, frame_stack=frame_stack
-    )
+    policy = import_sb3(model, out, vecnormalize=vecnormalize, env=env, env_kwargs=env_kwargs, frame_stack=frame_stack)
     print(f"observation   {'; '.join(policy.preprocessor.describe())}")
     print(f"network       {policy.network.describe()}")
     print(f"Wrote {out}.")

@@ -11,9 +11,7 @@ def command(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or a folder of them.")],
     out: Annotated[
         Path | None,
-        typer.Option(
-            metavar="FILE", help="By default report.html: in the run, or here if there are several."
-        ),
+        typer.Option(metavar="FILE", help="By default report.html: in the run, or here if there are several."),
     ] = None,
 ) -> None:
     """Write one HTML page that shows a run, or compares several."""

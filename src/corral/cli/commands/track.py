@@ -16,9 +16,7 @@ def command(
         Path | None,
         typer.Option(metavar="PNG", help="Where to draw it.", show_default="NAME-track.png"),
     ] = None,
-    centerline: Annotated[
-        Path | None, typer.Option(metavar="CSV", help="A centreline or raceline to follow.")
-    ] = None,
+    centerline: Annotated[Path | None, typer.Option(metavar="CSV", help="A centreline or raceline to follow.")] = None,
     direction: Annotated[str | None, typer.Option(help="clockwise or anticlockwise.")] = None,
     free_thresh: Annotated[float | None, typer.Option(help="Takes the place of the YAML's.")] = None,
 ) -> None:

@@ -10,20 +10,14 @@ from corral.core.errors import InputError
 def command(
     env: Annotated[
         str | None,
-        typer.Argument(
-            metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."
-        ),
+        typer.Argument(metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."),
     ] = None,
     algo: Annotated[str | None, typer.Option(help="ppo (the default) or a2c.")] = None,
     steps: Steps = None,
     time: TimeLimit = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the whole run. 0 by default.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(help="The run folder. By default a new one under runs/.")
-    ] = None,
-    config: Annotated[
-        Path | None, typer.Option(help="Settings as YAML: Corral's own, or an RL Zoo file.")
-    ] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. By default a new one under runs/.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Settings as YAML: Corral's own, or an RL Zoo file.")] = None,
     settings: Settings = None,
     env_args: EnvArgs = None,
     trust: Trust = False,
@@ -31,9 +25,7 @@ def command(
     """Train a policy."""
     count = None if steps is None else parse_count(steps, "--steps")
     flags = {"env": env, "algo": algo, "seed": seed, "time_limit": time}
-    given = parse_pairs(settings, "--set") | {
-        name: value for name, value in flags.items() if value is not None
-    }
+    given = parse_pairs(settings, "--set") | {name: value for name, value in flags.items() if value is not None}
     env_kwargs = parse_pairs(env_args, "--env-arg")
     if env is None and config is None:
         raise InputError("Name an env to train on, as in: corral train CartPole-v1")
@@ -44,16 +36,14 @@ def command(
     from corral.runs.presets import preset_for
     from corral.runs.trainer import Trainer
 
-    values: dict[str, Any] = read_config_file(config, env, given.get("algo")) if config else {}
+    values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs) if config else {}
     if count:
         values["total_steps"] = count
     values |= given
     parsed = Config.parse(values)
     if parsed.env is None:
-        raise InputError(
-            f"{config} names no env. Give one, as in: corral train CartPole-v1 --config {config}"
-        )
+        raise InputError(f"{config} names no env. Give one, as in: corral train CartPole-v1 --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
-    values["total_steps"] = parsed.total_steps or preset_for(parsed.env).steps
+    values["total_steps"] = parsed.total_steps or preset_for(parsed).steps
     with Trainer(out=out or unused_folder(str(parsed.env)), trust=trust, **values) as trainer:
         trainer.learn(count or values["total_steps"])

@@ -128,11 +128,7 @@ def _table(kind: str, head: Iterable[str], rows: Iterable[Iterable[str]]) -> str
 
 
 def _run_table(groups: Sequence[Group]) -> str:
-    rows = [
-        [_key(index, run.name), *_facts(run).values()]
-        for index, group in enumerate(groups)
-        for run in group.runs
-    ]
+    rows = [[_key(index, run.name), *_facts(run).values()] for index, group in enumerate(groups) for run in group.runs]
     return _table("runs", ["Run", *_facts(groups[0].runs[0])], rows)
 
 
@@ -173,16 +169,13 @@ def _time_bars(groups: Sequence[Group]) -> str:
     bars = ""
     for index, group in enumerate(groups):
         spent = {
-            phase: sum(max(run.latest(f"time/{phase}_seconds") or 0, 0) for run in group.runs)
-            / len(group.runs)
+            phase: sum(max(run.latest(f"time/{phase}_seconds") or 0, 0) for run in group.runs) / len(group.runs)
             for phase in PHASES
         }
         if not (total := sum(spent.values())):
             continue
         shares = {phase: seconds / total for phase, seconds in spent.items() if seconds}
-        pieces = "".join(
-            f'<i class="{phase}" style="flex:{share:.4f}"></i>' for phase, share in shares.items()
-        )
+        pieces = "".join(f'<i class="{phase}" style="flex:{share:.4f}"></i>' for phase, share in shares.items())
         labels = "".join(
             f'<span class="key {phase}">{phase} {share:.0%} <small>{_duration(spent[phase])}</small></span>'
             for phase, share in shares.items()

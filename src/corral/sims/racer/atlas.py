@@ -78,9 +78,7 @@ _generate = functools.lru_cache(maxsize=64)(generate_track)
 
 
 @functools.lru_cache(maxsize=16)
-def _load(
-    path: str, line: str | None, direction: Direction | None, free_thresh: float | None, _: object
-) -> Track:
+def _load(path: str, line: str | None, direction: Direction | None, free_thresh: float | None, _: object) -> Track:
     return load_track(path, centerline=line, direction=direction, free_thresh=free_thresh)
 
 

@@ -152,9 +152,7 @@ class Fleet:
         self._use_new_tracks()
         if self._trails is not None:
             here = np.column_stack([cars["x"], cars["y"], cars["speed"]])[:, None]
-            self._trails[:] = (
-                state["trails"] if np.shape(state.get("trails", ())) == self._trails.shape else here
-            )
+            self._trails[:] = state["trails"] if np.shape(state.get("trails", ())) == self._trails.shape else here
 
     def close(self) -> None:
         if self._crew is not None:
@@ -223,9 +221,7 @@ class Fleet:
             given = getattr(buffers, name)
             given, wanted = (given[0], wanted[0]) if isinstance(wanted, list) else (given, wanted)
             if given.shape != wanted.shape or given.dtype != wanted.dtype or not given.flags.c_contiguous:
-                raise InputError(
-                    f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}."
-                )
+                raise InputError(f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}.")
         self._checked_buffers = buffers
 
 

@@ -53,9 +53,7 @@ def _spread(builder: Any, scalar: Any) -> Any:
 
 def _operands(context: Any, builder: Any, kinds: Any, values: Any, lanes: _LanesType) -> list[Any]:
     return [
-        value
-        if isinstance(kind, _LanesType)
-        else _spread(builder, context.cast(builder, value, kind, lanes.element))
+        value if isinstance(kind, _LanesType) else _spread(builder, context.cast(builder, value, kind, lanes.element))
         for kind, value in zip(kinds, values, strict=True)
     ]
 
@@ -88,9 +86,7 @@ def _instruction(name: str, *leading: str, **options: Any) -> Callable[..., Any]
 
 
 for _function, _name in (operator.add, "add"), (operator.sub, "sub"), (operator.mul, "mul"):
-    _define_binary(
-        _function, {_FLOATS: _instruction(f"f{_name}", flags=_FUSE), _INTEGERS: _instruction(_name)}
-    )
+    _define_binary(_function, {_FLOATS: _instruction(f"f{_name}", flags=_FUSE), _INTEGERS: _instruction(_name)})
 for _function, _name in (operator.lt, "<"), (operator.le, "<="), (operator.gt, ">"), (operator.ge, ">="):
     _define_binary(_function, {_FLOATS: _instruction("fcmp_ordered", _name, flags=_FUSE)}, _FLAGS)
 _define_binary(operator.truediv, {_FLOATS: _instruction("fdiv", flags=_FUSE)})

@@ -29,9 +29,7 @@ _VIEW_CENTRE = complex(_PANEL[0], FRAME_HEIGHT) / 2
 
 # From solid wall at 0 to open road at 255, with a bright line where they meet.
 _SHADES = np.array([OUTSIDE, OUTSIDE, WALL, WALL, ROAD, ROAD])
-_PALETTE = np.array(
-    [np.interp(range(256), (0, 20, 75, 135, 200, 255), shade) for shade in _SHADES.T], np.uint8
-)
+_PALETTE = np.array([np.interp(range(256), (0, 20, 75, 135, 200, 255), shade) for shade in _SHADES.T], np.uint8)
 
 
 class _Scenery(NamedTuple):
@@ -129,9 +127,7 @@ def _write_readings(pen: ImageDraw.ImageDraw, car: Record) -> None:
 
 def _draw_car(view: Array, car: Record, forward: complex, settings: RacerSettings) -> None:
     length, width = settings.body_length, settings.body_width
-    wheels = _VIEW_CENTRE + forward * (
-        np.array([1, 1, -1, -1]) * 0.3 * length + np.array([1, -1] * 2) * 0.45j * width
-    )
+    wheels = _VIEW_CENTRE + forward * (np.array([1, 1, -1, -1]) * 0.3 * length + np.array([1, -1] * 2) * 0.45j * width)
     tread = forward * 0.08 * length * np.exp(-1j * car["steering"] * np.array([1, 1, 0, 0]))
     radius, nose = 0.4 * width * PIXELS_PER_METRE, forward * max(length / 2 - 0.4 * width, 0)
     _stroke(view, _VIEW_CENTRE - nose, _VIEW_CENTRE + nose, radius + 1.2, OUTSIDE, 0.8)
@@ -183,6 +179,4 @@ def _paint_lines(picture: Array, lines: Array, radius: float, opacity: float) ->
                     share = min(reach - distance, 1.0) * opacity
                     for channel in range(3):
                         behind = picture[row, column, channel]
-                        picture[row, column, channel] = (
-                            behind + (lines[index, 4 + channel] - behind) * share + 0.5
-                        )
+                        picture[row, column, channel] = behind + (lines[index, 4 + channel] - behind) * share + 0.5

@@ -157,9 +157,7 @@ def run(
                 car = cars[index]
                 rewards[index] = _advance(car, areas[car.map], clearance, points, rules)
                 terminated[index] = car.crashed
-                truncated[index] = not car.crashed and (
-                    car.steps >= rules.max_steps or car.laps >= rules.laps
-                )
+                truncated[index] = not car.crashed and (car.steps >= rules.max_steps or car.laps >= rules.laps)
                 valid[index] = has_final[index] = True
         _observe(observations, cars, first, last, rules, areas, squares, points, directions, fans)
 
@@ -178,9 +176,7 @@ def run(
                     final_observations[index, column] = observations[index, column]
                 if rules.autoreset or not stepping:
                     _restart(car, areas, points, starts, rules)
-                    _observe(
-                        observations, cars, index, index + 1, rules, areas, squares, points, directions, fans
-                    )
+                    _observe(observations, cars, index, index + 1, rules, areas, squares, points, directions, fans)
         if endings:
             _add(job, EPISODES_ENDED, endings)
         _add(job, BLOCKS_DONE, 1)

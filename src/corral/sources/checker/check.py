@@ -121,9 +121,7 @@ class _Inspector(gymnasium.Env[Any, Any]):
 
     def replay(self) -> Progress:
         assert self._subject
-        return self._attempt(
-            partial(trials.try_seeds, self._subject, 0.2 * self._seconds), partial(Finding, "error")
-        )
+        return self._attempt(partial(trials.try_seeds, self._subject, 0.2 * self._seconds), partial(Finding, "error"))
 
     def draw(self) -> Progress:
         def trial() -> None:
@@ -136,9 +134,7 @@ class _Inspector(gymnasium.Env[Any, Any]):
                 trials.try_rendering(self._subject)
             else:
                 cure = "Take render_mode in its constructor or factory, and keep it as self.render_mode."
-                self._subject.note(
-                    Finding("render", "It lists rgb_array, but cannot be asked for it.", False, cure)
-                )
+                self._subject.note(Finding("render", "It lists rgb_array, but cannot be asked for it.", False, cure))
 
         with warnings.catch_warnings(action="ignore"):  # the finding says it better
             return self._attempt(trial, trials.rendering_failure)

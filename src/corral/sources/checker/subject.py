@@ -92,16 +92,12 @@ class Subject:
     def _column(self, value: Any, what: str, finding: str) -> Array:
         array = np.asarray(value)
         if array.dtype.kind not in "biuf" or array.size != self.count:
-            raise UncheckableError(
-                finding, f"step returned {what}={value!r:.80}, not one value for each env."
-            )
+            raise UncheckableError(finding, f"step returned {what}={value!r:.80}, not one value for each env.")
         return array.reshape(self.count)
 
     def _observe(self, observation: Any, when: str, judged: bool = True) -> list[Array]:
         if not all(array.tobytes() == copy.tobytes() for array, copy in self._held):
-            self.note(
-                Finding("reused-arrays", f"An observation that it had returned was overwritten {when}.")
-            )
+            self.note(Finding("reused-arrays", f"An observation that it had returned was overwritten {when}."))
         arrays = observation_arrays(self.layout, observation, (self.count,) * self.batched, when)
         for leaf, array in zip(self.layout.leaves, arrays, strict=True) if judged else ():
             self.note(*judge_leaf(leaf, array, when))

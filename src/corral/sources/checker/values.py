@@ -97,8 +97,6 @@ def judge_frames(frames: list[Any]) -> Iterator[Finding]:
             yield Finding("render", f"render returned {frame.dtype} of shape {frame.shape}.")
             return
     if len(shapes := {frame.shape for frame in frames}) > 1:
-        yield Finding(
-            "render", f"Frames change size: {sorted(shapes)}.", own_cure="Keep one size, as video needs."
-        )
+        yield Finding("render", f"Frames change size: {sorted(shapes)}.", own_cure="Keep one size, as video needs.")
     elif len({frame.tobytes() for frame in frames}) == 1 and np.ptp(frames[0], axis=(0, 1)).max() == 0:
         yield Finding("render", "Every frame is the same blank picture.", is_fault=False)

@@ -149,9 +149,7 @@ def test_a_small_loop_in_a_barred_track_is_pointed_out(tmp_path, caplog):
     assert "may be barred" in caplog.text
 
 
-@pytest.mark.parametrize(
-    "stem", ["Mexico City/MexicoCity", "Oschersleben/Oschersleben", "Spielberg/Spielberg"]
-)
+@pytest.mark.parametrize("stem", ["Mexico City/MexicoCity", "Oschersleben/Oschersleben", "Spielberg/Spielberg"])
 def test_published_circuits(shared_maps, caplog, stem):
     prefix = shared_maps / "f1tenth_racetracks" / stem
     published = np.loadtxt(f"{prefix}_centerline.csv", delimiter=",")[:, :2]

@@ -42,9 +42,7 @@ def remove_speckle(cells: Cells, resolution: float) -> Mask:
     fragments = np.column_stack([rows, columns])
     pieces, firsts, piece_of = np.unique(labels[rows, columns], return_index=True, return_inverse=True)
     del labels
-    is_kept = (sizes[pieces] > speck_size)[piece_of] | _touches_wall(
-        blocked, fragments, _TOUCHING, resolution
-    )
+    is_kept = (sizes[pieces] > speck_size)[piece_of] | _touches_wall(blocked, fragments, _TOUCHING, resolution)
     dot_spacing = max(_DOTTED, 5 * resolution)
     is_dot = _is_crowded(blocked, fragments, firsts, sizes[pieces], 1.6 * dot_spacing / resolution)[piece_of]
     blocked[rows, columns] = is_kept | is_dot

@@ -81,9 +81,7 @@ def _read_points(path: Path) -> Floats:
 def _split(text: str) -> list[str]:
     """The comma comes last among separators, since beside any other it is a decimal mark."""
     separator = next((mark for mark in ";\t|," if mark in text.strip()), None)
-    fields = (
-        next(csv.reader([text], delimiter=separator, skipinitialspace=True)) if separator else text.split()
-    )
+    fields = next(csv.reader([text], delimiter=separator, skipinitialspace=True)) if separator else text.split()
     return [field.strip().strip("\"'") for field in fields]
 
 

@@ -37,9 +37,7 @@ def load_track(
     blocked = np.pad(remove_speckle(read_cells(file), file.frame.resolution), 1, constant_values=True)
     frame = file.frame.moved_to(-1, -1)
     if blocked.all():
-        raise InputError(
-            f"{file.path} has no free space, and so no loop. Check negate, free_thresh and transparency."
-        )
+        raise InputError(f"{file.path} has no free space, and so no loop. Check negate, free_thresh and transparency.")
     if line is not None:
         _check_fit(line, blocked, frame, str(centerline))
     else:

@@ -66,9 +66,7 @@ def draw_track(track: Track) -> Figure:
     axes.tick_params(colors=_FAINT, length=0, labelsize=9)
     axes.grid(color="#1b2330", linewidth=0.8)
     axes.spines[:].set_visible(False)
-    axes.legend(
-        loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, labelcolor=_FAINT, fontsize=9
-    )
+    axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, labelcolor=_FAINT, fontsize=9)
     figure.text(left, top, track.name, color="white", size=20, weight="bold", parse_math=False)
     facts = f"{track.length:.1f} m  ·  {track.direction}  ·  {track.narrowest_width:.2f} m at its narrowest"
     figure.text(left, top - 0.3 / total_height, facts, color=_WALL, size=11)

@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+LEGACY := .venv-legacy/bin
+INSTALL := -m pip install --quiet
+PINNED := $(INSTALL) --constraint requirements/constraints.txt
+
+.PHONY: demo test lint test-main test-legacy benchmarks
+
+demo: .venv/base  ## Train the racer on a generated circuit, and film a lap
+	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
+	$(BIN)/corral train corral/Racer-v0 --out $$run && $(BIN)/corral video $$run && $(BIN)/corral report $$run
+
+test: lint test-main test-legacy
+
+lint: .venv/tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-main: .venv/tools
+	$(BIN)/python -m pytest -q
+
+test-legacy: .venv-legacy/ready  ## Old gym, gym3, and the lowest versions that the package allows
+	$(LEGACY)/python -m pytest -q -m legacy
+
+benchmarks: .venv/tools  ## Add the one peer that the tests do without; see docs/benchmarks.md
+	$(BIN)/python $(PINNED) sbx-rl==0.28.0
+
+.venv/base: pyproject.toml requirements/constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/python $(PINNED) --editable .
+	touch $@
+
+.venv/tools: .venv/base requirements/test.txt requirements/zoo.txt
+	$(BIN)/python $(PINNED) --editable ".[atari,envpool,onnx,play,sb3,wandb]" --requirement requirements/test.txt
+	$(BIN)/python $(INSTALL) --no-deps --requirement requirements/zoo.txt
+	touch $@
+
+.venv-legacy/ready: pyproject.toml requirements/legacy.txt
+	$(PYTHON) -m venv .venv-legacy
+	$(LEGACY)/python $(INSTALL) --requirement requirements/legacy.txt --editable .
+	touch $@

@@ -1,0 +1,116 @@
+"""The training workloads, and how each library is set up for them with identical settings."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from benchmarks.measure import BERLIN
+
+SMALL = {"n_steps": 2048, "batch_size": 64, "n_epochs": 10}
+LARGE = {"n_steps": 128, "batch_size": 512, "n_epochs": 4}
+LARGE_RACER = {"n_steps": 64, "batch_size": 1024, "n_epochs": 4, "gamma": 0.995, "learning_rate": 1e-3}
+MEDIUM = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
+# Everything that a Corral default or preset would otherwise set differently from SB3.
+SB3_DEFAULTS = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "ent_coef": 0.0}
+PONG = "PongNoFrameskip-v4"
+
+
+@dataclass(frozen=True)
+class Workload:
+    title: str
+    env: str
+    n_envs: int
+    settings: dict
+    targets: dict[str, float]  # for each of our contenders, as a multiple of SB3
+    rollouts: int = 1  # in one timed sample
+    sbx: bool = False
+    normalize: bool = False
+    lstm: int = 0
+    net_arch: list[int] = field(default_factory=lambda: [64, 64])
+
+    @property
+    def steps(self) -> int:
+        return self.rollouts * self.n_envs * self.settings["n_steps"]
+
+
+WORKLOADS = {
+    "small-cartpole": Workload("small-batch PPO, CartPole", "CartPole-v1", 16, SMALL, {"corral": 10}, sbx=True),
+    "large-cartpole": Workload("large-batch PPO, CartPole", "CartPole-v1", 16, LARGE, {"corral": 3}, 12),
+    "small-racer": Workload("small-batch PPO", "Rustoracer", 16, SMALL, {"corral": 8, "racer": 12}, sbx=True),
+    "large-racer": Workload("large-batch PPO", "Rustoracer", 256, LARGE_RACER, {"racer": 4}, 2, normalize=True),
+    "recurrent": Workload("recurrent PPO, CartPole", "CartPole-v1", 8, MEDIUM, {"corral": 5}, 3, lstm=64),
+    "pixel": Workload("pixel PPO, Pong", PONG, 8, MEDIUM, {"corral": 2}, net_arch=[]),
+    "pixel-lstm": Workload("CNN with LSTM, Pong", PONG, 8, MEDIUM, {"corral": 2}, lstm=256, net_arch=[]),
+}
+
+
+def corral_trainer(workload: Workload, own_racer: bool = False, **more):
+    import corral
+
+    env, settings = workload.env, {**SB3_DEFAULTS, **workload.settings}
+    if own_racer:
+        env, settings["env_kwargs"] = "corral/Racer-v0", {"map": str(BERLIN)}
+    elif env == "Rustoracer":
+        env, settings["env_kwargs"] = "rustoracerpy.env:RustoracerEnv", {"yaml": str(BERLIN)}
+    if env == PONG:
+        settings |= {"encoder": "nature", "frame_stack": 4}
+    if workload.lstm:
+        settings |= {"memory": "lstm", "memory_size": workload.lstm}
+    settings |= {"normalize": workload.normalize, "net_arch": workload.net_arch, "activation": "tanh"}
+    settings |= {"preset": False, "scale_actions": False, "log_std_init": 0.0, "eval_every": 0, "device": "cpu"}
+    return corral.Trainer(env, n_envs=workload.n_envs, verbose=False, **settings | more)
+
+
+def peer_model(workload: Workload, library: str):
+    from stable_baselines3.common.env_util import make_atari_env, make_vec_env
+    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+
+    if workload.env == PONG:
+        import ale_py  # noqa: F401 (registers the games)
+
+        envs = VecFrameStack(make_atari_env(PONG, workload.n_envs, seed=0), 4)
+    elif workload.env == "Rustoracer":
+        envs = rustoracer_for_sb3(workload.n_envs)
+    else:
+        envs = make_vec_env(workload.env, workload.n_envs, seed=0)
+    envs = VecNormalize(envs, gamma=workload.settings["gamma"]) if workload.normalize else envs
+
+    policy, options = "Cnn" if workload.env == PONG else "Mlp", {"net_arch": workload.net_arch}
+    if workload.lstm:
+        from sb3_contrib import RecurrentPPO as Algorithm
+
+        policy, options["lstm_hidden_size"] = f"{policy}Lstm", workload.lstm
+    elif library == "sbx":
+        from sbx import PPO as Algorithm  # noqa: N811
+    else:
+        from stable_baselines3 import PPO as Algorithm  # noqa: N811
+    settings = {**SB3_DEFAULTS, **workload.settings}
+    return Algorithm(f"{policy}Policy", envs, policy_kwargs=options, seed=0, device="cpu", **settings)
+
+
+def rustoracer_for_sb3(count: int):
+    """The thinnest adapter that SB3 accepts."""
+    from rustoracerpy.env import RustoracerEnv
+    from stable_baselines3.common.vec_env import VecEnv
+
+    class Adapter(VecEnv):
+        def __init__(self):
+            self.env = RustoracerEnv(yaml=str(BERLIN), num_envs=count)
+            super().__init__(count, self.env.single_observation_space, self.env.single_action_space)
+
+        def reset(self):
+            return self.env.reset(seed=0)[0].copy()
+
+        def step_async(self, actions):
+            self.actions = actions.astype(np.float64)
+
+        def step_wait(self):
+            observations, rewards, terminated, truncated, _ = self.env.step(self.actions)
+            return observations.copy(), rewards.copy(), terminated | truncated, [{} for _ in range(count)]
+
+        def get_attr(self, attr_name, indices=None):
+            return [getattr(self.env, attr_name)] * count
+
+        close = set_attr = env_method = env_is_wrapped = None
+
+    return Adapter()

@@ -1,0 +1,130 @@
+import json
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from corral.cli.app import main
+from corral.cli.options import parse_count, parse_pairs
+from corral.core.errors import InputError
+
+SIMULATOR = """
+from tests.envs import Counter
+def build(level):
+    print("a talkative simulator")
+    return Counter(int(open(level).read()))
+"""
+
+
+@pytest.fixture
+def command(monkeypatch, capsys, tmp_path):
+    """Runs the command in this process, which saves importing PyTorch again."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["corral", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ending:
+            main()
+        return ending.value.code or 0, *capsys.readouterr()
+
+    return run
+
+
+def test_train_resume_and_eval_from_another_folder(command, tmp_path, monkeypatch):
+    (tmp_path / "sim.py").write_text(SIMULATOR)
+    (tmp_path / "level.txt").write_text("7")
+    status, out, _ = command("train", "sim.py:build", "--env-arg", "level=level.txt", "--steps", "2k")
+    assert status == 0
+    assert all(word in out for word in ("Discrete(2)", "normalised", "64x64", "Numba kernels", "Done: 2,048"))
+    assert "\x1b" not in out
+    run = tmp_path / "runs" / "build"
+    expected = {"config.yaml", "policy.safetensors", "best.safetensors", "monitor.csv", "progress.csv", "checkpoints"}
+    assert expected <= {path.name for path in run.iterdir()}
+
+    monkeypatch.chdir(run)
+    assert "complete at 2,048" in command("resume", run)[1]
+    assert "Done: 4,096" in command("resume", run, "--steps", "4e3")[1]
+    result = json.loads(command("eval", run, "--episodes", 3, "--json")[1])
+    assert [result[key] for key in ("mean", "std", "returns", "lengths")] == [7, 0, [7] * 3, [7] * 3]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train CartPol-v1", "CartPole"),
+        ("train CartPole-v1 --set gama=0.9", "Did you mean 'gamma'"),
+        ("train CartPole-v1 --set gamma", "KEY=VALUE"),
+        ("train CartPole-v1 --set out=x", "Unknown setting 'out'"),
+        ("train CartPole-v1 --steps lots", "positive count"),
+        ("train CartPole-v1 --seed -1", "seed=-1"),
+        ("train CartPole-v1 --env-arg gravity=1", "gravity"),
+        ("train CartPole-v1 --stpes 5", "--steps"),
+        ("train CartPole-v1 --config missing.yaml", "Cannot read"),
+        ("train", "Name an env"),
+        ("resume nowhere", "no run folder"),
+        ("eval nowhere", "no run folder or policy file"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_leaves_nothing(command, tmp_path, arguments, message):
+    status, _, error = command(*arguments.split())
+    assert status != 0
+    assert message in error
+    assert len(error.splitlines()) == 1
+    assert not list(tmp_path.iterdir())
+
+
+def test_help_imports_neither_pytorch_nor_numba(run_corral):
+    result = run_corral("--help", PYTHONPROFILEIMPORTTIME="1")
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported
+    assert not {"torch", "numba"} & imported
+
+
+def test_a_terminal_gets_a_live_bar(tmp_path):
+    reader, writer = pty.openpty()
+    arguments = [sys.executable, "-m", "corral", "train", "CartPole-v1", "--steps", "2000"]
+    variables = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
+    with subprocess.Popen(arguments, stdout=writer, cwd=tmp_path, env=variables) as process:
+        os.close(writer)
+        shown = b""
+        while b"Done" not in shown:
+            shown += os.read(reader, 4096)
+    os.close(reader)
+    assert process.returncode == 0
+    assert all(word.encode() in shown for word in ("━", "steps/s", "return", "left"))
+
+
+def test_kernels_say_when_they_compile_are_cached_and_run_with_nowhere_to_write(tmp_path):
+    call = (
+        "import numpy as np; from corral.kernels.returns import running_returns\n"
+        "out = np.zeros((2, 1)); running_returns(out, np.zeros(1), out + 1, np.ones((2, 1), int), 0.5); print(out[1, 0])"
+    )
+    read_only = (
+        "import numba.core.caching as c\ndef refuse(self): raise OSError\nc._CacheLocator.ensure_cache_path = refuse\n"
+    )
+
+    def run(script):
+        variables = {**os.environ, "CORRAL_CACHE": str(tmp_path)}
+        result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+        return result.stdout.strip(), "Compiling" in result.stderr
+
+    assert [run(call), run(call), run(read_only + call)] == [("1.5", True), ("1.5", False), ("1.5", True)]
+
+
+@pytest.mark.parametrize("text", ["2000000", "2e6", "2M", "2m", "2000k", "2_000_000", "2,000,000", "2.0E+6"])
+def test_counts(text):
+    assert parse_count(text, "--steps") == 2_000_000
+
+
+@pytest.mark.parametrize("text", ["", "0", "-5", "1.5", "1,5M", "nan", "inf", "M"])
+def test_bad_counts(text):
+    with pytest.raises(InputError):
+        parse_count(text, "--steps")
+
+
+def test_values_get_their_types_and_the_rest_stays_text():
+    pairs = ["a=3e-4", "b=[64, 64]", "c=true", "d=no", "e=maps/a b#1: x.yaml", "f=lin_1e-3", "g=None", "h='7'"]
+    expected = [3e-4, [64, 64], True, "no", "maps/a b#1: x.yaml", "lin_1e-3", None, "7"]
+    assert list(parse_pairs(pairs, "--set").values()) == expected

@@ -1,0 +1,84 @@
+import json
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
+
+import corral
+from corral.core.errors import InputError
+from corral.policy.tensor_files import read_tensors, write_tensors
+from tests.tasks import Flatten, Sampler, trainer_for
+
+
+def sampler():
+    return Sampler(spaces.Box(80, 120, (1,)), spaces.Box(-1, 1, (1,)))
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    with trainer_for(sampler) as trainer:
+        return trainer.learn(64).save(tmp_path_factory.mktemp("policy") / "saved.safetensors")
+
+
+def test_a_file_acts_in_a_new_process_as_the_policy_did_when_it_was_saved(tmp_path):
+    with trainer_for(sampler, learning_rate=0.01) as trainer:
+        moments = trainer.learn(128).policy.preprocessor.moments
+        moments.mean[:], moments.variance[:] = 100, 100
+        assert trainer.policy.features([110]) == pytest.approx(1)
+        action = trainer.policy.predict([110])[0].tolist()
+        path = trainer.save(tmp_path / "policy.safetensors")
+        assert trainer.learn(128).policy.predict([110])[0].tolist() != action
+    script = f"import corral; print(corral.load({str(path)!r}).predict([110])[0].tolist())"
+    assert json.loads(subprocess.check_output([sys.executable, "-c", script])) == pytest.approx(action, abs=1e-7)
+
+
+def test_a_pickle_is_refused(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps({"weights": 1}))
+    torch.save({"weights": 1}, tmp_path / "b.pt")
+    for path in tmp_path.iterdir():
+        with pytest.raises(InputError, match="pickle"):
+            corral.load(path)
+
+
+def test_an_encoder_class_is_imported_only_with_trust(tmp_path):
+    with trainer_for(sampler, encoder=Flatten, out=tmp_path / "run") as trainer:
+        action = trainer.learn(64).policy.predict([99])[0]
+    file = tmp_path / "run" / "policy.safetensors"
+    with pytest.raises(InputError, match=r"tests\.tasks:Flatten.*trust"):
+        corral.load(file)
+    for policy in (corral.load(file, trust=True), corral.load(file, encoder=Flatten), corral.load(file.parent)):
+        assert policy.predict([99])[0] == pytest.approx(action)
+
+
+@given(st.floats(0, 1, exclude_max=True), st.booleans())
+def test_a_cut_or_altered_file_is_refused_or_acts_the_same(saved, position, cut):
+    data = bytearray(saved.read_bytes())
+    index = int(position**4 * len(data))
+    data[index] ^= 1
+    damaged = saved.with_name("damaged.safetensors")
+    damaged.write_bytes(data[:index] if cut else data)
+    try:
+        action = corral.load(damaged).predict([99])[0]
+    except InputError:
+        return
+    assert action == corral.load(saved).predict([99])[0]
+
+
+def test_a_header_cannot_ask_for_more_memory_than_the_file_holds(saved, tmp_path):
+    header, arrays = read_tensors(saved, "policy", 1)
+    header["settings"]["net_arch"] = [65_536] * 50
+    write_tensors(tmp_path / "huge", "policy", 1, header, arrays)
+    with pytest.raises(InputError, match="the network needs"):
+        corral.load(tmp_path / "huge")
+
+
+def test_a_newer_format_asks_for_an_upgrade(tmp_path):
+    write_tensors(tmp_path / "new", "policy", 2, {}, {"x": np.zeros(1)})
+    with pytest.raises(InputError, match="format 2.*Upgrade"):
+        corral.load(tmp_path / "new")

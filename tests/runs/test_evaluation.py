@@ -1,0 +1,63 @@
+import gymnasium
+import pytest
+from gymnasium.vector import SyncVectorEnv
+
+import corral
+from corral.core.errors import InputError
+from tests.envs import Counter, RandomWalk
+from tests.tasks import trainer_for
+
+
+@pytest.fixture(scope="module")
+def policy():
+    with trainer_for(Counter) as trainer:
+        return trainer.policy
+
+
+def test_short_episodes_are_not_favoured(policy):
+    result = corral.evaluate(policy, SyncVectorEnv([lambda: Counter(1), lambda: Counter(100)]), episodes=10)
+    assert (result.mean, result.std, sorted(result.lengths)) == (50.5, 49.5, [1] * 5 + [100] * 5)
+
+
+def test_an_endless_episode_is_cut_short_and_says_so(policy, caplog):
+    result = corral.evaluate(policy, lambda: Counter(10**9), episodes=2, max_episode_steps=50)
+    assert (result.returns, result.cut_short) == ([50, 50], 2)
+    assert "cut short at the cap of 50 steps" in caplog.text
+
+
+def test_the_score_depends_on_the_seed_and_equals_a_plain_loop_with_any_env_count():
+    with trainer_for(RandomWalk, memory="lstm", frame_stack=2, ortho_init=False) as trainer:
+        policy = trainer.learn(64).policy
+    results = [corral.evaluate(policy, RandomWalk, 7, seed, n_envs=count) for seed, count in ((1, 1), (1, 3), (2, 3))]
+    assert results[0].returns == results[1].returns != results[2].returns
+
+    from corral.core.seeding import Stream, derive_seeds
+
+    env, totals = RandomWalk(), []
+    for seed in derive_seeds(1, Stream.EVALUATION_ENVS, 7):
+        observation, state, ended, total = env.reset(seed=seed)[0], None, False, 0
+        while not ended:
+            action, state = policy.predict(observation, state)
+            observation, reward, ended, *_ = env.step(action)
+            total += reward
+        totals.append(total)
+    assert results[0].returns == pytest.approx(totals)
+
+
+def test_the_env_is_rebuilt_with_its_arguments_and_wrappers(tmp_path):
+    wrappers = [{"gymnasium.wrappers.ClipReward": {"max_reward": 0.5}}]
+    with trainer_for(Counter, env_kwargs={"limit": 8}, wrappers=wrappers, out=tmp_path) as trainer:
+        trainer.learn(1)
+    policy = corral.load(tmp_path)
+    assert corral.evaluate(policy).mean == corral.evaluate(policy, Counter).mean == 4
+    assert corral.evaluate(policy, env_kwargs={"limit": 2}).mean == 1
+    assert corral.evaluate(policy, wrappers=[]).mean == 8
+    with pytest.raises(InputError, match="trust"):
+        corral.evaluate(corral.load(tmp_path / "policy.safetensors"))
+
+
+def test_a_wrapper_that_could_not_be_saved_is_not_dropped_silently(tmp_path):
+    with trainer_for(Counter, wrappers=[lambda env: gymnasium.wrappers.ClipReward(env, 0, 0.5)]) as trainer:
+        assert trainer.evaluate().mean == 1.5
+        with pytest.raises(InputError, match="Pass wrappers="):
+            corral.evaluate(trainer.policy)

@@ -1,0 +1,156 @@
+"""Tiny tasks for the learner, and shorthand for training on them."""
+
+import gymnasium
+import numpy as np
+import torch
+from gymnasium import spaces
+
+import corral
+
+
+def trainer_for(env, **settings):
+    small = {"n_envs": 4, "n_steps": 16, "batch_size": 32, "n_epochs": 2, "eval_every": 0}
+    return corral.Trainer(env, **{**small, "backend": "inline", "device": "cpu", "verbose": False, **settings})
+
+
+def weights(trainer):
+    return torch.cat([value.flatten().double() for value in trainer.policy.state_dict().values()])
+
+
+def fill(trainer):
+    """One rollout, with no update."""
+    trainer._agent.collect()
+    return trainer._agent.rollout
+
+
+class Sampler(gymnasium.Env):
+    """Shows random observations from any space, and insists on actions inside its own."""
+
+    def __init__(self, observation_space, action_space, limit=5):
+        self.observation_space, self.action_space, self.limit = observation_space, action_space, limit
+
+    def _observe(self):
+        self.observation_space.seed(int(self.np_random.integers(2**31)))
+        return self.observation_space.sample()
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.steps += 1
+        self.action = action
+        terminated = self.np_random.random() < 0.1
+        return self._observe(), self.np_random.normal(), terminated, self.steps >= self.limit, {}
+
+
+class Riddle(gymnasium.Env):
+    """Draws a secret bit, shows `clue(step)` for `length` steps, and pays `score(action)` at the end."""
+
+    length = 1
+    action_space = spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.secret, self.steps = int(self.np_random.integers(2)), 0
+        return self.clue(), {}
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == self.length
+        return self.clue(), float(self.score(action)) * ended, ended, False, {}
+
+    def score(self, action):
+        return action == self.secret
+
+
+class Seeing(Riddle):
+    """The secret is the half of the picture that holds a bright square."""
+
+    observation_space = spaces.Box(0, 255, (16, 16, 3), np.uint8)
+
+    def clue(self):
+        picture = np.zeros((16, 16, 3), np.uint8)
+        top, left = self.np_random.integers(12), 8 * self.secret + self.np_random.integers(4)
+        picture[top : top + 4, left : left + 4] = 255
+        return picture
+
+
+class Remembering(Riddle):
+    """The secret shows on the first step alone."""
+
+    length = 4
+    observation_space = spaces.Box(-1, 1, (1,))
+
+    def clue(self):
+        return np.float32([(2 * self.secret - 1) * (self.steps == 0)])
+
+
+class SeeingAndRemembering(Seeing):
+    length = 3
+
+    def clue(self):
+        return super().clue() * np.uint8(self.steps == 0)
+
+
+class Mixed(Riddle):
+    """Each part of the action earns a quarter, and each depends on the secret."""
+
+    observation_space = spaces.Discrete(2)
+    action_space = spaces.Dict(
+        gear=spaces.Discrete(3, start=-1),
+        steer=spaces.Box(10, 20, (1,)),
+        more=spaces.Tuple([spaces.MultiBinary(2), spaces.MultiDiscrete([2, 3], start=[5, 0])]),
+    )
+
+    def clue(self):
+        return self.secret
+
+    def score(self, action):
+        bit, (switches, dials) = self.secret, action["more"]
+        parts = [
+            action["gear"] == 2 * bit - 1,
+            (action["steer"][0] > 15) == bit,
+            list(switches) == [bit, 1 - bit],
+            list(dials) == [5 + bit, 2 * bit],
+        ]
+        return np.mean(parts)
+
+
+class FewLegal(gymnasium.Env):
+    """Two of many actions are legal. From step `empty_at` on, none is."""
+
+    def __init__(self, size=1400, empty_at=None):
+        self.action_space = spaces.Discrete(size)
+        self.observation_space = spaces.Dict(x=spaces.Box(0, 1, (2,)), action_mask=spaces.MultiBinary(size))
+        self.empty_at, self.total = empty_at, 0
+
+    def _observe(self):
+        self.mask = np.zeros(self.action_space.n, np.int8)
+        if self.empty_at is None or self.total < self.empty_at:
+            self.mask[self.np_random.choice(len(self.mask), 2, replace=False)] = 1
+        return {"x": self.np_random.random(2, np.float32), "action_mask": self.mask}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self._observe(), {}
+
+    def step(self, action):
+        assert self.mask[action], "illegal action"
+        self.total += 1
+        return self._observe(), self.np_random.random(), self.total % 7 == 0, False, {}
+
+
+class Flatten(torch.nn.Module):
+    """A user's encoder."""
+
+    def __init__(self, space, width=6):
+        super().__init__()
+        self.space = space
+        self.layers = torch.nn.Sequential(torch.nn.Linear(spaces.flatdim(space), width), torch.nn.Dropout(0.1))
+
+    def forward(self, inputs):
+        parts = inputs.values() if isinstance(inputs, dict) else [inputs]
+        return self.layers(torch.cat([part.flatten(1) for part in parts], dim=1))
