@@ -99,7 +99,8 @@ def test_a_terminal_gets_a_live_bar(tmp_path):
 def test_kernels_say_when_they_compile_are_cached_and_run_with_nowhere_to_write(tmp_path):
     call = (
         "import numpy as np; from corral.kernels.returns import running_returns\n"
-        "out = np.zeros((2, 1)); running_returns(out, np.zeros(1), out + 1, np.ones((2, 1), int), 0.5); print(out[1, 0])"
+        "out = np.zeros((2, 1)); running_returns(out, np.zeros(1), out + 1, np.ones((2, 1), int), 0.5)\n"
+        "print(out[1, 0])"
     )
     read_only = (
         "import numba.core.caching as c\ndef refuse(self): raise OSError\nc._CacheLocator.ensure_cache_path = refuse\n"

@@ -80,5 +80,5 @@ def test_a_header_cannot_ask_for_more_memory_than_the_file_holds(saved, tmp_path
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     write_tensors(tmp_path / "new", "policy", 2, {}, {"x": np.zeros(1)})
-    with pytest.raises(InputError, match="format 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         corral.load(tmp_path / "new")

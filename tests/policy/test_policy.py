@@ -50,7 +50,7 @@ def test_frames_that_the_env_stacked_become_channels():
 
 
 def test_an_ambiguous_image_asks_for_its_layout():
-    with pytest.raises(InputError, match="ambiguous. Set image_layout"):
+    with pytest.raises(InputError, match=r"ambiguous\. Set image_layout"):
         policy_for(pixels(3, 64, 3))
     assert policy_for(pixels(3, 64, 3), image_layout="channels_last").preprocessor.images[0].shape == (3, 64, 3)
 

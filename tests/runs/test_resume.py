@@ -183,7 +183,7 @@ def test_a_run_that_names_code_needs_trust_elsewhere_or_once_edited(tmp_path, mo
     config = tmp_path / "run" / "config.yaml"
     original = config.read_text()
     config.write_text(original.replace("tests.envs:Counter", "tests.envs:RandomWalk"))
-    with pytest.raises(InputError, match="tests.envs:RandomWalk.*trust"):
+    with pytest.raises(InputError, match=r"tests\.envs:RandomWalk.*trust"):
         resume(config.parent)
     config.write_text(original)
 

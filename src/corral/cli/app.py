@@ -1,5 +1,7 @@
 """The entry point: gathers the commands, and turns a user's mistake into a line or two."""
 
+import atexit
+import gc
 import pkgutil
 import sys
 from importlib import import_module
@@ -35,6 +37,9 @@ def build_app() -> typer.Typer:
 
 
 def main() -> None:
+    # Importing PyTorch makes a million objects that stay. Searching them for garbage, then and at exit, takes a second.
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
     try:
         status = build_app()(sys.argv[1:] or ["--help"], prog_name="corral", standalone_mode=False)
     except CorralError as error:

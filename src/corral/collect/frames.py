@@ -1,5 +1,7 @@
 """Writes the engine's observations into a rollout as frames, and names the env behind a bad one."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
@@ -47,18 +49,27 @@ class FrameWriter:
 
     def check(self, step: int, envs: Array | None = None) -> None:
         """Raise if one of these envs (by default any) gave a value that the policy cannot use."""
-        for part, values in (*self.vectors, *self.images):
-            if getattr(part, "one_hot", False):
-                faulty, problem = part.outside(values), f"a value outside {describe(part.leaf.space)}"  # type: ignore[operator]
-            elif values.dtype.kind == "f":
-                with np.errstate(over="ignore"):
-                    stored = values.reshape(len(values), -1).astype(np.float32)
-                faulty, problem = np.flatnonzero(~np.isfinite(stored).all(axis=1)), ""
-            else:
-                continue
-            for env in faulty if envs is None else np.intersect1d(faulty, envs):
-                if not problem:
-                    position = int(np.flatnonzero(~np.isfinite(stored[env]))[0])
-                    problem = f"{values[env].flat[position]} (entry {position})"
-                where = f"observation key {part.leaf.name!r}" if part.leaf.name else "its observation"
+        for env, leaf, problem in self._faults():
+            if envs is None or env in envs:
+                where = f"observation key {leaf.name!r}" if leaf.name else "its observation"
                 raise SimulatorError(f"Env {env} returned {problem} in {where} at step {step}.")
+
+    def _faults(self) -> Iterator[tuple[int, Leaf, str]]:
+        for vector, values in self.vectors:
+            if vector.one_hot:
+                for env in vector.outside(values):
+                    yield env, vector.leaf, f"a value outside {describe(vector.leaf.space)}"
+            else:
+                yield from _not_finite(vector.leaf, values)
+        for image, values in self.images:
+            yield from _not_finite(image.leaf, values)
+
+
+def _not_finite(leaf: Leaf, values: Array) -> Iterator[tuple[int, Leaf, str]]:
+    """Also a float64 that is too large for float32."""
+    if values.dtype.kind == "f":
+        rows = values.reshape(len(values), -1)
+        faulty = ~(np.abs(rows) <= np.finfo(np.float32).max) | np.isinf(rows)
+        for env in np.flatnonzero(faulty.any(axis=1)).tolist():
+            entry = faulty[env].argmax()
+            yield env, leaf, f"{rows[env, entry]} (entry {entry})"

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from corral.collect.rollout import Rollout
 from corral.kernels.acting import Encoding
-from corral.kernels.pixels import gather_pixels
+from corral.kernels.pixels import Scaling, gather_pixels
+from corral.policy.images import ImageInput
 from corral.policy.preprocessing import Preprocessor
 
 
@@ -15,6 +16,11 @@ def kernel_encoding(preprocessor: Preprocessor) -> Encoding:
     mean, scale, limit = (part.numpy() for part in preprocessor.normalization())
     edges = np.array([0, *(vector.columns.stop for vector in preprocessor.vectors)], np.int64)
     return Encoding(mean, scale, limit, edges, preprocessor.stack)
+
+
+def _scaling(image: ImageInput) -> Scaling:
+    shift, scale = image.normalization()
+    return shift.flatten().numpy(), scale.flatten().numpy(), image.limit
 
 
 class InputGatherer:
@@ -31,11 +37,7 @@ class InputGatherer:
         self.slots = torch.arange(rollout.stack, device=self.device) * rollout.envs
         self.normalization = preprocessor.normalization()
         self.pixels: dict[int, Tensor] = {}
-        self.scalings = [
-            (*(part.flatten().numpy() for part in image.normalization()), image.limit)
-            for image in preprocessor.images
-            if self.device.type == "cpu"
-        ]
+        self.scalings = [_scaling(image) for image in preprocessor.images if self.device.type == "cpu"]
 
     def __call__(self, rows: Tensor) -> dict[str, Tensor]:
         """The inputs, which stay valid until the next call."""

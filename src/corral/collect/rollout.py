@@ -1,5 +1,7 @@
 """What a collector hands to a learner."""
 
+import math
+
 import numpy as np
 import psutil
 
@@ -20,7 +22,7 @@ class Rollout:
             sequence_length,
         )
         slots = steps + self.stack  # the last is the observation after the last step
-        _check_fits(slots * envs * sum(np.prod(shape) * dtype.itemsize for shape, dtype in preprocessor.frame_types))
+        _check_fits(slots * envs * sum(math.prod(shape) * dtype.itemsize for shape, dtype in preprocessor.frame_types))
         self.frames = [np.zeros((slots, envs, *shape), dtype) for shape, dtype in preprocessor.frame_types]
         self.masks = np.zeros((slots, envs, policy.coding.logits if preprocessor.mask_leaf else 0), bool)
         self.ages = np.zeros((steps + 1, envs), np.int64)  # steps since the episode began

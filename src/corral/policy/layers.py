@@ -103,7 +103,9 @@ class _Residual(nn.Sequential):
         super().__init__(nn.ReLU(), first, nn.ReLU(inplace=True), second)
 
     def forward(self, maps: Tensor) -> Tensor:
-        changed: Tensor = super().forward(maps)
+        changed = maps
+        for layer in self:
+            changed = layer(changed)
         return maps + changed
 
 

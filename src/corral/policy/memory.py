@@ -48,7 +48,7 @@ class Memory(nn.Module):
         """The outputs for (steps, sequences, features). `keep` is 0 where an episode starts, else 1."""
         if inputs.device.type != "cpu":
             return self.fused(inputs, state, keep)
-        scan = _LstmScan if self.kind == "lstm" else _GruScan
+        scan: Any = _LstmScan if self.kind == "lstm" else _GruScan
         with torch.autocast("cpu", enabled=False):
             gates = self.input(inputs.float())
             outputs: Tensor = scan.apply(gates, self.hidden.weight, self.hidden.bias, state, keep)

@@ -53,9 +53,9 @@ class Policy(nn.Module):
             state["age"] = np.zeros(rows, np.int64)
             for index, (shape, dtype) in enumerate(self.preprocessor.frame_types):
                 if all(shape):
-                    state[f"frames_{index}"] = np.zeros((rows, older, *shape), dtype)  # type: ignore[assignment]
+                    state[f"frames_{index}"] = np.zeros((rows, older, *shape), dtype)
         if self.network.actor_state_size:
-            state["memory"] = np.zeros((rows, self.network.actor_state_size), np.float32)  # type: ignore[assignment]
+            state["memory"] = np.zeros((rows, self.network.actor_state_size), np.float32)
         return {name: torch.from_numpy(value).to(self.device) for name, value in state.items()}
 
     def encode(self, observation: dict[str, Tensor], state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:

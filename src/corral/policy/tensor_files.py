@@ -22,7 +22,7 @@ class DamagedFileError(InputError):
 def _checksum(header: str, arrays: Mapping[str, Array]) -> str:
     checksum = zlib.crc32(header.encode())
     for name in sorted(arrays):
-        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8), zlib.crc32(name.encode(), checksum))
+        checksum = zlib.crc32(arrays[name].reshape(-1).view(np.uint8).data, zlib.crc32(name.encode(), checksum))
     return f"{checksum:08x}"
 
 

@@ -42,6 +42,9 @@ class Trainer:
     With `out`, the run's logs, policies and checkpoints go to that folder; without, nothing is written.
     """
 
+    progress: Progress
+    _records: Records | None
+
     def __init__(
         self,
         env: Any,
@@ -130,7 +133,7 @@ class Trainer:
         resources.callback(self._evaluator.close)
         watchers = watchers_for(self._agent, folder, lambda path: self._emit("on_video", path))
         self._callbacks = [*([Display()] if verbose else []), *watchers, *own]
-        self._records: Records | None = None
+        self._records = None
         self._closed = False
         self.out = folder.path if folder else None
         self.progress = Progress()

@@ -1,4 +1,4 @@
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,7 +14,7 @@ def command(
 ) -> None:
     """Continue a run from its newest checkpoint."""
     total = None if steps is None else parse_count(steps, "--steps")
-    changes = parse_pairs(settings, "--set") | ({"time_limit": time} if time else {})
+    changes: dict[str, Any] = parse_pairs(settings, "--set") | ({"time_limit": time} if time else {})
 
     from corral.runs.config import Config
     from corral.runs.folder import RunFolder

@@ -24,7 +24,7 @@ def command(
 ) -> None:
     """Train a policy."""
     count = None if steps is None else parse_count(steps, "--steps")
-    flags = {"env": env, "algo": algo, "seed": seed, "time_limit": time}
+    flags: dict[str, Any] = {"env": env, "algo": algo, "seed": seed, "time_limit": time}
     given = parse_pairs(settings, "--set") | {name: value for name, value in flags.items() if value is not None}
     env_kwargs = parse_pairs(env_args, "--env-arg")
     if env is None and config is None:
