@@ -19,6 +19,8 @@ class Preset:
     pattern: str
     steps: int  # what `corral train` runs without --steps
     settings: Mapping[str, Any] = field(default_factory=dict)
+    training_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
 
 _ANY_ENV = Preset("", "", 1_000_000)
@@ -66,17 +68,22 @@ PRESETS = (
     Preset(
         "racer",
         r"corral/Racer-v\d",
-        6_000_000,
+        5_000_000,
         {
-            "n_envs": 256,
+            "n_envs": 128,
             "n_steps": 64,
-            "batch_size": 1024,
+            "batch_size": 512,
             "n_epochs": 4,
             "gamma": 0.995,
-            "learning_rate": [1e-3, 5e-5],
-            "eval_env_kwargs": {"laps": 1},
-            "eval_episodes": 100,
+            "learning_rate": [1e-3, 7e-4, 3e-5],
+            "log_std_init": 0.0,
+            # A crash is cheap at first, or the car learns to stand still.
+            "clip_reward": [2, 10, 10, 10],
+            "eval_episodes": 64,
         },
+        # Short episodes, or a policy that has stopped crashing would never practise a standing start.
+        training_kwargs={"max_steps": 600},
+        evaluation_kwargs={"max_steps": 10_000, "laps": 1},
     ),
     Preset(
         "Atari",
@@ -121,6 +128,18 @@ def default_env_count(given: Config) -> int:
     return int({**_VECTORS, **preset_for(given).settings}["n_envs"])
 
 
+def with_env_kwargs(given: Config) -> Config:
+    """A new run's config, with the preset's constructor arguments where the user gave none."""
+    preset, taken = preset_for(given), set(given.env_kwargs)
+    taken |= {"max_steps"} if "max_episode_steps" in taken else set()
+    training, evaluation = (
+        {name: value for name, value in kwargs.items() if name not in taken}
+        for kwargs in (preset.training_kwargs, preset.evaluation_kwargs if given.eval_env is None else {})
+    )
+    changes = {"env_kwargs": training | given.env_kwargs, "eval_env_kwargs": evaluation | given.eval_env_kwargs}
+    return given.model_copy(update=changes)
+
+
 def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on_cuda: bool) -> Config:
     """The whole config, now that the envs are open. `images` says whether the policy will see any."""
     defaults: dict[str, Any] = dict(_VECTORS)
@@ -133,17 +152,7 @@ def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on
     defaults |= _A2C if given.algo == "a2c" else {}
     if on_cuda and preset_for(given).name == "Atari":
         defaults["encoder"] = "nature"
-    if given.eval_env is None:
-        eval_kwargs = defaults.get("eval_env_kwargs", {})
-        eval_kwargs = {name: value for name, value in eval_kwargs.items() if name not in given.env_kwargs}
-    else:
-        eval_kwargs = {}
-    values = {
-        **defaults,
-        **given.given(),
-        "n_envs": n_envs,
-        "eval_env_kwargs": eval_kwargs | given.eval_env_kwargs,
-    }
+    values = {**defaults, **given.given(), "n_envs": n_envs}
     if given.algo == "a2c" and "batch_size" not in given.model_fields_set:
         values["batch_size"] = n_envs * values["n_steps"]
     return Config.parse(values)

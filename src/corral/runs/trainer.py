@@ -58,7 +58,7 @@ class Trainer:
     ) -> None:
         if env is None:
             raise InputError("Name an env to train on.")
-        given = Config.parse({"env": env, "algo": algo, **settings})
+        given = presets.with_env_kwargs(Config.parse({"env": env, "algo": algo, **settings}))
         folder, parent = None if out is None else RunFolder(out), None
         if folder:
             folder.check_vacant()
