@@ -8,11 +8,13 @@ import numpy as np
 import pytest
 from gymnasium.utils.env_checker import check_env
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from PIL import Image
 
 from corral.core.errors import InputError
 from corral.sims.racer import fleet
 from corral.sims.racer.env import RacerEnv, RacerVectorEnv
 from corral.vector.buffers import StepBuffers
+from tests.sims.racer.tracks.hard_maps import ring, write_map
 
 
 def actions_for(steps, cars):
@@ -177,3 +179,24 @@ def test_frames_show_the_chosen_cars_and_change_nothing():
     assert (frames[0] != frames[2]).any()
     np.testing.assert_equal(envs.render_envs([2]), [frames[2]])
     np.testing.assert_equal(envs.get_state(), state)
+
+
+def test_an_edited_image_in_another_folder_is_read_again(tmp_path):
+    (tmp_path / "images").mkdir()
+    path = write_map(tmp_path, ring(), image="images/map.png")
+    first = RacerEnv(path)
+    assert RacerEnv(path).tracks[0] is first.tracks[0]
+    Image.fromarray(ring(300, 95, 135)).save(tmp_path / "images/map.png")
+    assert RacerEnv(path).track_length > 1.5 * first.track_length
+
+
+@pytest.mark.parametrize("direction", ["clockwise", "anticlockwise"])
+def test_direction_applies_to_a_track_that_is_already_loaded(direction):
+    assert RacerEnv(RacerEnv(1).tracks[0], direction=direction).tracks[0].direction == direction
+
+
+def test_a_misspelt_reset_option_is_named():
+    env = RacerEnv()
+    env.reset(options={"level": 2})
+    with pytest.raises(InputError, match="Did you mean 'pose'"):
+        env.reset(options={"poses": [[0, 0, 0]]})

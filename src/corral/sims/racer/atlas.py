@@ -1,5 +1,6 @@
 """The maps that one batch drives on, loaded once and laid end to end in arrays that kernels can read."""
 
+import dataclasses
 import functools
 import math
 import numbers
@@ -13,7 +14,8 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.sims.racer.lidar import QUADRANTS, fill_free_squares
 from corral.sims.racer.records import MAP
-from corral.sims.racer.tracks import Direction, Track, generate_track, load_track
+from corral.sims.racer.tracks import Direction, Track, curves, generate_track, load_track
+from corral.sims.racer.tracks.ros_map import source_files
 
 FilePath: TypeAlias = str | os.PathLike[str]
 OneMap: TypeAlias = FilePath | int | Track | None
@@ -57,23 +59,23 @@ def _open(source: OneMap, line: FilePath | None, direction: Direction | None, th
     if line is not None:
         raise InputError("centerline goes with a map's YAML file; a generated circuit has its own.")
     if isinstance(source, Track):
-        return source
+        if curves.parse_direction(direction) in (None, source.direction):
+            return source
+        return dataclasses.replace(source, centerline=curves.reverse(source.centerline))
     if isinstance(source, bool) or not isinstance(source, numbers.Integral | None):
         raise InputError(f"map must be a YAML file, a circuit's seed, or a list of them, not {source!r:.60}.")
     return _generate(DEFAULT_CIRCUIT if source is None else int(source), direction=direction)
 
 
 def _versions(map_file: FilePath, line: FilePath | None) -> object:
-    """Changes when the map's files may have. The image's name is in the YAML, and usually beside it."""
+    """Changes when the map's files may have."""
     try:
-        paths = [Path(path).expanduser().resolve() for path in (map_file, line) if path is not None]
-        images = (path for path in paths[0].parent.iterdir() if path.suffix.lower() in _IMAGE_SUFFIXES)
-        return tuple((path, path.stat().st_mtime_ns, path.stat().st_size) for path in (*paths, *images))
-    except (OSError, RuntimeError, ValueError):
+        paths = source_files(Path(map_file).expanduser()) + ([] if line is None else [Path(line).expanduser()])
+        return tuple((path.resolve(), path.stat().st_mtime_ns, path.stat().st_size) for path in paths)
+    except (InputError, OSError, RuntimeError, ValueError):
         return object()  # never a hit, so the loader explains what is wrong
 
 
-_IMAGE_SUFFIXES = (".png", ".pgm", ".ppm", ".pbm", ".bmp", ".jpg", ".jpeg", ".tif", ".tiff")
 _generate = functools.lru_cache(maxsize=64)(generate_track)
 
 

@@ -22,6 +22,7 @@ from corral.vector.buffers import StepBuffers
 Info = dict[str, Any]
 
 MAX_CARS = 2**20
+_OPTIONS = ("pose", "reset_mask")
 
 
 class _Racer:
@@ -74,6 +75,9 @@ class _Racer:
 
     def _reset(self, seeds: Sequence[int | None], options: Mapping[str, Any] | None) -> Array:
         options, count = options or {}, self._fleet.count
+        for name in options.keys() - set(_OPTIONS):  # a wrapper may pass on options of its own
+            if hint := suggestion(str(name), _OPTIONS):
+                raise InputError(f"The racer has no reset option {name!r}.{hint}")
         mask = np.asarray(options.get("reset_mask", np.ones(count, bool)))
         if mask.shape != (count,) or mask.dtype != bool:
             raise InputError(f"reset_mask must be a boolean array of shape ({count},).")

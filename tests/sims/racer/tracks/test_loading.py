@@ -175,3 +175,20 @@ def test_the_line_and_its_direction_agree_with_rustoracer(shared_maps, name):
     assert distances.mean() < 0.15
     assert distances.max() < 0.5
     assert agreement.mean() > 0.95
+
+
+@pytest.mark.parametrize(("gap", "fits"), [(0, False), (4, False), (12, True)])
+def test_a_shortcut_that_a_car_fits_through_is_pointed_out(tmp_path, caplog, gap, fits):
+    pixels = np.pad(np.full((120, 400), WHITE, np.uint8), 2)
+    pixels[61:63, 62:342] = BLACK
+    pixels[61:63, 200 : 200 + gap] = WHITE
+    assert load_track(write_map(tmp_path, pixels)).length == pytest.approx(37, abs=1)
+    assert ("off the lap near (10." in caplog.text) == fits
+
+
+def test_a_recording_of_two_laps_is_refused(tmp_path):
+    angles = np.linspace(0, 4 * np.pi, 200, endpoint=False)
+    radii = 3.25 + 0.2 * np.sin(angles / 2)
+    np.savetxt(tmp_path / "laps.csv", 5 + (radii * [np.cos(angles), np.sin(angles)]).T, delimiter=",")
+    with pytest.raises(InputError, match="more than once"):
+        load_track(write_map(tmp_path, ring()), centerline=tmp_path / "laps.csv")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from scipy.interpolate import CubicSpline
+from scipy.spatial import KDTree
 
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_text
@@ -38,7 +39,21 @@ def read_line_file(path: Path) -> Floats:
     along = np.append(0, np.cumsum(steps))
     spline = CubicSpline(along, np.vstack([points, points[0]]), bc_type="periodic")
     line = curves.resample(spline(np.arange(0, along[-1], curves.SPACING / 2)))
-    return curves.resample(curves.smooth(line, 0.1 / curves.SPACING))  # recorded lines are noisy
+    line = curves.resample(curves.smooth(line, 0.1 / curves.SPACING))  # recorded lines are noisy
+    if _repeats(line):
+        raise InputError(f"{path} goes round more than once. Keep the rows of one lap.")
+    return line
+
+
+def _repeats(line: Floats) -> bool:
+    """Whether most of the line has a much earlier or later part beside it that runs the same way."""
+    stride = 5
+    points, headings = line[::stride], curves.tangents(line)[::stride]
+    distances, nearest = KDTree(points).query(points, k=min(12, len(points)))
+    apart = np.abs(nearest - np.arange(len(points))[:, None])
+    is_far = np.minimum(apart, len(points) - apart) * stride * curves.SPACING > 3
+    is_aligned = (headings[nearest] * headings[:, None]).sum(axis=2) > 0.5
+    return bool(((distances < 0.6) & is_far & is_aligned).any(axis=1).mean() > 0.7)
 
 
 def _without_overrun(points: Floats) -> Floats:

@@ -13,6 +13,7 @@ from corral.sims.racer.tracks.curves import Direction, Floats
 from corral.sims.racer.tracks.finder import NoLoopError, find_centerline
 from corral.sims.racer.tracks.line_file import read_line_file
 from corral.sims.racer.tracks.ros_map import read_cells, read_map_file
+from corral.sims.racer.tracks.shortcuts import find_shortcut
 from corral.sims.racer.tracks.track import Frame, Mask, Track
 
 _NEAR_THE_LINE = 2.5  # metres
@@ -54,7 +55,14 @@ def load_track(
             f"{file.path}: the loop found covers little of the map, so the track may be barred somewhere. "
             "corral track draws it."
         )
-    return Track.build(file.path.stem, frame.moved_to(column, row), blocked, curves.orient(line, direction))
+    track = Track.build(file.path.stem, frame.moved_to(column, row), blocked, curves.orient(line, direction))
+    if shortcut := find_shortcut(track):
+        (x, y), saving = shortcut
+        notice(
+            f"{file.path}: a car can cut {saving:.0f} m off the lap near ({x:z.1f}, {y:z.1f}), and the lap would "
+            "still count. If that is a gap in a wall, paint it shut."
+        )
+    return track
 
 
 def _as_path(value: object, name: str) -> Path:

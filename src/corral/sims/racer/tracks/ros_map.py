@@ -86,6 +86,15 @@ def read_cells(file: MapFile) -> Cells:
     return np.asarray(cells[::-1])
 
 
+def source_files(path: Path) -> list[Path]:
+    """The YAML and every file that could be its image. It gives no notices, so a cache may ask often."""
+    document = read_yaml(path)
+    values = document.values() if isinstance(document, dict) else ()
+    named = [_named_image(value, path) for value in values if isinstance(value, str)]
+    beside = [other for other in path.parent.iterdir() if other.suffix.lower() in _IMAGE_SUFFIXES]
+    return [file for file in (path, *named, *beside) if file.is_file()]
+
+
 def _read_fields(path: Path) -> dict[str, Any]:
     document = read_yaml(path)
     if not isinstance(document, dict):
@@ -123,6 +132,10 @@ def _origin(value: Any, path: Path) -> tuple[float, float, float]:
     return x, y, yaw
 
 
+def _named_image(name: str, path: Path) -> Path:
+    return path.parent / name.strip().replace("\\", "/")
+
+
 def _find_image(value: Any, path: Path) -> Path:
     """The image as named; failing that, one of that name beside the YAML.
 
@@ -130,7 +143,7 @@ def _find_image(value: Any, path: Path) -> Path:
     """
     if not isinstance(value, str) or not value.strip():
         raise InputError(f"{path}: image must be a file name, not {value!r:.60}.")
-    named = path.parent / value.strip().replace("\\", "/")
+    named = _named_image(value, path)
     try:
         if named.is_file():
             return named
