@@ -125,3 +125,12 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "stable_baselines3", None)
     with pytest.raises(MissingExtraError, match=r"\[sb3\]"):
         to_sb3("CartPole-v1")
+
+
+def test_episodes_from_before_a_reset_are_not_logged(open_sb3):
+    envs = open_sb3(Counter)
+    envs.reset()
+    for _ in range(3):
+        envs.corral_envs.step([0, 0])
+    envs.reset()
+    assert not any("episode" in info for info in envs.step(np.zeros(2))[3])

@@ -102,3 +102,27 @@ def test_rustoracer_needs_no_adapter(shared_maps):
             envs.step(np.zeros((2, 2)))
         assert [episode.length for episode in envs.pop_episodes()] == [5] * 4
         assert not envs.buffers.has_final.any()
+
+
+def test_a_factory_that_gives_one_env_again_and_again_is_refused():
+    env = Counter()
+    with pytest.raises(InputError, match="gives the same env each time"):
+        corral.make(lambda: gymnasium.wrappers.TimeLimit(env, 5), 2, backend="inline")
+
+
+def test_a_script_that_names_itself_is_refused_before_it_multiplies(project, tmp_path):
+    text = "import corral\nfrom tests.envs import Counter\ncorral.make('selfish.py:Counter', backend='inline')\n"
+    (tmp_path / "selfish.py").write_text(text)
+    with pytest.raises(InputError, match="names itself as an env"):
+        corral.make("selfish.py:Counter")
+
+
+def test_envs_that_are_open_already_do_not_ignore_a_request_for_restarts():
+    with corral.make(Counter, wrappers=None) as envs, pytest.raises(InputError, match="it is a live env"):
+        corral.make(envs, max_restarts=3)
+
+
+def test_a_constructors_traceback_holds_only_the_simulators_frames():
+    with pytest.raises(SimulatorError) as caught:
+        corral.make(lambda: Counter(1 / 0))
+    assert str(caught.value).count('File "') == 1

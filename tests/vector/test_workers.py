@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 from pathlib import Path
 
@@ -251,3 +252,87 @@ def test_a_crowd_of_workers_is_named_replaced_and_ended_like_a_few(monkeypatch, 
         assert [envs.step(np.zeros(5))[0] for _ in range(3)][-1].ravel().tolist() == [3, 3, 3, 1, 3]
     assert "(env 3) was lost in step(): its worker process was killed by SIGKILL" in caplog.text
     assert not survivors(family, 1)
+
+
+def test_a_sigterm_to_every_process_of_a_job_lets_the_trainer_save(start_script, tmp_path, monkeypatch):
+    monkeypatch.setenv("CORRAL_CORES", "1")  # so that three workers come from a launcher
+    script = start_script("""
+        from tests.envs import Counter
+        class Mine(Counter):
+            pass
+        class Announce(corral.Callback):
+            def on_update(self, trainer):
+                if trainer.steps == 24:
+                    print("learning")
+                    time.sleep(0.5)
+        settings = dict(n_envs=3, workers=3, backend="process", n_steps=8, batch_size=24, eval_every=0)
+        with corral.Trainer(Mine, out="run", verbose=False, callbacks=[Announce()], **settings) as trainer:
+            try:
+                trainer.learn(1e9)
+            finally:
+                print(trainer.envs.get_attr("limit"))
+    """)
+    script.stdout.readline()
+    family = psutil.Process(script.pid).children(recursive=True)
+    for process in [*family, script]:
+        process.terminate()
+    assert (script.communicate(timeout=30)[0], script.returncode) == ("(3, 3, 3)\n", 143)
+    assert max((tmp_path / "run" / "checkpoints").iterdir()).stem != "step-000000000000"
+    assert not survivors(family, 1)
+
+
+def test_a_hung_worker_that_got_sigterm_still_goes_with_a_killed_trainer(start_script):
+    script = start_script("""
+        from tests.vector.toys import Faulty
+        envs = corral.make(Faulty, env_kwargs={"fault": "hang", "at": 1}, backend="process")
+        envs.reset()
+        print("stepping")
+        envs.step([0])
+    """)
+    script.stdout.readline()
+    family = psutil.Process(script.pid).children(recursive=True)
+    time.sleep(0.2)
+    for process in family:
+        process.terminate()
+    script.kill()
+    assert not survivors(family)
+
+
+def test_a_simulator_can_terminate_its_own_processes():
+    def start_and_terminate():
+        import multiprocessing
+
+        fork = multiprocessing.get_context("fork").Process(target=time.sleep, args=[20])
+        fork.start()
+        fork.terminate()
+        fork.join(5)
+        program = subprocess.Popen(["sleep", "20"])
+        program.terminate()
+        return fork.exitcode, program.wait(5)
+
+    with corral.make(Counter, backend="process") as envs:
+        envs.set_attr("run", start_and_terminate)
+        assert envs.call("run") == ((-signal.SIGTERM, -signal.SIGTERM),)
+
+
+def test_a_hang_in_the_reset_that_ends_an_episode_is_named_as_such():
+    with corral.make(Counter, 2, backend="process", workers=1, step_timeout=0.5) as envs:
+        envs.reset()
+        envs.set_attr("reset", lambda: time.sleep(100), indices=1)
+        assert "(env 1) did not return from reset()" in first_error(envs)[0]
+
+
+def test_a_lost_worker_costs_the_envs_state_and_not_the_checkpoint(caplog):
+    with corral.make(Inspector, backend="process") as envs:
+        envs.reset()
+        os.kill(envs.call("process")[0], signal.SIGKILL)
+        assert envs.get_state() is None
+        assert "SIGKILL" in caplog.text
+        assert "SIGKILL" in first_error(envs)[0]
+
+
+def test_infos_that_nobody_asked_for_stay_in_the_worker():
+    with corral.make(Counter, backend="process") as envs:
+        envs.set_attr("reset", lambda **_: (np.full(1, 7, np.float32), {"handle": threading.Lock()}))
+        envs.reset_in_place()
+        assert envs.buffers.observations[0].item() == 7

@@ -50,6 +50,7 @@ class CorralVecEnv(VecEnv):
             for index, mask in enumerate(np.eye(self.num_envs, dtype=bool)):
                 observations, info = envs.reset(seed=seeds, options={**options[index], "reset_mask": mask})
                 self.reset_infos[index] = split_info(info, self.num_envs)[index]
+        envs.pop_episodes()  # any from before would be logged as the next step's
         self._reset_seeds()
         self._reset_options()
         return observations

@@ -5,6 +5,7 @@ import hashlib
 import importlib
 import importlib.util
 import sys
+import threading
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -14,6 +15,8 @@ from gymnasium.envs.registration import EnvSpec
 
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.vector.block import fault_from
+
+_importing: set[tuple[int, str]] = set()  # by thread
 
 
 def locate_env(name: str) -> Any:
@@ -45,12 +48,20 @@ def anchor(name: str) -> str:
 
 
 def load_module(place: str) -> ModuleType:
+    if (entry := (threading.get_ident(), place)) in _importing:  # so would each worker, without end
+        raise InputError(
+            f"{place} names itself as an env, so it is imported and runs again. "
+            'Pass the class or function itself, or add `if __name__ == "__main__":`.'
+        )
+    _importing.add(entry)
     try:
         return _load_file(Path(place).expanduser().resolve()) if place.endswith(".py") else _import(place)
     except CorralError:
         raise
     except Exception as error:
         raise fault_from(error, place, range(0), "its import") from error
+    finally:
+        _importing.remove(entry)
 
 
 def _import(name: str) -> ModuleType:

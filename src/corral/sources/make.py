@@ -6,7 +6,7 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
 from corral.sources.contract import Request
-from corral.sources.resolve import Wrapper, is_instance, name_of, resolve
+from corral.sources.resolve import Wrapper, as_list, is_instance, name_of, resolve
 from corral.vector.engine import Engine
 from corral.vector.envs import Envs
 from corral.vector.fleet import EngineOptions, require_count
@@ -63,9 +63,8 @@ def make(
     if (rule := reset_rule(autoreset, "autoreset")) == "disabled":
         raise InputError("autoreset must be 'same_step' or 'next_step'.")
     source_rule = None if source_autoreset is None else reset_rule(source_autoreset, "source_autoreset")
-    if isinstance(wrappers, str | Mapping) or callable(wrappers):
-        wrappers = [wrappers]
-    if isinstance(env, Envs) and not wrappers and not kwargs and n_envs in (None, env.num_envs):
+    wrappers = as_list(wrappers)
+    if isinstance(env, Envs) and not (wrappers or kwargs or options.demands_workers) and n_envs in (None, env.num_envs):
         return Envs(env.engine, rule == "next_step", owner=env)
 
     stream = Stream.EVALUATION_ENVS if evaluation else Stream.TRAINING_ENVS

@@ -107,6 +107,11 @@ def to_gymnasium(env: Any, name: str) -> Any:
     return env
 
 
+def as_list(wrappers: Any) -> list[Wrapper]:
+    """One wrapper, or None, may stand for the list."""
+    return list(wrappers) if isinstance(wrappers, list | tuple) else [] if wrappers is None else [wrappers]
+
+
 def _normalise_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapping[str, Any]]:
     kwargs: Any = {}
     target: Any = wrapper

@@ -152,7 +152,7 @@ class BatchedBlock(Block):
             metrics[row] = episode_metrics(own | (own.get("final_info") or {}), self._whole_games)
         return metrics
 
-    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Report:
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Report:
         options = copy.copy(options)
         if not mask.all():
             if not (self._masked_reset or has_masked_reset(wrapper_chain(self.env)[-1], self._rule)):
@@ -163,7 +163,7 @@ class BatchedBlock(Block):
         except Exception as error:
             return Report(faults=[fault_from(error, self.source.name, self.rows, "reset()")])
         self._filler = self._filler & ~mask
-        return Report(info=snapshot(info))
+        return Report(info=snapshot(info) if with_info else {})
 
     def _reset_rows(self, seeds: Seeds | None, options: Info | None, mask: Array) -> Info:
         result = None

@@ -18,6 +18,9 @@ State = dict[str, Array]
 InfoTable = tuple[tuple[str, ...], str, bytes]  # keys, their NumPy type codes, and one record for each env
 Seeds = Sequence[int | None]
 
+RESETTING = -2  # a cursor holds this less the env's index during the reset inside a step
+_PLUMBING = (*(str(Path(__file__).parents[1] / name) for name in ("vector", "sources")), "<frozen importlib")
+
 
 @dataclass(frozen=True)
 class Source:
@@ -75,7 +78,7 @@ class Block(ABC):
         self.action_layout = Layout(description.action_space)
 
     @abstractmethod
-    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Report:
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Report:
         """Start new episodes where `mask` is true."""
 
     @abstractmethod
@@ -121,8 +124,7 @@ def fault_from(error: BaseException, name: str, rows: range, call: str) -> Fault
     """One line that names the env, the call and the error, and then the simulator's own frames."""
     if isinstance(error, UnusableError):
         return FaultError(f"{name_envs(name, rows)} returned {error}, in {call}.", rows)
-    package = str(Path(__file__).parent)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if package not in frame.filename]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     first_line, _, rest = str(error).partition("\n")
     lines = [f"{name_envs(name, rows)} raised {type(error).__name__} in {call}: {first_line}", rest]
     if frames:

@@ -92,7 +92,7 @@ class Engine:
         self.episodes.record({row: found for report in reports for row, found in report.metrics.items()})
         return _join_infos(parts, reports) if with_info else None
 
-    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Info:
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Info:
         parts = self._parts()
         seeds = [
             first if seed is None and not was_reset else seed
@@ -100,11 +100,10 @@ class Engine:
         ]
         if seeds[0] is not None:
             self._restart_seed = seeds[0]
+        arguments = seeds, options, mask, with_info
         for worker in self.fleet.workers:
-            worker.request("reset", seeds, options, mask)
-        reports = [
-            self._receive(part) if isinstance(part, Worker) else part.reset(seeds, options, mask) for part in parts
-        ]
+            worker.request("reset", *arguments)
+        reports = [self._receive(part) if isinstance(part, Worker) else part.reset(*arguments) for part in parts]
         for part, report in zip(parts, reports, strict=True):
             for fault in report.faults:
                 if not mask[self._replace(part, fault, seeds, options)].all():
@@ -189,8 +188,17 @@ class Engine:
             self._attributes.setdefault(name, {}).update(values)
 
     def get_state(self) -> State | None:
-        saved = self._on_parts("get_state", dict.fromkeys(self._parts(), ())).values()
-        if any(part is None for part in saved):
+        could_step = self._can_step
+        try:
+            saved = self._on_parts("get_state", dict.fromkeys(self._parts(), ())).values()
+        except SimulatorError as error:
+            if all(worker.alive for worker in self.fleet.workers):
+                raise
+            # A lost worker must not cost the caller its checkpoint. The next step raises.
+            notice(f"The envs' state was not saved: {str(error).splitlines()[0]}")
+            self._can_step = could_step
+            return None
+        if self._replaced or any(part is None for part in saved):
             return None
         state = {f"observations/{i}": leaf.copy() for i, leaf in enumerate(self.buffers.observations)}
         return state | self.episodes.get_state() | {key: x for part in saved for key, x in part.items()}

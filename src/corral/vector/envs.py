@@ -65,7 +65,7 @@ class Envs(VectorEnv):
         self, seeds: Seeds | None = None, options: Info | None = None, mask: Array | None = None
     ) -> None:
         """Start new episodes, in all envs or where `mask` is true, and write `buffers.observations`."""
-        self._reset(seeds, options, mask)
+        self._reset(seeds, options, mask, with_info=False)
 
     def step_in_place(self) -> None:
         """Apply `buffers.actions`, and overwrite the other buffers."""
@@ -84,14 +84,14 @@ class Envs(VectorEnv):
             options = dict(options)
             mask = options.pop("reset_mask")
             options = options or None
-        info = self._reset(seeds, options, mask)
+        info = self._reset(seeds, options, mask, with_info=True)
         observations = [leaf.copy() for leaf in self.buffers.observations]
         waiting = self._held & self.buffers.has_final
         for shown, final in zip(observations, self.buffers.final_observations, strict=True):
             shown[waiting] = final[waiting]
         return self.observation_layout.unflatten(observations), info
 
-    def _reset(self, seeds: Seeds | None, options: Info | None, mask: Array | None) -> Info:
+    def _reset(self, seeds: Seeds | None, options: Info | None, mask: Array | None, with_info: bool) -> Info:
         count = self.num_envs
         seeds = [None] * count if seeds is None else [None if seed is None else int(seed) for seed in seeds]
         if len(seeds) != count or any(seed is not None and seed < 0 for seed in seeds):
@@ -100,7 +100,7 @@ class Envs(VectorEnv):
         if mask.shape != (count,) or mask.dtype != bool:
             raise InputError(f"A reset mask must be {count} booleans, not {mask.dtype} of shape {mask.shape}.")
         self._held &= ~mask
-        return self.engine.reset(seeds, options, mask) if mask.any() else {}
+        return self.engine.reset(seeds, options, mask, with_info) if mask.any() else {}
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
         """`info["valid"]` appears, and is false, on rows that are no transition: see `StepBuffers`."""

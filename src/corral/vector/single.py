@@ -10,8 +10,10 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from corral.core.errors import InputError
 from corral.core.spaces import Array, describe
 from corral.vector.block import (
+    RESETTING,
     Block,
     Description,
     Info,
@@ -70,6 +72,9 @@ class SingleBlock(Block):
             self._envs.append(first)
         for index in self.rows[len(self._envs) :]:
             self._envs.append(self._build(index))
+        cores = [wrapper_chain(env)[-1] for env in self._envs]
+        if len({id(getattr(core, "foreign", core)) for core in cores}) < len(cores):
+            raise InputError(f"{self.source.name} gives the same env each time it is called. It must build a new one.")
         self._peel()
 
     def _build(self, index: int) -> Any:
@@ -137,7 +142,7 @@ class SingleBlock(Block):
                     if info and (metrics := episode_metrics(info, self._whole_games)):
                         report = report or Report()
                         report.metrics[start + row] = metrics
-                    call = "reset()"
+                    call, cursor[0] = "reset()", RESETTING - start - row
                     info = self._next_episode(row, info if with_info else None)
                 if with_info and info:
                     infos[row] = info
@@ -165,7 +170,7 @@ class SingleBlock(Block):
         for target, leaf in zip(targets, checked_leaves(self.observation_layout, observation), strict=True):
             target[row] = leaf
 
-    def reset(self, seeds: Seeds, options: Info | None, mask: Array) -> Report:
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Report:
         report = Report()
         infos = {}
         for row, index in enumerate(self.rows):
@@ -180,7 +185,8 @@ class SingleBlock(Block):
                 except Exception as error:
                     fault = fault_from(error, self.source.name, range(index, index + 1), "reset()")
                     report.faults.append(fault)
-        report.info = batch_infos(infos, len(self.rows))
+        if with_info:
+            report.info = batch_infos(infos, len(self.rows))
         return report
 
     def rebuild(self, rows: range) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import cloudpickle
 
 from corral.core.cores import worker_environment
-from corral.vector.block import FaultError, name_envs
+from corral.vector.block import RESETTING, FaultError, name_envs
 from corral.vector.channel import Channel
 from corral.vector.launcher import AT_WORK, SLOTS, ForkedProcess
 from corral.vector.processes import kill_descendants
@@ -125,18 +125,19 @@ class Worker:
         return _unpack(body) if body else None
 
     def _watch(self) -> None:
-        """Wait for a slow answer. The time limit starts again whenever the worker moves to another env."""
+        """Wait for a slow answer. The time limit starts again whenever the worker moves to another env or call."""
         limit = self._timeout
         if limit is not None and self._call == _BUILDING:
             limit = max(limit, _MIN_BUILDING_SECONDS)
-        at_work, since = self._cursor[AT_WORK], time.monotonic()
+        at_work, waited = self._cursor[AT_WORK], 0.0
         while not self.channel.wait(_CHECK_SECONDS):
             if self.process.poll() is not None:  # a process that it forked holds the pipe open
                 raise self._died()
+            waited += _CHECK_SECONDS  # not by the clock, which runs on while a scheduler suspends the job
             if self._cursor[AT_WORK] != at_work:
-                at_work, since = self._cursor[AT_WORK], time.monotonic()
-            elif limit is not None and time.monotonic() - since > limit:
-                raise self._lose(f"did not return from {self._call} within {limit:g} s (step_timeout)")
+                at_work, waited = self._cursor[AT_WORK], 0.0
+            elif limit is not None and waited > limit:
+                raise self._lose(f"did not return from {self._at_work()[1]} within {limit:g} s (step_timeout)")
 
     def _died(self) -> FaultError:
         with contextlib.suppress(subprocess.TimeoutExpired):
@@ -150,12 +151,17 @@ class Worker:
             names = {int(known): known.name for known in signal.Signals}
             how = f"was killed by {names.get(-status, f'signal {-status}')}"
         hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
-        return self._lose(f"was lost in {self._call}: its worker process {how}{hint}")
+        return self._lose(f"was lost in {self._at_work()[1]}: its worker process {how}{hint}")
+
+    def _at_work(self) -> tuple[range, str]:
+        """The envs that may be running, and in which call."""
+        index, call = self._cursor[AT_WORK], self._call
+        if index <= RESETTING:
+            index, call = RESETTING - index, "reset()"
+        return range(index, index + 1) if index in self.rows else self.rows, call
 
     def _lose(self, what: str) -> FaultError:
-        at_work = self._cursor[AT_WORK]
-        suspects = range(at_work, at_work + 1) if at_work in self.rows else self.rows
-        self._cause_of_death = f"{name_envs(self._name, suspects)} {what}."
+        self._cause_of_death = f"{name_envs(self._name, self._at_work()[0])} {what}."
         self.kill()
         return FaultError(self._cause_of_death, self.rows)
 

@@ -9,6 +9,7 @@ import pickle
 import signal
 import subprocess
 import sys
+from functools import partial
 from typing import Any
 
 import cloudpickle
@@ -24,7 +25,7 @@ from corral.vector.processes import kill_descendants
 
 # When the parent dies, a healthy worker closes its envs and leaves. One that is stuck in native code
 # cannot, nor could a thread of it, so a shell waits for the parent's end and then kills the whole group.
-_GUARD = "read line; sleep 2; kill -s KILL 0"
+_GUARD = "trap '' INT TERM; read line; sleep 2; kill -s KILL 0"
 
 
 class _Server:
@@ -80,13 +81,17 @@ def _pickle(value: Any) -> bytes:
 
 
 def main(descriptor_lists: list[list[int]]) -> None:
+    # Slurm and systemd signal every process of a job. The parent saves, and then ends its workers itself.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, simulators' programs do not inherit this
+        signal.siginterrupt(number, False)  # native code may not expect a read to be cut short
     descriptors = descriptor_lists[0] if len(descriptor_lists) == 1 else fork_workers(descriptor_lists)
     if descriptors is None:
         return
     reader, writer, lifeline, memory, cursor = descriptors
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
-    signal.signal(signal.SIGINT, lambda *_: None)  # unlike SIG_IGN, simulators' programs do not inherit this
+    _let_forks_be_terminated()
     if sys.stderr is not None:
         faulthandler.enable()
     quiet = subprocess.DEVNULL
@@ -95,6 +100,20 @@ def main(descriptor_lists: list[list[int]]) -> None:
     server = _Server(Channel(reader, writer), memory, cursor)
     with contextlib.closing(server), contextlib.suppress(EOFError, BrokenPipeError):
         server.serve()  # until the parent hangs up or dies
+
+
+def _let_forks_be_terminated() -> None:
+    """A simulator ends its own forks with SIGTERM, perhaps at once, so it is held back until they obey it."""
+    hold = partial(signal.pthread_sigmask, signal.SIG_BLOCK, [signal.SIGTERM])
+    release = partial(signal.pthread_sigmask, signal.SIG_UNBLOCK, [signal.SIGTERM])
+    ours = signal.getsignal(signal.SIGTERM)
+
+    def obey() -> None:
+        if signal.getsignal(signal.SIGTERM) is ours:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        release()
+
+    os.register_at_fork(before=hold, after_in_parent=release, after_in_child=obey)
 
 
 def _leave_nothing(guard: subprocess.Popen[bytes], parent: int) -> None:

@@ -14,7 +14,7 @@ from corral.sources.checker.findings import Finding, UncheckableError
 from corral.sources.checker.subject import Subject
 from corral.sources.contract import Request
 from corral.sources.make import make
-from corral.sources.resolve import Wrapper, name_of, resolve
+from corral.sources.resolve import Wrapper, as_list, name_of, resolve
 from corral.vector.block import Source, fault_from
 from corral.vector.fleet import EngineOptions, require_count
 from corral.vector.reset_rules import reset_rule
@@ -41,10 +41,9 @@ def check(
     require_count("n_envs", n_envs, 1)
     EngineOptions(step_timeout=step_timeout)  # refuses a bad one
     rule = None if source_autoreset is None else reset_rule(source_autoreset, "source_autoreset")
-    wrappers = [wrappers] if isinstance(wrappers, str | Mapping) else wrappers
     request = Request(name_of(env), n_envs, None, dict(env_kwargs or {}), None, evaluation=True)
     plain, drawing = (
-        resolve(env, replace(request, render_mode=mode), wrappers, vector_entry_point, rule)
+        resolve(env, replace(request, render_mode=mode), as_list(wrappers), vector_entry_point, rule)
         for mode in (None, "rgb_array")
     )
     build = partial(_Inspector, plain, drawing, seconds)
@@ -102,7 +101,7 @@ class _Inspector(gymnasium.Env[Any, Any]):
             if isinstance(error, InputError) and self._env is None and not self._played:
                 return "", {}, error  # the command was wrong, not the simulator
             call = self._subject.call if self._subject else "its constructor"
-            finding = blame(str(fault_from(_without_our_frames(error), "It", range(0), call)))
+            finding = blame(str(fault_from(error, "It", range(0), call)))
         else:
             return self._played, self._findings, True
         self._findings[finding.name] = finding
@@ -143,10 +142,3 @@ class _Inspector(gymnasium.Env[Any, Any]):
         env, self._env = self._env, None
         if hasattr(env, "close") and not self._plain.borrowed:
             env.close()
-
-
-def _without_our_frames(error: Exception) -> Exception:
-    trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith("corral.sources."):
-        trace = trace.tb_next
-    return error.with_traceback(trace)
