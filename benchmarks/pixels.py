@@ -7,6 +7,7 @@ import numpy as np
 
 import corral
 from benchmarks.measure import print_table
+from benchmarks.workloads import PONG
 from corral.runs.logs import read_progress
 
 STARPILOT = "envpool:StarpilotEasy-v0"
@@ -23,7 +24,7 @@ def print_curve(trainer: corral.Trainer) -> None:
 def pong(folder: str) -> None:
     """The preset as it is, for an hour or until an evaluation is clearly positive."""
     stopping = {"time_limit": "1h", "stop_reward": 5, "eval_every": 150_000, "eval_episodes": 4}
-    with corral.Trainer("ALE/Pong-v5", out=folder, **stopping) as trainer:
+    with corral.Trainer(PONG, out=folder, **stopping) as trainer:
         trainer.learn(10_000_000)
     print_curve(trainer)
     print(

@@ -19,6 +19,7 @@ class Preset:
     pattern: str
     steps: int  # what `corral train` runs without --steps
     settings: Mapping[str, Any] = field(default_factory=dict)
+    on_cuda: Mapping[str, Any] = field(default_factory=dict)  # where updates are cheap
     training_kwargs: Mapping[str, Any] = field(default_factory=dict)
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
 
@@ -95,10 +96,13 @@ PRESETS = (
             "normalize_images": True,
             "clip_obs": 5,
             "n_steps": 64,
-            "learning_rate": [7e-4, 5e-5],
-            "gae_lambda": 0.9,
+            "learning_rate": [4e-4, 5e-5],
+            "clip_range": 0.1,
+            "ent_coef": 0.02,
+            "vf_coef": 1.0,
             "eval_deterministic": False,
         },
+        on_cuda={"encoder": "nature"},
     ),
     Preset(
         "Procgen",
@@ -107,14 +111,15 @@ PRESETS = (
         {
             "encoder": "impala",
             "n_envs": 64,
-            "n_steps": 256,
-            "batch_size": 2048,
-            "gamma": 0.999,
+            "n_steps": 64,
+            "batch_size": 256,
+            "n_epochs": 2,
             "normalize": "reward",
             "clip_range_vf": 0.2,
             "eval_deterministic": False,
             "eval_episodes": 64,
         },
+        on_cuda={"n_steps": 256, "batch_size": 2048, "n_epochs": 3, "gamma": 0.999},
     ),
 )
 
@@ -147,11 +152,10 @@ def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on
     defaults |= _MEMORY if given.memory != "none" else {}
     defaults |= _IMAGES if images and given.encoder != "mlp" else {}
     defaults |= preset_for(given).settings
+    defaults |= preset_for(given).on_cuda if on_cuda else {}
     # With fewer envs than planned, each runs for longer.
     defaults["n_steps"] *= max(1, defaults["n_envs"] // n_envs)
     defaults |= _A2C if given.algo == "a2c" else {}
-    if on_cuda and preset_for(given).name == "Atari":
-        defaults["encoder"] = "nature"
     values = {**defaults, **given.given(), "n_envs": n_envs}
     if given.algo == "a2c" and "batch_size" not in given.model_fields_set:
         values["batch_size"] = n_envs * values["n_steps"]
