@@ -157,3 +157,14 @@ def test_the_example_is_sound_and_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(str(example), run_name="__main__")
     assert "success_rate" in capsys.readouterr().out
+
+
+def test_a_space_of_no_fixed_size_is_a_finding_of_its_own():
+    def build():
+        env = gymnasium.make("CartPole-v1")
+        env.observation_space = gymnasium.spaces.Text(4)
+        return env
+
+    (finding,) = check(build, step_timeout=None).findings
+    assert finding.name == "space"
+    assert finding.problem.startswith("The Text space has no fixed size.")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 CURES = {
     "error": "Mend the simulator where the message points. Nothing after this was checked.",
     "api": "reset returns (observation, info), and step (observation, reward, terminated, truncated, info).",
+    "space": "Encode it as arrays of a fixed shape, in the simulator or in a wrapper.",
     "shape": "Return arrays with the keys and shapes of the observation space, or change the space.",
     "dtype": "Convert the observation with astype, or declare the space with the dtype that it has.",
     "bounds": "Clip the observation, or widen the space. Bounds may be infinite.",

@@ -6,6 +6,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 
+from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout
 from corral.sources.checker.findings import Finding, UncheckableError
 from corral.sources.checker.values import judge_leaf, observation_arrays
@@ -28,8 +29,11 @@ class Subject:
         self.count = int(env.num_envs) if self.batched else 1
         self.rule = (rule or declared_rule(env)) if self.batched else "disabled"
         prefix = "single_" if self.batched else ""
-        self.layout = Layout(getattr(env, f"{prefix}observation_space"))
-        self.action_layout = Layout(getattr(env, f"{prefix}action_space"))
+        try:
+            self.layout = Layout(getattr(env, f"{prefix}observation_space"))
+            self.action_layout = Layout(getattr(env, f"{prefix}action_space"))
+        except InputError as error:
+            raise UncheckableError("space", str(error)) from None
         self.actions = batch_space(self.action_layout.space, self.count) if self.batched else env.action_space
         self.info: dict[str, Any] = {}
         self.call = ""
