@@ -112,3 +112,32 @@ def test_tiny_tasks_are_solved_by_the_part_that_they_need(env, steps, settings, 
     with trainer_for(env, **common, **settings) as trainer:
         score = trainer.learn(steps).evaluate(64).mean
     assert score > 0.95 if solves else score < 0.75
+
+
+@pytest.mark.parametrize("encoder", ["mlp", {"view": "mlp"}])
+def test_a_flattened_image_reaches_the_network_in_training(encoder):
+    with trainer_for(lambda: Sampler(EVERYTHING, spaces.Discrete(2)), encoder=encoder) as trainer:
+        batch, network = trainer.collect(8), trainer.policy.network
+        features = trainer.policy.features({key: values[0] for key, values in batch.observations.items()})
+    with torch.no_grad():
+        values = network.step(torch.tensor(features), torch.zeros(4, 0))[1]
+    np.testing.assert_allclose(batch.values[0], values, atol=1e-5)
+
+
+def test_learning_goes_on_after_the_user_clears_the_gradients():
+    found = []
+    for clear in (False, True):
+        with trainer_for(Counter, kernels=False) as trainer:
+            if clear:
+                trainer.policy.zero_grad()
+            found.append(weights(trainer.learn(64)))
+    assert torch.equal(*found)
+
+
+def test_an_update_seeds_no_generator_that_it_does_not_put_back(monkeypatch):
+    seeded, before = [], torch.get_rng_state()
+    monkeypatch.setattr(torch.cuda, "manual_seed_all", seeded.append)
+    with trainer_for(Counter, kernels=False) as trainer:
+        trainer.learn(64)
+    assert not seeded
+    assert torch.equal(torch.get_rng_state(), before)

@@ -82,3 +82,37 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     write_tensors(tmp_path / "new", "policy", 2, {}, {"x": np.zeros(1)})
     with pytest.raises(InputError, match=r"format 2.*Upgrade"):
         corral.load(tmp_path / "new")
+
+
+def test_a_loaded_policy_accepts_the_spaces_that_it_trained_on(tmp_path):
+    def switches():
+        return Sampler(spaces.MultiBinary([3]), spaces.MultiBinary([2]))
+
+    with trainer_for(switches) as trainer:
+        policy = corral.load(trainer.save(tmp_path / "policy.safetensors"))
+    assert len(corral.evaluate(policy, switches(), 1).returns) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"encoder": "impala", "encoder_kwargs": {"features_dim": 10**30}}, "damaged"),
+        ({"resize": 6000}, "limit"),
+        ({"resize": 400, "frame_stack": 256}, "limit"),
+    ],
+)
+def test_a_header_with_absurd_sizes_is_refused(saved, tmp_path, settings, message):
+    header, arrays = read_tensors(saved, "policy", 1)
+    header["observation_space"] = {"type": "Box", "shape": [8, 8], "dtype": "uint8", "low": [0], "high": [255]}
+    header["settings"] |= settings
+    write_tensors(tmp_path / "odd", "policy", 1, header, arrays)
+    with pytest.raises(InputError, match=message):
+        corral.load(tmp_path / "odd")
+
+
+def test_weights_that_are_nan_are_refused(saved, tmp_path):
+    header, arrays = read_tensors(saved, "policy", 1)
+    arrays["network.head.output.bias"] = np.float32([np.nan])
+    write_tensors(tmp_path / "nan", "policy", 1, header, arrays)
+    with pytest.raises(InputError, match="NaN"):
+        corral.load(tmp_path / "nan")

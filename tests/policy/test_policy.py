@@ -183,3 +183,59 @@ def test_merged_moments_equal_those_of_all_valid_rows(sizes):
         moments.observe(rows, valid)
         kept += rows[valid].tolist()
     np.testing.assert_allclose([moments.mean, moments.variance], [np.mean(kept, 0), np.var(kept, 0)], rtol=1e-9)
+
+
+@pytest.mark.parametrize("shape", [(12, 12), (12, 12, 3)])
+def test_a_users_encoder_may_flatten_with_view(shape):
+    class Classic(torch.nn.Module):
+        def __init__(self, space):
+            super().__init__()
+            self.convolution = torch.nn.Conv2d(space.shape[0], 2, 3)
+
+        def forward(self, images):
+            return self.convolution(images).view(len(images), -1)
+
+    with trainer_for(lambda: Sampler(pixels(*shape), TWO), encoder=Classic) as trainer:
+        assert trainer.learn(64).policy.features(pixels(*shape).sample()).shape == (200,)
+
+
+@pytest.mark.parametrize("shape", [(25, 25), (49, 51), (48, 50)])
+def test_the_small_encoder_sees_the_last_row_and_column(shape):
+    policy, pictures = policy_for(pixels(*shape)), np.zeros((2, *shape), np.uint8)
+    pictures[1, -1, -1] = 255
+    assert not np.array_equal(*policy.features(pictures))
+
+
+@pytest.mark.parametrize(
+    ("space", "arguments", "message"),
+    [
+        (pixels(8, 8, 3), {"observation": np.full((8, 8, 3), 0.5)}, "whole numbers from 0 to 255"),
+        (pixels(8, 8, 3), {"observation": np.full((8, 8, 3), 256)}, "whole numbers from 0 to 255"),
+        (spaces.Box(0, 1, (16, 16, 3)), {"observation": pixels(16, 16, 3).sample()}, "bytes up to"),
+        (TWO, {"observation": 0.7}, "whole numbers"),
+        (spaces.Box(0, 1, (1,)), {"observation": [1e300]}, "too large"),
+        (TWO, {"observation": 0, "action_masks": [0, 1]}, "action_mask=env"),
+        (
+            spaces.Dict(x=TWO, action_mask=spaces.MultiBinary(2)),
+            {"observation": {"x": [0, 0], "action_mask": [[0, 1], [0, 0]]}},
+            "observation 1 allows no action",
+        ),
+    ],
+)
+def test_predict_refuses_what_it_would_misread(space, arguments, message):
+    with pytest.raises(InputError, match=message):
+        policy_for(space).predict(**arguments)
+
+
+def test_whole_numbers_of_any_type_are_pixels():
+    policy, picture = policy_for(pixels(8, 8, 3)), pixels(8, 8, 3).sample()
+    np.testing.assert_array_equal(policy.features(picture.astype(float)), policy.features(picture))
+
+
+def test_another_default_precision_is_refused():
+    torch.set_default_dtype(torch.float64)
+    try:
+        with pytest.raises(InputError, match="float32"):
+            policy_for(TWO)
+    finally:
+        torch.set_default_dtype(torch.float32)

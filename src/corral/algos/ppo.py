@@ -5,6 +5,8 @@ This file defines the algorithm through autograd, for any policy and device. For
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -176,8 +178,9 @@ class PPO:
         padded = np.pad(order, ((0, 0), (0, -order.shape[1] % per_batch)), constant_values=-1)
         rate = torch.tensor(learning_rate, device=device)
         running, history = torch.ones((), dtype=torch.bool, device=device), []
-        with torch.random.fork_rng([device] if device.type == "cuda" else []), torch.enable_grad():
-            torch.manual_seed(int(order[0] @ np.arange(order.shape[1])) + self.epochs)  # for a user's dropout
+        self.optimizer.flat.attach_gradients()
+        dropout_seed = int(order[0] @ np.arange(order.shape[1])) + self.epochs
+        with _seeded(device, dropout_seed), torch.enable_grad():
             self.policy.train()
             for sequences in torch.from_numpy(padded).to(device).view(-1, per_batch):
                 history.append(self.minibatch_step(data, sequences, objective, rate, running))
@@ -258,6 +261,16 @@ class DeviceRollout:
         targets = self.targets[rows]
         targets[..., WEIGHT] *= real
         return rows.flatten(), self.states[sequences], self.keep[rows], targets.flatten(0, 1)
+
+
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the CPU's and this device's generators for a while. `torch.manual_seed` would reseed every GPU."""
+    gpus = [device.index] if device.type == "cuda" else []
+    with torch.random.fork_rng(gpus):
+        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
+            generator.manual_seed(seed)
+        yield
 
 
 def _diagnose(last: Array, rollout: Rollout) -> str:

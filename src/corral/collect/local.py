@@ -105,10 +105,8 @@ class LocalCollector:
             raise SimulatorError(f"Env {env} returned the reward {buffers.rewards[env]} at step {self.env_steps}.")
 
     def _check_masks(self, masks: Array) -> None:
-        starts = np.cumsum([0, *self.policy.coding.choice_sizes[:-1]])
-        empty = ~np.logical_or.reduceat(masks, starts, axis=1).all(axis=1)
         buffers = self.envs.buffers
-        for env in np.flatnonzero(empty):
+        for env in self.policy.coding.without_a_choice(masks):
             # A next-step source shows its last observation once more, and ignores the action for it.
             pairs = zip(buffers.observations, buffers.final_observations, strict=True)
             ended = buffers.terminated[env] or buffers.truncated[env]

@@ -28,6 +28,8 @@ class ActionCoding(nn.Module):
         self.layout = Layout(space)
         boxes = [leaf for leaf in self.layout.leaves if isinstance(leaf.space, spaces.Box)]
         choices = [leaf for leaf in self.layout.leaves if not isinstance(leaf.space, spaces.Box)]
+        if sum(leaf.size for leaf in self.layout.leaves) > MAX_OUTPUTS:
+            raise InputError(f"The action space has more than the limit of {MAX_OUTPUTS:,} entries.")
         self.gaussians = sum(leaf.size for leaf in boxes)
         self.choice_sizes = [int(size) for leaf in choices for size in _sizes(leaf)]
         self.logits = sum(self.choice_sizes)
@@ -52,6 +54,11 @@ class ActionCoding(nn.Module):
             part = part if leaf.dtype.kind == "f" else part.round()
             parts.append(part.to(_TORCH_TYPES.get(leaf.dtype.name, torch.int64)))
         return parts
+
+    def without_a_choice(self, masks: Array) -> Array:
+        """The rows of (rows, logits) in which some choice has nothing left to choose."""
+        starts = np.cumsum([0, *self.choice_sizes[:-1]])
+        return np.flatnonzero(~np.logical_or.reduceat(masks, starts, axis=1).all(axis=1))
 
 
 def _sizes(leaf: Leaf) -> Array:

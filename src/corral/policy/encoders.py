@@ -43,6 +43,7 @@ class Encoder(nn.Module):
         images = {image.leaf.name for image in preprocessor.images}
         self.shapes = {key: space.shape for key, space in inputs.items()}
         self.nested = preprocessor.layout.nested
+        self.has_images = bool(images)
         self.whole = _is_custom(setting)
         self.labels: list[str] = []  # one for each part that does more than flatten
         self.parts = nn.ModuleList()
@@ -106,10 +107,19 @@ class Encoder(nn.Module):
             for key, shape in self.shapes.items()
         }
         if self.whole:
-            features = [self.parts[0](shaped if self.nested else shaped[""])]
+            plain = {key: _plain(value) for key, value in shaped.items()}
+            features = [self.parts[0](plain if self.nested else plain[""])]
         else:
-            features = [part(value) for part, value in zip(self.parts, shaped.values(), strict=True)]
+            features = [
+                part(_plain(value) if hasattr(part, "keeps_its_weights") else value)
+                for part, value in zip(self.parts, shaped.values(), strict=True)
+            ]
         return torch.cat(features, dim=1) if len(features) > 1 else features[0]
+
+
+def _plain(inputs: Tensor) -> Tensor:
+    """A copy in the usual memory order, for users' modules: their `.view` would fail on channels-last maps."""
+    return inputs.clone(memory_format=torch.contiguous_format)
 
 
 def _is_custom(choice: Any) -> bool:

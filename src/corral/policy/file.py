@@ -56,11 +56,19 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: A
         )
     with torch.random.fork_rng(devices=[]):
         if not encoder and not code_named_by(settings.encoder):
-            with torch.device("meta"):  # so that a header alone cannot make us allocate
-                _check_shapes(path, Policy(*spaces, settings), arrays)
+            try:
+                with torch.device("meta"):  # so that a header alone cannot make us allocate
+                    outline = Policy(*spaces, settings)
+            except InputError:
+                raise
+            except _MALFORMED:
+                raise DamagedFileError(f"{path} is damaged: its settings describe no network.") from None
+            _check_shapes(path, outline, arrays)
         policy = Policy(*spaces, settings)
     _check_shapes(path, policy, arrays)
     from_arrays(policy, arrays)
+    if not all(parameter.isfinite().all() for parameter in policy.parameters()):
+        raise DamagedFileError(f"{path} is damaged: some weights are NaN or infinite.")
     policy.env, policy.steps, policy.trusted = env, steps, trusted
     return policy
 

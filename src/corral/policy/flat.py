@@ -23,10 +23,14 @@ class FlatParameters:
             self.offsets[parameter] = self.size
             self.size += mlp.padded(parameter.numel())
         self.values, self.gradients = self.zeros(), self.zeros()
-        gradients = self.split(self.gradients)
         for name, view in self.split(self.values).items():
             self.named[name].data = view.copy_(self.named[name].data)
-            self.named[name].grad = gradients[name]
+        self.attach_gradients()
+
+    def attach_gradients(self) -> None:
+        """Make autograd write to the flat vector. A user's `zero_grad()` undoes that."""
+        for name, view in self.split(self.gradients).items():
+            self.named[name].grad = view
 
     def zeros(self) -> Tensor:
         return torch.zeros(self.size, device=self.device)  # PyTorch aligns it to a cache line
@@ -49,6 +53,7 @@ def why_no_kernels(network: ActorCritic) -> str | None:
     obstacles = {
         "it is not on the CPU": network.value.weight.device.type != "cpu",
         "it has an encoder": bool(network.encoder.labels),
+        "it sees images": network.encoder.has_images,
         "it has memory": settings.memory != "none",
         "it uses gSDE": settings.use_sde,
         f"it uses {settings.activation}": settings.activation not in ("tanh", "relu"),

@@ -12,6 +12,7 @@ from corral.core.spaces import Leaf, describe
 from corral.policy.settings import ImageLayout, PolicySettings
 from corral.policy.statistics import RunningMoments
 
+MAX_VALUES = 2**25  # in the inputs for one observation, and in the matrix that resizes an image
 _NOISE_FLOOR = 0.03  # of the pixel range; a pixel that never changed is not blown up when it does
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
@@ -61,6 +62,9 @@ class ImageInput(nn.Module):
         self.size = settings.resize or self.source_size
         self.shape = (*self.size, self.pictures * (1 if self.greys else channels))
         self.dtype = np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
+        resizing = [old * new for old, new in zip(size, self.size, strict=True) if self.size != self.source_size]
+        if max([math.prod(self.shape), *resizing]) > MAX_VALUES:
+            raise InputError(f"An image of {self.size[0]}x{self.size[1]} is over the limit of {MAX_VALUES:,} values.")
 
         low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
         bounded = 0 < high - low < 1e9

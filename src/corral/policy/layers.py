@@ -89,7 +89,9 @@ def small(shape: Shape, features_dim: int = 256) -> tuple[nn.Module, int]:
     """The default on CPU: patches that do not overlap, then halving until the map is small. Fits any image."""
     side = min(shape[1:])
     patch = 4 if side >= 48 else 2 if side >= 24 else 1
-    layers = [{"conv": 16, "kernel": patch, "stride": patch} if patch > 1 else {"conv": 16, "padding": 1}]
+    padding = patch - 1 if any(size % patch for size in shape[1:]) else 0  # or the far edges would go unseen
+    patches = {"kernel": patch, "stride": patch, "padding": padding} if patch > 1 else {"padding": 1}
+    layers = [{"conv": 16, **patches}]
     side //= patch
     while side > 6:
         layers.append({"conv": 32, "kernel": 3, "stride": 2, "padding": 1})

@@ -69,7 +69,10 @@ class Memory(nn.Module):
         shut = inputs.new_full((2 * self.size,), _SHUT)
         wipe_weight = torch.cat([shut, -self.input.bias[2 * self.size :]])
         input_weight = torch.cat([self.input.weight, wipe_weight[:, None]], dim=1)
-        weights = [input_weight, self.hidden.weight, self.input.bias, self.hidden.bias]
+        parts = [input_weight, self.hidden.weight, self.input.bias, self.hidden.bias]
+        # cuDNN warns unless they lie one after another in memory.
+        pieces = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+        weights = [piece.view_as(part) for piece, part in zip(pieces, parts, strict=True)]
         first = [part[None].contiguous() for part in state.split(self.size, dim=1)]
         options = (True, 1, 0.0, torch.is_grad_enabled(), False, False)  # biases, one layer, one direction
         if self.kind == "lstm":

@@ -44,8 +44,8 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
         if extra not in (0, 1) or array.shape[extra:] != leaf.shape:
             raise InputError(f"{subject} has shape {array.shape}. The policy takes {leaf.shape}, or a batch.")
         batch_shapes.add(array.shape[:extra])
-        if array.dtype.kind == "f" and not np.isfinite(array).all():
-            raise InputError(f"{subject} holds NaN or infinity.")
+        if problem := _misreading(leaf, array, image is not None):
+            raise InputError(f"{subject} {problem}.")
         is_bytes = array.dtype == np.uint8
         dtype = np.uint8 if is_bytes else np.float32 if isinstance(leaf.space, spaces.Box) else np.int64
         arrays[leaf.name] = np.array(array.reshape(-1, *leaf.shape), dtype, order="C")
@@ -56,6 +56,20 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
             raise InputError(f"The observation has a value outside {describe(vector.leaf.space)}.")
     (batch_shape,) = batch_shapes
     return arrays, batch_shape[0] if batch_shape else 1, not batch_shape
+
+
+def _misreading(leaf: Leaf, array: Array, is_image: bool) -> str | None:
+    """Why a cast to the leaf's type would change what these values mean, if it would."""
+    is_float = array.dtype.kind == "f"
+    if is_float and not (np.isfinite(array) & (np.abs(array) <= np.finfo(np.float32).max)).all():
+        return "holds NaN, infinity or a number too large for float32"
+    if not isinstance(leaf.space, spaces.Box):
+        return "must hold whole numbers" if is_float and (array % 1).any() else None
+    if is_image and leaf.dtype == np.uint8 != array.dtype and ((array < 0) | (array > 255) | (array % 1 > 0)).any():
+        return "must hold whole numbers from 0 to 255. The policy scales pixels itself"
+    if is_image and array.dtype == np.uint8 != leaf.dtype and array.max(initial=0) > leaf.space.high.max():
+        return f"holds bytes up to {array.max()}, and the policy takes {describe(leaf.space)}"
+    return None
 
 
 def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: Space, actions: Space) -> None:
@@ -88,6 +102,7 @@ def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: 
 def _alike(leaf: Leaf, other: Leaf) -> bool:
     if type(leaf.space) is not type(other.space) and not isinstance(other.space, type(leaf.space)):
         return False
+    names = () if isinstance(leaf.space, spaces.MultiBinary) else ("n", "nvec", "start")  # its n is 3 or (3,)
     return leaf.shape == other.shape and all(
-        np.array_equal(getattr(leaf.space, name, 0), getattr(other.space, name, 0)) for name in ("n", "nvec", "start")
+        np.array_equal(getattr(leaf.space, name, 0), getattr(other.space, name, 0)) for name in names
     )

@@ -25,6 +25,8 @@ class Policy(nn.Module):
 
     def __init__(self, observation_space: Space, action_space: Space, settings: PolicySettings) -> None:
         super().__init__()
+        if torch.get_default_dtype() != torch.float32:
+            raise InputError(f"Corral computes in float32, and PyTorch's default type is {torch.get_default_dtype()}.")
         self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
         self.preprocessor = Preprocessor(observation_space, settings)
         self.coding = ActionCoding(action_space, settings.scale_actions)
@@ -108,11 +110,16 @@ class Policy(nn.Module):
         `state` is None at first, and always for a policy with no frame stack and no memory. `episode_start`
         marks the rows whose state is to be cleared. `action_masks` is for `action_mask="env"`.
         """
-        if self.settings.action_mask == "env" and action_masks is not None:
+        if action_masks is not None:
+            if self.settings.action_mask != "env":
+                raise InputError("action_masks is only for a policy that was trained with action_mask=env.")
             observation = {"observation": observation, MASK_KEY: action_masks}
         tensors, rows, single = self._read(observation)
+        if mask := self.preprocessor.mask_leaf:
+            for row in self.coding.without_a_choice(tensors[mask.name].reshape(rows, mask.size).cpu().numpy()):
+                raise InputError(f"The mask of observation {row} allows no action.")
         start = None
-        if episode_start is not None and state:
+        if episode_start is not None and state is not None:
             if np.size(episode_start) not in (1, rows):
                 raise InputError(f"episode_start has {np.size(episode_start)} entries for {rows} observations.")
             start = torch.tensor(np.ravel(episode_start), dtype=torch.bool, device=self.device)

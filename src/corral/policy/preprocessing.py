@@ -4,6 +4,7 @@ Before storage come the stateless steps, which give *frames*: one float32 matrix
 key, then one array for each image. After storage come stacking, scaling and normalisation.
 """
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array, Layout, Leaf, Space
-from corral.policy.images import ImageInput, detect_layout
+from corral.policy.images import MAX_VALUES, ImageInput, detect_layout
 from corral.policy.settings import PolicySettings
 from corral.policy.statistics import RunningMoments
 
@@ -79,6 +80,10 @@ class Preprocessor(nn.Module):
                 self.images.append(ImageInput(leaf, layout, settings))
         if not self.images and (settings.resize or settings.grayscale):
             raise InputError("resize and grayscale need an image, and the observation has none.")
+        if self.stack * sum(math.prod(shape) for shape, _ in self.frame_types) > MAX_VALUES:
+            raise InputError(
+                f"The policy would see more than the limit of {MAX_VALUES:,} values. Resize or stack less."
+            )
         self.parts = nn.ModuleList([*self.vectors, *self.images])
 
         normalized = np.zeros(self.columns, bool)

@@ -7,7 +7,6 @@ import numpy as np
 from gymnasium import spaces
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array
 
 
 class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
@@ -16,15 +15,23 @@ class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         self.ask = env.get_wrapper_attr("action_masks") if env.has_wrapper_attr("action_masks") else None
-        mask_space = spaces.MultiBinary(_mask_size(env.action_space))
+        self.size = _mask_size(env.action_space)
+        if not self.size:
+            raise InputError("action_mask=env needs discrete actions, and this env has none.")
+        mask_space = spaces.MultiBinary(self.size)
         self.observation_space = spaces.Dict(action_mask=mask_space, observation=env.observation_space)
 
-    def _masked(self, observation: Any, info: dict[str, Any]) -> dict[str, Any]:
-        mask: Array | None = self.ask() if self.ask else info.get("action_mask")
+    def _masked(self, observation: Any, info: dict[str, Any], ended: bool = False) -> dict[str, Any]:
+        mask: Any = self.ask() if self.ask else info.get("action_mask")
+        if mask is None and ended:  # nothing acts on it
+            mask = np.ones(self.size)
         if mask is None:
             raise InputError('action_mask=env needs an action_masks() method or info["action_mask"].')
-        parts = [np.ravel(part) for part in mask] if isinstance(mask, tuple) else [np.ravel(mask)]
-        return {"action_mask": np.concatenate(parts).astype(np.int8), "observation": observation}
+        in_parts = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
+        allowed = np.concatenate([np.ravel(part) for part in mask]) if in_parts else np.ravel(mask)
+        if allowed.size != self.size:
+            raise InputError(f"The env's action mask has {allowed.size} entries, and its actions need {self.size}.")
+        return {"action_mask": (allowed != 0).astype(np.int8), "observation": observation}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -32,7 +39,7 @@ class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._masked(observation, info), reward, terminated, truncated, info
+        return self._masked(observation, info, terminated or truncated), reward, terminated, truncated, info
 
 
 def _mask_size(space: spaces.Space[Any]) -> int:
