@@ -9,6 +9,8 @@ import pytest
 from corral.cli.app import main
 from corral.cli.options import parse_count, parse_pairs
 from corral.core.errors import InputError
+from corral.runs.folder import unused_folder
+from tests.tasks import trainer_for
 
 SIMULATOR = """
 from tests.envs import Counter
@@ -48,6 +50,30 @@ def test_train_resume_and_eval_from_another_folder(command, tmp_path, monkeypatc
     assert "Done: 4,096" in command("resume", run, "--steps", "4e3")[1]
     result = json.loads(command("eval", run, "--episodes", 3, "--json")[1])
     assert [result[key] for key in ("mean", "std", "returns", "lengths")] == [7, 0, [7] * 3, [7] * 3]
+
+
+def test_a_run_that_met_its_stop_condition_is_complete(command):
+    tiny = ["--set", "n_envs=1", "--set", "n_steps=64", "--set", "eval_every=64", "--set", "stop_reward=3"]
+    assert "Stopped (reached" in command("train", "tests.envs:Counter", "--steps", 128, "--out", "run", *tiny)[1]
+    assert "complete at 64 steps: reached a return of 3" in command("resume", "run")[1]
+    assert "Done: 128" in command("resume", "run", "--set", "stop_reward=null")[1]
+
+
+def test_commands_that_start_together_get_a_folder_each(tmp_path):
+    with unused_folder("Pong-v5", tmp_path) as first, unused_folder("Pong-v5", tmp_path) as second:
+        assert (first.name, second.name) == ("Pong-v5", "Pong-v5-2")
+
+
+def test_a_simulator_that_writes_to_the_descriptor_does_not_spoil_the_json(tmp_path, monkeypatch, capfd):
+    (tmp_path / "loud.py").write_text(SIMULATOR.replace("print(", "import os; os.write(1, b"))
+    (tmp_path / "level").write_text("3")
+    with trainer_for(f"{tmp_path}/loud.py:build", env_kwargs={"level": str(tmp_path / "level")}) as trainer:
+        path = trainer.save(tmp_path / "policy.safetensors")
+    capfd.readouterr()
+    monkeypatch.setattr(sys, "argv", ["corral", "eval", str(path), "--json", "--episodes", "1", "--trust"])
+    with pytest.raises(SystemExit):
+        main()
+    assert json.loads(capfd.readouterr().out)["mean"] == 3
 
 
 @pytest.mark.parametrize(

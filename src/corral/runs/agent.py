@@ -28,6 +28,7 @@ from corral.policy.preprocessing import Preprocessor
 from corral.runs import presets
 from corral.runs.checkpoints import Checkpoint
 from corral.runs.config import Config
+from corral.runs.stored_config import TRAINING_RECIPE, same_recipe
 from corral.vector.envs import Envs
 
 _WARM_UP_STEPS = 512  # over all envs
@@ -131,6 +132,7 @@ class Agent:
 
     def checkpoint(self) -> Checkpoint:
         header: dict[str, Any] = {
+            "env": self.policy.env,
             "n_envs": self.envs.num_envs,
             "epochs": self.learner.epochs,
             "fresh_starts": self.fresh_starts,
@@ -158,7 +160,8 @@ class Agent:
         self.learner.epochs, self.fresh_starts = header["epochs"], header["fresh_starts"]
         self.collector.generator.bit_generator.state = header["exploration"]
         self.learner.generator.bit_generator.state = header["minibatches"]
-        if "envs" in groups and header["n_envs"] == self.envs.num_envs:
+        same_env = same_recipe(header.get("env", self.policy.env), self.policy.env, TRAINING_RECIPE)
+        if "envs" in groups and same_env and header["n_envs"] == self.envs.num_envs:
             self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
             self.envs.set_state(groups["envs"])
             self.collector.restore(groups["collector"])

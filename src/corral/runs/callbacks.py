@@ -28,7 +28,7 @@ class Callback:
         """A clip was written."""
 
     def on_end(self, trainer: "Trainer") -> None:
-        """The `learn` call is over, also if it failed, and its results are saved."""
+        """The `learn` call is over, also if it failed. What could be saved has been."""
 
     def on_close(self, trainer: "Trainer") -> None:
         """The trainer is closing: let go of what you hold."""

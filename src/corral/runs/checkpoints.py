@@ -20,7 +20,7 @@ class Checkpoint:
     groups: dict[str, dict[str, Array]]
 
 
-def _oldest_first(folder: Path) -> list[Path]:
+def oldest_first(folder: Path) -> list[Path]:
     found = [path for path in folder.glob("*.safetensors") if re.fullmatch(r"step-\d+", path.stem)]
     return sorted(found, key=lambda path: int(path.stem.removeprefix("step-")))
 
@@ -29,7 +29,7 @@ def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int
     path = folder / f"step-{steps:012d}.safetensors"
     arrays = {f"{group}/{name}": array for group, part in checkpoint.groups.items() for name, array in part.items()}
     write_tensors(path, "checkpoint", VERSION, checkpoint.header, arrays)
-    for old in _oldest_first(folder)[:-keep]:
+    for old in oldest_first(folder)[:-keep]:
         old.unlink()
     return path
 
@@ -37,7 +37,7 @@ def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int
 def read_newest(folder: Path) -> Checkpoint | None:
     """The newest sound checkpoint, or None if none was written. Damaged ones after it are set aside."""
     damaged: dict[Path, DamagedFileError] = {}
-    for path in reversed(_oldest_first(folder)):
+    for path in reversed(oldest_first(folder)):
         try:
             header, arrays = read_tensors(path, "checkpoint", VERSION)
         except DamagedFileError as error:

@@ -8,7 +8,9 @@ from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.runs.config import Config
 from corral.runs.config_keys import tidy_name, with_tidy_names
+from corral.runs.folder import RunFolder
 from corral.runs.stored_config import check_saved, without_version
+from corral.runs.trust import check_trusted
 from corral.runs.zoo import is_entry, zoo_settings
 
 
@@ -17,6 +19,7 @@ def read_config_file(
     env: str | None = None,
     algo: str | None = None,
     env_kwargs: Mapping[str, Any] | None = None,
+    trust: bool = False,
 ) -> dict[str, Any]:
     """Settings for `Trainer`. The other arguments are the ones from the command line, if any."""
     path = Path(path).expanduser()
@@ -31,6 +34,9 @@ def read_config_file(
             return zoo_settings(data, path, env, algo, env_kwargs or {})
         data = with_tidy_names(data, path)
     settings = without_version(data, path)
+    folder = RunFolder(path.parent)
+    if not trust and path.name == folder.config.name and folder.has_results():
+        check_trusted(settings, settings | ({"env": None} if env else {}), folder.path)
     if env is not None:
         settings["env"] = env
     check_saved(settings)

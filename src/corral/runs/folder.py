@@ -1,7 +1,10 @@
 """A run folder: its file names, and the lock that keeps a second trainer out."""
 
 import itertools
+import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +29,28 @@ class RunFolder:
         self.report = self.path / "report.html"
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
 
+    def has_results(self) -> bool:
+        return any(path.exists() for path in (self.policy, self.best, self.checkpoints, self.monitor, self.progress))
+
     def check_vacant(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
-        own = self.config, self.policy, self.best, self.checkpoints, self.monitor, self.progress, self.report
-        if any(path.exists() for path in own):
+        if self.has_results() or self.config.exists() or self.report.exists():
             raise InputError(
                 f"{self.path} already holds a run. Continue it with corral resume, or choose another folder."
             )
+
+    def written_in_place(self) -> list[Path]:
+        """What a trainer would write or cut short through a link. Other files it replaces whole."""
+        events = self.path.glob("events.out.tfevents.*")
+        named = self.path / "wandb", self.path / ".lock"
+        return [self.monitor, self.progress, self.checkpoints, self.videos, *named, *events]
+
+    def check_no_links(self, *paths: Path, advice: str = "If you trust it, pass trust=True or --trust.") -> None:
+        """In a folder from elsewhere, a link may lead to any file of this user's."""
+        for path in paths:
+            if not Path(os.path.realpath(path)).is_relative_to(os.path.realpath(self.path)):
+                raise InputError(f"{path} is a link that leaves the run folder. {advice}")
 
     def lock(self) -> None:
         """The system lets go of it when the process ends, however it ends."""
@@ -59,8 +76,25 @@ class RunFolder:
         write_atomically(self.config, to_yaml(data).encode())
 
 
-def unused_folder(env: str, parent: Path = Path("runs")) -> Path:
-    """runs/CartPole-v1, then runs/CartPole-v1-2 and so on."""
-    name = re.sub(r"[^\w.-]+", "-", re.split(r"[:/\\]", env)[-1]).strip(".-") or "run"
-    candidates = (parent / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-    return next(path for path in candidates if not path.exists())
+@contextmanager
+def unused_folder(env: str, parent: Path = Path("runs")) -> Iterator[Path]:
+    """runs/CartPole-v1, then runs/CartPole-v1-2 and so on.
+
+    It is made at once, so that commands started together get one each, and removed if it stays empty.
+    """
+    name = re.sub(r"[^\w.-]+", "-", re.split(r"[:/\\]", env)[-1]).strip(".-")[:100] or "run"
+    had_parent = parent.exists()
+    with writing(parent):
+        for number in itertools.count(1):
+            path = parent / (f"{name}-{number}" if number > 1 else name)
+            parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileExistsError):
+                path.mkdir()
+                break
+    try:
+        yield path
+    finally:
+        with suppress(OSError):
+            path.rmdir()
+            if not had_parent:
+                parent.rmdir()

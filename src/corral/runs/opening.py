@@ -6,7 +6,7 @@ from typing import Any
 from corral.core.errors import InputError, suggestion
 from corral.policy.policy import Policy
 from corral.runs.config import Config, EnvSettings
-from corral.runs.stored_config import check_saved, env_as_data, is_saved
+from corral.runs.stored_config import check_saved, env_as_data, is_saved, with_tuples
 from corral.runs.trust import named_code, untrusted
 from corral.sources.make import is_instance, make
 from corral.sources.masks import ExposeActionMask
@@ -21,7 +21,7 @@ _ATARI_PREPROCESSING = ("frame_skip", "screen_size", "grayscale", "full_action_s
 
 def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) -> Envs:
     """Without `n_envs` there are `default_count` envs, unless the simulator comes with a count of its own."""
-    options = dict(options)
+    options = {name: with_tuples(value) for name, value in options.items()}
     if action_mask == "env":
         options["wrappers"] = [*options.get("wrappers", ()), ExposeActionMask]
     if options.get("n_envs") or is_instance(options["env"]) or "num_envs" in options.get("env_kwargs", {}):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from corral.runs.config import Config
 from corral.runs.evaluation import Evaluation, mean_metrics
 from corral.vector.buffers import Episode
 
@@ -50,6 +51,21 @@ class Progress:
     def add_episodes(self, episodes: Sequence[Episode]) -> None:
         self.episodes += len(episodes)
         self.recent.extend(episodes)
+
+    def add_evaluation(self, mean: float) -> None:
+        self.evaluated_at = self.steps
+        if self.best is None or mean > self.best:
+            self.best, self.evaluations_since_best = mean, 0
+        else:
+            self.evaluations_since_best += 1
+
+    def reason_to_stop(self, config: Config, score: float) -> str | None:
+        """Which of `stop_reward` and `stop_plateau` is met, after an evaluation with that mean."""
+        if config.stop_reward is not None and score >= config.stop_reward:
+            return f"reached a return of {config.stop_reward:g}"
+        if config.stop_plateau and self.evaluations_since_best >= config.stop_plateau:
+            return f"no better in {config.stop_plateau} evaluations"
+        return None
 
     def metrics(self) -> dict[str, float]:
         """Under SB3's names, where it has them."""

@@ -3,40 +3,54 @@
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from corral.core.errors import CorralError, InputError
+from corral.core.errors import CorralError, InputError, TrainingError
+from corral.core.files import writing
 from corral.core.notices import notice
+from corral.policy import file as policy_file
 from corral.policy.file import read_score, write_policy
+from corral.policy.tensor_files import read_tensors
 from corral.runs import checkpoints, stored_config, trust
 from corral.runs.agent import Agent
 from corral.runs.checkpoints import Checkpoint
 from corral.runs.folder import RunFolder
-from corral.runs.logs import RunLogs, read_progress
+from corral.runs.logs import RunLogs
 from corral.runs.progress import Progress, is_due
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 
 
+def _header(path: Path) -> dict[str, Any]:
+    """That of a policy file; empty if it is missing or damaged."""
+    try:
+        return read_tensors(path, "policy", policy_file.VERSION)[0]
+    except InputError:
+        return {}
+
+
 class Records:
     def __init__(self, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None) -> None:
         self.folder, self.agent, self.progress = folder, agent, progress
-        self.has_checkpoint = checkpoint is not None
-        self.saved_steps, self.saved_time = progress.steps, time.monotonic()
+        self.has_saved, self.saved_steps, self.saved_time = False, progress.steps, time.monotonic()
         agent.policy.steps = progress.steps
-        # The best policy may be newer than the checkpoint, and must not give way to a worse one.
-        with suppress(InputError):
-            progress.best = read_score(folder.best)
+        # Not `progress.best`: the file may be newer than the checkpoint, and must not give way to a worse one.
+        self.best_score: float | None = None
+        self.outdated_best: Path | None = None  # where the file goes if its score is from another env
+        if best := _header(folder.best):
+            if stored_config.same_recipe(best["env"], agent.policy.env, stored_config.RECIPE):
+                self.best_score = read_score(folder.best)
+            else:
+                self.outdated_best = folder.best.with_stem(f"best-at-{int(best['steps'])}")
+                progress.best, progress.evaluations_since_best = None, 0
         self.write_config()
         self.logs = RunLogs(folder, agent.envs.name, checkpoint.header["logs"] if checkpoint else None)
+        if checkpoint and _header(folder.policy).get("steps", -1) < progress.steps:  # killed between the two files
+            write_policy(folder.policy, agent.policy)
 
-    @staticmethod
-    def newest_checkpoint(folder: RunFolder) -> Checkpoint | None:
-        checkpoint = checkpoints.read_newest(folder.checkpoints)
-        if checkpoint is None:
-            if folder.policy.exists() or read_progress(folder.progress):
-                raise InputError(f"{folder.path} has lost its checkpoints. Start a new run from it with init_from.")
-            notice("The run ended before its first checkpoint, so it starts from the beginning.")
-        return checkpoint
+    @property
+    def has_best(self) -> bool:
+        return self.best_score is not None or self.outdated_best is not None
 
     def write_config(self) -> None:
         data = stored_config.to_data(self.agent.config)
@@ -46,12 +60,14 @@ class Records:
     def save(self) -> Path:
         """A checkpoint, and the latest policy."""
         with self.progress.timing("logging"):
+            if not all(parameter.isfinite().all() for parameter in self.agent.policy.parameters()):
+                raise TrainingError("The policy's weights are not finite, so the last checkpoint stays as it is.")
             state = self.agent.checkpoint()
             header = {**state.header, "progress": self.progress.to_data(), "logs": self.logs.sync()}
             steps, keep = self.progress.steps, self.agent.config.keep_checkpoints
             path = checkpoints.write_checkpoint(self.folder.checkpoints, steps, Checkpoint(header, state.groups), keep)
             write_policy(self.folder.policy, self.agent.policy)
-        self.has_checkpoint, self.saved_steps, self.saved_time = True, steps, time.monotonic()
+        self.has_saved, self.saved_steps, self.saved_time = True, steps, time.monotonic()
         return path
 
     def save_if_due(self) -> None:
@@ -60,8 +76,15 @@ class Records:
         if steps < self.progress.goal and (is_due(every, self.saved_steps, steps) if every else overdue):
             self.save()
 
-    def save_best(self, score: float) -> None:
-        write_policy(self.folder.best, self.agent.policy, score)
+    def save_if_best(self, score: float) -> None:
+        if self.outdated_best:
+            with writing(self.outdated_best), suppress(FileNotFoundError):
+                self.folder.best.replace(self.outdated_best)
+                notice(f"The env has changed, so scores start anew. The earlier best is {self.outdated_best.name}.")
+            self.outdated_best = None
+        if self.best_score is None or score >= self.best_score:
+            write_policy(self.folder.best, self.agent.policy, score)
+            self.best_score = score
 
     def rescue(self) -> None:
         """Save during a failure, without hiding it behind another."""

@@ -2,20 +2,23 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+_ECHO_SECONDS = 0.5  # `timeout` and other launchers signal both the process and its group
+
 
 @contextmanager
 def deferring_signals(on_signal: Callable[[], None]) -> Iterator[None]:
-    """The first signal calls `on_signal`, and takes effect when the block ends. A second acts at once."""
+    """The first signal calls `on_signal`, and takes effect when the block ends. A later one acts at once."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     numbers = (signal.SIGINT, signal.SIGTERM)
     before = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
-    received: list[int] = []
+    received: list[tuple[int, float]] = []
 
     def deliver(number: int) -> None:
         handler = before[signal.Signals(number)]
@@ -25,8 +28,8 @@ def deferring_signals(on_signal: Callable[[], None]) -> Iterator[None]:
             raise SystemExit(128 + number)
 
     def receive(number: int, _frame: Any) -> None:
-        received.append(number)
-        if len(received) > 1:
+        received.append((number, time.monotonic()))
+        if received[-1][1] - received[0][1] > _ECHO_SECONDS:
             deliver(number)
         on_signal()
 
@@ -38,4 +41,4 @@ def deferring_signals(on_signal: Callable[[], None]) -> Iterator[None]:
         for number, handler in before.items():
             signal.signal(number, handler)
     if received:
-        deliver(received[0])
+        deliver(received[0][0])

@@ -1,7 +1,8 @@
 """A config as plain data: what `config.yaml` and a policy's env recipe hold, and which code they name."""
 
+import json
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,16 +17,10 @@ VERSION = 1
 VERSION_KEY = "config_version"
 _UNSAVED = "<not saved: "
 _MAX_TEXT = 30_000
+_TUPLE = "<tuple>"  # the one key of a mapping that stands for a tuple, on which some envs and wrappers insist
+TRAINING_RECIPE = ("env", "env_kwargs", "wrappers", "source_autoreset", "vector_entry_point")
 # What a policy file keeps, so that its env can be rebuilt as it was in training.
-RECIPE = (
-    "env",
-    "env_kwargs",
-    "wrappers",
-    "source_autoreset",
-    "vector_entry_point",
-    "eval_env",
-    "eval_env_kwargs",
-)
+RECIPE = (*TRAINING_RECIPE, "eval_env", "eval_env_kwargs")
 
 
 def _absolute_env(env: Any) -> Any:
@@ -44,12 +39,13 @@ def _is_relative_file(text: str) -> bool:
         return False
 
 
-def _plain(value: Any, paths: bool = False) -> Any:
+def _plain(value: Any, paths: bool = False, tuples: bool = False) -> Any:
     """JSON data. Whatever has no such form becomes a marker, which `check_saved` refuses later."""
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
-        return {key: _plain(item, paths) for key, item in value.items()}
+        return {key: _plain(item, paths, tuples) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_plain(item, paths) for item in value]
+        items = [_plain(item, paths, tuples) for item in value]
+        return {_TUPLE: items} if tuples and isinstance(value, tuple) else items
     if isinstance(value, np.generic | Path):
         value = str(value) if isinstance(value, Path) else value.item()
     if type(value) is str and paths and _is_relative_file(value):
@@ -57,6 +53,19 @@ def _plain(value: Any, paths: bool = False) -> Any:
     if value is None or type(value) in (bool, int, float, str):
         return value
     return f"{_UNSAVED}{getattr(value, '__name__', type(value).__name__)}>"
+
+
+def with_tuples(value: Any) -> Any:
+    """Stored arguments with their tuples again. Whatever holds none stays the same object."""
+    if type(value) not in (dict, list):
+        return value
+    before = list(value.values()) if isinstance(value, dict) else value
+    after = [with_tuples(item) for item in before]
+    if isinstance(value, dict) and list(value) == [_TUPLE] and isinstance(after[0], list):
+        return tuple(after[0])
+    if all(new is old for new, old in zip(after, before, strict=True)):
+        return value
+    return dict(zip(value, after, strict=True)) if isinstance(value, dict) else after
 
 
 def _code(value: Any, separator: str) -> Any:
@@ -67,18 +76,27 @@ def _code(value: Any, separator: str) -> Any:
     return _plain(_absolute_env(value))
 
 
+def _wrapper_as_data(wrapper: Any) -> Any:
+    if not (isinstance(wrapper, Mapping) and len(wrapper) == 1):
+        return _code(wrapper, ".")
+    ((target, arguments),) = wrapper.items()
+    name = _code(target, ".")
+    return {name: _plain(arguments, tuples=True)} if is_saved(name) else name
+
+
 def env_as_data(env: Any) -> Any:
     return _code(env, ":")
 
 
 def to_data(config: Config) -> dict[str, Any]:
-    data = {name: _plain(value, paths=name.endswith(("env_kwargs", "_from"))) for name, value in config}
+    data = {name: _plain(value, paths=name == "init_from") for name, value in config}
     data["env"], data["eval_env"] = env_as_data(config.env), env_as_data(config.eval_env)
-    for name in ("env_kwargs", "eval_env_kwargs"):  # the file must stay within the limits of its reader
-        data[name] = {
-            key: item if len(repr(item)) < _MAX_TEXT else f"{_UNSAVED}too large>" for key, item in data[name].items()
+    for name in ("env_kwargs", "eval_env_kwargs"):
+        arguments = _plain(getattr(config, name), paths=True, tuples=True)
+        data[name] = {  # the file must stay within the limits of its reader
+            key: item if len(repr(item)) < _MAX_TEXT else f"{_UNSAVED}too large>" for key, item in arguments.items()
         }
-    data["wrappers"] = [_code(wrapper, ".") for wrapper in config.wrappers]
+    data["wrappers"] = [_wrapper_as_data(wrapper) for wrapper in config.wrappers]
     data["encoder"] = _plain(named(config.encoder))
     data["source_autoreset"] = getattr(config.source_autoreset, "value", config.source_autoreset)
     return data
@@ -102,6 +120,16 @@ def is_saved(value: Any) -> bool:
     if isinstance(value, dict | list):
         return all(map(is_saved, value.values() if isinstance(value, dict) else value))
     return not (isinstance(value, str) and value.startswith(_UNSAVED))
+
+
+def same_recipe(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str]) -> bool:
+    """Whether they name the same env, as far as data can tell. An object that was passed again counts as the same."""
+    pairs = ((first.get(name), second.get(name)) for name in names)
+    return all(
+        json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
+        for one, other in pairs
+        if is_saved(one) and is_saved(other)
+    )
 
 
 def check_saved(data: Mapping[str, Any]) -> None:

@@ -18,12 +18,14 @@ from corral.runs.stored_config import is_saved
 
 _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
 _UPLOADS = ("wandb", "wandb_kwargs")
+_PARENT = ("init_from",)
+_IMPORTING_IDS = ("GymV21Environment", "GymV26Environment")  # Shimmy's, which import what env_kwargs names
 
 
 def named_code(data: Mapping[str, Any]) -> list[str]:
     """The modules, files and programs that these settings would run. A registered id is none."""
     envs = [env for env in (data.get("env"), data.get("eval_env")) if isinstance(env, str)]
-    code = [env for env in envs if ":" in env and not env.startswith("envpool:")]
+    code = [env for env in envs if env.startswith(_IMPORTING_IDS) or (":" in env and not env.startswith("envpool:"))]
     wrappers = data.get("wrappers") or []
     code += wrappers if isinstance(wrappers, list) else [wrappers]
     return [str(name) for name in code if is_saved(name)] + code_named_by(data.get("encoder"))
@@ -36,7 +38,7 @@ def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
 
 
 def remember(data: Mapping[str, Any]) -> None:
-    for names, needed in ((_CODE, named_code(data)), (_UPLOADS, data.get("wandb"))):
+    for names, needed in ((_CODE, named_code(data)), (_UPLOADS, data.get("wandb")), (_PARENT, data.get("init_from"))):
         if needed:
             with suppress(OSError):  # with a read-only home, the user passes --trust
                 _marker(data, names).parent.mkdir(parents=True, exist_ok=True)
@@ -59,6 +61,8 @@ def check_trusted(stored: Mapping[str, Any], kept: Mapping[str, Any], origin: Pa
             f"{origin} logs to the W&B project {kept['wandb']!r}. "
             "If you trust it, pass trust=True or --trust; otherwise set wandb to null."
         )
+    if kept.get("init_from") and not made_here(stored, _PARENT):
+        raise InputError(f"{origin} starts from {kept['init_from']}. If you trust it, pass trust=True or --trust.")
 
 
 def untrusted(origin: object, code: list[str]) -> InputError:

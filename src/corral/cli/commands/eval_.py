@@ -1,12 +1,27 @@
 import json
+import os
 import sys
-from contextlib import redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
 from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, parse_pairs
+
+
+@contextmanager
+def _output_to_stderr() -> Iterator[None]:
+    """Also that of workers and native code, which write to the descriptor."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def command(
@@ -26,7 +41,7 @@ def command(
     from corral.runs.evaluation import evaluate
     from corral.runs.loading import load
 
-    with redirect_stdout(sys.stderr):  # a talkative simulator must not spoil the JSON
+    with _output_to_stderr():  # a talkative simulator must not spoil the JSON
         policy = load(run, trust)
         if watch:
             from corral.runs.watching import watch_episodes

@@ -26,7 +26,11 @@ def command(
         changes.setdefault("total_steps", total)
     with Trainer.resume(run, trust=trust, **changes) as trainer:
         goal = total or trainer.progress.goal or trainer.config.total_steps or 0
-        if goal > trainer.steps:
+        best = trainer.progress.best
+        if not total and best is not None and (reason := trainer.progress.reason_to_stop(trainer.config, best)):
+            print(f"The run is complete at {trainer.steps:,} steps: {reason}.")
+            print("To go on, --set stop_reward=null or stop_plateau=null.")
+        elif goal > trainer.steps:
             print(f"Resuming at {trainer.steps:,} of {goal:,} steps.", flush=True)
             trainer.learn(goal - trainer.steps)
         else:

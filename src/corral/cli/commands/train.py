@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -36,7 +37,7 @@ def command(
     from corral.runs.presets import preset_for
     from corral.runs.trainer import Trainer
 
-    values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs) if config else {}
+    values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs, trust) if config else {}
     if count:
         values["total_steps"] = count
     values |= given
@@ -45,5 +46,6 @@ def command(
         raise InputError(f"{config} names no env. Give one, as in: corral train CartPole-v1 --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
     values["total_steps"] = parsed.total_steps or preset_for(parsed).steps
-    with Trainer(out=out or unused_folder(str(parsed.env)), trust=trust, **values) as trainer:
+    place = nullcontext(out) if out else unused_folder(str(parsed.env))
+    with place as folder, Trainer(out=folder, trust=trust, **values) as trainer:
         trainer.learn(count or values["total_steps"])

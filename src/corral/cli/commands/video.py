@@ -32,7 +32,10 @@ def command(
 
     policy, source = load(run, trust), Path(run).expanduser()
     if source.is_dir():
-        path = RunFolder(source).videos / f"policy-{policy.steps:010}.mp4"
+        folder = RunFolder(source)
+        if out is None and not trust:
+            folder.check_no_links(folder.videos)
+        path = folder.videos / f"policy-{policy.steps:010}.mp4"
     else:
         path = source.with_suffix(".mp4")
     names_file = False

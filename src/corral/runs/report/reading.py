@@ -16,6 +16,7 @@ from corral.runs.logs import STEPS, read_progress
 
 MAX_LOG_BYTES = 200_000_000
 _LARGEST_VALUE = 1e100
+_LINK_ADVICE = "To show it, put a copy in its place."
 _TRACKER_SETTINGS = ("wandb", "wandb_kwargs")  # these often name each seed, and change no result
 
 
@@ -104,6 +105,7 @@ def _runs_at(path: Path) -> Iterator[Path]:
 def _read_run(name: str, folder: RunFolder) -> Run:
     run = Run(name, folder)
     try:
+        folder.check_no_links(folder.config, advice=_LINK_ADVICE)
         settings = folder.read_config()
     except InputError as error:
         run.problems.append(f"The settings of {name} are unknown. {error}")
@@ -111,6 +113,11 @@ def _read_run(name: str, folder: RunFolder) -> Run:
         run.seed = settings.pop("seed", None)
         run.settings = {str(key): value for key, value in settings.items() if key not in _TRACKER_SETTINGS}
     rows = []
+    try:
+        folder.check_no_links(folder.progress, advice=_LINK_ADVICE)
+    except InputError as error:
+        run.problems.append(str(error))
+        return run
     try:
         if folder.progress.is_file() and folder.progress.stat().st_size > MAX_LOG_BYTES:
             raise InputError(f"{folder.progress} is larger than the limit of {MAX_LOG_BYTES:,} bytes.")

@@ -26,7 +26,7 @@ class Reporter(Callback):
             self._write()
 
     def on_close(self, trainer: "Trainer") -> None:
-        if self.is_stale:
+        if self.is_stale or (trainer.steps and not self.folder.report.exists()):  # killed before it was written
             self._write()
 
     def _write(self) -> None:

@@ -1,0 +1,42 @@
+"""What a run folder gives a trainer that continues it: settings and a checkpoint."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.runs import checkpoints
+from corral.runs.checkpoints import Checkpoint
+from corral.runs.config import Config
+from corral.runs.folder import RunFolder
+from corral.runs.logs import read_progress
+from corral.runs.stored_config import check_saved
+from corral.runs.trust import check_trusted
+
+# The checkpoint would load under other values, and then mean something else.
+_FIXED = ("algo", "optimizer", "activation", "scale_actions")
+
+
+def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) -> Config:
+    if not trust:
+        folder.check_no_links(*folder.written_in_place())
+    stored = folder.read_config()
+    kept = {name: value for name, value in stored.items() if name not in changes}
+    check_saved(kept)
+    if not trust:
+        unused = {"init_from": None} if checkpoints.oldest_first(folder.checkpoints) else {}
+        check_trusted(stored, kept | unused, folder.path)
+    config = Config.parse({**kept, **changes})
+    for name in _FIXED:
+        if name in changes and name in stored and getattr(config, name) != stored[name]:
+            raise InputError(f"A resume cannot change {name} from {stored[name]!r}. Start a new run, with init_from.")
+    return config
+
+
+def read_checkpoint(folder: RunFolder) -> Checkpoint | None:
+    checkpoint = checkpoints.read_newest(folder.checkpoints)
+    if checkpoint is None:
+        if folder.policy.exists() or read_progress(folder.progress):
+            raise InputError(f"{folder.path} has lost its checkpoints. Start a new run from it with init_from.")
+        notice("The run ended before its first checkpoint, so it starts from the beginning.")
+    return checkpoint
