@@ -90,6 +90,7 @@ def test_a_simulator_that_writes_to_the_descriptor_does_not_spoil_the_json(tmp_p
         ("train CartPole-v1 --config missing.yaml", "Cannot read"),
         ("train", "Name an env"),
         ("resume nowhere", "no run folder"),
+        pytest.param(f"eval {'x' * 300}", "too long", id="a path that the system refuses"),
         ("eval nowhere", "no run folder or policy file"),
     ],
 )

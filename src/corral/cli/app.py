@@ -45,6 +45,11 @@ def main() -> None:
     except CorralError as error:
         print(f"error: {error}", file=sys.stderr)
         status = 1
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"error: Cannot use {error.filename}: {error.strerror}.", file=sys.stderr)
+        status = 1
     except Exception as error:
         # Typer's usage errors. Their class moves between releases; this method does not.
         if not hasattr(error, "format_message"):

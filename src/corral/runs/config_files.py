@@ -25,17 +25,17 @@ def read_config_file(
     path = Path(path).expanduser()
     if path.suffix.lower() == ".py":
         raise InputError(f"{path} is Python, which Corral does not run for settings. Write them as YAML.")
-    path = path / "config.yaml" if path.is_dir() else path
+    folder = RunFolder(path if path.is_dir() else path.parent)
+    path = path / folder.config.name if path.is_dir() else path
+    is_of_run = path.name == folder.config.name and (folder.policy.exists() or folder.best.exists())
     data = read_yaml(path)
-    if is_entry(data):  # copied out of a zoo file
-        data = {"default": data}
-    if isinstance(data, dict):
+    if isinstance(data, dict) and not is_of_run:
+        if is_entry(data):  # copied out of a zoo file
+            data = {"default": data}
         if any(is_entry(value) and tidy_name(key) not in Config.model_fields for key, value in data.items()):
             return zoo_settings(data, path, env, algo, env_kwargs or {})
-        data = with_tidy_names(data, path)
-    settings = without_version(data, path)
-    folder = RunFolder(path.parent)
-    if not trust and path.name == folder.config.name and folder.has_results():
+    settings = without_version(with_tidy_names(data, path) if isinstance(data, dict) else data, path)
+    if is_of_run and not trust:
         check_trusted(settings, settings | ({"env": None} if env else {}), folder.path)
     if env is not None:
         settings["env"] = env

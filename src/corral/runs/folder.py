@@ -29,13 +29,11 @@ class RunFolder:
         self.report = self.path / "report.html"
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
 
-    def has_results(self) -> bool:
-        return any(path.exists() for path in (self.policy, self.best, self.checkpoints, self.monitor, self.progress))
-
     def check_vacant(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
-        if self.has_results() or self.config.exists() or self.report.exists():
+        own = self.config, self.policy, self.best, self.checkpoints, self.monitor, self.progress, self.report
+        if any(path.exists() for path in own):
             raise InputError(
                 f"{self.path} already holds a run. Continue it with corral resume, or choose another folder."
             )
