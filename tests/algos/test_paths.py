@@ -57,6 +57,14 @@ def test_both_paths_give_the_same_rollouts_losses_gradients_and_weights(case):
         assert metrics["n_updates"] < 20
 
 
+def test_the_fused_optimiser_equals_pytorchs_for_a_policy_on_autograd():
+    found = []
+    for kernels in (True, False):
+        with trainer_for(continuous, kernels=kernels, activation="elu", learning_rate=2e-3) as trainer:
+            found.append(weights(trainer.learn(128)))
+    torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
 def test_a_second_thread_changes_no_bit(monkeypatch):
     monkeypatch.setattr(ppo_kernels, "_WORTH_A_THREAD", 0)
     found = []

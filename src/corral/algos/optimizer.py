@@ -14,8 +14,9 @@ _KINDS = {"adam": optimizers.ADAM, "rmsprop": optimizers.RMSPROP, "rmsprop_tf": 
 
 
 class Optimizer:
-    def __init__(self, flat: FlatParameters, kind: str, epsilon: float, max_grad_norm: float) -> None:
+    def __init__(self, flat: FlatParameters, kind: str, epsilon: float, max_grad_norm: float, fused: bool) -> None:
         self.flat, self.kind, self.epsilon, self.max_grad_norm = flat, _KINDS[kind], epsilon, max_grad_norm
+        self.fused = fused  # one pass in a kernel in place of ten in PyTorch; for the CPU
         self.mean, self.mean_square = flat.zeros(), flat.zeros()
         if self.kind == optimizers.RMSPROP_TF:
             self.mean_square.fill_(1)
@@ -23,6 +24,11 @@ class Optimizer:
 
     def step(self, learning_rate: Tensor, norm: Tensor, enabled: Tensor) -> None:
         """Take a step if `enabled`. That is decided on the device, so the host never waits for it."""
+        if self.fused:
+            if enabled:
+                optimizers.step_all(self.for_kernels(float(learning_rate)), float(norm))
+                self.steps += 1
+            return
         clip = (self.max_grad_norm / (norm + 1e-6)).clamp(max=1)
         gradients, gate = torch.where(enabled, self.flat.gradients * clip, 0.0), enabled.float()
         self.steps += enabled

@@ -63,6 +63,8 @@ class PPOSettings(Settings):
     """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
     optimizer_eps: float = Field(1e-5, gt=0)
     """The optimiser's epsilon."""
+    kernels: bool = True
+    """On the CPU, run MLP policies and the optimiser through Numba. Otherwise through PyTorch."""
 
 
 class Losses(NamedTuple):
@@ -116,7 +118,8 @@ class PPO:
         generator: np.random.Generator,
     ) -> None:
         self.policy, self.settings, self.generator = policy, settings, generator
-        self.optimizer = Optimizer(flat, settings.optimizer, settings.optimizer_eps, settings.max_grad_norm)
+        fused = settings.kernels and flat.device.type == "cpu"
+        self.optimizer = Optimizer(flat, settings.optimizer, settings.optimizer_eps, settings.max_grad_norm, fused)
         self.reward_scaler = RewardScaler(envs, settings.gamma)
         self.epochs = 0
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from numba import float32
 
-from corral.core.jit import inline, subroutine
+from corral.core.jit import inline, lean_kernel, subroutine
 from corral.core.spaces import Array
 from corral.kernels.matrices import window
 
@@ -64,3 +64,8 @@ def descend(state: OptimizerState, offset: int, size: int, step: int, norm: floa
         square = _flush(float32(second) * mean_square[i] + float32(1 - second) * gradient * gradient)
         mean[i], mean_square[i] = average, square
         parameters[i] -= float32(rate) * average / (math.sqrt(square + float32(inside)) + float32(outside))
+
+
+@lean_kernel
+def step_all(state: OptimizerState, norm: float) -> None:
+    descend(state, 0, len(state.parameters), 1, norm)

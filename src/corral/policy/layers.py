@@ -1,9 +1,10 @@
 """Building blocks: dense stacks, convolution stacks from a plain list, and IMPALA's network."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+import torch
 from pydantic import Field
 from torch import Tensor, nn
 
@@ -12,6 +13,7 @@ from corral.core.settings import Settings
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU, "elu": nn.ELU, "silu": nn.SiLU}
 Shape = tuple[int, ...]
+_CHUNK_VALUES = 64 * 4 * 84 * 84
 
 
 def dense(inputs: int, outputs: int) -> nn.Linear:
@@ -29,6 +31,30 @@ def dense_stack(inputs: int, widths: Sequence[int], activation: str) -> nn.Seque
     return stack
 
 
+class ImageNetwork(nn.Sequential):
+    """A Sequential that, on the CPU, takes a batch of images up to its Flatten a few at a time.
+
+    The temporaries then stay in cache, and are small enough for the allocator to reuse without page faults.
+    """
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        layers = list(self)
+        if inputs.ndim == 4 and inputs.is_cpu and torch.is_grad_enabled():
+            first_flat = next(index for index, layer in enumerate(layers) if isinstance(layer, nn.Flatten))
+            chunks = inputs.split(max(16, _CHUNK_VALUES // inputs[0].numel()))
+            inputs = torch.cat([_through(layers[:first_flat], chunk) for chunk in chunks])
+            if inputs.requires_grad:  # Flatten hands back the other memory order, which slows all that follows
+                inputs.register_hook(lambda gradient: gradient.contiguous(memory_format=torch.channels_last))
+            layers = layers[first_flat:]
+        return _through(layers, inputs)
+
+
+def _through(layers: Iterable[nn.Module], values: Tensor) -> Tensor:
+    for layer in layers:
+        values = layer(values)
+    return values
+
+
 class Layer(Settings):
     """One entry of a layer list: `{conv: 32, kernel: 8, stride: 4}`, `{pool: 2}` or `{linear: 256}`."""
 
@@ -42,7 +68,7 @@ class Layer(Settings):
 
 def from_layer_list(shape: Shape, entries: Sequence[Any]) -> tuple[nn.Sequential, int]:
     """The network and its output width. A ReLU follows each conv and linear; vectors get 1-D convolutions."""
-    network = nn.Sequential()
+    network = ImageNetwork()
     flat = False
     for position, entry in enumerate(entries, start=1):
         if not isinstance(entry, Mapping) or len({"conv", "pool", "linear"} & entry.keys()) != 1:
@@ -105,16 +131,13 @@ class _Residual(nn.Sequential):
         super().__init__(nn.ReLU(), first, nn.ReLU(inplace=True), second)
 
     def forward(self, maps: Tensor) -> Tensor:
-        changed = maps
-        for layer in self:
-            changed = layer(changed)
-        return maps + changed
+        return maps + _through(self, maps)
 
 
 def impala(shape: Shape, features_dim: int = 256) -> tuple[nn.Module, int]:
     """The large network of Espeholt et al. 2018, arXiv:1802.01561."""
     channels, height, width = shape
-    network = nn.Sequential()
+    network = ImageNetwork()
     for wider in (16, 32, 32):
         network.extend([nn.Conv2d(channels, wider, 3, padding=1), nn.MaxPool2d(3, 2, padding=1)])
         network.extend([_Residual(wider), _Residual(wider)])

@@ -66,8 +66,6 @@ class RunSettings(Settings):
     """The horizon of schedules. By default the count of the first `learn` call."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1`; `auto` takes CUDA where there is one."""
-    kernels: bool = True
-    """Run MLP policies on the CPU through Numba. Otherwise through autograd."""
     collector: Literal["local"] = "local"
     """Where rollouts are collected."""
     init_from: str | None = None

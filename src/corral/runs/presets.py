@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from corral.core.errors import InputError
+from corral.core.notices import notice
 from corral.runs.config import Config
 
 
@@ -168,7 +169,10 @@ def sequence_length(config: Config) -> int:
         return 1
     if config.sequence_length is None:
         longest = min(config.n_steps, config.batch_size)
-        return next(length for length in range(longest, 0, -1) if config.n_steps % length == 0)
+        length = next(length for length in range(longest, 0, -1) if config.n_steps % length == 0)
+        if length < min(longest, 8):
+            notice(f"The memory learns through only {length} step(s). Choose an n_steps with larger divisors.")
+        return length
     if config.n_steps % config.sequence_length or config.sequence_length > config.batch_size:
         raise InputError(
             f"sequence_length={config.sequence_length} must divide n_steps={config.n_steps} "

@@ -1,0 +1,30 @@
+"""Writes settings.md from the config's own fields: python docs/generate_settings.py"""
+
+import json
+from pathlib import Path
+
+from corral.algos.ppo import PPOSettings
+from corral.policy.settings import PolicySettings
+from corral.runs.config import EnvSettings, RunSettings
+
+GROUPS = {"The env": EnvSettings, "The run": RunSettings, "The policy": PolicySettings, "PPO": PPOSettings}
+INTRODUCTION = """# Settings
+
+Generated from the config by `docs/generate_settings.py`. These are the plain defaults; presets and the kind of space
+[change some of them](training.md#settings-and-defaults).
+"""
+
+
+def page() -> str:
+    lines = [INTRODUCTION]
+    for title, group in GROUPS.items():
+        lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
+        for name, field in group.model_fields.items():
+            default = "" if field.default is None else f"`{json.dumps(field.default).strip(chr(34))}`"
+            lines.append(f"| `{name}` | {default} | {field.description} |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    Path(__file__).with_name("settings.md").write_text(page(), encoding="utf-8")
