@@ -3,9 +3,9 @@ import pytest
 from gymnasium.vector import SyncVectorEnv
 
 import corral
-from corral.core.errors import InputError
+from corral.core.errors import InputError, SimulatorError
 from tests.envs import Counter, RandomWalk
-from tests.tasks import trainer_for
+from tests.tasks import FewLegal, trainer_for
 
 
 @pytest.fixture(scope="module")
@@ -61,3 +61,11 @@ def test_a_wrapper_that_could_not_be_saved_is_not_dropped_silently(tmp_path):
         assert trainer.evaluate().mean == 1.5
         with pytest.raises(InputError, match="Pass wrappers="):
             corral.evaluate(trainer.policy)
+
+
+def test_an_empty_mask_stops_an_evaluation():
+    with (
+        trainer_for(lambda: FewLegal(5)) as trainer,
+        pytest.raises(SimulatorError, match="empty action mask at step 2"),
+    ):
+        corral.evaluate(trainer.policy, FewLegal(5, empty_at=2))

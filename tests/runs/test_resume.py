@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import textwrap
+import time
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import corral
 from corral.core.errors import CorralError, InputError, SimulatorError
+from corral.runs import signals
 from corral.runs.logs import read_progress
 from tests.conftest import REPOSITORY
 from tests.envs import Counter, RandomWalk
@@ -194,3 +196,28 @@ def test_a_run_that_names_code_needs_trust_elsewhere_or_once_edited(tmp_path, mo
         corral.evaluate(corral.load(config.parent))
     with resume(config.parent, trust=True) as trainer:
         assert trainer.steps == 64
+
+
+def test_one_sigterm_saves_a_run_whose_simulator_hangs(tmp_path, monkeypatch):
+    class Hanging(Counter):
+        def step(self, action):
+            if len(self.resets) > 7:
+                signal.raise_signal(signal.SIGTERM)
+                time.sleep(60)
+            return super().step(action)
+
+    monkeypatch.setattr(signals, "PATIENCE_SECONDS", 0.7)
+    with trainer_for(Hanging, out=tmp_path, normalize=False) as trainer, pytest.raises(SystemExit, match="143"):
+        trainer.learn(1000)
+    assert corral.load(tmp_path).steps == 64
+
+
+def test_a_simulator_that_fails_to_save_its_state_costs_no_checkpoint(tmp_path, caplog):
+    class Forgetful(RandomWalk):
+        def get_state(self):
+            raise NotImplementedError
+
+    with trainer_for(Forgetful, out=tmp_path) as trainer:
+        trainer.learn(64)
+    assert corral.load(tmp_path).steps == 64
+    assert "without the simulators' state" in caplog.text

@@ -105,12 +105,8 @@ class LocalCollector:
             raise SimulatorError(f"Env {env} returned the reward {buffers.rewards[env]} at step {self.env_steps}.")
 
     def _check_masks(self, masks: Array) -> None:
-        buffers = self.envs.buffers
         for env in self.policy.coding.without_a_choice(masks):
-            # A next-step source shows its last observation once more, and ignores the action for it.
-            pairs = zip(buffers.observations, buffers.final_observations, strict=True)
-            ended = buffers.terminated[env] or buffers.truncated[env]
-            if not (ended and all(np.array_equal(shown[env], final[env]) for shown, final in pairs)):
+            if not self.envs.buffers.may_await_reset(env):
                 raise SimulatorError(f"Env {env} allows no action: its mask is empty at step {self.env_steps}.")
 
     def pop_env_seconds(self) -> float:

@@ -26,8 +26,13 @@ def writing(path: Path) -> Iterator[None]:
         raise StorageError(f"Cannot write {path}: {reason}. What was saved before is intact.") from None
 
 
+def partial_name(path: Path) -> Path:
+    """Where to write a file until it is whole. Nobody can have guessed the name and left a link there."""
+    return path.with_name(f".{path.name}.{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
+
+
 def write_atomically(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = partial_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -16,10 +16,10 @@ from corral.collect.actors import Actor, KernelActor, TorchActor
 from corral.collect.local import LocalCollector
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores, torch_threads
-from corral.core.errors import InputError
+from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator, derive_seeds
-from corral.core.spaces import describe
+from corral.core.spaces import Array, describe
 from corral.policy.file import from_arrays, shape_mismatch, to_arrays
 from corral.policy.flat import FlatParameters, KernelView, why_no_kernels
 from corral.policy.observations import check_spaces
@@ -119,12 +119,19 @@ class Agent:
 
         Otherwise they end as truncated: the rollout has already bootstrapped from its last observation.
         """
-        state = self.envs.get_state() if self.in_episodes else None
+        state = self._env_state()
         self.in_episodes = False
         yield self.envs
         if state is not None:
             self.envs.set_state(state)
             self.in_episodes = True
+
+    def _env_state(self) -> dict[str, Array] | None:
+        try:
+            return self.envs.get_state() if self.in_episodes else None
+        except SimulatorError as error:  # the weights matter more
+            notice(f"Going on without the simulators' state: {str(error).splitlines()[0]}")
+            return None
 
     def update(self, progress: float) -> dict[str, float]:
         with torch_threads(self.update_threads):
@@ -144,7 +151,7 @@ class Agent:
             "optimizer": self.learner.optimizer.state(),
             "rewards": to_arrays(self.learner.reward_scaler.moments),
         }
-        if self.in_episodes and (env_state := self.envs.get_state()) is not None:
+        if (env_state := self._env_state()) is not None:
             groups["envs"] = env_state
             groups["collector"] = {
                 **self.collector.state(),

@@ -56,6 +56,10 @@ class Loop:
         self.stop_reason = "interrupted"
         self.agent.collector.deadline = time.monotonic() + _SECONDS_TO_FINISH_A_ROLLOUT
 
+    def in_simulator(self) -> bool:
+        """Whether the loop is collecting or evaluating, where it can be broken off with the weights sound."""
+        return self.progress.phase in ("acting", "evaluation")
+
     @property
     def _is_finished(self) -> bool:
         return self.progress.steps >= self.progress.goal or self.stop_reason is not None

@@ -1,11 +1,13 @@
 """A policy acting in envs with nothing stored: what evaluation, video and watching share."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
 
 from corral.core.errors import SimulatorError
 from corral.core.seeding import Stream, derive_generator
-from corral.core.spaces import Array
+from corral.core.spaces import Array, describe
 from corral.policy.observations import check_spaces, other_channel_order
 from corral.policy.policy import Policy
 from corral.vector.envs import Envs
@@ -38,11 +40,8 @@ class Player:
     @torch.inference_mode()
     def step(self) -> None:
         policy, buffers, device = self.policy, self.envs.buffers, self.policy.device
-        for name, values in self.observations.items():
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                env = np.argwhere(~np.isfinite(values))[0, 0]
-                where = f"observation key {name!r}" if name else "its observation"
-                raise SimulatorError(f"Evaluation env {env} returned NaN or inf in {where} at step {self.steps}.")
+        for env, fault in self._faults():
+            raise SimulatorError(f"Evaluation env {env} returned {fault} at step {self.steps}.")
         observation = {name: torch.from_numpy(values).to(device) for name, values in self.observations.items()}
         noise = None
         if self.generator:
@@ -54,3 +53,18 @@ class Player:
         self.envs.step_in_place()
         self.starts = buffers.terminated | buffers.truncated | ~buffers.valid
         self.steps += 1
+
+    def _faults(self) -> Iterator[tuple[int, str]]:
+        preprocessor = self.policy.preprocessor
+        for name, values in self.observations.items():
+            if values.dtype.kind == "f" and not np.isfinite(values).all():
+                where = f"observation key {name!r}" if name else "its observation"
+                yield np.argwhere(~np.isfinite(values))[0, 0], f"NaN or inf in {where}"
+        for vector in preprocessor.vectors:
+            for env in vector.outside(self.observations[vector.leaf.name]) if vector.one_hot else ():
+                yield env, f"a value outside {describe(vector.leaf.space)}"
+        if preprocessor.mask_leaf:
+            masks = self.observations[preprocessor.mask_leaf.name].reshape(len(self.starts), -1) != 0
+            for env in self.policy.coding.without_a_choice(masks):
+                if not self.envs.buffers.may_await_reset(env):
+                    yield env, "an empty action mask"

@@ -29,6 +29,7 @@ class Progress:
     logged_at: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    phase = ""  # the one being timed; no field, so not stored
 
     @property
     def elapsed(self) -> float:
@@ -42,10 +43,11 @@ class Progress:
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
         """Add the block's time to a phase, less whatever other phases gain meanwhile."""
-        start, counted = time.perf_counter(), self.elapsed
+        start, counted, outer, self.phase = time.perf_counter(), self.elapsed, self.phase, phase
         try:
             yield
         finally:
+            self.phase = outer
             self.seconds[phase] += time.perf_counter() - start - (self.elapsed - counted)
 
     def add_episodes(self, episodes: Sequence[Episode]) -> None:

@@ -177,7 +177,11 @@ class Trainer:
         if self.progress.goal > horizon + self._agent.rollout.valid.size and not value_at(self.config.learning_rate, 1):
             notice(f"The learning rate is 0 from step {horizon:,} on. Raise total_steps.")
 
-        with deferring_signals(self._loop.interrupt), single_threaded_blas(), ExitStack() as ending:
+        with (
+            deferring_signals(self._loop.interrupt, self._loop.in_simulator),
+            single_threaded_blas(),
+            ExitStack() as ending,
+        ):
             for callback in self._callbacks:
                 callback.on_start(self)
                 ending.callback(callback.on_end, self)

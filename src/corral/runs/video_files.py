@@ -15,7 +15,7 @@ from PIL import Image
 
 from corral.core.cores import available_cores
 from corral.core.errors import InputError
-from corral.core.files import PARTIAL_SUFFIX, StorageError, writing
+from corral.core.files import StorageError, partial_name, writing
 from corral.core.spaces import Array
 from corral.runs.pictures import enlarged, resized
 
@@ -36,7 +36,7 @@ def write_video(path: Path, frames: Iterable[Array], frame_rate: float, overwrit
     The file appears only once it is whole.
     """
     kind, rate = video_format(path), Fraction(frame_rate).limit_denominator(1001)
-    partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL_SUFFIX}")
+    partial = partial_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -30,6 +30,12 @@ class StepBuffers:
     valid: Array  # false on a next-step source's filler step and on a step lost to a crash
     has_final: Array  # false where an episode ended and the source hid its last observation
 
+    def may_await_reset(self, env: int) -> bool:
+        """Whether this env still shows the end of its episode, as a next-step source does before its filler step."""
+        pairs = zip(self.observations, self.final_observations, strict=True)
+        ended = self.terminated[env] or self.truncated[env]
+        return bool(ended) and all((shown[env] == final[env]).all() for shown, final in pairs)
+
 
 class Episode(NamedTuple):
     """A finished episode, with its raw return. For Atari it is a whole game, unclipped."""

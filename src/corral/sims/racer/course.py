@@ -37,7 +37,8 @@ def _row(area: Record, index: int) -> int:
 def follow(car: Record, area: Record, points: Array) -> float:
     """Find the car's new station and offset, and return how many metres it has gained.
 
-    Only the line near its last station is searched, so it never jumps to a stretch behind a wall.
+    Only the line near its last station is searched, within about three times its offset, so a car on
+    the track does not jump to a stretch behind a wall.
     """
     nearest = int(car.station / area.spacing)
     radius = 2 + int((3 * abs(car.offset) + 2 * (abs(car.moved_x) + abs(car.moved_y))) / area.spacing)
