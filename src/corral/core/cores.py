@@ -56,6 +56,9 @@ def torch_threads(count: int) -> Iterator[None]:
     """Give PyTorch `count` threads, then put the host program's setting back."""
     torch = sys.modules["torch"]
     before = torch.get_num_threads()
+    if before == count:  # setting it drops PyTorch's cached convolution plans
+        yield
+        return
     torch.set_num_threads(count)
     try:
         yield

@@ -1,6 +1,7 @@
 """A policy: from an env's raw observations to its actions, with all preprocessing and state inside."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, describe
 from corral.policy.actions import ActionCoding
@@ -18,6 +20,7 @@ from corral.policy.preprocessing import MASK_KEY, Preprocessor
 from corral.policy.settings import PolicySettings
 
 State = dict[str, Array]
+_ROWS_FOR_ONE_THREAD = 4096
 
 
 class Policy(nn.Module):
@@ -126,7 +129,9 @@ class Policy(nn.Module):
         noise = None
         if not deterministic:
             noise = torch.from_numpy(next(self.network.head.noise(self.generator, rows, 1))).to(self.device)
-        parts, new_state = self(tensors, self._read_state(state, rows), start, noise)
+        # On a busy machine, threads that meet at every small operation make it a hundred times slower.
+        with nullcontext() if self.preprocessor.images or rows > _ROWS_FOR_ONE_THREAD else torch_threads(1):
+            parts, new_state = self(tensors, self._read_state(state, rows), start, noise)
 
         layout = self.coding.layout
         batches = [part.cpu().numpy().astype(leaf.dtype) for part, leaf in zip(parts, layout.leaves, strict=True)]
