@@ -26,7 +26,7 @@ def laps_in_rustoracer(policy, starts: int) -> tuple[int, float]:
     observations, info = env.reset(seed=1000)
     last = tree.query(np.reshape(info["state"], (starts, -1))[:, :2])[1]
     driven, racing, times = np.zeros(starts), np.ones(starts, bool), []
-    for step in range(1, 60 * 60):
+    for step in range(1, 30 * 60):
         observations, _, crashed, _, info = env.step(policy.predict(observations)[0].astype(np.float64))
         nearest = tree.query(np.reshape(info["state"], (starts, -1))[:, :2])[1]
         driven, last = driven + (nearest - last + points // 2) % points - points // 2, nearest

@@ -76,16 +76,17 @@ PRESETS = (
             "n_steps": 64,
             "batch_size": 512,
             "n_epochs": 4,
-            "gamma": 0.995,
+            "gamma": 0.997,
             "learning_rate": [1e-3, 7e-4, 3e-5],
             "log_std_init": 0.0,
             # A crash is cheap at first, or the car learns to stand still.
-            "clip_reward": [2, 10, 10, 10],
+            "clip_reward": [2, 10, 20, 20],
             "eval_episodes": 64,
         },
         # Short episodes, or a policy that has stopped crashing would never practise a standing start.
-        training_kwargs={"max_steps": 600},
-        evaluation_kwargs={"max_steps": 10_000, "laps": 1},
+        # A wandering centreline, or it would trust the map more than its lidar and crash anywhere else.
+        training_kwargs={"max_steps": 600, "centerline_noise": 0.2, "start_angle": 0.4},
+        evaluation_kwargs={"max_steps": 10_000, "laps": 1, "centerline_noise": 0.0, "start_angle": 0.0},
     ),
     Preset(
         "Atari",

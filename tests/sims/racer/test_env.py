@@ -200,3 +200,17 @@ def test_a_misspelt_reset_option_is_named():
     env.reset(options={"level": 2})
     with pytest.raises(InputError, match="Did you mean 'pose'"):
         env.reset(options={"poses": [[0, 0, 0]]})
+
+
+def test_a_noisy_centerline_changes_what_the_car_sees_of_it_and_nothing_else():
+    plain, noisy = (RacerVectorEnv(400, centerline_noise=blur).reset(seed=0)[0] for blur in (0, 0.2))
+    assert np.array_equal(plain[:, :111], noisy[:, :111])
+    heading, offset = (noisy - plain)[:, 111:113].std(axis=0)
+    # Between independent knots a metre apart, a slope has twice their variance and a value two thirds of it.
+    assert (heading, offset) == pytest.approx((0.2 * 2**0.5, 0.2 * (2 / 3) ** 0.5), rel=0.15)
+    assert (noisy != plain)[:, 113:].mean() > 0.99
+
+
+def test_cars_start_turned_by_up_to_the_start_angle():
+    turned = RacerVectorEnv(400, start_angle=0.3).reset(seed=0)[0][:, 111]
+    assert (turned.min(), turned.max()) == pytest.approx((-0.3, 0.3), abs=0.01)

@@ -30,11 +30,17 @@ def uniform(car: Record) -> float:
 
 
 @inline
-def noise(car: Record, channel: int) -> float:
-    """A near-normal number, the sum of four uniform ones, fixed by the episode, the step and the channel.
+def noise_at(car: Record, moment: int, channel: int) -> float:
+    """A near-normal number, the sum of four uniform ones, fixed by the episode, the moment and the channel.
 
     It leaves the stream alone, so looking at a car twice, or turning noise on, changes nothing else.
     """
-    bits = np.int64(_mix(_mix(car.random_state) + np.uint64((car.steps << 16) + channel) * _INCREMENT))
+    bits = np.int64(_mix(_mix(car.random_state) + np.uint64((moment << 16) + channel) * _INCREMENT))
     total = (bits & 0xFFFF) + (bits >> 16 & 0xFFFF) + (bits >> 32 & 0xFFFF) + (bits >> 48 & 0xFFFF)
     return (total - 2 * 0xFFFF) * (math.sqrt(3) / 0x10000)
+
+
+@inline
+def noise(car: Record, channel: int) -> float:
+    """Noise that is new at every step."""
+    return noise_at(car, car.steps, channel)

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 
 from corral.core.jit import inline
 from corral.core.spaces import Array
-from corral.sims.racer.chance import noise
+from corral.sims.racer.chance import noise, noise_at
 from corral.sims.racer.course import point_at
 from corral.sims.racer.lanes import WIDTH, load, maximum, minimum, store
 from corral.sims.racer.records import Record
@@ -17,6 +17,7 @@ from corral.sims.racer.walls import wrap_angle
 # Bounds for what has no natural ones. Readings are clipped to them.
 MAX_YAW_RATE = 50.0
 MAX_OFFSET = 50.0
+_ACROSS, _ALONG = 0xFFFE, 0xFFFF  # noise channels, beyond those of the beams
 
 
 def observation_space(settings: RacerSettings) -> Box:
@@ -53,18 +54,34 @@ def write_ranges(seen: Array, fans: Array, first: int, car: Record, area: Record
 
 
 @inline
+def _line_error(car: Record, station: float, channel: int) -> tuple[float, float]:
+    """How far the line that this car sees strays here, and the slope of that. It bends once a metre."""
+    metre = int(station)
+    before, after = noise_at(car, metre, channel), noise_at(car, metre + 1, channel)
+    return before + (after - before) * (station - metre), after - before
+
+
+@inline
 def write_bearings(seen: Array, car: Record, area: Record, points: Array, rules: Record) -> None:
     """Everything that follows the ranges."""
     start = rules.beams
     seen[start] = _clip(car.speed + rules.speed_noise * noise(car, 0), rules.min_speed, rules.max_speed)
     seen[start + 1] = car.steering
     seen[start + 2] = _clip(car.yaw_rate + rules.yaw_rate_noise * noise(car, 1), -MAX_YAW_RATE, MAX_YAW_RATE)
-    seen[start + 3] = wrap_angle(point_at(area, points, car.station)[2] - car.heading)
-    seen[start + 4] = _clip(car.offset, -MAX_OFFSET, MAX_OFFSET)
+    blur = rules.centerline_noise
+    aside, slope = _line_error(car, car.station, _ACROSS) if blur else (0.0, 0.0)
+    seen[start + 3] = wrap_angle(point_at(area, points, car.station)[2] + blur * slope - car.heading)
+    seen[start + 4] = _clip(car.offset - blur * aside, -MAX_OFFSET, MAX_OFFSET)
     cos, sin = math.cos(car.heading), math.sin(car.heading)
     horizon = MAX_OFFSET + rules.lookahead_points * rules.lookahead_spacing
     for index in range(rules.lookahead_points):
-        x, y, _ = point_at(area, points, car.station + (index + 1) * rules.lookahead_spacing)
+        distance = (index + 1) * rules.lookahead_spacing
+        if blur:  # distances along a crooked line are off too, and more so further on
+            distance = max(distance + blur * math.sqrt(distance) * _line_error(car, car.station / 8, _ALONG)[0], 0.0)
+        x, y, heading = point_at(area, points, car.station + distance)
         east, north = x - car.x, y - car.y
+        if blur:
+            aside = blur * _line_error(car, car.station + distance, _ACROSS)[0]
+            east, north = east - aside * math.sin(heading), north + aside * math.cos(heading)
         seen[start + 5 + 2 * index] = _clip(east * cos + north * sin, -horizon, horizon)
         seen[start + 6 + 2 * index] = _clip(north * cos - east * sin, -horizon, horizon)

@@ -23,6 +23,7 @@ class RacerSettings(BaseModel):
     max_steps: Count = 10_000
     laps: Count | None = None
     randomization: Annotated[float, Field(ge=0, le=0.9)] = 0.2
+    start_angle: Annotated[float, Field(ge=0, le=math.pi)] = 0.0
     action_delay: Annotated[int, Field(ge=0, le=600)] = 0  # steps
 
     # Sensors
@@ -34,6 +35,7 @@ class RacerSettings(BaseModel):
     lidar_noise: NotNegative = 0.0
     speed_noise: NotNegative = 0.0
     yaw_rate_noise: NotNegative = 0.0
+    centerline_noise: Annotated[float, Field(ge=0, le=10)] = 0.0
     lookahead_points: Annotated[int, Field(ge=0, le=1000)] = 10
     lookahead_spacing: Annotated[float, Field(gt=0, le=100)] = 1.0
 

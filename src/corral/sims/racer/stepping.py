@@ -12,7 +12,7 @@ from corral.sims.racer.lanes import WIDTH
 from corral.sims.racer.lidar import aim, cast
 from corral.sims.racer.observation import write_bearings, write_ranges
 from corral.sims.racer.records import Record
-from corral.sims.racer.walls import move, wall_distance
+from corral.sims.racer.walls import move, wall_distance, wrap_angle
 
 METRICS = ("clean_lap", "lap_time", "best_lap_time", "laps", "crashed")
 
@@ -49,6 +49,8 @@ def _restart(car: Record, areas: Array, points: Array, starts: Array, rules: Rec
     car.max_acceleration = rules.max_acceleration * _vary(car, rules)
     car.friction = rules.friction * _vary(car, rules)
     car.stiffness = rules.stiffness * _vary(car, rules)
+    if rules.start_angle:
+        car.heading = wrap_angle(car.heading + rules.start_angle * (2 * uniform(car) - 1))
 
 
 @inline
