@@ -1,16 +1,27 @@
 """The page's sections. Every text that comes from a run folder passes through `escape`."""
 
 import base64
-import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
-from typing import Any
 
 from corral.core.files import write_atomically
 from corral.runs.logs import STEPS
 from corral.runs.progress import PHASES
 from corral.runs.report.charts import Curve, line_chart, short_number, style_of
+from corral.runs.report.markup import (
+    ABSENT,
+    LARGE,
+    SMALL,
+    document,
+    duration_text,
+    figure_row,
+    score_text,
+    section,
+    setting_text,
+    table,
+    tiles,
+)
 from corral.runs.report.reading import Group, Run
 
 MAX_VIDEO_BYTES = 10_000_000  # for the whole page
@@ -21,9 +32,6 @@ _LENGTHS = {
     "rollout/ep_len_mean": "Training episode length",
     "eval/mean_ep_length": "Evaluation episode length",
 }
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:; media-src data:"
-_LARGE, _SMALL = (520, 280), (340, 200)
-_ABSENT = "\N{EN DASH}"
 
 
 def write_report(groups: Sequence[Group], path: Path) -> None:
@@ -38,98 +46,54 @@ def page(groups: Sequence[Group]) -> str:
     shown = (_RETURN, _EVALUATION, "eval/std_reward", *_LENGTHS)
     of_env = [name for name in metrics if name.startswith(("rollout/", "eval/")) and name not in shown]
     of_updates = [name for name in metrics if not name.startswith(("rollout/", "eval/", "time/"))]
-    returns = _chart(groups, _RETURN, "Training return", _LARGE)
-    returns += _chart(groups, _EVALUATION, "Evaluation return", _LARGE)
-    speed = _chart(groups, _RETURN, "Training return by time", _LARGE, _SECONDS)
-    speed += _chart(groups, _SPEED, "Steps per second, since the start", _LARGE)
+    returns = _chart(groups, _RETURN, "Training return", LARGE)
+    returns += _chart(groups, _EVALUATION, "Evaluation return", LARGE)
+    speed = _chart(groups, _RETURN, "Training return by time", LARGE, _SECONDS)
+    speed += _chart(groups, _SPEED, "Steps per second, since the start", LARGE)
     differing, shared = _settings(groups)
     body = [
         f"<header><p>Corral report</p><h1>{title}</h1><p>{_subtitle(groups)}</p></header>",
         *(f'<p class="problem">{escape(problem)}</p>' for run in runs for problem in run.problems),
-        _headline(runs[0]) if len(runs) == 1 else _run_table(groups),
+        tiles(_facts(runs[0])) if len(runs) == 1 else _run_table(groups),
         _legend(groups) if len(runs) > 1 else "",
-        _section("Learning", _row(returns, "large")),
-        _section("Settings that differ", differing),
-        _section("Latest video", _row(_videos(groups), "clips")),
-        _section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env])),
-        _section("Speed", _row(speed, "large")),
-        _section("Where the time went", _time_bars(groups)),
-        _section("Updates", _small_charts(groups, of_updates)),
-        _section("Settings", shared),
+        section("Learning", figure_row(returns, "large")),
+        section("Settings that differ", differing),
+        section("Latest video", figure_row(_videos(groups), "clips")),
+        section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env])),
+        section("Speed", figure_row(speed, "large")),
+        section("Where the time went", _time_bars(groups)),
+        section("Updates", _small_charts(groups, of_updates)),
+        section("Settings", shared),
     ]
-    style = Path(__file__).with_name("style.css").read_text(encoding="utf-8")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1">'
-        f"<title>{title} - Corral</title><style>{style}</style></head>\n"
-        f"<body><main>{''.join(body)}</main></body></html>\n"
-    )
-
-
-def _section(title: str, content: str) -> str:
-    return content and f"<section><h2>{title}</h2>{content}</section>\n"
-
-
-def _row(figures: str, size: str) -> str:
-    return figures and f'<div class="row {size}">{figures}</div>'
-
-
-def _text(value: Any) -> str:
-    """A setting as escaped text."""
-    try:
-        return escape(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
-    except TypeError:  # YAML has types that JSON lacks
-        return escape(str(value))
+    return document(title, body)
 
 
 def _subtitle(groups: Sequence[Group]) -> str:
     known = [group.settings for group in groups if "env" in group.settings]
-    pairs = (f"{_text(str(one.get('algo', 'ppo')).upper())} on {_text(one['env'])}" for one in known)
+    pairs = (f"{setting_text(str(one.get('algo', 'ppo')).upper())} on {setting_text(one['env'])}" for one in known)
     return " · ".join(dict.fromkeys(pairs))
-
-
-def _duration(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def _score(value: float) -> str:
-    return f"{value:,.1f}" if 10 <= abs(value) < 1e12 else f"{value:.3g}"
 
 
 def _facts(run: Run) -> dict[str, str]:
     facts = (
-        ("Best evaluation", run.highest(_EVALUATION), _score),
-        ("Last evaluation", run.latest(_EVALUATION), _score),
-        ("Training return", run.latest(_RETURN), _score),
+        ("Best evaluation", run.highest(_EVALUATION), score_text),
+        ("Last evaluation", run.latest(_EVALUATION), score_text),
+        ("Training return", run.latest(_RETURN), score_text),
         ("Steps", run.latest(STEPS), "{:,.0f}".format),
-        ("Time", run.latest(_SECONDS), _duration),
+        ("Time", run.latest(_SECONDS), duration_text),
         ("Steps per second", run.latest(_SPEED), "{:,.0f}".format),
     )
-    found = {name: _ABSENT if value is None else show(value) for name, value, show in facts}
-    return found | {"Seed": _ABSENT if run.seed is None else _text(run.seed)}
-
-
-def _headline(run: Run) -> str:
-    tiles = (f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in _facts(run).items())
-    return f'<dl class="card">{"".join(tiles)}</dl>'
+    found = {name: ABSENT if value is None else show(value) for name, value, show in facts}
+    return found | {"Seed": ABSENT if run.seed is None else setting_text(run.seed)}
 
 
 def _key(index: int, label: str) -> str:
     return f'<span class="key {style_of(index)}">{escape(label)}</span>'
 
 
-def _table(kind: str, head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = ["".join(f"<th>{cell}</th>" for cell in head)]
-    lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
-    return f'<div class="card"><table class="{kind}"><tr>{"</tr><tr>".join(lines)}</tr></table></div>'
-
-
 def _run_table(groups: Sequence[Group]) -> str:
     rows = [[_key(index, run.name), *_facts(run).values()] for index, group in enumerate(groups) for run in group.runs]
-    return _table("runs", ["Run", *_facts(groups[0].runs[0])], rows)
+    return table("runs", ["Run", *_facts(groups[0].runs[0])], rows)
 
 
 def _legend(groups: Sequence[Group]) -> str:
@@ -160,9 +124,9 @@ def _chart(groups: Sequence[Group], metric: str, title: str, size: tuple[int, in
 
 
 def _small_charts(groups: Sequence[Group], metrics: Sequence[str]) -> str:
-    charts = "".join(_chart(groups, name, _LENGTHS.get(name, name), _SMALL) for name in metrics[:_MAX_CHARTS])
+    charts = "".join(_chart(groups, name, _LENGTHS.get(name, name), SMALL) for name in metrics[:_MAX_CHARTS])
     more = len(metrics) - _MAX_CHARTS
-    return _row(charts, "small") + (f"<p>progress.csv has {more} more.</p>" if more > 0 else "")
+    return figure_row(charts, "small") + (f"<p>progress.csv has {more} more.</p>" if more > 0 else "")
 
 
 def _time_bars(groups: Sequence[Group]) -> str:
@@ -177,7 +141,7 @@ def _time_bars(groups: Sequence[Group]) -> str:
         shares = {phase: seconds / total for phase, seconds in spent.items() if seconds}
         pieces = "".join(f'<i class="{phase}" style="flex:{share:.4f}"></i>' for phase, share in shares.items())
         labels = "".join(
-            f'<span class="key {phase}">{phase} {share:.0%} <small>{_duration(spent[phase])}</small></span>'
+            f'<span class="key {phase}">{phase} {share:.0%} <small>{duration_text(spent[phase])}</small></span>'
             for phase, share in shares.items()
         )
         name = f"<p>{_key(index, group.label)}</p>" if len(groups) > 1 else ""
@@ -190,16 +154,16 @@ def _settings(groups: Sequence[Group]) -> tuple[str, str]:
     known = {_key(index, group.label): group.settings for index, group in enumerate(groups) if group.settings}
     differing, shared = [], []
     for name in dict.fromkeys(name for settings in known.values() for name in settings):
-        values = [_text(settings[name]) if name in settings else _ABSENT for settings in known.values()]
+        values = [setting_text(settings[name]) if name in settings else ABSENT for settings in known.values()]
         if len(set(values)) > 1:
             differing.append([escape(name), *values])
         else:
             shared.append([escape(name), values[0]])
     summary = f"{len(shared)} " + ("in common" if len(known) > 1 else "in all")
-    table = _table("settings", ["Setting", "Value"], shared)
+    listing = table("settings", ["Setting", "Value"], shared)
     return (
-        _table("settings", ["Setting", *known], differing) if differing else "",
-        f"<details><summary>{summary}</summary>{table}</details>" if shared else "",
+        table("settings", ["Setting", *known], differing) if differing else "",
+        f"<details><summary>{summary}</summary>{listing}</details>" if shared else "",
     )
 
 
