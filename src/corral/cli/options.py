@@ -11,7 +11,10 @@ from corral.core.yaml_files import parse_yaml
 
 EnvArgument = Annotated[
     str,
-    typer.Argument(metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."),
+    typer.Argument(
+        metavar="ENV",
+        help="A Gymnasium id, package.module:factory, file.py:Factory, envpool:Id, rpc://host:port or exec:path.",
+    ),
 ]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or a policy file.")]
 EnvArgs = Annotated[

@@ -15,6 +15,7 @@ from corral.core.seeding import Stream, derive_seeds
 from corral.policy.policy import Policy
 from corral.runs.opening import open_envs_for
 from corral.runs.playing import Player
+from corral.sources.rpc.names import default_count
 from corral.vector.buffers import Episode
 from corral.vector.envs import Envs
 
@@ -60,7 +61,7 @@ def mean_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
 
 def default_env_count(env: Any, episodes: int) -> int:
     """Rounds of equal size, so that no env steps in vain. Our own simulators run all episodes at once."""
-    limit = 1024 if isinstance(env, str) and env.startswith("corral/") else MAX_ENVS
+    limit = 1024 if isinstance(env, str) and env.startswith("corral/") else default_count(env, MAX_ENVS)
     return math.ceil(episodes / math.ceil(episodes / limit))
 
 

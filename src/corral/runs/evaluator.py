@@ -4,16 +4,15 @@ from collections.abc import Callable
 
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation, check_evaluation, default_env_count, play_episodes
-from corral.runs.opening import SHARED, evaluation_options, open_envs, training_options
+from corral.runs.opening import borrows_envs, evaluation_options, open_envs, training_options
 from corral.runs.playing import Player
-from corral.sources.make import is_instance
 from corral.vector.envs import Envs
 
 
 class Evaluator:
     def __init__(self, agent: Agent) -> None:
         self.agent, config = agent, agent.config
-        self.borrows = config.eval_env == SHARED or (config.eval_env is None and is_instance(config.env))
+        self.borrows = borrows_envs(config)
         self.envs: Envs | None = None
         if not self.borrows and (config.eval_env is not None or config.eval_env_kwargs):
             # A mistake in these should show now, and not an hour into the run.

@@ -10,6 +10,7 @@ from corral.runs.stored_config import check_saved, env_as_data, is_saved, with_t
 from corral.runs.trust import named_code, untrusted
 from corral.sources.make import is_instance, make
 from corral.sources.masks import ExposeActionMask
+from corral.sources.rpc.names import is_server
 from corral.vector.envs import Envs
 from corral.vector.fleet import EnvCountError
 
@@ -30,6 +31,13 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
         return make(**{**options, "n_envs": default_count})
     except EnvCountError:
         return make(**options)
+
+
+def borrows_envs(config: Config) -> bool:
+    """Whether evaluation and clips use the training envs, because there may be no second simulator."""
+    if config.eval_env is not None:
+        return bool(config.eval_env == SHARED)
+    return is_instance(config.env) or (is_server(config.env) and not config.eval_env_kwargs)
 
 
 def training_options(config: Config) -> dict[str, Any]:

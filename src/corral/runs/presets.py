@@ -12,6 +12,7 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.config import Config
+from corral.sources.rpc.names import default_count
 
 
 @dataclass(frozen=True)
@@ -132,7 +133,7 @@ def preset_for(config: Config) -> Preset:
 
 
 def default_env_count(given: Config) -> int:
-    return int({**_VECTORS, **preset_for(given).settings}["n_envs"])
+    return default_count(given.env, int({**_VECTORS, **preset_for(given).settings}["n_envs"]))
 
 
 def with_env_kwargs(given: Config) -> Config:

@@ -12,6 +12,7 @@ from corral.core.errors import InputError
 from corral.core.yaml_files import format_yaml
 from corral.policy.encoders import named
 from corral.runs.config import Config
+from corral.sources.rpc.names import anchor_program, is_program
 
 VERSION = 1
 VERSION_KEY = "config_version"
@@ -24,7 +25,9 @@ RECIPE = (*TRAINING_RECIPE, "eval_env", "eval_env_kwargs")
 
 
 def _absolute_env(env: Any) -> Any:
-    """`file.py:Factory` with an absolute path, so that it opens from any folder."""
+    """`file.py:Factory` or `exec:path` with an absolute path, so that it opens from any folder."""
+    if is_program(env):
+        return anchor_program(env)
     if isinstance(env, str) and ".py:" in env:
         file, _, name = env.rpartition(":")
         return f"{Path(file).expanduser().resolve()}:{name}"

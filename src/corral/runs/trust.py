@@ -23,9 +23,14 @@ _IMPORTING_IDS = ("GymV21Environment", "GymV26Environment")  # Shimmy's, which i
 
 
 def named_code(data: Mapping[str, Any]) -> list[str]:
-    """The modules, files and programs that these settings would run. A registered id is none."""
+    """The modules, files, programs and servers that these settings would run or call. A registered id is none."""
     envs = [env for env in (data.get("env"), data.get("eval_env")) if isinstance(env, str)]
     code = [env for env in envs if env.startswith(_IMPORTING_IDS) or (":" in env and not env.startswith("envpool:"))]
+    # A game's flags can make it run anything, even where the user names the program.
+    arguments = [data.get(name) for name in ("env_kwargs", "eval_env_kwargs")]
+    code += [
+        given["flags"] for given in arguments if isinstance(given, Mapping) and "{port}" in str(given.get("flags"))
+    ]
     wrappers = data.get("wrappers") or []
     code += wrappers if isinstance(wrappers, list) else [wrappers]
     return [str(name) for name in code if is_saved(name)] + code_named_by(data.get("encoder"))

@@ -21,12 +21,11 @@ from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.evaluation import MAX_EPISODE_STEPS
 from corral.runs.folder import RunFolder
-from corral.runs.opening import SHARED, evaluation_options, open_envs, open_envs_for, training_options
+from corral.runs.opening import borrows_envs, evaluation_options, open_envs, open_envs_for, training_options
 from corral.runs.pictures import RENDER_MODE, drawing, frame_rate, grid, render
 from corral.runs.playing import Player
 from corral.runs.progress import is_due
 from corral.runs.video_files import video_format, write_video
-from corral.sources.make import is_instance
 from corral.vector.envs import Envs
 
 if TYPE_CHECKING:
@@ -104,7 +103,7 @@ class Clips(Callback):
         """Open only for the clip, since a simulator that draws may hold much memory."""
         config = self.agent.config
         with _keeping_global_generators(), drawing():
-            if config.eval_env == SHARED or (config.eval_env is None and is_instance(config.env)):
+            if borrows_envs(config):
                 if self.agent.envs.render_mode == "human":
                     raise InputError(f'Video needs the env to be made with render_mode="{RENDER_MODE}".')
                 with self.agent.lending_envs() as envs:

@@ -6,6 +6,7 @@ from corral.sources.deepmind import DmEnv, is_dm_env
 from corral.sources.gym_three import Gym3, is_gym3
 from corral.sources.legacy_gym import LegacyGym, build_gym, is_gym, is_gym_name
 from corral.sources.pools import Pool, build_pool, is_pool, is_pool_name
+from corral.sources.rpc.names import build_remote, is_remote
 from corral.sources.sb3_vec_env import FromVecEnv, is_vec_env
 
 ADAPTERS: tuple[Adapter, ...] = (
@@ -17,6 +18,7 @@ ADAPTERS: tuple[Adapter, ...] = (
 )
 
 NAME_HOOKS: tuple[NameHook, ...] = (
+    NameHook(is_remote, build_remote, remote=True),
     NameHook(is_atari, build_atari),
     NameHook(is_pool_name, build_pool),
     NameHook(is_gym_name, build_gym),

@@ -67,3 +67,4 @@ class NameHook:
 
     claims: Callable[[str], bool]
     build: Callable[[Request], Any]
+    remote: bool = False  # it builds single envs that only wait for another program

@@ -43,11 +43,11 @@ def resolve(
 ) -> Source:
     hook = next((hook for hook in NAME_HOOKS if isinstance(env, str) and hook.claims(env)), None)
     found = locate_env(env) if isinstance(env, str) and hook is None else env
-    borrowed = batched = False
+    borrowed = batched = remote = False
     create: Callable[[], Any]
     create_seeded = None
     if hook is not None:
-        create, batched = functools.partial(hook.build, request), True
+        create, batched, remote = functools.partial(hook.build, request), not hook.remote, hook.remote
     elif isinstance(found, EnvSpec):
         batched = vector_entry_point or found.entry_point is None or found.namespace == "corral"
         if isinstance(found.entry_point, str) and found.entry_point.startswith("__main__:"):
@@ -69,7 +69,7 @@ def resolve(
     else:
         raise InputError(f"An env is a name, a function that builds one or an instance, not {found!r}.")
     recipe = _Recipe(request.name, create, [_normalise_wrapper(wrapper) for wrapper in wrappers], create_seeded)
-    return Source(request.name, recipe, borrowed, autoreset, batched)
+    return Source(request.name, recipe, borrowed, autoreset, batched, remote)
 
 
 @dataclass(frozen=True)

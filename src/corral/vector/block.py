@@ -31,6 +31,7 @@ class Source:
     borrowed: bool = False  # `build` returns the user's live env, so there is one, and we never close it
     autoreset: str | None = None  # the user's word on a batched env's reset rule
     batched: bool = False  # known to be batched before it is built, so a worker may give it every core
+    remote: bool = False  # each env waits for another program, and a spare one to time may be costly or refused
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,110 @@
+"""`corral serve`: any env over dm_env_rpc, with a world for each client."""
+
+import contextlib
+import ipaddress
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import grpc
+from dm_env_rpc.v1 import dm_env_rpc_pb2_grpc
+
+from corral.bridges.rpc_service import Service
+from corral.bridges.rpc_world import World
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.runs.pictures import RENDER_MODE, drawing
+from corral.sources.make import make
+from corral.sources.rpc.link import join_address, read_key_pair, read_pem
+
+_SPARE_STREAMS = 16  # for clients that have no world, and to tell those over the limit why
+_CLOSING_SECONDS = 5
+_OPTIONS = (
+    ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
+    ("grpc.max_send_message_length", -1),
+    # A client whose machine has gone sends no goodbye.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.keepalive_timeout_ms", 120_000),
+    ("grpc.http2.max_pings_without_data", 0),
+)
+
+
+class Server:
+    """Listens until it is closed. `options` are those of `make`, and clients can change none of them."""
+
+    def __init__(
+        self,
+        env: Any,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        max_worlds: int = 64,
+        max_message_bytes: int = 4_000_000,
+        render: bool = False,
+        credentials: grpc.ServerCredentials | None = None,
+        **options: Any,
+    ) -> None:
+        self._env, self._draws = env, render
+        self._options = {"render_mode": RENDER_MODE if render else None, **options}
+        self._building = threading.Lock()  # imports and many constructors cannot run twice at once
+        is_private = _check_address(host, port)
+        with drawing(), contextlib.closing(self._open_world()) as trial:  # a mistake should show now
+            self.max_worlds = 1 if trial.envs.engine.fleet.source.borrowed else max_worlds
+            service = Service(self._open_world, self.max_worlds, trial.seed_setting)
+
+        streams = self.max_worlds + _SPARE_STREAMS
+        self._threads = ThreadPoolExecutor(streams)
+        limit = "grpc.max_receive_message_length", max_message_bytes
+        self._server = grpc.server(self._threads, options=[*_OPTIONS, limit], maximum_concurrent_rpcs=streams)
+        dm_env_rpc_pb2_grpc.add_EnvironmentServicer_to_server(service, self._server)
+        wanted = join_address(host, port)
+        try:
+            if credentials:
+                port = self._server.add_secure_port(wanted, credentials)
+            else:
+                port = self._server.add_insecure_port(wanted)
+        except RuntimeError:
+            raise InputError(f"Cannot listen on {wanted}.") from None
+        self.address = join_address(host, port)
+        self._server.start()
+        if not (is_private or credentials):
+            notice(f"Anyone who can reach {self.address} can use this server. See --tls-cert and --tls-ca.")
+
+    def _open_world(self) -> World:
+        with self._building, contextlib.ExitStack() as undo:
+            # Whole games and raw rewards, since a client cannot know of any others.
+            envs = undo.enter_context(make(self._env, 1, evaluation=True, **self._options))
+            world = World(envs, self._draws)
+            undo.pop_all()
+            return world
+
+    def close(self) -> bool:
+        """End every stream, and with it every world. False if an env hangs."""
+        self._server.stop(None)
+        closer = threading.Thread(target=self._threads.shutdown, daemon=True)
+        closer.start()
+        closer.join(_CLOSING_SECONDS)
+        return not closer.is_alive()
+
+
+def _check_address(host: str, port: int) -> bool:
+    """Whether only this machine can reach the address. gRPC would not say why it cannot listen there."""
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        socket.create_server(address, family=family).close()
+    except (OSError, UnicodeError) as error:
+        reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
+        raise InputError(f"Cannot listen on {join_address(host, port)}: {reason}.") from None
+    return ipaddress.ip_address(address[0]).is_loopback
+
+
+def tls_credentials(cert: Path | None, key: Path | None, clients: Path | None) -> grpc.ServerCredentials | None:
+    """`clients` is the authority whose certificates alone may connect."""
+    if not (cert or key or clients):
+        return None
+    if not (cert and key):
+        raise InputError("TLS needs both --tls-cert and --tls-key.")
+    authority = read_pem(clients) if clients else None
+    return grpc.ssl_server_credentials([read_key_pair(key, cert)], authority, require_client_auth=bool(clients))

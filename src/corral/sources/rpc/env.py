@@ -1,0 +1,162 @@
+"""A dm_env_rpc world as a Gymnasium env."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import gymnasium
+import numpy as np
+from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
+
+from corral.core.errors import InputError, SimulatorError
+from corral.core.spaces import Array
+from corral.sources.rpc.options import RemoteOptions
+from corral.sources.rpc.session import Session
+from corral.sources.rpc.specs import Slot
+from corral.sources.rpc.tensors import TensorError, read_flat, read_tensor, write_tensor
+
+REWARD, DISCOUNT, RENDER = "reward", "discount", "render"
+RUNNING, TERMINATED, INTERRUPTED = pb.RUNNING, pb.TERMINATED, pb.INTERRUPTED
+Info = dict[str, Any]
+
+
+class SessionEnv(gymnasium.Env[Any, Any]):
+    """Episodes, action repeat and the time limit. A subclass says what travels in a step."""
+
+    def __init__(self, session: Session, options: RemoteOptions, can_draw: bool, plan: list[str]) -> None:
+        self.session = session
+        self._repeat, self._limit = options.action_repeat, options.max_episode_steps
+        self._has_reset_settings = bool(options.reset)
+        self._running = False  # as the server sees it
+        self._steps = 0
+        self.render_mode = "rgb_array" if can_draw else None
+        plan = plan + [f"each action is repeated {self._repeat} times"] * (self._repeat > 1)
+        plan += [f"game logs go to {session.game.log.parent}"] if session.game else []
+        plan += [] if session.seed_setting else ["no seed_setting, so the run's seed does not reach the server"]
+        self.metadata = {"render_modes": ["rgb_array"] * can_draw, "seedable": bool(session.seed_setting), "plan": plan}
+
+    def _request(self, action: Any | None) -> Any:
+        """The step that applies this action. With None, the one that starts an episode."""
+        raise NotImplementedError
+
+    def _outcome(self, reply: Any) -> tuple[float, bool, bool]:
+        """The reward, and whether the episode terminated or was truncated."""
+        raise NotImplementedError
+
+    def _observe(self, reply: Any) -> Any:
+        raise NotImplementedError
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        super().reset(seed=seed)
+        if options:
+            raise InputError("A dm_env_rpc env takes no reset options. Give reset settings in env_kwargs.")
+        if self._running or self._has_reset_settings or (seed is not None and self.session.seed_setting):
+            self.session.reset(seed)
+        reply = self.session.call(self._request(None))
+        if reply.state != RUNNING:
+            raise SimulatorError("The server did not start an episode: its first step is not RUNNING.")
+        self._running, self._steps = True, 0
+        return self._observe(reply), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
+        request, total = self._request(action), 0.0
+        for _ in range(self._repeat):
+            reply = self.session.call(request)
+            reward, terminated, truncated = self._outcome(reply)
+            total += reward
+            if terminated or truncated:
+                self._running = False
+                break
+        self._steps += 1
+        out_of_time = self._limit is not None and self._steps >= self._limit and not terminated
+        return self._observe(reply), total, terminated, truncated or out_of_time, {}
+
+    def close(self) -> None:
+        self.session.close()
+
+
+class RemoteEnv(SessionEnv):
+    """A server that keeps to the protocol."""
+
+    def __init__(self, session: Session, options: RemoteOptions, render_mode: str | None) -> None:
+        offered = session.observations
+        reward = options.reward or (REWARD if REWARD in offered.usable else None)
+        self._reward = offered.slot(reward) if reward else None
+        self._discount = offered.slot(DISCOUNT) if DISCOUNT in offered.usable else None
+        names = options.observations or [name for name in offered.usable if name not in (reward, DISCOUNT, RENDER)]
+        self._observation_layout, self._observed = offered.choose(dict.fromkeys(names))
+        self._action_layout, self._acted = session.actions.choose(
+            options.actions or dict.fromkeys(session.actions.usable)
+        )
+        self.observation_space, self.action_space = self._observation_layout.space, self._action_layout.space
+
+        candidates = [RENDER] * (RENDER in offered.usable) + names + offered.usable
+        pictures = [offered.slot(options.picture)] if options.picture else map(offered.slot, candidates)
+        self._picture = next((slot for slot in pictures if options.picture or _is_picture(slot)), None)
+        self._always_draws, self._was_drawn = render_mode is not None, False
+        self._last_picture: Any = None  # the latest reply that holds one
+        self._uids = _uids([*self._observed, self._reward, self._discount])
+        self._uids_with_picture = _uids([*self._observed, self._reward, self._discount, self._picture])
+
+        left_out = offered.unusable * (not options.observations) + session.actions.unusable * (not options.actions)
+        plan = [f"left out, as not numbers of a fixed shape: {', '.join(left_out)}"] * bool(left_out)
+        plan += [] if reward else ["the server has no observation named reward, so rewards are 0; see reward="]
+        super().__init__(session, options, self._picture is not None, plan)
+
+    def _request(self, action: Any | None) -> Any:
+        request = pb.EnvironmentRequest()
+        # A picture comes only with a step. Ask at each episode's start, and then for as long as someone looks.
+        draws, self._was_drawn = action is None or self._was_drawn or self._always_draws, False
+        request.step.requested_observations.extend(self._uids_with_picture if draws else self._uids)
+        if action is not None:
+            for slot, part in zip(self._acted, self._action_layout.flatten(action), strict=True):
+                write_tensor(request.step.actions[slot.uid], np.asarray(part, slot.dtype).reshape(slot.shape))
+        return request
+
+    def _outcome(self, reply: Any) -> tuple[float, bool, bool]:
+        reward = read_number(reply, self._reward) if self._reward else 0.0
+        if reply.state == RUNNING:
+            return reward, False, False
+        if reply.state not in (TERMINATED, INTERRUPTED):
+            raise SimulatorError("The server's step has no state: it must be RUNNING, TERMINATED or INTERRUPTED.")
+        terminated = read_number(reply, self._discount) == 0 if self._discount else reply.state == TERMINATED
+        return reward, terminated, not terminated
+
+    def _observe(self, reply: Any) -> Any:
+        if self._picture and self._picture.uid in reply.observations:
+            self._last_picture = reply
+        parts = [
+            np.array(read_slot(reply, slot), leaf.dtype)
+            for slot, leaf in zip(self._observed, self._observation_layout.leaves, strict=True)
+        ]
+        return self._observation_layout.unflatten(parts)
+
+    def render(self) -> Any:
+        if self._picture is None:
+            raise InputError("The server offers no picture. Name an observation with picture=, or serve with --render.")
+        self._was_drawn = True
+        return None if self._last_picture is None else read_slot(self._last_picture, self._picture).copy()
+
+
+def _is_picture(slot: Slot) -> bool:
+    return slot.dtype == np.uint8 and len(slot.shape) == 3 and slot.shape[2] in (1, 3, 4)
+
+
+def _uids(slots: Iterable[Slot | None]) -> list[int]:
+    return sorted({slot.uid for slot in slots if slot})
+
+
+def read_slot(reply: Any, slot: Slot, flat: bool = False) -> Array:
+    if slot.uid not in reply.observations:
+        raise SimulatorError(f"The server's step lacks the observation {slot.name!r}.")
+    try:
+        tensor = reply.observations[slot.uid]
+        return read_flat(tensor) if flat else read_tensor(tensor, slot.shape)
+    except TensorError as error:
+        raise SimulatorError(f"The server's observation {slot.name!r} {error}.") from None
+
+
+def read_number(reply: Any, slot: Slot) -> float:
+    values = read_slot(reply, slot, flat=True)
+    if values.size != 1:
+        raise SimulatorError(f"The server's observation {slot.name!r} has {values.size} values, not one.")
+    return float(values[0])

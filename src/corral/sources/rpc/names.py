@@ -1,0 +1,70 @@
+"""`rpc://host:port` and `exec:path`."""
+
+import os
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from corral.core.errors import InputError, import_extra, suggestion
+from corral.sources.contract import Request
+
+_SERVER, _PROGRAM = "rpc://", "exec:"
+_DEFAULT_GAMES = 4
+
+
+def is_server(env: Any) -> bool:
+    return isinstance(env, str) and env.startswith(_SERVER)
+
+
+def is_program(env: Any) -> bool:
+    return isinstance(env, str) and env.startswith(_PROGRAM)
+
+
+def is_remote(env: Any) -> bool:
+    return is_server(env) or is_program(env)
+
+
+def default_count(env: Any, usual: int) -> int:
+    """How many envs to open where the user has not said. A server may hold one world, and a game is heavy."""
+    return 1 if is_server(env) else min(usual, _DEFAULT_GAMES) if is_program(env) else usual
+
+
+def address_of(name: str) -> tuple[str, int]:
+    match = re.fullmatch(r"(?:([\w.-]+)|\[([0-9a-fA-F:.]+)\]):([0-9]{1,5})/?", name.removeprefix(_SERVER).strip())
+    if not match or not 0 < int(match[3]) < 2**16:
+        raise InputError(f"{name!r} should name a host and a port, as in rpc://localhost:30051.")
+    return match[1] or match[2], int(match[3])
+
+
+def anchor_program(name: str) -> str:
+    """The same name from any working folder. Links stay, since a program may look for its data beside one."""
+    text = name.removeprefix(_PROGRAM)
+    path = Path(os.path.expanduser(text))  # noqa: PTH111 (it leaves an unknown user's name alone)
+    if "/" not in text and not path.is_file():
+        # A virtual environment's commands lie beside its Python, also when it is not active.
+        path = Path(shutil.which(text) or shutil.which(text, path=Path(sys.executable).parent) or text)
+    return f"{_PROGRAM}{path.absolute()}"
+
+
+def program_of(name: str) -> Path:
+    """A file, or else a command on the PATH."""
+    path = Path(anchor_program(name).removeprefix(_PROGRAM))
+    if path.is_dir():
+        raise InputError(f"{name} names a folder. Name the program itself, as in exec:build/Game.x86_64.")
+    if not path.exists():
+        hint = " Its arguments belong in flags." if " " in name else ""
+        raise InputError(f"There is no program {path}.{hint or suggestion(path.name, _names_beside(path))}")
+    return path
+
+
+def _names_beside(path: Path) -> list[str]:
+    return [other.name for other in path.parent.glob("*")]
+
+
+def build_remote(request: Request) -> Any:
+    import_extra("dm_env_rpc", "rpc")
+    from corral.sources.rpc.opening import open_env
+
+    return open_env(request)

@@ -1,0 +1,87 @@
+"""One agent's stay in one world, from starting the game to ending it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
+
+from corral.core.errors import SimulatorError
+from corral.sources.rpc.game import HOST, Game
+from corral.sources.rpc.link import SEED_HEADER, Link
+from corral.sources.rpc.names import address_of, is_program, program_of
+from corral.sources.rpc.options import RemoteOptions
+from corral.sources.rpc.specs import Specs
+from corral.sources.rpc.tensors import pack_settings
+
+
+class Session:
+    def __init__(self, name: str, options: RemoteOptions) -> None:
+        create, join = pack_settings(options.create, "create"), pack_settings(options.join, "join")
+        self._reset_settings = pack_settings(options.reset, "reset")
+        self.game: Game | None = None
+        self.destroys_after_failure = True
+        self._link: Link | None = None
+        self._joined = self._created = False
+        try:
+            if is_program(name):
+                self.game = Game(program_of(name), options)
+            else:
+                options.refuse(("flags", "time_scale", "log_dir"), "is for a game that Corral starts, with exec:")
+            address = (HOST, self.game.port) if self.game else address_of(name)
+            self._link = Link(*address, options, self.game)
+            self.world = self._create(create) if options.world is None else options.world
+            self._specs = self._join(join)
+        except BaseException:
+            self.close()
+            raise
+        self.seed_setting = options.seed_setting or self._link.header(SEED_HEADER)
+        self.actions = Specs(self._specs.actions, "action")
+        self.observations = Specs(self._specs.observations, "observation")
+
+    def call(self, request: Any) -> Any:
+        if self._link is None:
+            raise SimulatorError("The connection is closed.")
+        return self._link.call(request)
+
+    def _create(self, settings: Mapping[str, Any]) -> str:
+        reply = self.call(pb.EnvironmentRequest(create_world=pb.CreateWorldRequest(settings=settings)))
+        self._created = True
+        return str(reply.world_name)
+
+    def _join(self, settings: Mapping[str, Any]) -> Any:
+        reply = self.call(pb.EnvironmentRequest(join_world={"world_name": self.world, "settings": settings}))
+        self._joined = True
+        return reply.specs
+
+    def reset(self, seed: int | None) -> None:
+        """End the episode. The next step starts a new one."""
+        seeding = {} if seed is None or not self.seed_setting else pack_settings({self.seed_setting: seed}, "reset")
+        reply = self.call(pb.EnvironmentRequest(reset=pb.ResetRequest(settings=self._reset_settings | seeding)))
+        self._check_same(reply.specs, "Reset")
+
+    def rebuild_world(self, create: Mapping[str, Any], join: Mapping[str, Any]) -> None:
+        """For a server whose ResetWorld also unjoins the caller."""
+        settings = pack_settings(create, "create")
+        self.call(pb.EnvironmentRequest(reset_world={"world_name": self.world, "settings": settings}))
+        self._joined = False
+        self._check_same(self._join(pack_settings(join, "join")), "JoinWorld")
+
+    def _check_same(self, specs: Any, phase: str) -> None:
+        if specs.ByteSize() and specs != self._specs:
+            raise SimulatorError(f"The server changed its specs in {phase}, and Corral needs spaces that stay.")
+
+    def close(self) -> None:
+        link, self._link = self._link, None
+        try:
+            if link:
+                link.close([] if self.game else self._farewells(link.is_sound))
+        finally:
+            if self.game:
+                self.game.close()
+
+    def _farewells(self, is_sound: bool) -> list[Any]:
+        """Some servers free nothing when a client merely goes."""
+        requests = [pb.EnvironmentRequest(leave_world={})] if self._joined else []
+        if self._created and (is_sound or self.destroys_after_failure):
+            requests.append(pb.EnvironmentRequest(destroy_world={"world_name": self.world}))
+        return requests
