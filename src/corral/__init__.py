@@ -33,12 +33,13 @@ _HOMES = {
     "to_sb3": "corral.bridges.sb3_env",
 }
 
-if "corral/Racer-v0" not in gymnasium.registry:
-    gymnasium.register(
-        "corral/Racer-v0",
-        entry_point="corral.sims.racer.env:RacerEnv",
-        vector_entry_point="corral.sims.racer.env:RacerVectorEnv",
-    )
+for _name in ("Racer", "Tiles"):
+    if f"corral/{_name}-v0" not in gymnasium.registry:
+        gymnasium.register(
+            f"corral/{_name}-v0",
+            entry_point=f"corral.sims.{_name.lower()}.env:{_name}Env",
+            vector_entry_point=f"corral.sims.{_name.lower()}.env:{_name}VectorEnv",
+        )
 
 
 def __getattr__(name: str) -> Any:

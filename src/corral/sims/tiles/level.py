@@ -81,9 +81,9 @@ class Level:
 
     def largest_region(self) -> Array:
         """The largest set of cells that can all reach each other, as the Unity game's int32 position list."""
-        labels = np.empty(len(self._tiles), np.int64)
-        routes.label_regions(new_scratch(), self.tiles, self.size, labels)
-        return np.flatnonzero(labels == np.bincount(labels).argmax()).astype(np.int32)
+        memory = new_scratch()
+        label = routes.largest_region(memory, self.tiles, self.size)
+        return np.flatnonzero(memory["cells"][0, : len(self._tiles)] == label).astype(np.int32)
 
     def shortest_path(self, start: int, goal: int) -> Route | None:
         """The route through the fewest cells, and among those up the fewest ramps. None if there is no way."""
@@ -100,6 +100,12 @@ class Level:
         routes.fill_costs(new_scratch(), self.tiles, self.size, goals, costs)
         lengths, ramps = np.where(costs.T == routes.UNREACHABLE, -1, np.divmod(costs.T, routes.CELL))
         return lengths, ramps
+
+    def picture(self, route: Route | None = None, *, cell_pixels: int = 32) -> Array:
+        """The level from above, north up, as RGB. A route is drawn from a start to the food."""
+        from corral.sims.tiles.pictures import draw_level
+
+        return draw_level(self.tiles, whole(cell_pixels, "cell_pixels", 4, 256), route.cells if route else ())
 
     def to_tensor(self, table: Table = "fastwfc") -> Array:
         """The game's `seed` setting: int32 of shape (cells, 1, 2), with wire ids and rotations."""

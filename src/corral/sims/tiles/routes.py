@@ -83,10 +83,9 @@ def trace_route(memory: Array, tiles: Array, size: int, start: int, goal: int, c
     return total
 
 
-@kernel
-def label_regions(memory: Array, tiles: Array, size: int, labels: Array) -> None:
-    """Cells that can each reach the other get the same label: the first cell of their region."""
-    scratch = memory[0]
+@subroutine
+def label_regions(scratch: Record, tiles: Array, size: int) -> int:
+    """Give cells that reach each other one label in `scratch.cells`, and return that of the largest region."""
     marks = scratch.cost  # a node's label, or a negative mark of the last flood that reached it
     clear_queue(scratch, 2 * size * size)
     for node in range(2 * size * size):
@@ -106,4 +105,18 @@ def label_regions(memory: Array, tiles: Array, size: int, labels: Array) -> None
                     if (marks[other] == reached) != forward:
                         marks[other] = reached if forward else first
                         push(scratch, other)
-        labels[first] = marks[2 * first]
+        scratch.cells[first] = marks[2 * first]
+
+    largest, counts = 0, scratch.cost
+    for cell in range(size * size):
+        counts[cell] = 0
+        counts[scratch.cells[cell]] += 1
+    for cell in range(size * size):
+        if counts[cell] > counts[largest]:
+            largest = cell
+    return largest
+
+
+@kernel
+def largest_region(memory: Array, tiles: Array, size: int) -> int:
+    return label_regions(memory[0], tiles, size)

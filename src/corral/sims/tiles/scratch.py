@@ -1,4 +1,4 @@
-"""Working memory for making and searching a level: one record for each thread, so that kernels allocate nothing."""
+"""Working memory: one record for each thread, so that kernels allocate nothing."""
 
 from typing import Any, TypeAlias
 
@@ -10,6 +10,7 @@ from corral.sims.tiles.tile_set import MAX_CELLS
 
 Record: TypeAlias = Any  # one element of a structured array, whose fields compiled code reads as attributes
 
+MAX_AGENTS = 64
 _NODES = 2 * MAX_CELLS
 
 SCRATCH = np.dtype(
@@ -24,6 +25,7 @@ SCRATCH = np.dtype(
         ("stale", np.uint8, MAX_CELLS),
         ("cost", np.int32, _NODES),
         ("cells", np.int16, MAX_CELLS),
+        ("ranges", np.float64, MAX_AGENTS),
     ],
     align=True,
 )
