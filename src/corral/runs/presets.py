@@ -24,6 +24,11 @@ class Preset:
     on_cuda: Mapping[str, Any] = field(default_factory=dict)  # where updates are cheap
     training_kwargs: Mapping[str, Any] = field(default_factory=dict)
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    only_with: Mapping[str, str] = field(default_factory=dict)  # constructor arguments that the run must have
+
+    def fits(self, name: str, env_kwargs: Mapping[str, Any]) -> bool:
+        given = {key: str(env_kwargs.get(key)).strip().lower() for key in self.only_with}
+        return given == self.only_with and re.fullmatch(self.pattern, name) is not None
 
 
 _ANY_ENV = Preset("", "", 1_000_000)
@@ -31,6 +36,7 @@ _VECTORS = {"n_envs": 16, "n_steps": 128}
 _CONTINUOUS = {"log_std_init": -0.5}
 _MEMORY = {"net_arch": [64], "n_epochs": 8}
 _IMAGES = {"net_arch": [], "activation": "relu", "n_epochs": 3, "learning_rate": 5e-4, "ent_coef": 0.01}
+_TILE_EVALUATION = {"eval_episodes": 64, "eval_deterministic": False}  # a greedy walker can stay stuck on a wall
 _A2C = {
     "n_steps": 5,
     "n_epochs": 1,
@@ -90,6 +96,40 @@ PRESETS = (
         evaluation_kwargs={"max_steps": 10_000, "laps": 1, "centerline_noise": 0.0, "start_angle": 0.0},
     ),
     Preset(
+        "tile rays",
+        r"corral/Tiles-v\d",
+        10_000_000,
+        {
+            "n_envs": 128,
+            "n_steps": 64,
+            "batch_size": 512,
+            "n_epochs": 3,
+            "gamma": 0.98,
+            "ent_coef": 0.01,
+            "learning_rate": [1e-3, 1e-4],
+            **_TILE_EVALUATION,
+        },
+        only_with={"obs": "rays"},
+    ),
+    Preset(
+        "tile pixels",
+        r"corral/Tiles-v\d",
+        1_000_000,
+        {
+            "memory": "lstm",
+            "critic_memory": "shared",
+            "n_envs": 32,
+            "n_steps": 32,
+            "n_epochs": 2,
+            "gamma": 0.97,
+            "gae_lambda": 0.9,
+            "normalize_images": True,
+            "clip_obs": 5,
+            "learning_rate": [7e-4, 1e-4],
+            **_TILE_EVALUATION,
+        },
+    ),
+    Preset(
         "Atari",
         r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)",
         10_000_000,
@@ -129,7 +169,7 @@ PRESETS = (
 
 def preset_for(config: Config) -> Preset:
     name = config.env if config.preset and isinstance(config.env, str) else ""
-    return next((preset for preset in PRESETS if re.fullmatch(preset.pattern, name)), _ANY_ENV)
+    return next((preset for preset in PRESETS if preset.fits(name, config.env_kwargs)), _ANY_ENV)
 
 
 def default_env_count(given: Config) -> int:
