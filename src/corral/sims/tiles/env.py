@@ -11,6 +11,7 @@ from gymnasium.vector.utils import batch_space
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
 from corral.sims.tiles.level import Level, whole
+from corral.sims.tiles.level_space import Tasks
 from corral.sims.tiles.moving import MOVES, STAND
 from corral.sims.tiles.plans import Cells, LevelLike, make_plan
 from corral.sims.tiles.records import NO_ID, POSE
@@ -43,6 +44,13 @@ class _Tiles:
     @property
     def settings(self) -> TilesSettings:
         return self._worlds.settings
+
+    @property
+    def level_space(self) -> Tasks:
+        """What `corral evolve` draws and mutates levels with."""
+        if self.settings.agents > 1:
+            raise InputError("A curriculum gives each env a level of its own, so it needs agents=1.")
+        return Tasks(self.settings.size, min_distance=self.settings.min_distance)
 
     def get_state(self) -> dict[str, Array]:
         """A copy of all that later steps depend on, loaded levels and random streams included."""

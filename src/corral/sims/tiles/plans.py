@@ -12,6 +12,7 @@ from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
 from corral.sims.tiles import routes
 from corral.sims.tiles.level import Level, whole
+from corral.sims.tiles.level_space import terrain_of
 from corral.sims.tiles.records import FOOD, NO_ID, PLAN, START
 from corral.sims.tiles.scratch import new_scratch
 
@@ -26,6 +27,8 @@ def make_plan(level: LevelLike, size: int, starts: Cells, foods: Cells, level_id
     plan = np.zeros(1, PLAN)
     plan["level_id"] = NO_ID if level_id is None else whole(level_id, "level_id", 0, 2**53)
     opened = _open(level, size)
+    if isinstance(level, Mapping) and starts is None and foods is None:
+        starts, foods = level.get("start"), level.get("food")
     if opened is None:
         if starts is not None or foods is not None:
             raise InputError("starts and foods name the cells of one level, so they cannot go with level='random'.")
@@ -44,7 +47,7 @@ def _open(level: Any, size: int) -> Level | None:
     if isinstance(level, numbers.Integral):
         return Level.generate(whole(level, "A level's seed", 0), size)
     if isinstance(level, Mapping):
-        return Level.from_data(level)
+        return terrain_of(level)
     if isinstance(level, np.ndarray):
         return Level.from_tensor(level)
     if isinstance(level, str):
