@@ -45,7 +45,7 @@ def command(
     if parsed.env is None:
         raise InputError(f"{config} names no env. Give one, as in: corral train CartPole-v1 --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
-    values["total_steps"] = parsed.total_steps or preset_for(parsed).steps
+    values["total_steps"] = parsed.total_steps or preset_for(Config.parse(values)).steps
     place = nullcontext(out) if out else unused_folder(str(parsed.env))
     with place as folder, Trainer(out=folder, trust=trust, **values) as trainer:
         trainer.learn(count or values["total_steps"])
