@@ -14,6 +14,7 @@ from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
 from corral.sims.racer.atlas import Centerlines, Maps, open_tracks
 from corral.sims.racer.fleet import Fleet
+from corral.sims.racer.level_space import Circuits, track_of
 from corral.sims.racer.records import REPORTED_STATE
 from corral.sims.racer.settings import STEPS_PER_SECOND, RacerSettings
 from corral.sims.racer.tracks import Direction, Track
@@ -30,6 +31,7 @@ class _Racer:
 
     _fleet: Fleet
     render_mode: str | None
+    level_space = Circuits()  # what `corral evolve` draws and mutates levels with
 
     @property
     def settings(self) -> RacerSettings:
@@ -152,6 +154,19 @@ class RacerVectorEnv(_Racer, VectorEnv[Array, Array, Array]):
         """
         return self._fleet.step(buffers)
 
+    def call_envs(self, indices: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
+        """Through this, the engine's `call("load_level", level, indices=...)` reaches some of the cars."""
+        if name != "load_level":
+            return self.get_envs_attr(indices, name)
+        self._fleet.give_track(indices, track_of(*args, **kwargs))
+        return [None] * len(indices)
+
+    def get_envs_attr(self, indices: Sequence[int], name: str) -> list[Any]:
+        raise AttributeError(f"The racer has no {name!r}.{suggestion(name, [*dir(self), 'load_level'])}")
+
+    def set_envs_attr(self, indices: Sequence[int], name: str, values: Sequence[Any]) -> None:
+        raise InputError(f"The racer has no {name!r} to set. Its settings are fixed when it is made.")
+
     def render(self) -> tuple[Any, ...] | None:
         return tuple(self.render_envs(range(self.num_envs))) if self.render_mode else None
 
@@ -186,6 +201,10 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         self._fleet = Fleet(1, tracks, parsed, autoreset=False, trails=render_mode is not None)
         self.observation_space = self._fleet.observation_space
         self.action_space = Box(-1, 1, (2,), np.float32)
+
+    def load_level(self, level: Mapping[str, Any]) -> None:
+        """Change to a circuit of `level_space`, as `load_map` changes to a map."""
+        self._fleet.give_track([0], track_of(level))
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
         """`options["pose"]` starts the car at a given x, y and heading."""

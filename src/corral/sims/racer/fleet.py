@@ -1,6 +1,6 @@
 """The cars of one env and their state. The Gymnasium classes are thin faces on this."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,9 @@ class Fleet:
         self._directions = beam_directions(settings)
         self._fans = new_fans(self._directions)
         self._atlas = self._build_atlas(tracks)
-        self._tracks_in_use = tracks
+        self._tracks_in_use = self._shared_tracks = tracks
+        self._own_tracks: list[Track | None] = [None] * count
+        self._choices = self._list_choices()
         self._checked_buffers: StepBuffers | None = None
         self._helpers = min(available_cores(), count // CARS_PER_THREAD) - 1
         self._crew: Crew | None = None
@@ -61,7 +63,21 @@ class Fleet:
     def change_tracks(self, tracks: tuple[Track, ...]) -> None:
         """The new tracks come into use with the next full reset, or else at the end of the next step."""
         self._build_atlas(tracks)  # so that a track with no room for the car is refused now
-        self.tracks = tracks
+        self.tracks = self._shared_tracks = tracks
+        self._own_tracks = [None] * self.count
+
+    def give_track(self, cars: Iterable[int], track: Track) -> None:
+        """A track for these cars alone. It comes into use as those of `change_tracks` do."""
+        for index in cars:
+            self._own_tracks[index] = track
+        own = dict.fromkeys(self._own_tracks)
+        self.tracks = (*(self._shared_tracks if None in own else ()), *filter(None, own))
+
+    def _list_choices(self) -> Array:
+        """For each car, the first of the tracks that it draws from, and their count."""
+        choices = {track: (index, 1) for index, track in enumerate(self.tracks)}
+        shared = 0, len(self._shared_tracks)
+        return np.array([choices[track] if track else shared for track in self._own_tracks], np.int64)
 
     def reset(self, seeds: Sequence[int | None], mask: Array) -> Array:
         if not (self._started or mask.all()):
@@ -148,8 +164,8 @@ class Fleet:
         in_range = (cars["map"] >= 0) & (cars["map"] < len(lengths)) & (cars["steps"] >= 0)
         if not (in_range.all() and (cars["station"] == cars["station"].clip(0, lengths[cars["map"]])).all()):
             raise InputError("The state's 'map', 'steps' or 'station' is out of range.")
-        self.cars[:], self._delayed[:], self._started = cars, state["delayed_actions"], True
         self._use_new_tracks()
+        self.cars[:], self._delayed[:], self._started = cars, state["delayed_actions"], True
         if self._trails is not None:
             here = np.column_stack([cars["x"], cars["y"], cars["speed"]])[:, None]
             self._trails[:] = state["trails"] if np.shape(state.get("trails", ())) == self._trails.shape else here
@@ -176,6 +192,7 @@ class Fleet:
             self._metrics,
             rules,
             self._directions,
+            self._choices,
             *self._atlas,
         )
         if is_reset:
@@ -199,6 +216,7 @@ class Fleet:
     def _use_new_tracks(self) -> None:
         if self.tracks is not self._tracks_in_use:
             self._atlas, self._tracks_in_use = self._build_atlas(self.tracks), self.tracks
+            self._choices = self._list_choices()
             self.cars["map"] = self.cars["station"] = 0
 
     def _build_atlas(self, tracks: tuple[Track, ...]) -> Atlas:

@@ -28,8 +28,9 @@ def _vary(car: Record, rules: Record) -> float:
 
 
 @inline
-def _restart(car: Record, areas: Array, points: Array, starts: Array, rules: Record) -> None:
-    car.map = int(uniform(car) * len(areas))
+def _restart(car: Record, choice: Array, areas: Array, points: Array, starts: Array, rules: Record) -> None:
+    """`choice` holds the first of the maps that the car draws from, and their count."""
+    car.map = choice[0] + int(uniform(car) * choice[1])
     area = areas[car.map]
     car.station = starts[area.first_start + int(uniform(car) * area.starts)] * area.spacing
     car.x, car.y, car.heading = point_at(area, points, car.station)
@@ -134,6 +135,7 @@ def run(
     metrics: Array,
     all_rules: Array,
     directions: Array,
+    choices: Array,
     areas: Array,
     squares: Array,
     clearance: Array,
@@ -177,7 +179,7 @@ def run(
                 for column in range(observations.shape[1]):
                     final_observations[index, column] = observations[index, column]
                 if rules.autoreset or not stepping:
-                    _restart(car, areas, points, starts, rules)
+                    _restart(car, choices[index], areas, points, starts, rules)
                     _observe(observations, cars, index, index + 1, rules, areas, squares, points, directions, fans)
         if endings:
             _add(job, EPISODES_ENDED, endings)

@@ -54,17 +54,19 @@ def find_flaw(control_points: Floats) -> str | None:
     return None
 
 
-def build_circuit(control_points: Floats, name: str, *, direction: Direction | None = None) -> Track:
+def build_circuit(
+    control_points: Floats, name: str, *, direction: Direction | None = None, resolution: float = RESOLUTION
+) -> Track:
     if flaw := find_flaw(control_points):
         raise InputError(f"These control points make no circuit: {flaw}.")
     spline = _spline(control_points, 300)
-    discs = curves.resample(_fit_widths(spline), 0.1)
+    discs = curves.resample(_fit_widths(spline), 2 * resolution)
     margin = discs[:, 2:] / 2 + 0.5
     low, high = (discs[:, :2] - margin).min(axis=0), (discs[:, :2] + margin).max(axis=0)
-    frame = Frame(RESOLUTION, (float(low[0]), float(low[1]), 0.0))
-    columns, rows = np.ceil((high - low) / RESOLUTION).astype(int)
+    frame = Frame(resolution, (float(low[0]), float(low[1]), 0.0))
+    columns, rows = np.ceil((high - low) / resolution).astype(int)
     blocked = np.ones((rows, columns), bool)
-    _carve(blocked, frame.to_grid(discs[:, :2]), discs[:, 2] / 2 / RESOLUTION)
+    _carve(blocked, frame.to_grid(discs[:, :2]), discs[:, 2] / 2 / resolution)
     centerline = curves.start_on_straight(curves.resample(spline[:, :2]))
     return Track.build(name, frame, blocked, curves.orient(centerline, curves.parse_direction(direction)))
 
