@@ -3,12 +3,13 @@ from typing import Annotated
 
 import typer
 
-from corral.core.errors import InputError
+from corral.cli.commands.search import is_search
+from corral.core.errors import InputError, import_extra
 from corral.core.notices import notice
 
 
 def command(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, or a folder of them.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, a folder of them, or a search.")],
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="By default report.html: in the run, or here if there are several."),
@@ -20,6 +21,14 @@ def command(
         out = out / "report.html" if out.is_dir() else out
         if out.suffix.lower() not in (".html", ".htm"):
             raise InputError(f"A report's name must end in .html, and {out} does not.")
+    if searches := list(filter(is_search, runs)):
+        if len(runs) > 1:
+            raise InputError(f"{searches[0]} is a search, and has a report of its own. Name it alone.")
+        import_extra("optuna", "search")
+        from corral.tuning.running import report_search
+
+        print(f"Wrote {report_search(runs[0], out)}")
+        return
 
     from corral.runs.report.page import write_report
     from corral.runs.report.reading import read_groups

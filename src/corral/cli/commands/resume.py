@@ -2,7 +2,9 @@ from typing import Annotated, Any
 
 import typer
 
+from corral.cli.commands.search import is_search
 from corral.cli.options import Settings, TimeLimit, Trust, parse_count, parse_pairs
+from corral.core.errors import InputError
 
 
 def command(
@@ -13,6 +15,8 @@ def command(
     trust: Trust = False,
 ) -> None:
     """Continue a run from its newest checkpoint."""
+    if is_search(run):
+        raise InputError(f"{run} is a search. Continue it with: corral search {run}")
     total = None if steps is None else parse_count(steps, "--steps")
     changes: dict[str, Any] = parse_pairs(settings, "--set") | ({"time_limit": time} if time else {})
 

@@ -1,7 +1,7 @@
 """Line charts as inline SVG. A plotting library would take longer to import than a short run trains."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 
@@ -12,7 +12,7 @@ from corral.core.spaces import Array
 _MAX_POINTS = 200
 _FEW_POINTS = 30  # up to here each point gets a dot
 _COLOURS = 8
-_LEFT, _RIGHT, _TOP, _BOTTOM = 54, 18, 10, 40
+LEFT, RIGHT, TOP, BOTTOM = 54, 18, 10, 40
 
 
 @dataclass(frozen=True)
@@ -69,29 +69,33 @@ def ticks(low: float, high: float, count: int) -> list[float]:
     return [index * step for index in range(math.floor(low / step), math.ceil(high / step) + 1)]
 
 
-def _scale(low: float, high: float, start: float, end: float) -> Callable[[Array | float], Array]:
+def scale(low: float, high: float, start: float, end: float) -> Callable[[Array | float], Array]:
     return lambda value: np.asarray(start + (value - low) / (high - low) * (end - start))
+
+
+def level_rules(levels: Sequence[float], to_y: Callable[[float], Array], edge: int) -> Iterator[str]:
+    for level in levels:
+        y = to_y(level)
+        yield f'<path class="rule" d="M{LEFT},{y:.1f}H{edge}"/>'
+        yield f'<text class="y" x="{LEFT - 8}" y="{y + 4:.1f}">{short_number(level, 6)}</text>'
 
 
 def line_chart(title: str, curves: Sequence[Curve], x_label: str, width: int, height: int) -> str:
     first, last = min(0, *(curve.x[0] for curve in curves)), max(1e-3, *(curve.x[-1] for curve in curves))
     levels = ticks(min(curve.low.min() for curve in curves), max(curve.high.max() for curve in curves), 5)
-    floor, edge = height - _BOTTOM, width - _RIGHT
-    to_x, to_y = _scale(first, last, _LEFT, edge), _scale(levels[0], levels[-1], floor, _TOP)
+    floor, edge = height - BOTTOM, width - RIGHT
+    to_x, to_y = scale(first, last, LEFT, edge), scale(levels[0], levels[-1], floor, TOP)
 
     def points(x: Array, y: Array) -> str:
         pairs = np.column_stack([to_x(x), to_y(y)])
         return "%.1f,%.1f " * len(pairs) % tuple(pairs.ravel().tolist())
 
     parts = [f'<svg viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">']
-    for level in levels:
-        y = to_y(level)
-        parts.append(f'<path class="rule" d="M{_LEFT},{y:.1f}H{edge}"/>')
-        parts.append(f'<text class="y" x="{_LEFT - 8}" y="{y + 4:.1f}">{short_number(level, 6)}</text>')
+    parts += level_rules(levels, to_y, edge)
     for mark in ticks(first, last, width // 70):
         if first <= mark <= last:
             parts.append(f'<text x="{to_x(mark):.1f}" y="{floor + 18}">{short_number(mark, 6)}</text>')
-    parts.append(f'<text x="{(_LEFT + edge) // 2}" y="{height - 4}">{x_label}</text>')
+    parts.append(f'<text x="{(LEFT + edge) // 2}" y="{height - 4}">{x_label}</text>')
     for curve in curves:
         parts.append(f'<g class="{style_of(curve.group)}">')
         if (curve.low < curve.high).any():

@@ -1,0 +1,107 @@
+"""What a search is to do, and the folder that keeps it."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from corral.core.errors import InputError
+from corral.core.files import write_atomically
+from corral.core.settings import Settings
+from corral.core.yaml_files import format_yaml, read_yaml
+from corral.runs import trust
+from corral.runs.config import Config, Seconds
+from corral.runs.folder import RunFolder
+from corral.tuning.space import Fields, Genes
+from corral.tuning.space_files import parse_space
+
+VERSION = 1
+_VERSION_KEY = "search_version"
+_OF_MEMORY = ("memory_size", "critic_memory", "sequence_length")
+
+
+class Budget(Settings):
+    """The part of a plan that may change when the search goes on. Limits are totals, over all resumes."""
+
+    trials: int | None = Field(None, ge=1)
+    time: Seconds | None = Field(None, gt=0)
+    fresh_seeds: int = Field(3, ge=0, le=100)
+
+
+class Method(Settings):
+    objective: Literal["score", "pareto"] = "score"
+    sampler: Literal["tpe", "nsga2", "random"] = "tpe"
+    prune: bool = True
+
+
+class Plan(Budget, Method):
+    settings: dict[str, Any]
+    """What all trials share, as in a config file."""
+    space: dict[str, Any]
+    """As in a space file."""
+
+    @cached_property
+    def config(self) -> Config:
+        return Config.parse(self.settings)
+
+    @cached_property
+    def tree(self) -> Fields:
+        return parse_space(self.space, self.config.algo, "The search's space")
+
+    def candidate(self, genes: Genes) -> dict[str, Any]:
+        """The searched settings, less those without effect, so that two equal trainings look equal."""
+        values = self.tree.build("", genes)
+        if str(values.get("memory", self.config.memory)).lower() == "none":
+            return {name: value for name, value in values.items() if name not in _OF_MEMORY}
+        return values
+
+    def settings_with(self, candidate: Mapping[str, Any]) -> dict[str, Any]:
+        merged = self.settings | dict(candidate)
+        for name in {"env_kwargs", "encoder_kwargs"} & candidate.keys():
+            merged[name] = self.settings.get(name, {}) | candidate[name]
+        return merged
+
+    def for_trust(self) -> dict[str, Any]:
+        """Shaped as a run's settings: all the code that any trial could name, and all that it could be given."""
+        examples = map(self.settings_with, self.tree.examples())
+        code = sorted({name for settings in examples for name in trust.named_code(settings)})
+        return {"wrappers": code, "env_kwargs": [self.settings, self.space], "init_from": self.config.init_from}
+
+
+class SearchFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.as_run = RunFolder(path)  # for its lock, and its checks of links and vacancy
+        self.path, self.report = self.as_run.path, self.as_run.report
+        self.plan = self.path / "search.yaml"
+        self.journal = self.path / "study.log"
+        self.log = self.path / "trials.log"
+        self.best = self.path / "best.yaml"
+        self.front = self.path / "front"
+
+    def check_no_links(self) -> None:
+        own = self.plan, self.journal, self.log, self.front, self.path / ".lock"
+        self.as_run.check_no_links(*own, advice="Put a copy in its place.")
+
+    def check_vacant(self) -> None:
+        self.as_run.check_vacant()
+        for path in (self.journal, self.log, self.best, self.front):
+            if path.exists():
+                raise InputError(f"A search would write over {path}. Choose another folder.")
+
+    def read_plan(self) -> Plan:
+        self.check_no_links()
+        data = read_yaml(self.plan)
+        version = data.pop(_VERSION_KEY, None) if isinstance(data, dict) else None
+        if version is None:
+            raise InputError(f"{self.plan} was not written by corral search: it has no {_VERSION_KEY}.")
+        if not isinstance(version, int) or version > VERSION:
+            raise InputError(f"{self.plan} has search format {version}, and this Corral reads up to {VERSION}.")
+        try:
+            return Plan.parse(data)
+        except InputError as error:
+            raise InputError(f"{self.plan}: {error}") from None
+
+    def write_plan(self, plan: Plan) -> None:
+        write_atomically(self.plan, format_yaml({_VERSION_KEY: VERSION, **plan.model_dump()}).encode())

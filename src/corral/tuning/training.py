@@ -1,0 +1,105 @@
+"""The program of a trial's process. It trains one candidate after another, so PyTorch loads only once."""
+
+import contextlib
+import faulthandler
+import gc
+import math
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from multiprocessing.connection import Connection
+from typing import Any
+
+from numba.core import event
+
+from corral.core.errors import CorralError, InputError
+from corral.runs.callbacks import Callback
+from corral.runs.config import Config
+from corral.runs.trainer import Trainer
+from corral.tuning.trials import CHECKS, Point, Result
+
+_TRAINING_PHASES = ("env", "acting", "update")
+_MAX_ERROR_LENGTH = 4000
+
+
+class _Referee(Callback):
+    """Ends a trial at its time limit, or when `may_go_on` says so at a check."""
+
+    def __init__(self, config: Config, may_go_on: Callable[[Point], bool] | None) -> None:
+        self.steps, self.time_limit = config.total_steps or 0, config.time_limit or math.inf
+        self.may_go_on = may_go_on
+        self.compiling = event.TimingListener()
+        self.checks: list[Point] = []
+        self.pruned = False
+        self._excused = 0.0
+
+    def _compiled_for(self) -> float:
+        return float(self.compiling.duration) if self.compiling.done else 0.0
+
+    def seconds(self, trainer: Trainer) -> float:
+        """Of training alone. Otherwise the first trial of each process would pay for loading the kernels."""
+        spent = sum(trainer.progress.seconds[phase] for phase in _TRAINING_PHASES)
+        return max(spent - (self._compiled_for() - self._excused), 0.0)
+
+    def measure(self, trainer: Trainer) -> Point:
+        seconds, before = self.seconds(trainer), self._compiled_for()
+        score = trainer.evaluate().mean
+        self._excused += self._compiled_for() - before
+        return Point(score=score, seconds=round(seconds, 3), steps=trainer.steps)
+
+    def on_update(self, trainer: Trainer) -> None:
+        done = max(trainer.steps / self.steps, self.seconds(trainer) / self.time_limit)
+        if done >= 1:
+            trainer.stop("limit")
+        elif self.may_go_on and (due := sum(done >= check for check in CHECKS) - len(self.checks)):
+            point = self.measure(trainer)
+            for _ in range(due):  # one long rollout may pass both
+                self.checks.append(point)
+                if not self.may_go_on(point):
+                    self.pruned = True
+                    trainer.stop("pruned")
+                    break
+
+
+def train(settings: Mapping[str, Any], trust: bool, may_go_on: Callable[[Point], bool] | None) -> Result:
+    config, trainer = Config.parse(settings), None
+    referee = _Referee(config, may_go_on)
+    unwatched: dict[str, Any] = {"time_limit": None, "video_every": 0, "wandb": None, "wandb_kwargs": {}}
+    if config.stop_reward is None and config.stop_plateau is None:
+        unwatched["eval_every"] = 0
+    try:
+        with Trainer(callbacks=[referee], verbose=False, trust=trust, **{**settings, **unwatched}) as trainer:
+            with event.install_listener("numba:compiler_lock", referee.compiling):
+                trainer.learn(referee.steps)
+                last = referee.checks[-1] if referee.pruned else referee.measure(trainer)
+            return Result(outcome="pruned" if referee.pruned else "complete", checks=referee.checks, last=last)
+    except CorralError as error:
+        refused = trainer is None and isinstance(error, InputError)
+        text = str(error)[:_MAX_ERROR_LENGTH]
+        return Result(outcome="unfit" if refused else "failed", checks=referee.checks, error=text)
+
+
+def main(descriptor: int) -> None:
+    """Answer each order with any number of `Point`s and then a `Result`, or with last words as text."""
+    os.set_inheritable(descriptor, False)
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the envs get closed
+    faulthandler.enable()
+    gc.freeze()
+    connection = Connection(descriptor)
+
+    def may_go_on(point: Point) -> bool:
+        connection.send(point)
+        return bool(connection.recv())
+
+    with contextlib.suppress(EOFError, ConnectionError):
+        while True:
+            settings, trust, prune = connection.recv()
+            try:
+                connection.send(train(settings, trust, may_go_on if prune else None))
+            except Exception as error:  # such as a lack of memory, after which this process is not to be relied on
+                summary = f"{type(error).__name__}: {error}"
+                connection.send(f"{summary}\n{traceback.format_exc()}"[:_MAX_ERROR_LENGTH])
+                return
+            gc.collect()
