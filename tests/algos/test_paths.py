@@ -5,7 +5,7 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from corral.algos import ppo_kernels
+from corral.kernels import turns
 from tests.tasks import FewLegal, Mixed, Sampler, fill, trainer_for, weights
 
 VECTOR = spaces.Box(-3, 3, (5,))
@@ -66,7 +66,7 @@ def test_the_fused_optimiser_equals_pytorchs_for_a_policy_on_autograd():
 
 
 def test_a_second_thread_changes_no_bit(monkeypatch):
-    monkeypatch.setattr(ppo_kernels, "_WORTH_A_THREAD", 0)
+    monkeypatch.setattr(turns, "WORTH_A_THREAD", 0)
     found = []
     for threads in (1, 2):
         with trainer_for("Pendulum-v1", n_steps=256, n_epochs=8) as trainer:

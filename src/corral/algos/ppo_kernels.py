@@ -1,21 +1,16 @@
 """PPO for MLP policies on the CPU: the minibatch loop as one Numba call, on one or two threads."""
 
-import threading
-
 import numpy as np
 
 from corral.algos.ppo import PPO, PPOSettings
 from corral.collect.gather import kernel_encoding
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
-from corral.kernels import ppo
+from corral.kernels import ppo, turns
 from corral.kernels.acting import encode_rollout
 from corral.kernels.mlp import INPUTS
 from corral.policy.flat import FlatParameters, KernelView
 from corral.policy.policy import Policy
-
-# Rows times parameters in an update, below which starting a second thread costs more than it saves.
-_WORTH_A_THREAD = 10**7
 
 
 class KernelPPO(PPO):
@@ -49,20 +44,10 @@ class KernelPPO(PPO):
         masks = rollout.current(rollout.masks).reshape(rows, rollout.masks.shape[2])
         samples = ppo.Samples(self.inputs, targets, masks, order, per_batch)
         statistics = np.zeros((2, len(order) * -(-rows // per_batch), ppo.STATISTICS))
-        board, state = np.zeros(ppo.BOARD_SIZE, np.int64), self.optimizer.for_kernels(learning_rate)
-        arguments = board, view.nets, view.head, view.split, state, samples, objective, statistics
-
-        helper = None
-        if self.threads > 1 and order.size * len(view.parameters) > _WORTH_A_THREAD:
-            helper = threading.Thread(target=ppo.update, args=(False, *arguments), daemon=True)
-        try:
-            if helper:
-                helper.start()
-            steps = ppo.update(True, *arguments)
-        finally:
-            ppo.dismiss(board)
-        if helper:
-            helper.join()
+        state = self.optimizer.for_kernels(learning_rate)
+        arguments = view.nets, view.head, view.split, state, samples, objective, statistics
+        two_threads = self.threads > 1 and order.size * len(view.parameters) > turns.WORTH_A_THREAD
+        steps = turns.run(ppo.update, arguments, two_threads)
         self.optimizer.steps += steps
 
         actor, critic = statistics[:, : steps + 1]

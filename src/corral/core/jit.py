@@ -69,7 +69,9 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 def _cache_folder(package: Path) -> str:
     """Numba notices a change to a kernel's own file alone; this name changes with any file it may call."""
     digest = hashlib.sha256(numba.__version__.encode())
-    for source in sorted({*package.glob("*.py"), *Path(__file__).parent.glob("*.py")}):
+    core = Path(__file__).parent
+    folders = {package, core, *(folder for folder in package.parents if core.parent in folder.parents)}
+    for source in sorted(source for folder in folders for source in folder.glob("*.py")):
         text = source.read_bytes()
         if b"jit" in text:
             digest.update(text)

@@ -25,7 +25,7 @@ class Encoding(NamedTuple):
 
 
 @subroutine
-def _encode(target: Array, frames: Array, step: int, env: int, age: int, encoding: Encoding) -> None:
+def encode(target: Array, frames: Array, step: int, env: int, age: int, encoding: Encoding) -> None:
     _, envs, columns = frames.shape
     filled = 0
     for key in range(len(encoding.edges) - 1):
@@ -48,7 +48,7 @@ def encode_rollout(inputs: Array, frames: Array, ages: Array, encoding: Encoding
     envs, features = ages.shape[1], inputs.shape[1]
     for row in range(len(inputs)):
         step, env = divmod(row, envs)
-        _encode(window(inputs, row * features, features), frames, step, env, ages[step, env], encoding)
+        encode(window(inputs, row * features, features), frames, step, env, ages[step, env], encoding)
 
 
 @subroutine
@@ -95,7 +95,7 @@ def act(
     for start in range(0, envs, CHUNK):
         rows = min(CHUNK, envs - start)
         for i in range(rows):
-            _encode(mlp.input_row(critic, i), frames, step, start + i, ages[step, start + i], encoding)
+            encode(mlp.input_row(critic, i), frames, step, start + i, ages[step, start + i], encoding)
         mlp.forward(critic, parameters, rows)
         for i in range(rows):
             values[step, start + i] = mlp.outputs(critic)[i]

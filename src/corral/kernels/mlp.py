@@ -105,21 +105,44 @@ def backward(mlp: Mlp, parameters: Array, gradients: Array, rows: int, first_chu
         bias_gradient = by_rows(gradients, layers[layer, BIAS], width)
         start = ZEROS if first_chunk else bias_gradient
         multiply(bias_gradient, start, (strided(_ONE)[0], 0, 0), delta, 1, width, rows)
-        if layer == 0:
-            break
+        if layer:
+            _pass_down(mlp, parameters, layer, rows, first_chunk)
 
-        flipped = window(scratch, layers[layer, TRANSPOSE], inputs * width)
-        if first_chunk:
-            transpose(flipped, window(parameters, layers[layer, WEIGHT], inputs * width), inputs, width)
-        below = window(scratch, layers[layer - 1, DELTA], rows * inputs)
-        multiply(by_rows(below, 0, inputs), ZEROS, delta, by_rows(flipped, 0, inputs), rows, inputs, width)
-        values = window(scratch, source, rows * inputs)
-        if mlp.relu:
-            for i in range(len(below)):
-                below[i] = below[i] if values[i] > 0 else float32(0)
-        else:
-            for i in range(len(below)):
-                below[i] *= float32(1) - values[i] * values[i]
+
+@subroutine
+def backward_to_inputs(mlp: Mlp, parameters: Array, totals: Array, columns: int, rows: int, first_chunk: bool) -> None:
+    """Add the gradient with respect to each row's last `columns` inputs to `totals`. Parameters get none."""
+    layers = mlp.layers
+    for layer in range(len(layers) - 1, 0, -1):
+        _pass_down(mlp, parameters, layer, rows, first_chunk)
+    width, first = layers[0, OUTPUTS], layers[0, INPUTS] - columns
+    for row in range(rows):
+        delta = window(mlp.scratch, layers[0, DELTA] + row * width, width)
+        for column in range(columns):
+            weights, total = window(parameters, layers[0, WEIGHT] + (first + column) * width, width), float32(0)
+            for i in range(width):
+                total += delta[i] * weights[i]
+            totals[row * columns + column] += total
+
+
+@subroutine
+def _pass_down(mlp: Mlp, parameters: Array, layer: int, rows: int, first_chunk: bool) -> None:
+    """From a layer's deltas to those of the layer below."""
+    layers, scratch = mlp.layers, mlp.scratch
+    inputs, width = layers[layer, INPUTS], layers[layer, OUTPUTS]
+    flipped = window(scratch, layers[layer, TRANSPOSE], inputs * width)
+    if first_chunk:
+        transpose(flipped, window(parameters, layers[layer, WEIGHT], inputs * width), inputs, width)
+    delta = by_rows(scratch, layers[layer, DELTA], width)
+    below = window(scratch, layers[layer - 1, DELTA], rows * inputs)
+    multiply(by_rows(below, 0, inputs), ZEROS, delta, by_rows(flipped, 0, inputs), rows, inputs, width)
+    values = window(scratch, layers[layer - 1, ACTIVATION], rows * inputs)
+    if mlp.relu:
+        for i in range(len(below)):
+            below[i] = below[i] if values[i] > 0 else float32(0)
+    else:
+        for i in range(len(below)):
+            below[i] *= float32(1) - values[i] * values[i]
 
 
 _ONE = np.ones(1, np.float32)

@@ -1,8 +1,6 @@
 """A whole PPO update of an MLP policy in one call. `corral.algos.ppo` defines the same maths in PyTorch.
 
-The actor and the critic meet only in the gradient norm, so a second thread can take the critic. It offers
-to, minibatch by minibatch; the first thread never waits for a minibatch that the second has not begun.
-On a busy machine the update thus degrades to one thread, and the result is the same either way.
+The actor and the critic meet only in the gradient norm, so they are the two sides of each turn.
 """
 
 import math
@@ -10,10 +8,9 @@ from typing import NamedTuple
 
 from numba import float32
 
-from corral.core import atomics
 from corral.core.jit import inline, lean_kernel, subroutine
 from corral.core.spaces import Array
-from corral.kernels import mlp
+from corral.kernels import mlp, turns
 from corral.kernels.distributions import HALF_LOG_TWO_PI, Head, log_softmax
 from corral.kernels.matrices import clamp, prefetch, window
 from corral.kernels.mlp import CHUNK, Mlp
@@ -23,10 +20,6 @@ ACTOR, CRITIC = range(2)
 # Columns of the statistics, whose shape is (2, minibatches, STATISTICS). A row fills a cache line.
 LOSS, ENTROPY, KL, CLIP_FRACTION, SQUARED_NORM = range(5)
 STATISTICS = 8
-# Slots of the board that the threads share, each on a cache line of its own.
-_POSTED, _CLAIMED, _DONE, BOARD_SIZE = 0, 16, 32, 48
-_CLOSED = 2**62
-_SPINS = 50_000  # about 20 µs
 # Columns of `Samples.targets`; the action follows them.
 WEIGHT, ADVANTAGE, LOG_PROB, RETURN, VALUE, ACTION = range(6)
 
@@ -211,33 +204,22 @@ def update(
     """Run every minibatch and return the number of steps taken. The critic's parameters start at `split`.
 
     It stops, before the step, at a minibatch whose KL is over the limit or whose gradient is not finite.
-    One thread calls it with `leading`; a second may call it without, on the same zeroed `board`, until
-    it is dismissed.
     """
     minibatches = statistics.shape[1]
     turn = 0
-    while turn <= minibatches:
-        if leading:
-            atomics.store(board, _POSTED, turn + 1)
-        else:
-            turn = atomics.wait_for(board, _POSTED, turn + 1, _SPINS) - 1
-            if turn > minibatches:
-                break
-        for side in range(ACTOR if leading else CRITIC, CRITIC + 1):
-            if side == ACTOR or atomics.swap_if(board, _CLAIMED, turn, turn + 1):
+    while True:
+        turn = turns.begin(board, leading, turn)
+        if turn > minibatches:
+            break
+        for side in range(2):
+            if turns.takes(board, leading, turn, side):
                 _work(side, turn, nets[side], head, split, state, samples, objective, statistics)
-                if side == CRITIC:
-                    atomics.store(board, _DONE, turn + 1)
+                turns.finish(board, turn, side)
         if leading:
-            atomics.wait_for(board, _DONE, turn + 1, 10 * _SPINS)
+            turns.await_both_sides(board, turn)
             if turn == minibatches or statistics[ACTOR, turn, KL] > objective.kl_limit:
                 break
             if not math.isfinite(statistics[ACTOR, turn, SQUARED_NORM] + statistics[CRITIC, turn, SQUARED_NORM]):
                 break
         turn += 1
     return turn
-
-
-def dismiss(board: Array) -> None:
-    """Make the second thread's call return."""
-    board[_POSTED] = _CLOSED

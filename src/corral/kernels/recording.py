@@ -6,7 +6,7 @@ from corral.core.jit import lean_kernel
 from corral.core.spaces import Array
 from corral.kernels.matrices import window
 
-NOT_FINITE, NEEDS_BOOTSTRAP = 1, 2
+NOT_FINITE, NEEDS_BOOTSTRAP, ENDED = 1, 2, 4
 
 
 @lean_kernel
@@ -23,7 +23,7 @@ def record_step(
     Returns the flags for what needs the caller's attention.
     """
     rewards, terminated, truncated, valid = outcome
-    finite, cut_short = True, False
+    finite, cut_short, ended = True, False, False
     for env in range(len(rewards)):
         stored[0][step, env] = rewards[env] if valid[env] else 0.0
         stored[1][step, env] = terminated[env]
@@ -33,8 +33,9 @@ def record_step(
         ages[step + 1, env] = 0 if fresh else ages[step, env] + 1
         finite &= math.isfinite(stored[0][step, env])
         cut_short |= truncated[env] and valid[env] and not terminated[env]
+        ended |= fresh
     size = frames.shape[1] * frames.shape[2]
     newest = window(frames, slot * size, size)
     for i in range(size):
         finite &= abs(newest[i]) < math.inf
-    return (0 if finite else NOT_FINITE) | (NEEDS_BOOTSTRAP if cut_short else 0)
+    return (0 if finite else NOT_FINITE) | (NEEDS_BOOTSTRAP if cut_short else 0) | (ENDED if ended else 0)
