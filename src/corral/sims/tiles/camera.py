@@ -20,7 +20,7 @@ BORDER_TOP = 7.0
 
 LEVEL_COLOURS = np.array([(160, 160, 166), (70, 120, 225), (240, 212, 70), (244, 142, 46), (218, 56, 56), (250,) * 3])
 FOOD_COLOUR, AGENT_COLOUR = (40, 235, 80), (232, 70, 232)
-_FOOD_RADIUS, _AGENT_RADIUS = 0.24, 0.28
+_FOOD_RADIUS, _AGENT_RADIUS = 0.35, 0.28
 
 # Paints 0 to 5 are the levels and 6 to 10 the ramps. No channel is ever 0, which means "unmarked".
 _RAMPS, _BORDER, _SKY, _FOOD, _AGENT = 6, 11, 12, 13, 14
@@ -108,7 +108,7 @@ def _ball(image: Array, world: Record, agent: Record, x: float, y: float, z: flo
         return
     scale = side / 2 / depth
     middle, extent = side / 2 + right * scale, max(radius * scale, 0.75)  # never less than a pixel
-    centre = side * HORIZON + ((agent.z + EYE - z) * LEVEL_HEIGHT - 1.3 * radius) * scale
+    centre = side * HORIZON + ((agent.z + EYE - z) * LEVEL_HEIGHT - 1.1 * radius) * scale
     for pixel in range(max(math.ceil(middle - extent - 0.5), 0), min(math.floor(middle + extent + 0.5), side)):
         across = (pixel + 0.5 - middle) / extent
         half = extent * math.sqrt(max(1 - across * across, 0.0))
