@@ -11,7 +11,8 @@ SLEEP_SECONDS = 0.005
 class Sleeper(gymnasium.Env):
     """Stands for a game at the other end of a socket."""
 
-    def __init__(self):
+    def __init__(self, seconds=SLEEP_SECONDS):
+        self.seconds = seconds
         self.observation_space = gymnasium.spaces.Box(-1, 1, (4,), np.float32)
         self.action_space = gymnasium.spaces.Discrete(2)
 
@@ -19,7 +20,7 @@ class Sleeper(gymnasium.Env):
         return np.zeros(4, np.float32), {}
 
     def step(self, action):
-        time.sleep(SLEEP_SECONDS)
+        time.sleep(self.seconds)
         return np.zeros(4, np.float32), 1.0, False, False, {}
 
 

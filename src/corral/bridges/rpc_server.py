@@ -2,8 +2,10 @@
 
 import contextlib
 import ipaddress
+import re
 import socket
 import threading
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,9 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.pictures import RENDER_MODE, drawing
 from corral.sources.make import make
+from corral.sources.resolve import name_of
 from corral.sources.rpc.link import join_address, read_key_pair, read_pem
+from corral.vector.envs import Envs
 
 _SPARE_STREAMS = 16  # for clients that have no world, and to tell those over the limit why
 _CLOSING_SECONDS = 5
@@ -42,11 +46,13 @@ class Server:
         *,
         max_worlds: int = 64,
         max_message_bytes: int = 4_000_000,
+        env_kwargs: Mapping[str, Any] | None = None,
         render: bool = False,
         credentials: grpc.ServerCredentials | None = None,
         **options: Any,
     ) -> None:
-        self._env, self._draws = env, render
+        self._env, self._env_kwargs, self._draws = env, env_kwargs or {}, render
+        self._kind = World if options.get("wrappers") else _kind_of_world(env)
         self._options = {"render_mode": RENDER_MODE if render else None, **options}
         self._building = threading.Lock()  # imports and many constructors cannot run twice at once
         is_private = _check_address(host, port)
@@ -74,9 +80,12 @@ class Server:
 
     def _open_world(self) -> World:
         with self._building, contextlib.ExitStack() as undo:
-            # Whole games and raw rewards, since a client cannot know of any others.
-            envs = undo.enter_context(make(self._env, 1, evaluation=True, **self._options))
-            world = World(envs, self._draws)
+
+            def open_envs(env_kwargs: dict[str, Any]) -> Envs:
+                # Whole games and raw rewards, since a client cannot know of any others.
+                return undo.enter_context(make(self._env, 1, env_kwargs=env_kwargs, evaluation=True, **self._options))
+
+            world = self._kind(open_envs, self._env_kwargs, self._draws)
             undo.pop_all()
             return world
 
@@ -87,6 +96,14 @@ class Server:
         closer.start()
         closer.join(_CLOSING_SECONDS)
         return not closer.is_alive()
+
+
+def _kind_of_world(env: Any) -> type[World]:
+    if not re.fullmatch(r"corral/Tiles(-v\d+)?", name_of(env)):
+        return World
+    from corral.bridges.rpc_tiles import TileWorld  # it brings in Numba
+
+    return TileWorld
 
 
 def _check_address(host: str, port: int) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
-from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from gymnasium import spaces
 
 from corral.bridges.rpc_fields import Field, fields_of, one_number, read_settings, specs_of
@@ -22,8 +21,8 @@ class World:
 
     seed_setting = "seed"
 
-    def __init__(self, envs: Envs, draws: bool) -> None:
-        self.envs = envs
+    def __init__(self, open_envs: Callable[[dict[str, Any]], Envs], env_kwargs: Mapping[str, Any], draws: bool) -> None:
+        self.envs = envs = open_envs(dict(env_kwargs))
         self._turn = threading.Condition()  # any stream may reset or destroy a world
         self._state, self._reward = INTERRUPTED, 0.0
         self._shown: list[Array] = []

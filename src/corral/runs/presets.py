@@ -12,7 +12,7 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.config import Config
-from corral.sources.rpc.names import default_count
+from corral.sources.rpc.names import TILE_GAME, default_count, is_remote
 
 
 @dataclass(frozen=True)
@@ -169,6 +169,8 @@ PRESETS = (
 
 def preset_for(config: Config) -> Preset:
     name = config.env if config.preset and isinstance(config.env, str) else ""
+    if is_remote(name) and config.env_kwargs.get("profile") == TILE_GAME:
+        name = "corral/Tiles-v0"
     return next((preset for preset in PRESETS if preset.fits(name, config.env_kwargs)), _ANY_ENV)
 
 

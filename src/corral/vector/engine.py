@@ -39,6 +39,7 @@ class Engine:
         self._was_reset = np.zeros(self.count, bool)
         self._can_step = False
         self._attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, for replacements
+        self._levels: dict[int, tuple[Any, ...]] = {}  # and the arguments of each env's last `load_level`
         self._replaced: list[Part] = []  # between two steps; the next step must end their episodes
 
     def _parts(self) -> list[Part]:
@@ -133,6 +134,8 @@ class Engine:
                 for name, values in self._attributes.items():
                     if indices := [index for index in rows if index in values]:
                         _run(part, "set_attr", indices, name, values)
+                for level in {id(self._levels[i]): self._levels[i] for i in rows if i in self._levels}.values():
+                    _run(part, "call", [i for i in rows if self._levels.get(i) is level], "load_level", *level)
                 if not (faults := self._reset_rows(part, rows, seeds, options)):
                     return rows
                 fault = faults[0]
@@ -181,6 +184,12 @@ class Engine:
                 self._replaced.append(part)
                 answers[part] = part.ask(method, *own)
         return answers
+
+    def call(self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: Info) -> tuple[Any, ...]:
+        results = self.on_envs(indices, "call", name, args, kwargs)
+        if self._max_restarts and name == "load_level":
+            self._levels.update(dict.fromkeys(indices, (args, kwargs)))
+        return results
 
     def set_attr(self, name: str, values: dict[int, Any]) -> None:
         self.on_envs(list(values), "set_attr", name, values)

@@ -172,7 +172,7 @@ class Envs(VectorEnv):
         """Call a method of the chosen envs, through their wrappers, and return one result for each."""
         if name in ("step", "reset", "close"):
             raise InputError(f"Use envs.{name}(), not call({name!r}).")
-        return self.engine.on_envs(self._indices(indices), "call", name, args, kwargs)
+        return self.engine.call(self._indices(indices), name, args, kwargs)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         return self.engine.on_envs(self._indices(indices), "get_attr", name)

@@ -45,10 +45,17 @@ class SessionEnv(gymnasium.Env[Any, Any]):
     def _observe(self, reply: Any) -> Any:
         raise NotImplementedError
 
+    def _before_episode(self) -> None:
+        pass
+
+    def _last_info(self, reward: float) -> Info:
+        return {}
+
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         super().reset(seed=seed)
         if options:
             raise InputError("A dm_env_rpc env takes no reset options. Give reset settings in env_kwargs.")
+        self._before_episode()
         if self._running or self._has_reset_settings or (seed is not None and self.session.seed_setting):
             self.session.reset(seed)
         reply = self.session.call(self._request(None))
@@ -67,8 +74,14 @@ class SessionEnv(gymnasium.Env[Any, Any]):
                 self._running = False
                 break
         self._steps += 1
-        out_of_time = self._limit is not None and self._steps >= self._limit and not terminated
-        return self._observe(reply), total, terminated, truncated or out_of_time, {}
+        truncated |= self._limit is not None and self._steps >= self._limit and not terminated
+        return (
+            self._observe(reply),
+            total,
+            terminated,
+            truncated,
+            self._last_info(total) if terminated or truncated else {},
+        )
 
     def close(self) -> None:
         self.session.close()

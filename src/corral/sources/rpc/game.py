@@ -15,7 +15,8 @@ import psutil
 
 from corral.core.errors import InputError
 from corral.core.files import writing
-from corral.sources.rpc.options import TILE_GAME, RemoteOptions
+from corral.sources.rpc.names import TILE_GAME
+from corral.sources.rpc.options import RemoteOptions
 
 HOST = "127.0.0.1"
 _FLAGS = "--Port {port} --TimeScale {time_scale}"

@@ -17,7 +17,7 @@ from corral.core.yaml_files import read_text
 from corral.sources.rpc.game import Game
 from corral.sources.rpc.options import RemoteOptions
 
-SEED_HEADER = "corral-seed-setting"  # in which a server may name the Reset setting that seeds it
+SEED_HEADER = "corral-seed-setting"  # in which `corral serve` names the Reset setting that seeds it
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),

@@ -10,6 +10,7 @@ from typing import Any
 from corral.core.errors import InputError, import_extra, suggestion
 from corral.sources.contract import Request
 
+TILE_GAME = "unity-tiles"  # a profile
 _SERVER, _PROGRAM = "rpc://", "exec:"
 _DEFAULT_GAMES = 4
 

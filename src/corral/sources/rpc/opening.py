@@ -1,16 +1,25 @@
 """From a name and its options to an env."""
 
 from corral.sources.contract import Request
+from corral.sources.rpc import tile_game
 from corral.sources.rpc.env import RemoteEnv, SessionEnv
+from corral.sources.rpc.names import TILE_GAME
 from corral.sources.rpc.options import RemoteOptions
 from corral.sources.rpc.session import Session
 
 
 def open_env(request: Request) -> SessionEnv:
     given = {key: value for key, value in request.kwargs.items() if key != "num_envs"}
-    options = RemoteOptions.parse(given).with_file()
+    options, course = RemoteOptions.parse(given).with_file(), None
+    if options.profile == "auto" and (options.level is not None or tile_game.STARTS in options.join):
+        options = options.model_copy(update={"profile": TILE_GAME})
+    if options.profile == TILE_GAME:
+        options, course = tile_game.prepare(options)
     session = Session(request.name, options)
     try:
+        if options.profile == TILE_GAME or (options.profile == "auto" and tile_game.is_tile_game(session)):
+            return tile_game.TileGameEnv(session, options, course)
+        options.refuse(("level", "tile_table", "jump"), f"is for the tile game, with profile={TILE_GAME}")
         return RemoteEnv(session, options, request.render_mode)
     except BaseException:
         session.close()

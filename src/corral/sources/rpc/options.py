@@ -9,7 +9,6 @@ from corral.core.errors import InputError, suggestion
 from corral.core.settings import Settings
 from corral.core.yaml_files import read_yaml
 
-TILE_GAME = "unity-tiles"
 _SECTIONS = ("create", "join", "reset")
 
 
@@ -42,9 +41,9 @@ class RemoteOptions(Settings):
     time_scale: float = Field(1, gt=0)
     log_dir: Path | None = None
 
-    profile: Literal["none", "unity-tiles"] = "none"
+    profile: Literal["auto", "none", "unity-tiles"] = "auto"
     level: Any = None
-    tile_table: str | None = None
+    tile_table: Literal["fastwfc", "published"] = "fastwfc"
     jump: bool = False
 
     @field_validator("observations", "actions", mode="before")
@@ -64,7 +63,7 @@ class RemoteOptions(Settings):
     def refuse(self, names: tuple[str, ...], reason: str) -> None:
         """An option that would do nothing is a mistake."""
         for name in names:
-            if name in self.model_fields_set:
+            if getattr(self, name) is not None and name in self.model_fields_set:
                 raise InputError(f"{name} {reason}.")
 
     def with_file(self) -> Self:

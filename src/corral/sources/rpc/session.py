@@ -34,7 +34,8 @@ class Session:
         except BaseException:
             self.close()
             raise
-        self.seed_setting = options.seed_setting or self._link.header(SEED_HEADER)
+        offered = self._link.header(SEED_HEADER)
+        self.is_corral, self.seed_setting = offered is not None, options.seed_setting or offered
         self.actions = Specs(self._specs.actions, "action")
         self.observations = Specs(self._specs.observations, "observation")
 
@@ -60,8 +61,10 @@ class Session:
         self._check_same(reply.specs, "Reset")
 
     def rebuild_world(self, create: Mapping[str, Any], join: Mapping[str, Any]) -> None:
-        """For a server whose ResetWorld also unjoins the caller."""
+        """Reset the world and join it again. The tile game's ResetWorld unjoins the caller by itself."""
         settings = pack_settings(create, "create")
+        if self.is_corral:
+            self.call(pb.EnvironmentRequest(leave_world={}))
         self.call(pb.EnvironmentRequest(reset_world={"world_name": self.world, "settings": settings}))
         self._joined = False
         self._check_same(self._join(pack_settings(join, "join")), "JoinWorld")

@@ -55,11 +55,12 @@ class Specs:
     def _space(self, slot: Slot, given: tuple[Any, Any] | None) -> LeafSpace:
         shape, dtype, spec = slot.shape, slot.dtype, self._by_name[slot.name][1]
         if dtype.kind == "b":
-            return spaces.MultiBinary(shape) if shape else spaces.Discrete(2)
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape) if shape else spaces.Discrete(2)
         try:
             if given:
                 spec = pb.TensorSpec(name=spec.name, shape=shape, dtype=spec.dtype)
-                tensor_spec_utils.set_bounds(spec, *given)
+                kind = float if dtype.kind == "f" else None  # the package takes no -1 for a float
+                tensor_spec_utils.set_bounds(spec, *(np.asarray(bound, kind) for bound in given))
             bounds = tensor_spec_utils.bounds(spec)
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"The bounds of the {self._kind} {slot.name!r} do not fit it: {error}") from None
