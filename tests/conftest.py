@@ -10,6 +10,9 @@ settings.register_profile("corral", derandomize=True, deadline=None, max_example
 settings.load_profile("corral")
 
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
+os.environ.update(  # Ray stays on loopback and reports nothing. It reads these when it is imported.
+    RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
+)
 
 REPOSITORY = Path(__file__).parent.parent
 

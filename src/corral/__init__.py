@@ -11,6 +11,7 @@ import gymnasium
 from corral.core.errors import CorralError
 
 if TYPE_CHECKING:
+    from corral.bridges.rllib import to_rllib
     from corral.bridges.sb3_env import to_sb3
     from corral.policy.policy import Policy
     from corral.runs.callbacks import Callback
@@ -20,7 +21,18 @@ if TYPE_CHECKING:
     from corral.sources.make import make
 
 __version__ = "0.1.0"
-__all__ = ["Callback", "CorralError", "Evaluation", "Policy", "Trainer", "evaluate", "load", "make", "to_sb3"]
+__all__ = [
+    "Callback",
+    "CorralError",
+    "Evaluation",
+    "Policy",
+    "Trainer",
+    "evaluate",
+    "load",
+    "make",
+    "to_rllib",
+    "to_sb3",
+]
 
 _HOMES = {
     "Callback": "corral.runs.callbacks",
@@ -30,6 +42,7 @@ _HOMES = {
     "evaluate": "corral.runs.evaluation",
     "load": "corral.runs.loading",
     "make": "corral.sources.make",
+    "to_rllib": "corral.bridges.rllib",
     "to_sb3": "corral.bridges.sb3_env",
 }
 

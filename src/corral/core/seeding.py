@@ -13,6 +13,7 @@ class Stream(IntEnum):
     MINIBATCHES = 4
     RESTARTS = 5
     VIDEO = 6
+    RAY_WORKERS = 20
 
 
 def derive_seeds(seed: int, stream: Stream, count: int, generation: int = 0) -> list[int]:

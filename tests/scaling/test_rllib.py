@@ -1,0 +1,103 @@
+import gymnasium
+import numpy as np
+import pytest
+
+import corral
+from corral.core.errors import InputError
+
+pytestmark = pytest.mark.legacy
+
+COUNTERS = '''
+import gymnasium, numpy as np
+from pathlib import Path
+
+class Counters(gymnasium.vector.VectorEnv):
+    """Batched, with same-step resets. It shows its step count and a number that is drawn for each episode."""
+
+    metadata = {"autoreset_mode": gymnasium.vector.AutoresetMode.SAME_STEP, "masked_reset": True}
+    single_observation_space = gymnasium.spaces.Box(0, 9, (2,), np.float32)
+    single_action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, num_envs, prize=0.0):
+        self.num_envs, self.prize = num_envs, prize
+        self.length = int((Path(__file__).parent / "length.txt").read_text())
+        self.state = np.zeros((num_envs, 2), np.float32)
+
+    def reset(self, seed=None, options=None):
+        if seed is not None:
+            self.generators = [np.random.default_rng(one) for one in seed]
+        for env in np.flatnonzero((options or {}).get("reset_mask", np.ones(self.num_envs))):
+            self.state[env] = 0, self.generators[env].random()
+        return self.state.copy(), {}
+
+    def step(self, actions):
+        self.state[:, 0] += 1
+        ended, final = self.state[:, 0] == self.length, self.state.copy()
+        self.reset(options={"reset_mask": ended})
+        return self.state.copy(), self.prize * actions, ended, ended & False, {"final_obs": final, "build": "one for all"}
+'''
+
+
+@pytest.fixture
+def ppo(cluster):
+    pytest.importorskip("tree", reason="RLlib is in the second environment")
+    from ray.rllib.algorithms.ppo import PPOConfig
+
+    return PPOConfig().debugging(seed=0).training(train_batch_size_per_learner=96, minibatch_size=48, num_epochs=2)
+
+
+@pytest.fixture
+def counters(tmp_path):
+    (tmp_path / "counters.py").write_text(COUNTERS)
+    (tmp_path / "length.txt").write_text("3")
+    return f"{tmp_path}/counters.py:Counters"
+
+
+def check_counting(episodes):
+    whole = [episode for episode in episodes if episode.is_done and episode.t_started == 0]
+    assert whole
+    for episode in whole:
+        seen = np.array(episode.get_observations())
+        assert episode.is_terminated
+        assert seen[:, 0].tolist() == [0, 1, 2, 3]
+        assert len(set(seen[:, 1])) == 1
+        assert list(episode.get_rewards()) == [2.0 * action for action in episode.get_actions()]
+    return {float(episode.get_observations(0)[1]) for episode in whole}
+
+
+def test_ppo_samples_a_batched_simulator_from_remote_runners_and_trains(ppo, counters, tmp_path):
+    name = corral.to_rllib(counters)
+    batched = {"num_envs_per_env_runner": 4, "gym_env_vectorize_mode": "vector_entry_point"}
+    ppo.environment(name, env_config={"prize": 2.0}).env_runners(num_env_runners=2, **batched)
+    (tmp_path / "length.txt").write_text("5")  # the runners must use the copy that was sent
+    algorithm = ppo.build_algo()
+    try:
+        runners = algorithm.env_runner_group
+        samples = runners.foreach_env_runner(lambda runner: runner.sample(num_timesteps=24), local_env_runner=False)
+        first, second = map(check_counting, samples)
+        assert not first & second
+
+        before = {key: value.copy() for key, value in algorithm.get_module().get_state().items()}
+        result = algorithm.train()
+        assert result["env_runners"]["episode_len_mean"] == 3
+        assert np.isfinite(result["learners"]["default_policy"]["total_loss"])
+        assert any((value != before[key]).any() for key, value in algorithm.get_module().get_state().items())
+    finally:
+        algorithm.stop()
+
+
+def test_rllibs_default_vectorisation_works_too(ppo, counters):
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    name = corral.to_rllib(counters, "counters", env_kwargs={"prize": 2.0})
+    runner = SingleAgentEnvRunner(config=ppo.environment(name).env_runners(num_envs_per_env_runner=2))
+    assert name == "counters"
+    assert len(check_counting(runner.sample(num_timesteps=24))) == 8
+    runner.stop()
+
+
+def test_mistakes_show_at_registration():
+    with pytest.raises(InputError, match=r"no option 'wrapper'\. Did you mean 'wrappers'"):
+        corral.to_rllib("CartPole-v1", wrapper=[])
+    with pytest.raises(InputError, match="live env"):
+        corral.to_rllib(gymnasium.make("CartPole-v1"))
