@@ -8,6 +8,7 @@ from typing import Any
 
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
+from corral.policy.layers import Layer
 from corral.runs.config import Config
 from corral.runs.config_keys import Keys, tidy_name, with_tidy_names
 from corral.tuning.space import Choice, Constant, Fields, Node, Range, Stack
@@ -47,9 +48,23 @@ def parse_space(data: Mapping[str, Any], algo: str, origin: str) -> Fields:
         nodes[name] = _node(_typed_like_the_setting(name, value, algo, origin), f"{origin}: {name}")
         for example in nodes[name].examples():
             _parsed(name, example, algo, origin, _hint(name, value))
+            if name == "encoder":
+                _check_layers(example, origin)
     if not 0 < _count_genes(Fields(nodes)) <= MAX_GENES:
         raise InputError(f"{origin} must leave from 1 to {MAX_GENES} values to search: give a list or a range.")
     return Fields(nodes)
+
+
+def _check_layers(encoder: Any, origin: str) -> None:
+    """Their spelling only. Whether they fit is asked of each candidate."""
+    for choice in encoder.values() if isinstance(encoder, dict) else [encoder]:
+        for layer in choice if isinstance(choice, list) else ():
+            if not isinstance(layer, dict) or len({"conv", "pool", "linear"} & layer.keys()) != 1:
+                raise InputError(f"{origin}: Encoder layer {layer!r:.80} should have one of conv, pool and linear.")
+            try:
+                Layer.parse(layer)
+            except InputError as error:
+                raise InputError(f"{origin}: encoder: {error}") from None
 
 
 def _count_genes(node: Node) -> int:

@@ -1,0 +1,286 @@
+"""Whole searches. Most train in this process, since each real trial process takes seconds to start."""
+
+import json
+import shutil
+import sys
+
+import optuna
+import pytest
+from optuna.storages.journal import JournalFileBackend, JournalStorage
+
+from corral import Trainer
+from corral.cli.app import build_app
+from corral.core.errors import InputError, MissingExtraError, TrainingError
+from corral.runs.config_files import read_config_file
+from corral.tuning import running
+from corral.tuning.plan import SearchFolder
+from corral.tuning.running import new_search, report_search, resume_search
+from corral.tuning.study import Study
+from corral.tuning.training import train
+from corral.tuning.trials import complete, winner
+from tests.conftest import REPOSITORY
+
+PAID = "tests.tuning.toys:Paid"
+TINY = {"n_envs": 1, "n_steps": 8, "n_epochs": 1, "total_steps": 24, "eval_episodes": 1, "backend": "inline"}
+FIXTURE = REPOSITORY / "tests" / "fixtures" / "search-1"
+
+
+class InlinePool:
+    """Holds two jobs, as a pool of two processes would, and trains the older one when asked."""
+
+    cores_each = 1
+
+    def __init__(self, size, log, trust):
+        self.jobs = []
+        self.start, self.abandon_jobs, self.close = self.jobs.append, self.jobs.clear, self.jobs.clear
+
+    @property
+    def has_room(self):
+        return len(self.jobs) < 2
+
+    def serve(self):
+        job = self.jobs[0]
+
+        def may_go_on(point):
+            job.checks.append(point)
+            return job.may_go_on(job.checks)
+
+        self.trained.append(job.settings)
+        result = train(job.settings, False, job.may_go_on and may_go_on)
+        self.jobs.pop(0).on_result(result)
+
+
+@pytest.fixture
+def trained(monkeypatch):
+    """The settings of each training."""
+    monkeypatch.setattr(running, "Pool", InlinePool)
+    monkeypatch.setattr(InlinePool, "trained", [], raising=False)
+    return InlinePool.trained
+
+
+@pytest.fixture
+def search(tmp_path, trained):
+    def run(space, given=(), out="out", **options):
+        (tmp_path / "space.yaml").write_text(json.dumps(space))
+        settings = {name: value for name, value in {"env": PAID, **TINY, **dict(given)}.items() if name not in space}
+        settings |= dict(given)
+        return new_search(tmp_path / out, {"fresh_seeds": 0, **options}, settings, None, tmp_path / "space.yaml")
+
+    return run
+
+
+def pays(*values, **others):
+    return {"env_kwargs": {"pay": list(values), **others}}
+
+
+ANY_PAY = {"env_kwargs": {"pay": {"low": 0.0, "high": 100.0}}}
+
+
+def test_a_repeated_candidate_reuses_its_real_result_and_a_small_space_ends(search, trained, capsys):
+    study = search(pays(1, 2, 3), trials=10, prune=False)
+    assert sorted(settings["env_kwargs"]["pay"] for settings in trained) == [1, 2, 3]
+    repeats = [trial for trial in study.trials if trial.result.repeat_of is not None]
+    assert len(repeats) >= 3
+    assert all(trial.result.score == trial.settings["env_kwargs"]["pay"] for trial in study.trials)
+    assert "no new candidate" in capsys.readouterr().out
+
+
+def test_optuna_opens_the_study(search, tmp_path):
+    study = search(ANY_PAY, trials=3)
+    storage = JournalStorage(JournalFileBackend(str(tmp_path / "out" / "study.log")))
+    best = optuna.load_study(study_name="corral", storage=storage).best_trial
+    assert (best.value, best.user_attrs["settings"]) == (
+        winner(study.trials, False).last.score,
+        winner(study.trials, False).settings,
+    )
+
+
+def test_weak_trials_stop_early_and_a_seed_fixes_the_search(search):
+    study, again, other = (
+        search(ANY_PAY, {"seed": seed}, out, trials=12) for seed, out in ((0, "a"), (0, "b"), (1, "c"))
+    )
+    pruned = [trial for trial in study.trials if trial.result.outcome == "pruned"]
+    assert pruned
+    assert all(trial.last.steps < 24 for trial in pruned)
+    assert all(trial.last.steps == 24 for trial in complete(study.trials))
+    assert winner(study.trials, False).last.score == max(trial.last.score for trial in study.trials)
+    first, second, third = ([trial.settings for trial in one.trials] for one in (study, again, other))
+    assert first == second != third
+
+
+@pytest.mark.parametrize("sampler", ["tpe", "nsga2"])
+def test_shapes_that_do_not_fit_the_image_are_never_trained(search, trained, sampler):
+    each = {"conv": [2, 3, 4], "kernel": [3, 5, 9, 17], "stride": [1, 2]}
+    space = {"encoder": {"layers": [1, 2], "each": each}}
+    study = search(space, {"env_kwargs": {"side": 16}, "total_steps": 8}, trials=16, sampler=sampler)
+    assert len(trained) == len(complete(study.trials)) == 16
+    unfit = [trial for trial in study.trials if trial.result.outcome == "unfit"]
+    assert unfit
+    assert all("does not fit" in trial.result.error for trial in unfit)
+
+
+def test_a_shape_is_also_refused_where_the_env_is_searched_too(search):
+    study = search({"env_kwargs": {"side": [8, 16]}, "encoder": [[{"conv": 2, "kernel": 9}]]})
+    outcomes = {trial.settings["env_kwargs"]["side"]: trial.result.outcome for trial in study.trials}
+    assert outcomes == {8: "unfit", 16: "complete"}
+
+
+def test_the_winner_is_trained_on_fresh_seeds_and_its_config_repeats_it(search, trained, tmp_path):
+    given = {"env": "tests.envs:RandomWalk", "seed": 5, "eval_episodes": 3}
+    study = search({"learning_rate": {"low": 0.01, "high": 0.1}}, given, trials=3, fresh_seeds=2)
+    best = winner(study.trials, False)
+    rate = best.settings["learning_rate"]
+    runs = [(settings["seed"], settings.get("learning_rate")) for settings in trained]
+    assert runs[3:] == [(6, rate), (7, rate), (6, None), (7, None)]
+    assert len({best.last.score, *study.fresh_scores(best.settings)}) == 3
+    with Trainer(**read_config_file(tmp_path / "out" / "best.yaml"), verbose=False) as trainer:
+        assert trainer.learn(trainer.config.total_steps).evaluate().mean == best.last.score
+    resume_search(tmp_path / "out", {})
+    assert len(trained) == 7
+
+
+def test_the_pareto_front_is_written_as_configs(search, tmp_path):
+    study = search(ANY_PAY, trials=6, objective="pareto", sampler="nsga2")
+    by_optuna = {f"trial-{trial.number}.yaml": trial.values for trial in study._study.best_trials}
+    written = {path.name: read_config_file(path) for path in (tmp_path / "out" / "front").iterdir()}
+    assert written.keys() == by_optuna.keys()
+    assert all(config["env_kwargs"]["pay"] == pytest.approx(by_optuna[name][0]) for name, config in written.items())
+
+
+def test_a_trial_at_its_time_limit_is_scored_where_it_stands(search):
+    study = search(pays(1, 2), {"total_steps": 10**9, "time_limit": 0.05})
+    assert [trial.last.seconds >= 0.05 and trial.last.steps < 10**9 for trial in complete(study.trials)] == [True] * 2
+
+
+def test_the_time_for_a_search_is_a_total_over_resumes(search, trained, tmp_path):
+    search(ANY_PAY, trials=2)
+    resume_search(tmp_path / "out", {"time": 1e-3})
+    assert len(trained) == 2
+
+
+def test_a_search_in_which_everything_fails_ends_with_the_cause(search, trained):
+    with pytest.raises(TrainingError, match=r"No trial was completed.*engine</b> stalled"):
+        search(ANY_PAY, {"env_kwargs": {"fault": "raise"}}, time=3600)
+    assert len(trained) == 10
+
+
+def test_a_resume_after_a_torn_line_goes_on_with_new_candidates(search, trained, tmp_path):
+    search(ANY_PAY, trials=3)
+    with (tmp_path / "out" / "study.log").open("ab") as journal:
+        journal.write(b'{"op_code":4,"worker')
+    report_search(tmp_path / "out")
+    resume_search(tmp_path / "out", {"trials": 6})
+    study = resume_search(tmp_path / "out", {})
+    assert len(trained) == len(study.trials) == len({str(trial.settings) for trial in study.trials}) == 6
+
+
+def test_the_same_command_resumes_and_another_is_refused(search, trained, tmp_path):
+    search(ANY_PAY, trials=2)
+    search(ANY_PAY, trials=3)
+    assert len(trained) == 3
+    before = (tmp_path / "out" / "search.yaml").read_text()
+    with pytest.raises(InputError, match="differs in its settings"):
+        search(ANY_PAY, {"gamma": 0.5})
+    assert (tmp_path / "out" / "search.yaml").read_text() == before
+
+
+def test_a_folder_in_use_or_with_a_run_is_refused(search, tmp_path):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run" / "config.yaml").touch()
+    with pytest.raises(InputError, match="already holds a run"):
+        search(ANY_PAY, out="run")
+    holder = SearchFolder(tmp_path / "out").as_run
+    holder.lock()
+    with pytest.raises(InputError, match="is using"):
+        search(ANY_PAY)
+
+
+def test_given_settings_leave_the_default_space_and_clash_with_a_file(search, trained, tmp_path):
+    study = new_search(tmp_path / "default", {"trials": 2, "fresh_seeds": 0}, {"env": PAID, **TINY, "gamma": 0.5})
+    assert {"learning_rate", "net_arch"} <= study.plan.space.keys()
+    assert [(settings["gamma"], settings["n_steps"]) for settings in trained] == [(0.5, 8)] * 2
+    with pytest.raises(InputError, match=r"pay is in .* and also on the command line"):
+        search(ANY_PAY, {"env_kwargs": {"pay": 1}})
+
+
+@pytest.mark.parametrize(("algo", "env"), [("a2c", "Pendulum-v1"), ("dqn", "CartPole-v1"), ("sac", "Pendulum-v1")])
+def test_each_algorithm_trains_on_its_default_space(trained, tmp_path, algo, env):
+    given = {"env": env, "algo": algo, "total_steps": 96, "n_envs": 1, "eval_episodes": 1, "backend": "inline"}
+    given |= {} if algo == "a2c" else {"learning_starts": 80}
+    study = new_search(tmp_path / "out", {"trials": 2, "fresh_seeds": 0, "prune": False}, given)
+    assert [trial.result.outcome for trial in study.trials] == ["complete"] * 2
+
+
+def test_code_that_a_foreign_search_names_needs_trust(search, trained, tmp_path, monkeypatch):
+    search(ANY_PAY, trials=1)
+    search({"wrappers": [[], ["gymnasium.wrappers.FlattenObservation"]]}, {"env": "CartPole-v1"}, "wrapped", trials=1)
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "someone-else"))
+    for name, code in (("out", PAID), ("wrapped", "FlattenObservation")):
+        with pytest.raises(InputError, match=f"names code to run: .*{code}"):
+            resume_search(tmp_path / name, {"trials": 2})
+        report_search(tmp_path / name)
+    assert len(trained) == 2
+    resume_search(tmp_path / "out", {"trials": 2}, trusted=True)
+    assert len(trained) == 3
+
+
+def test_the_report_plots_each_trial_and_keeps_text_as_text(search, tmp_path):
+    search(pays(1, 2, fault=[None, "raise"], label=["<script>", "x"]), prune=False)
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert page.partition("</svg>")[0].count("<circle") == 4
+    assert "the &lt;b&gt;engine&lt;/b&gt; stalled" in page
+    assert "&lt;script&gt;" in page
+    assert "<script>" not in page
+    assert "<b>" not in page
+
+
+def test_a_search_of_format_1_opens_and_goes_on(trained, tmp_path):
+    folder = SearchFolder(shutil.copytree(FIXTURE, tmp_path / "old"))
+    study = Study(folder, folder.read_plan(), writable=False)
+    best = winner(study.trials, False)
+    # The journal's own record of each trial's settings shows that genes still mean what they did.
+    stored = {trial.number: trial.user_attrs["settings"] for trial in study._study.trials}
+    assert {trial.number: trial.settings for trial in study.trials} == stored
+    assert len(study.fresh_scores(best.settings)) == 1
+    assert len(complete(resume_search(folder.path, {"trials": 4, "fresh_seeds": 0}).trials)) == 4
+    assert len(trained) == 1
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("search.yaml", "search_version: 1", "search_version: 2", "reads up to 1"),
+        ("search.yaml", "gamma", "gae_lambda", "does not belong"),
+        ("study.log", "op_code", "x", "is damaged"),
+    ],
+)
+def test_a_newer_or_damaged_folder_is_named(tmp_path, name, old, new, message):
+    path = shutil.copytree(FIXTURE, tmp_path / "old") / name
+    path.write_text(path.read_text().replace(old, new))
+    with pytest.raises(InputError, match=message):
+        report_search(path.parent)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["search", "CartPole-v1", "--sampler", "grid"], "'tpe', 'nsga2' or 'random'"),
+        (["search", "CartPole-v1", "--time", "soon"], "such as 90s"),
+        (["search", "CartPole-v1", "--space", "absent.yaml"], "Cannot read absent.yaml"),
+        (["search", "CartPol-v1"], "CartPole"),
+        (["search", FIXTURE, "--steps", "5"], "takes only --trials"),
+        (["resume", FIXTURE], "corral search"),
+        (["report", FIXTURE, "other"], "Name it alone"),
+    ],
+)
+def test_a_mistaken_command_leaves_nothing_behind(tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=message):
+        build_app()(list(map(str, arguments)), standalone_mode=False)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_without_optuna_the_command_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "optuna", None)
+    with pytest.raises(MissingExtraError, match=r"\[search\]"):
+        build_app()(["search", "CartPole-v1"], standalone_mode=False)
