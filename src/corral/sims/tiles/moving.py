@@ -18,7 +18,7 @@ _LEFT = np.array([0, 0, 1, -1, 0, 0, 0])
 _TURN = np.array([0, 0, 0, 0, 1, -1, 0])
 _STRIDE = 0.125  # the longest move that is checked at once; a ramp rises less than a lip along it
 _BODY = 0.15  # how far an agent stops before a wall
-_WALL = 0.5  # the least height that it keeps that distance from
+_WALL = 0.35  # the least height that it keeps that distance from
 
 
 @inline
