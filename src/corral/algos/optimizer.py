@@ -1,6 +1,7 @@
 """Gradient clipping and Adam or RMSprop on the flat parameter vector: one state for autograd and the kernels."""
 
 from collections.abc import Mapping
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,6 +22,15 @@ class Optimizer:
         if self.kind == optimizers.RMSPROP_TF:
             self.mean_square.fill_(1)
         self.steps = torch.zeros((), dtype=torch.float64, device=flat.device)
+
+    def minimize(self, loss: Tensor, learning_rate: Tensor) -> Tensor:
+        """One step on these parameters alone, unless the gradient is not finite. Returns its norm."""
+        self.flat.gradients.zero_()
+        torch.autograd.backward(loss, inputs=list(self.flat.named.values()))
+        with torch.no_grad():
+            norm: Tensor = torch.linalg.vector_norm(self.flat.gradients)
+            self.step(learning_rate, norm, norm.isfinite())
+        return norm
 
     def step(self, learning_rate: Tensor, norm: Tensor, enabled: Tensor) -> None:
         """Take a step if `enabled`. That is decided on the device, so the host never waits for it."""
@@ -46,11 +56,19 @@ class Optimizer:
             deviation = (self.mean_square + self.epsilon).sqrt_()
         self.flat.values.addcdiv_(self.mean * -rate, deviation)
 
+    @cached_property
+    def _arrays(self) -> list[Array]:
+        vectors = self.flat.values, self.flat.gradients, self.mean, self.mean_square, self.steps
+        return [vector.numpy() for vector in vectors]
+
     def for_kernels(self, learning_rate: float) -> OptimizerState:
-        vectors = self.flat.values, self.flat.gradients, self.mean, self.mean_square
-        values, gradients, mean, mean_square = (vector.numpy() for vector in vectors)
-        settings = self.kind, int(self.steps), learning_rate, self.epsilon, self.max_grad_norm
+        values, gradients, mean, mean_square, steps = self._arrays
+        settings = self.kind, int(steps), learning_rate, self.epsilon, self.max_grad_norm
         return OptimizerState(values, gradients, mean, mean_square, *settings)
+
+    def count(self, steps: int) -> None:
+        """Add the steps that a kernel took."""
+        self._arrays[-1][()] += steps
 
     def _parts(self) -> dict[str, Tensor]:
         parts = {"steps": self.steps}

@@ -5,66 +5,42 @@ This file defines the algorithm through autograd, for any policy and device. For
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from corral.algos.optimizer import Optimizer
-from corral.algos.rewards import RewardScaler
+from corral.algos.learner import Learner, LearnerSettings, not_finite
 from corral.algos.schedules import Schedule, value_at
 from corral.collect.gather import InputGatherer
 from corral.collect.rollout import Rollout
-from corral.core.errors import TrainingError
-from corral.core.settings import Settings
 from corral.core.spaces import Array
 from corral.kernels.ppo import ACTION, ADVANTAGE, LOG_PROB, RETURN, VALUE, WEIGHT, Objective
 from corral.kernels.returns import generalized_advantages
+from corral.policy.actor_critic import ActorCritic
 from corral.policy.flat import FlatParameters
 from corral.policy.policy import Policy
 
 
-class PPOSettings(Settings):
-    n_steps: int = Field(128, ge=1)
-    """Steps that each env takes in a rollout."""
-    batch_size: int = Field(256, ge=1)
-    """Steps in a minibatch."""
+class PPOSettings(LearnerSettings):
     n_epochs: int = Field(10, ge=1, le=10_000)
     """Passes over each rollout."""
     sequence_length: int | None = Field(None, ge=1)
     """Steps through which a memory is trained; divides `n_steps`. By default the longest that fits a minibatch."""
-    learning_rate: Schedule = 3e-4
-    """A number, `lin_X` for a fall from X to 0, or a list of values to pass through."""
-    gamma: float = Field(0.99, ge=0, le=1)
-    """The discount."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """Trades the advantages' bias against their variance."""
     clip_range: Schedule = 0.2
     """How far a probability ratio may move from 1. Takes a schedule."""
     clip_range_vf: Schedule | None = None
     """How far a value may move from its rollout's estimate. Takes a schedule."""
-    ent_coef: Schedule = 0.0
-    """The weight of the entropy bonus. Takes a schedule."""
     vf_coef: float = Field(0.5, ge=0)
     """The weight of the value loss."""
-    max_grad_norm: float = Field(0.5, gt=0)
-    """Longer gradients are scaled down to this."""
     target_kl: float | None = Field(None, gt=0)
     """An update stops at the first minibatch whose KL divergence is over 1.5 times this."""
     normalize_advantage: bool = True
     """Standardise the advantages of each minibatch."""
-    clip_reward: Schedule = 10.0
-    """The limit of a scaled reward. Takes a schedule."""
-    optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = "adam"
-    """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
-    optimizer_eps: float = Field(1e-5, gt=0)
-    """The optimiser's epsilon."""
-    kernels: bool = True
-    """On the CPU, run MLP policies and the optimiser through Numba. Otherwise through PyTorch."""
 
 
 class Losses(NamedTuple):
@@ -108,7 +84,7 @@ def ppo_losses(log_probs: Tensor, entropy: Tensor, values: Tensor, targets: Tens
     )
 
 
-class PPO:
+class PPO(Learner):
     def __init__(
         self,
         policy: Policy,
@@ -117,20 +93,17 @@ class PPO:
         envs: int,
         generator: np.random.Generator,
     ) -> None:
-        self.policy, self.settings, self.generator = policy, settings, generator
-        fused = settings.kernels and flat.device.type == "cpu"
-        self.optimizer = Optimizer(flat, settings.optimizer, settings.optimizer_eps, settings.max_grad_norm, fused)
-        self.reward_scaler = RewardScaler(envs, settings.gamma)
-        self.epochs = 0
+        super().__init__(policy, settings, envs, generator)
+        self.settings, self.network = settings, cast(ActorCritic, policy.network)
+        self.optimizer = self.add_optimizer("optimizer", flat)
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
-        """Learn from one rollout, `progress` of the way through the schedules. Returns what to log."""
         settings = self.settings
         learning_rate = value_at(settings.learning_rate, progress)
         objective = Objective(
             clip_range=value_at(settings.clip_range, progress),
             clip_range_vf=math.inf if settings.clip_range_vf is None else value_at(settings.clip_range_vf, progress),
-            ent_coef=value_at(settings.ent_coef, progress),
+            ent_coef=value_at(cast(Schedule, settings.ent_coef), progress),
             vf_coef=settings.vf_coef,
             kl_limit=1.5 * (settings.target_kl or math.inf),
             normalize_advantage=settings.normalize_advantage,
@@ -143,8 +116,9 @@ class PPO:
 
         history = self.descend(rollout, targets, order, per_batch, objective, learning_rate)
         if not np.isfinite(history).all():
-            raise TrainingError(_diagnose(history[-1], rollout))
-        self.epochs += math.ceil(len(history) / math.ceil(sequences / per_batch))
+            names = ("policy loss", "value loss", "entropy", "KL divergence", "clip fraction", "gradient")
+            raise not_finite(dict(zip(names, history[-1], strict=True)), rollout.rewards, rollout.frames[0])
+        self.updates += math.ceil(len(history) / math.ceil(sequences / per_batch))
         # Only now, so that the update saw exactly the inputs that the rollout did.
         self.policy.preprocessor.observe([rollout.current(frames) for frames in rollout.frames], rollout.valid)
         return self._metrics(history, targets, objective, learning_rate)
@@ -153,7 +127,9 @@ class PPO:
         """One row for each step, with the columns that `corral.kernels.ppo` names."""
         rewards = rollout.rewards
         if self.policy.settings.normalizes_rewards:
-            rewards = self.reward_scaler(rollout, value_at(self.settings.clip_reward, progress))
+            self.reward_scaler.observe(rollout)
+            limit = value_at(self.settings.clip_reward, progress)
+            rewards = np.clip(rewards * self.reward_scaler.scale(), -limit, limit)
         advantages = np.empty_like(rewards)
         ends = rollout.terminated, rollout.truncated, rollout.valid
         discounts = self.settings.gamma, self.settings.gae_lambda
@@ -181,15 +157,11 @@ class PPO:
         padded = np.pad(order, ((0, 0), (0, -order.shape[1] % per_batch)), constant_values=-1)
         rate = torch.tensor(learning_rate, device=device)
         running, history = torch.ones((), dtype=torch.bool, device=device), []
-        self.optimizer.flat.attach_gradients()
-        dropout_seed = int(order[0] @ np.arange(order.shape[1])) + self.epochs
-        with _seeded(device, dropout_seed), torch.enable_grad():
-            self.policy.train()
+        with self.training(int(order[0] @ np.arange(order.shape[1])) + self.updates):
             for sequences in torch.from_numpy(padded).to(device).view(-1, per_batch):
                 history.append(self.minibatch_step(data, sequences, objective, rate, running))
                 if device.type == "cpu" and not running:
                     break
-            self.policy.eval()
         table = torch.stack(history).cpu().numpy()
         return table[table[:, -1] > 0, :-1]
 
@@ -202,7 +174,7 @@ class PPO:
         running: Tensor,
     ) -> Tensor:
         """One gradient step, with fixed shapes and no host sync. Clears `running` at the KL limit or a NaN."""
-        network, gradients = self.policy.network, self.optimizer.flat.gradients
+        network, gradients = self.network, self.optimizer.flat.gradients
         rows, state, keep, targets = data.minibatch(sequences)
         latent, values = network(network.encoder(data.inputs(rows)), state, keep)
         distribution = network.head(latent, None if data.masks is None else data.masks[rows])
@@ -218,6 +190,11 @@ class PPO:
             self.optimizer.step(learning_rate, norm, running)
         return record
 
+    def describe(self, rollout: Rollout) -> list[str]:
+        rows, epochs = rollout.valid.size, self.settings.n_epochs
+        passes = f"{epochs} epoch{'s' * (epochs > 1)} in minibatches of {min(self.settings.batch_size, rows):,}"
+        return [f"rollouts of {rows:,} steps, {passes}"]
+
     def _metrics(self, history: Array, targets: Array, objective: Objective, learning_rate: float) -> dict[str, float]:
         policy, value, entropy, kl, clip_fraction, norm = history.mean(axis=0).tolist()
         weights = targets[:, WEIGHT] > 0
@@ -232,14 +209,14 @@ class PPO:
             "clip_fraction": clip_fraction,
             "clip_range": objective.clip_range,
             "gradient_norm": norm,
-            "n_updates": self.epochs,
+            "n_updates": self.updates,
         }
         if spread:
             metrics["explained_variance"] = 1 - float(targets[:, ADVANTAGE].var(where=weights, dtype=float)) / spread
         if self.settings.clip_range_vf is not None:
             metrics["clip_range_vf"] = objective.clip_range_vf
         if self.policy.coding.gaussians:
-            metrics["std"] = float(self.policy.network.head.log_std.detach().exp().mean())
+            metrics["std"] = float(self.network.head.log_std.detach().exp().mean())
         return metrics
 
 
@@ -264,25 +241,3 @@ class DeviceRollout:
         targets = self.targets[rows]
         targets[..., WEIGHT] *= real
         return rows.flatten(), self.states[sequences], self.keep[rows], targets.flatten(0, 1)
-
-
-@contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
-    """Seed the CPU's and this device's generators for a while. `torch.manual_seed` would reseed every GPU."""
-    gpus = [device.index] if device.type == "cuda" else []
-    with torch.random.fork_rng(gpus):
-        for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-            generator.manual_seed(seed)
-        yield
-
-
-def _diagnose(last: Array, rollout: Rollout) -> str:
-    names = ("policy loss", "value loss", "entropy", "KL divergence", "clip fraction", "gradient")
-    culprit = next((name for name, value in zip(names, last, strict=True) if not np.isfinite(value)), "loss")
-    largest = f"rewards reach {np.abs(rollout.rewards).max():.3g}"
-    if rollout.frames[0].size:
-        largest += f" and observations {np.abs(rollout.frames[0]).max():.3g}"
-    return (
-        f"The {culprit} became NaN or infinite; {largest}. The saved files are from before that. "
-        "Lower learning_rate, or set normalize=true."
-    )

@@ -21,11 +21,9 @@ class KernelPPO(PPO):
         settings: PPOSettings,
         envs: int,
         generator: np.random.Generator,
-        threads: int,
     ) -> None:
         super().__init__(policy, flat, settings, envs, generator)
-        self.view = KernelView(policy.network, flat, policy.coding.choice_sizes)
-        self.threads = threads
+        self.view = KernelView(self.network, flat, policy.coding.choice_sizes)
         self.inputs = np.empty((0, 0), np.float32)
 
     def descend(
@@ -48,7 +46,7 @@ class KernelPPO(PPO):
         arguments = view.nets, view.head, view.split, state, samples, objective, statistics
         two_threads = self.threads > 1 and order.size * len(view.parameters) > turns.WORTH_A_THREAD
         steps = turns.run(ppo.update, arguments, two_threads)
-        self.optimizer.steps += steps
+        self.optimizer.count(steps)
 
         actor, critic = statistics[:, : steps + 1]
         norm = np.sqrt(actor[:, ppo.SQUARED_NORM] + critic[:, ppo.SQUARED_NORM])

@@ -5,7 +5,6 @@ import torch
 from torch import Tensor, nn
 
 from corral.collect.rollout import Rollout
-from corral.core.spaces import Array
 from corral.kernels.returns import running_returns
 from corral.policy.statistics import RunningMoments
 
@@ -21,8 +20,10 @@ class RewardScaler(nn.Module):
         self.moments = RunningMoments(1)
         self.register_buffer("carry", torch.zeros(envs, dtype=torch.float64))
 
-    def forward(self, rollout: Rollout, limit: float) -> Array:
+    def observe(self, rollout: Rollout) -> None:
         returns = np.empty_like(rollout.rewards)
         running_returns(returns, self.carry.numpy(), rollout.rewards, rollout.ages, self.gamma)
         self.moments.observe(returns, rollout.valid)
-        return np.clip(rollout.rewards * float(self.moments.scale()), -limit, limit)
+
+    def scale(self) -> float:
+        return float(self.moments.scale())

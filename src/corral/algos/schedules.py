@@ -9,7 +9,7 @@ from pydantic import BeforeValidator
 _SAMPLES = 101
 
 
-def _read(value: Any) -> float | list[float]:
+def read_schedule(value: Any) -> float | list[float]:
     try:
         if callable(value):  # as in SB3, a function of the fraction that remains; kept as data
             value = [value(float(remaining)) for remaining in np.linspace(1, 0, _SAMPLES)]
@@ -25,7 +25,7 @@ def _read(value: Any) -> float | list[float]:
     return points if len(points) > 1 else points[0]
 
 
-Schedule = Annotated[float | list[float], BeforeValidator(_read)]
+Schedule = Annotated[float | list[float], BeforeValidator(read_schedule)]
 
 
 def value_at(schedule: float | list[float], progress: float) -> float:

@@ -1,6 +1,6 @@
-"""The two ways to run a policy during a rollout. Given the same noise, they fill it alike."""
+"""The ways to run a policy during a rollout: in kernels, or in PyTorch. Given the same noise, they fill it alike."""
 
-from typing import Protocol
+from typing import Protocol, cast
 
 import numpy as np
 import torch
@@ -10,7 +10,9 @@ from corral.collect.gather import InputGatherer, kernel_encoding
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
 from corral.kernels import acting
-from corral.policy.flat import KernelView
+from corral.kernels.off_policy import dqn, sac
+from corral.policy.actor_critic import ActorCritic
+from corral.policy.flat import FlatParameters, KernelView, kernel_mlp, why_no_kernels
 from corral.policy.policy import Policy
 
 
@@ -21,15 +23,21 @@ class Actor(Protocol):
         """Work on this rollout, with the normaliser's statistics as they are now."""
 
     def act(self, step: int, noise: Array) -> None:
-        """Fill the step's actions, log-probabilities and values, and advance the state."""
+        """Fill the step's actions and, for PPO, its log-probabilities and values. Advance the state."""
 
     def appraise(self, step: int, envs: Array) -> None:
         """Fill the step's values for at least these envs, and leave the state alone."""
 
 
+def choose_actor(policy: Policy, flat: FlatParameters, envs: int, kernels: bool) -> Actor:
+    if kernels and not why_no_kernels(policy.network):
+        return (KernelReplayActor if policy.settings.off_policy else KernelActor)(policy, flat, envs)
+    return (TorchReplayActor if policy.settings.off_policy else TorchActor)(policy, envs)
+
+
 class KernelActor:
-    def __init__(self, policy: Policy, view: KernelView, envs: int) -> None:
-        self.policy, self.view = policy, view
+    def __init__(self, policy: Policy, flat: FlatParameters, envs: int) -> None:
+        self.policy, self.view = policy, KernelView(cast(ActorCritic, policy.network), flat, policy.coding.choice_sizes)
         self.state = np.zeros((envs, 0), np.float32)
         self.no_noise = np.zeros((0, 0), np.float32)
 
@@ -53,7 +61,28 @@ class KernelActor:
         acting.act(step, False, *self.reads, self.no_noise, *self.writes)
 
 
-class TorchActor:
+class KernelReplayActor:
+    """For DQN and SAC, which need nothing from acting but the actions."""
+
+    def __init__(self, policy: Policy, flat: FlatParameters, envs: int) -> None:
+        self.preprocessor, self.state = policy.preprocessor, np.zeros((envs, 0), np.float32)
+        self.kernel = dqn.act if policy.settings.algo == "dqn" else sac.act
+        self.net = kernel_mlp(policy.network.acting_layers(), flat), flat.values.numpy()
+        self.width = policy.coding.logits + policy.coding.gaussians
+        self.exploration_rate = policy.network.get_buffer("exploration_rate").numpy()
+
+    def begin(self, rollout: Rollout) -> None:
+        seen = kernel_encoding(self.preprocessor), rollout.frames[0], rollout.ages, rollout.masks
+        self.arguments = *self.net, *seen, rollout.actions, self.width, float(self.exploration_rate)
+
+    def act(self, step: int, noise: Array) -> None:
+        self.kernel(step, noise, *self.arguments)
+
+    def appraise(self, step: int, envs: Array) -> None:
+        pass
+
+
+class _TorchInputs:
     def __init__(self, policy: Policy, envs: int) -> None:
         self.policy, self.device = policy, policy.device
         self.state = np.zeros((envs, policy.network.state_size), np.float32)
@@ -66,24 +95,47 @@ class TorchActor:
     def _tensor(self, array: Array) -> Tensor:
         return torch.from_numpy(array).to(self.device)
 
-    def _run(self, step: int, envs: Array) -> tuple[Tensor, Tensor, Tensor]:
-        rollout, network = self.rollout, self.policy.network
-        ages = rollout.ages[step, envs]
+    def _mask(self, step: int) -> Tensor | None:
+        rollout = self.rollout
+        return self._tensor(rollout.masks[step + rollout.stack - 1]) if rollout.masks.size else None
+
+    def _features(self, step: int, envs: Array) -> Tensor:
+        rollout, ages = self.rollout, self.rollout.ages[step, envs]
         if self.gather:
             inputs = self.gather(torch.from_numpy(step * rollout.envs + envs))
         else:
             stacks = [self._tensor(frames[step : step + rollout.stack, envs]) for frames in rollout.frames]
             inputs = self.policy.preprocessor.to_inputs([stack.transpose(0, 1) for stack in stacks], self._tensor(ages))
-        return network.step(network.encoder(inputs), self._tensor(self.state[envs] * (ages > 0)[:, None]))
+        return cast(Tensor, self.policy.network.encoder(inputs))
+
+
+class TorchReplayActor(_TorchInputs):
+    @torch.inference_mode()
+    def act(self, step: int, noise: Array) -> None:
+        features = self._features(step, self.all_envs)
+        actions = self.policy.network.act(features, features, self._mask(step), self._tensor(noise))[0]
+        self.rollout.actions[step] = actions.cpu().numpy()
+
+    def appraise(self, step: int, envs: Array) -> None:
+        pass
+
+
+class TorchActor(_TorchInputs):
+    @property
+    def network(self) -> ActorCritic:
+        return cast(ActorCritic, self.policy.network)
+
+    def _run(self, step: int, envs: Array) -> tuple[Tensor, Tensor, Tensor]:
+        state = self.state[envs] * (self.rollout.ages[step, envs] > 0)[:, None]
+        return self.network.step(self._features(step, envs), self._tensor(state))
 
     @torch.inference_mode()
     def act(self, step: int, noise: Array) -> None:
-        rollout, head = self.rollout, self.policy.network.head
+        rollout, head = self.rollout, self.network.head
         if step % rollout.sequence_length == 0:
             rollout.states[step // rollout.sequence_length] = self.state
         latent, values, state = self._run(step, self.all_envs)
-        mask = self._tensor(rollout.masks[step + rollout.stack - 1]) if rollout.masks.size else None
-        distribution = head(latent, mask)
+        distribution = head(latent, self._mask(step))
         actions = head.sample(distribution, latent, self._tensor(noise))
         rollout.actions[step] = actions.cpu().numpy()
         rollout.log_probs[step] = distribution.log_prob(actions).cpu().numpy()

@@ -22,8 +22,8 @@ class Experience:
     truncated: Array
     valid: Array  # false on filler steps and on steps lost to a crash
     has_final: Array  # false where the source hid the last observation; the one before stands in
-    log_probs: Array
-    values: Array
+    log_probs: Array | None  # these two are None for DQN and SAC
+    values: Array | None
 
     def __len__(self) -> int:
         return int(np.count_nonzero(self.valid))
@@ -61,6 +61,6 @@ def record_experience(collector: LocalCollector, steps: int) -> Experience:
         truncated=rollout.truncated,
         valid=rollout.valid,
         has_final=has_final,
-        log_probs=rollout.log_probs,
-        values=rollout.values[:-1],
+        log_probs=None if rollout.finals else rollout.log_probs,
+        values=None if rollout.finals else rollout.values[:-1],
     )

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 
-from corral.collect.rollout import Rollout
+from corral.collect.rollout import Frames
 from corral.core.errors import SimulatorError
 from corral.core.spaces import Array, Leaf, describe
 from corral.policy.preprocessing import Preprocessor
@@ -29,7 +29,7 @@ class FrameWriter:
             buffer.dtype.kind == "f" for _, buffer in self.images
         )
 
-    def write(self, rollout: Rollout, slot: int) -> None:
+    def write(self, rollout: Frames, slot: int) -> None:
         for vector, values in self.vectors:
             if vector.one_hot:
                 hot = rollout.frames[0][slot, :, vector.columns]

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from corral.collect.rollout import Rollout
+from corral.collect.rollout import Frames
 from corral.kernels.acting import Encoding
 from corral.kernels.pixels import Scaling, gather_pixels
 from corral.policy.images import ImageInput
@@ -13,7 +13,7 @@ from corral.policy.preprocessing import Preprocessor
 
 def kernel_encoding(preprocessor: Preprocessor) -> Encoding:
     """The preprocessor's second stage as the MLP kernels take it, with today's statistics."""
-    mean, scale, limit = (part.numpy() for part in preprocessor.normalization())
+    mean, scale, limit = preprocessor.normalization_arrays()
     edges = np.array([0, *(vector.columns.stop for vector in preprocessor.vectors)], np.int64)
     return Encoding(mean, scale, limit, edges, preprocessor.stack)
 
@@ -29,7 +29,7 @@ class InputGatherer:
     On the CPU it reads the rollout's own memory, so it may be built before the rollout is filled.
     """
 
-    def __init__(self, preprocessor: Preprocessor, rollout: Rollout) -> None:
+    def __init__(self, preprocessor: Preprocessor, rollout: Frames) -> None:
         self.preprocessor, self.rollout = preprocessor, rollout
         self.device = preprocessor.recency.device
         self.frames = [torch.from_numpy(frames).flatten(0, 1).to(self.device) for frames in rollout.frames]

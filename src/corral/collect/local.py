@@ -8,11 +8,10 @@ import numpy as np
 
 from corral.collect.actors import Actor
 from corral.collect.frames import FrameWriter
-from corral.collect.rollout import Rollout
+from corral.collect.rollout import Frames, Rollout
 from corral.core.errors import SimulatorError, TrainingError
 from corral.core.spaces import Array
-from corral.kernels.acting import to_env_units
-from corral.kernels.recording import NEEDS_BOOTSTRAP, NOT_FINITE, record_step
+from corral.kernels.recording import ENDED, NEEDS_BOOTSTRAP, NOT_FINITE, record_step
 from corral.policy.policy import Policy
 from corral.vector.envs import Envs
 
@@ -27,12 +26,12 @@ class LocalCollector:
         buffers, coding = envs.buffers, policy.coding
         self.writer = FrameWriter(policy.preprocessor, buffers.observations)
         self.final_writer = FrameWriter(policy.preprocessor, buffers.final_observations)
-        self.env_actions = np.zeros((envs.num_envs, coding.width))
+        self.env_actions = np.zeros((envs.num_envs, coding.scaling.shape[1]))
         self.action_views = [
             (buffer.reshape(envs.num_envs, -1), self.env_actions[:, columns])
             for buffer, columns in zip(buffers.actions, coding.columns, strict=True)
         ]
-        self.tail = Rollout(policy, 0, envs.num_envs).tail()
+        self.tail = Frames(policy, 0, envs.num_envs).tail()
         self.env_steps = 0  # that each env has taken; errors quote it
         self.env_seconds = 0.0
         self.deadline = math.inf  # on the monotonic clock
@@ -42,7 +41,7 @@ class LocalCollector:
         self.envs.reset_in_place(seeds)
         self.envs.pop_episodes()
         self.writer.check(self.env_steps)
-        blank = Rollout(self.policy, 0, self.envs.num_envs)
+        blank = Frames(self.policy, 0, self.envs.num_envs)
         self.writer.write(blank, blank.stack - 1)
         self.tail = blank.tail()
 
@@ -51,17 +50,17 @@ class LocalCollector:
         envs, actor, writer, buffers = self.envs, self.actor, self.writer, self.envs.buffers
         outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
         stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
-        scaling, masked = self.policy.coding.scaling, rollout.masks.size > 0
+        coding, masked = self.policy.coding, rollout.masks.size > 0
         rollout.start_from(self.tail)
         actor.begin(rollout)
 
-        noises = self.policy.network.head.noise(self.generator, rollout.envs, rollout.steps)
+        noises = self.policy.network.noise(self.generator, rollout.envs, rollout.steps)
         for step, noise in enumerate(noises):
             slot = step + rollout.stack
             if masked:
                 self._check_masks(rollout.masks[slot - 1])
             actor.act(step, noise)
-            if not to_env_units(self.env_actions, rollout.actions, step, scaling):
+            if not coding.write(self.env_actions, rollout.actions, step):
                 raise TrainingError("The policy's action is NaN. Lower learning_rate, or set normalize=true.")
             for buffer, values in self.action_views:
                 buffer[...] = values
@@ -75,12 +74,24 @@ class LocalCollector:
             flags = record_step(step, outcome, stored, rollout.ages, rollout.frames[0], slot)
             if flags & NOT_FINITE or writer.has_more_to_check:
                 self._check_step()
-            if flags & NEEDS_BOOTSTRAP:
+            if flags & ENDED and rollout.finals:
+                self._keep_finals(rollout, rollout.finals, step)
+            elif flags & NEEDS_BOOTSTRAP:
                 self._appraise_truncated(rollout, step)
             if after_step:
                 after_step()
         actor.appraise(rollout.steps, np.arange(rollout.envs))
         self.tail = [part.copy() for part in rollout.tail()]
+
+    def _keep_finals(self, rollout: Rollout, finals: Frames, step: int) -> None:
+        buffers = self.envs.buffers
+        self.final_writer.write(finals, step)
+        # A simulator may end an episode because it blew up. Nothing bootstraps from that.
+        sound = np.isfinite(finals.frames[0][step]).all(1)
+        rollout.has_final[step] = buffers.has_final & sound
+        if self.final_writer.has_more_to_check or not sound.all():
+            cut_short = buffers.truncated & buffers.valid & ~buffers.terminated
+            self.final_writer.check(self.env_steps, np.flatnonzero(cut_short & buffers.has_final))
 
     def _appraise_truncated(self, rollout: Rollout, step: int) -> None:
         """Value the episodes that a time limit ended, by putting their last observations in the next slot."""

@@ -3,38 +3,33 @@
 import math
 
 import numpy as np
-import psutil
 
-from corral.core.errors import InputError
+from corral.core.memory import check_fits
 from corral.core.spaces import Array
 from corral.policy.policy import Policy
 
+FrameType = tuple[tuple[int, ...], np.dtype[np.generic]]
 
-class Rollout:
-    """Arrays of (steps, envs, ...). Each frame is stored once: step t's stack is `frames[t : t + stack]`."""
 
-    def __init__(self, policy: Policy, steps: int, envs: int, sequence_length: int = 1) -> None:
-        preprocessor = policy.preprocessor
-        self.steps, self.envs, self.stack, self.sequence_length = (
-            steps,
-            envs,
-            preprocessor.stack,
-            sequence_length,
-        )
+def frame_types(policy: Policy) -> list[FrameType]:
+    """The shape and type of each part of one stored observation: its frames, then its action mask."""
+    mask = (policy.coding.logits if policy.preprocessor.mask_leaf else 0,), np.dtype(bool)
+    return [*policy.preprocessor.frame_types, mask]
+
+
+def frame_bytes(policy: Policy) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in frame_types(policy))
+
+
+class Frames:
+    """What a policy saw, as arrays of (slots, envs, ...). Step t's stack is `frames[t : t + stack]`."""
+
+    def __init__(self, policy: Policy, steps: int, envs: int) -> None:
+        self.steps, self.envs, self.stack = steps, envs, policy.preprocessor.stack
         slots = steps + self.stack  # the last is the observation after the last step
-        _check_fits(slots * envs * sum(math.prod(shape) * dtype.itemsize for shape, dtype in preprocessor.frame_types))
-        self.frames = [np.zeros((slots, envs, *shape), dtype) for shape, dtype in preprocessor.frame_types]
-        self.masks = np.zeros((slots, envs, policy.coding.logits if preprocessor.mask_leaf else 0), bool)
+        check_fits("A rollout", slots * envs * frame_bytes(policy), "Lower n_steps or n_envs, or resize the images.")
+        *self.frames, self.masks = (np.zeros((slots, envs, *shape), dtype) for shape, dtype in frame_types(policy))
         self.ages = np.zeros((steps + 1, envs), np.int64)  # steps since the episode began
-        # The recurrent state that entered each sequence.
-        self.states = np.zeros((-(-steps // sequence_length), envs, policy.network.state_size), np.float32)
-
-        self.actions = np.zeros((steps, envs, policy.coding.width), np.float32)  # before scaling and clipping
-        self.log_probs = np.zeros((steps, envs), np.float32)
-        self.values = np.zeros((steps + 1, envs), np.float32)
-        self.final_values = np.zeros((steps, envs), np.float32)  # meaningful where an episode was truncated
-        self.rewards = np.zeros((steps, envs), np.float64)
-        self.terminated, self.truncated, self.valid = np.zeros((3, steps, envs), bool)
 
     def tail(self) -> list[Array]:
         """What the next rollout starts from."""
@@ -49,9 +44,22 @@ class Rollout:
         return array[self.stack - 1 : -1]
 
 
-def _check_fits(needed: int) -> None:
-    if needed > (total := psutil.virtual_memory().total):
-        raise InputError(
-            f"A rollout needs {needed / 1e9:,.1f} GB, and the machine has {total / 1e9:.1f} GB. "
-            "Lower n_steps or n_envs, or resize the images."
-        )
+class Rollout(Frames):
+    """Frames, and arrays of (steps, envs, ...) for what was done and what came of it."""
+
+    def __init__(self, policy: Policy, steps: int, envs: int, sequence_length: int = 1) -> None:
+        super().__init__(policy, steps, envs)
+        self.sequence_length = sequence_length
+        self.actions = np.zeros((steps, envs, policy.coding.width), np.float32)  # before scaling and clipping
+        self.rewards = np.zeros((steps, envs), np.float64)
+        self.terminated, self.truncated, self.valid = np.zeros((3, steps, envs), bool)
+
+        # For PPO. `states` holds the recurrent state that entered each sequence.
+        self.states = np.zeros((-(-steps // sequence_length), envs, policy.network.state_size), np.float32)
+        self.log_probs = np.zeros((steps, envs), np.float32)
+        self.values = np.zeros((steps + 1, envs), np.float32)
+        self.final_values = np.zeros((steps, envs), np.float32)  # meaningful where an episode was truncated
+
+        # For replay: where an episode ended at step t and `has_final` is true, slot t holds its last frame.
+        self.finals = Frames(policy, steps, envs) if policy.settings.off_policy else None
+        self.has_final = np.zeros((steps, envs), bool)

@@ -31,13 +31,13 @@ def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
     partial = partial_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
-                file.write(data)
+                file.writelines(parts)
                 file.flush()
                 os.fsync(file.fileno())
             partial.replace(path)

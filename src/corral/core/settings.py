@@ -1,12 +1,23 @@
 """The base of every group of settings: typed, frozen, and with errors that a person can act on."""
 
+import re
 from collections.abc import Mapping
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from corral.core.errors import InputError, suggestion
+
+
+def _read_count(value: Any) -> Any:
+    match = isinstance(value, str) and re.fullmatch(r"([\d_.]+(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower())
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 3) if match else value
+
+
+Count = Annotated[int, BeforeValidator(_read_count)]
 
 
 class Settings(BaseModel):

@@ -1,6 +1,8 @@
 """All of a network's parameters as one vector, which PyTorch and the kernels share."""
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Self
 
 import numpy as np
 import torch
@@ -8,7 +10,8 @@ from torch import Tensor, nn
 
 from corral.kernels import mlp
 from corral.kernels.distributions import Head
-from corral.policy.network import ActorCritic
+from corral.policy.actor_critic import ActorCritic
+from corral.policy.network import Network
 
 
 class FlatParameters:
@@ -38,20 +41,34 @@ class FlatParameters:
     def split(self, vector: Tensor) -> dict[str, Tensor]:
         """Views of such a vector, by parameter name."""
         return {
-            name: vector.as_strided(parameter.shape, parameter.stride(), self.offsets[parameter])
+            name: vector.as_strided(
+                parameter.shape, parameter.stride(), vector.storage_offset() + self.offsets[parameter]
+            )
             for name, parameter in self.named.items()
         }
+
+    def cut_before(self, module: nn.Module) -> tuple[Self, Self]:
+        """The two stretches on either side of a module's first parameter. They share this vector's memory."""
+        cut = min(self.offsets[parameter] for parameter in module.parameters() if parameter.requires_grad)
+        return self._stretch(0, cut), self._stretch(cut, self.size)
+
+    def _stretch(self, start: int, stop: int) -> Self:
+        part = copy.copy(self)
+        part.named = {name: value for name, value in self.named.items() if start <= self.offsets[value] < stop}
+        part.offsets = {value: self.offsets[value] - start for value in part.named.values()}
+        part.size, part.values, part.gradients = stop - start, self.values[start:stop], self.gradients[start:stop]
+        return part
 
     def fill(self, vector: Tensor, parts: Mapping[str, Tensor]) -> None:
         for name, view in self.split(vector).items():
             view.copy_(parts[name])
 
 
-def why_no_kernels(network: ActorCritic) -> str | None:
+def why_no_kernels(network: Network) -> str | None:
     """What keeps this network off the MLP kernels, or None."""
     settings = network.settings
     obstacles = {
-        "it is not on the CPU": network.value.weight.device.type != "cpu",
+        "it is not on the CPU": next(network.parameters()).device.type != "cpu",
         "it has an encoder": bool(network.encoder.labels),
         "it sees images": network.encoder.has_images,
         "it has memory": settings.memory != "none",
@@ -61,20 +78,23 @@ def why_no_kernels(network: ActorCritic) -> str | None:
     return next((reason for reason, holds in obstacles.items() if holds), None)
 
 
+def kernel_mlp(modules: Iterable[nn.Module], flat: FlatParameters) -> mlp.Mlp:
+    """These layers as the kernels take them, with working memory of their own."""
+    layers = list(modules)
+    table = [
+        (layer.in_features, layer.out_features, flat.offsets[layer.weight], flat.offsets[layer.bias])
+        for layer in layers
+        if isinstance(layer, nn.Linear)
+    ]
+    return mlp.lay_out(table, relu=any(isinstance(layer, nn.ReLU) for layer in layers))
+
+
 class KernelView:
     """An MLP actor-critic as the kernels take it. It reads and writes the module's own memory."""
 
     def __init__(self, network: ActorCritic, flat: FlatParameters, choice_sizes: list[int]) -> None:
-        def lay_out(*modules: nn.Module) -> mlp.Mlp:
-            table = [
-                (layer.in_features, layer.out_features, flat.offsets[layer.weight], flat.offsets[layer.bias])
-                for layer in modules
-                if isinstance(layer, nn.Linear)
-            ]
-            return mlp.lay_out(table, relu=network.settings.activation == "relu")
-
         head = network.head
-        self.nets = lay_out(*network.actor, head.output), lay_out(*network.critic, network.value)
+        self.nets = kernel_mlp(network.acting_layers(), flat), kernel_mlp([*network.critic, network.value], flat)
         self.split = int(self.nets[1].layers[0, mlp.WEIGHT])
         edges = np.cumsum([head.gaussians, *choice_sizes], dtype=np.int64)
         self.head = Head(head.gaussians, flat.offsets[head.log_std], edges)

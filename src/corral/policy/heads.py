@@ -51,8 +51,6 @@ def _side_by_side(*parts: Tensor | None) -> Tensor:
 
 
 class ActionHead(nn.Module):
-    """Sampling takes its noise as an argument, so that the kernels and every device draw the same actions."""
-
     slots: Tensor
     padding: Tensor
 
@@ -63,7 +61,7 @@ class ActionHead(nn.Module):
             coding.logits,
             np.array(coding.choice_sizes, int),
         )
-        self.use_sde, self.sde_sample_freq = settings.use_sde, settings.sde_sample_freq
+        self.use_sde, self.settings = settings.use_sde, settings
         if self.use_sde and not self.gaussians:
             raise InputError("use_sde needs continuous actions, and this env has none.")
         shape = (inputs, self.gaussians) if self.use_sde else (self.gaussians,)
@@ -83,13 +81,16 @@ class ActionHead(nn.Module):
         if self.gaussians:
             mean, log_std = outputs[:, : self.gaussians], self.log_std.view_as(self.log_std)
             if self.use_sde:  # Raffin et al. 2021, arXiv:2005.05719
-                log_std = 0.5 * (latent.detach().float().square() @ (2 * self.log_std).exp() + 1e-6).log()
+                log_std = 0.5 * (latent.detach().float().square() @ (2 * self._own_log_std()).exp() + 1e-6).log()
         if self.logits:
             logits = outputs[:, self.gaussians :]
             if mask is not None:
                 logits = torch.where(mask, logits, MASKED_LOGIT)
             log_probs = self._by_choice(logits, 2 * MASKED_LOGIT).log_softmax(2)
         return Distribution(mean, log_std, log_probs)
+
+    def _own_log_std(self) -> Tensor:
+        return sde_log_std(self.log_std, self.settings)
 
     def _by_choice(self, values: Tensor, filler: float) -> Tensor:
         if self.ragged:
@@ -100,7 +101,7 @@ class ActionHead(nn.Module):
         normal, exponential = noise[:, : self.log_std.numel()], noise[:, self.log_std.numel() :]
         continuous = choices = None
         if distribution.mean is not None:
-            offsets = normal.reshape(-1, *self.log_std.shape) * self.log_std.exp()
+            offsets = normal.reshape(-1, *self.log_std.shape) * self._own_log_std().exp()
             continuous = distribution.mean + ((latent[:, :, None] * offsets).sum(1) if self.use_sde else offsets)
         if distribution.log_probs is not None:  # the Gumbel-max trick
             scores = distribution.log_probs - self._by_choice(exponential, 1.0).clamp(min=1e-30).log()
@@ -108,15 +109,26 @@ class ActionHead(nn.Module):
         return _side_by_side(continuous, choices)
 
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> Iterator[Array]:
-        """The noise for each of `steps` steps, drawn many steps at a time."""
-        normals = self.log_std.numel()
-        hold = 1 if not self.use_sde else self.sde_sample_freq if self.sde_sample_freq > 0 else steps
-        block = max(1, 2**16 // (rows * (normals + self.logits)))
-        normal = np.zeros((0, rows, normals), np.float32)
-        for start in range(0, steps, block):
-            count = min(block, steps - start)
-            renewed = np.arange(start, start + count) % hold == 0
-            drawn = generator.standard_normal((renewed.sum(), rows, normals), np.float32)
-            normal = np.concatenate([normal[-1:], drawn])[renewed.cumsum() - (start == 0)]
-            exponential = generator.standard_exponential((count, rows, self.logits), np.float32)
-            yield from np.concatenate([normal, exponential], axis=2)
+        return draw_noise(generator, rows, steps, self.log_std.numel(), self.logits, self.settings)
+
+
+def sde_log_std(log_std: Tensor, settings: PolicySettings) -> Tensor:
+    if not (settings.use_sde and settings.use_expln):
+        return log_std
+    return torch.where(log_std > 0, (log_std.clamp(min=0) + 1e-6).log1p().log1p(), log_std)
+
+
+def draw_noise(
+    generator: np.random.Generator, rows: int, steps: int, normals: int, exponentials: int, settings: PolicySettings
+) -> Iterator[Array]:
+    """Normal, then exponential numbers for each of `steps` steps, drawn many steps at a time."""
+    hold = 1 if not settings.use_sde else settings.sde_sample_freq if settings.sde_sample_freq > 0 else steps
+    block = max(1, 2**16 // (rows * (normals + exponentials)))
+    normal = np.zeros((0, rows, normals), np.float32)
+    for start in range(0, steps, block):
+        count = min(block, steps - start)
+        renewed = np.arange(start, start + count) % hold == 0
+        drawn = generator.standard_normal((renewed.sum(), rows, normals), np.float32)
+        normal = np.concatenate([normal[-1:], drawn])[renewed.cumsum() - (start == 0)]
+        exponential = generator.standard_exponential((count, rows, exponentials), np.float32)
+        yield from np.concatenate([normal, exponential], axis=2)

@@ -13,11 +13,14 @@ from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, describe
 from corral.policy.actions import ActionCoding
+from corral.policy.actor_critic import ActorCritic
 from corral.policy.encoders import Encoder
-from corral.policy.network import ActorCritic
+from corral.policy.network import Network
 from corral.policy.observations import read_observation
 from corral.policy.preprocessing import MASK_KEY, Preprocessor
+from corral.policy.q_network import QNetwork
 from corral.policy.settings import PolicySettings
+from corral.policy.soft_actor_critic import SoftActorCritic
 
 State = dict[str, Array]
 _ROWS_FOR_ONE_THREAD = 4096
@@ -32,24 +35,31 @@ class Policy(nn.Module):
             raise InputError(f"Corral computes in float32, and PyTorch's default type is {torch.get_default_dtype()}.")
         self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
         self.preprocessor = Preprocessor(observation_space, settings)
-        self.coding = ActionCoding(action_space, settings.scale_actions)
+        self.coding = ActionCoding(action_space, settings)
         mask = self.preprocessor.mask_leaf
         if mask and mask.size != self.coding.logits:
             raise InputError(
                 f"The mask {mask.name!r} has {mask.size} entries, and the actions {describe(action_space)} "
                 f"need {self.coding.logits}. Set action_mask=none if it is no mask."
             )
-        encoder = Encoder(self.preprocessor, settings.encoder, settings.encoder_kwargs)
-        self.network = ActorCritic(encoder, self.coding, settings)
+        self.network = self._build_network()
         self.env: dict[str, Any] = {}  # how to rebuild the env that it was trained on
         self.trusted = False  # whether the code that `env` names may run
         self.steps = 0  # env steps that it was trained for
         self.generator = np.random.default_rng()  # for `deterministic=False`
         self.eval()
 
+    def _build_network(self) -> Network:
+        def encoder() -> Encoder:
+            return Encoder(self.preprocessor, self.settings.encoder, self.settings.encoder_kwargs)
+
+        if self.settings.algo == "sac":
+            return SoftActorCritic(encoder(), encoder(), self.coding, self.settings)
+        return (QNetwork if self.settings.algo == "dqn" else ActorCritic)(encoder(), self.coding, self.settings)
+
     @property
     def device(self) -> torch.device:
-        return self.network.value.weight.device
+        return self.preprocessor.recency.device
 
     def initial_state(self, rows: int) -> dict[str, Tensor]:
         """All zeros, which is also how an episode starts. Empty without frame stacking and memory."""
@@ -89,14 +99,12 @@ class Policy(nn.Module):
                 name: value * (~episode_start).reshape(-1, *[1] * (value.ndim - 1)).to(value.dtype)
                 for name, value in state.items()
             }
-        latent, state = self.encode(observation, state)
-        latent, memory = self.network.step_actor(latent, state.get("memory", latent))
+        features, state = self.encode(observation, state)
+        mask_leaf = self.preprocessor.mask_leaf
+        mask = observation[mask_leaf.name].reshape(-1, mask_leaf.size).bool() if mask_leaf else None
+        actions, memory = self.network.act(features, state.get("memory", features), mask, noise)
         if "memory" in state:
             state["memory"] = memory
-        mask_leaf, head = self.preprocessor.mask_leaf, self.network.head
-        mask = observation[mask_leaf.name].reshape(-1, mask_leaf.size).bool() if mask_leaf else None
-        distribution = head(latent, mask)
-        actions = distribution.mode() if noise is None else head.sample(distribution, latent, noise)
         return self.coding(actions), state
 
     @torch.no_grad()
@@ -128,7 +136,7 @@ class Policy(nn.Module):
             start = torch.tensor(np.ravel(episode_start), dtype=torch.bool, device=self.device)
         noise = None
         if not deterministic:
-            noise = torch.from_numpy(next(self.network.head.noise(self.generator, rows, 1))).to(self.device)
+            noise = torch.from_numpy(next(self.network.noise(self.generator, rows, 1))).to(self.device)
         # On a busy machine, threads that meet at every small operation make it a hundred times slower.
         with nullcontext() if self.preprocessor.images or rows > _ROWS_FOR_ONE_THREAD else torch_threads(1):
             parts, new_state = self(tensors, self._read_state(state, rows), start, noise)

@@ -92,6 +92,7 @@ class Preprocessor(nn.Module):
             normalized[vector.columns] = is_box and settings.normalizes_observations
         self.normalizes = bool(normalized.any())
         self.moments = RunningMoments(self.columns)
+        self._arrays: tuple[Array, ...] = ()
         self.register_buffer("normalized", torch.tensor(normalized), persistent=False)
         self.register_buffer("recency", torch.arange(self.stack - 1, -1, -1), persistent=False)
 
@@ -144,6 +145,12 @@ class Preprocessor(nn.Module):
             torch.where(self.normalized, self.moments.scale().float(), 1.0),
             torch.where(self.normalized, self.clip, torch.inf),
         )
+
+    def normalization_arrays(self) -> tuple[Array, ...]:
+        """The same for the kernels, which ask before every rollout and every update."""
+        if self.normalizes or not self._arrays:
+            self._arrays = tuple(part.numpy() for part in self.normalization())
+        return self._arrays
 
     def to_inputs(self, stacks: Sequence[Tensor], ages: Tensor | None) -> dict[str, Tensor]:
         """The stage after storage. Stacks are (batch, stack, ...), oldest first.

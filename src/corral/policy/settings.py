@@ -1,21 +1,28 @@
 """The settings that shape a policy. A policy file stores them."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import Field, field_validator
 
 from corral.core.settings import Settings
 
+MAX_TABLE = 4096  # actions
 Width = Annotated[int, Field(ge=1, le=65_536, strict=True)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
 
 class PolicySettings(Settings):
-    net_arch: Widths | dict[Literal["pi", "vf"], Widths] = [64, 64]
-    """Hidden widths of the actor and of the critic, or `{pi: [...], vf: [...]}`."""
+    algo: Literal["ppo", "a2c", "dqn", "sac"] = "ppo"
+    """The algorithm, which also decides the kind of network. A2C is PPO with one RMSprop step on each short rollout."""
+    net_arch: Widths | dict[Literal["pi", "vf", "qf"], Widths] = [64, 64]
+    """Hidden widths of the actor and of the critic, or `{pi: [...], vf: [...]}`; `qf` stands for `vf`."""
     activation: Literal["tanh", "relu", "gelu", "elu", "silu"] = "tanh"
     """Between those layers. The kernels run `tanh` and `relu`."""
+    dueling: bool = False
+    """DQN's last layer gives the state's value and each action's advantage."""
     ortho_init: bool = True
     """Orthogonal initial weights, with a small last layer for the actor."""
     encoder: Any = "auto"
@@ -49,13 +56,28 @@ class PolicySettings(Settings):
     """The observation key that masks actions (`auto`: `action_mask`), `none`, or `env` to ask the env."""
 
     scale_actions: bool = True
-    """Map the network's [-1, 1] onto the bounds of a Box. Otherwise actions are only clipped, as in SB3."""
+    """Map the network's [-1, 1] onto the bounds of a Box. Otherwise PPO only clips its actions, as in SB3."""
+    action_grid: int | None = Field(None, ge=2, le=MAX_TABLE)
+    """Offer continuous actions as one choice among all combinations of this many even steps for each value."""
+    action_list: Annotated[list[Any], Field(min_length=1, max_length=MAX_TABLE)] | None = None
+    """Offer only these actions, each written as the env takes it."""
     log_std_init: float = Field(0.0, ge=-20, le=5)
     """The logarithm of the first standard deviation of continuous actions."""
     use_sde: bool = False
     """Explore with generalised state-dependent noise (gSDE)."""
     sde_sample_freq: int = Field(-1, ge=-1)
     """Steps between draws of that noise; -1 for once a rollout."""
+    use_expln: bool = False
+    """Let that noise's deviation grow only logarithmically above 1."""
+
+    @field_validator("action_list", mode="before")
+    @classmethod
+    def _as_data(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: cls._as_data(item) for key, item in value.items()}
+        if isinstance(value, np.ndarray | np.generic):
+            return value.tolist()
+        return [cls._as_data(item) for item in value] if isinstance(value, list | tuple) else value
 
     @field_validator("resize", mode="before")
     @classmethod
@@ -75,6 +97,10 @@ class PolicySettings(Settings):
         return value.lower() if isinstance(value, str) else value
 
     @property
+    def off_policy(self) -> bool:
+        return self.algo in ("dqn", "sac")
+
+    @property
     def normalizes_observations(self) -> bool:
         return self.normalize in (True, "obs")
 
@@ -83,4 +109,6 @@ class PolicySettings(Settings):
         return self.normalize in (True, "reward")
 
     def hidden_widths(self, side: Literal["pi", "vf"]) -> list[int]:
-        return self.net_arch.get(side, []) if isinstance(self.net_arch, dict) else self.net_arch
+        if not isinstance(self.net_arch, dict):
+            return self.net_arch
+        return self.net_arch.get(side, self.net_arch.get("qf", []) if side == "vf" else [])

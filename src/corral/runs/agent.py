@@ -9,10 +9,15 @@ import numpy as np
 import torch
 from gymnasium import spaces
 
+from corral.algos.dqn import DQN
+from corral.algos.learner import Learner
+from corral.algos.off_policy_kernels import KernelDQN, KernelSAC
 from corral.algos.ppo import PPO
 from corral.algos.ppo_kernels import KernelPPO
+from corral.algos.sac import SAC
 from corral.algos.schedules import value_at
-from corral.collect.actors import Actor, KernelActor, TorchActor
+from corral.collect.actors import choose_actor
+from corral.collect.experience import Experience, record_experience
 from corral.collect.local import LocalCollector
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores, torch_threads
@@ -21,7 +26,7 @@ from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator, derive_seeds
 from corral.core.spaces import Array, describe
 from corral.policy.file import from_arrays, shape_mismatch, to_arrays
-from corral.policy.flat import FlatParameters, KernelView, why_no_kernels
+from corral.policy.flat import FlatParameters, why_no_kernels
 from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
@@ -68,15 +73,13 @@ class Agent:
         flat = FlatParameters(policy.to(device).network)
 
         self.obstacle = why_no_kernels(policy.network) if config.kernels else "kernels=false"
-        shuffling, cores = derive_generator(config.seed, Stream.MINIBATCHES), available_cores()
-        actor: Actor
-        if self.obstacle:
-            actor, self.learner = TorchActor(policy, count), PPO(policy, flat, config, count, shuffling)
-        else:
-            actor = KernelActor(policy, KernelView(policy.network, flat, policy.coding.choice_sizes), count)
-            self.learner = KernelPPO(policy, flat, config, count, shuffling, cores)
+        self.learner, cores = self._choose_learner(flat), available_cores()
+        self.learner.threads = 1 if config.algo == "dqn" else min(2, cores)
+        self.learner.explore(0)
+        actor = choose_actor(policy, flat, count, config.kernels)
         self.collector = LocalCollector(envs, policy, actor, derive_generator(config.seed, Stream.EXPLORATION))
-        self.rollout = Rollout(policy, config.n_steps, count, presets.sequence_length(config))
+        steps = config.train_freq if config.off_policy else config.n_steps
+        self.rollout = Rollout(policy, steps, count, presets.sequence_length(config))
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
         inputs = sum(math.prod(shape) for shape in policy.network.encoder.shapes.values())
@@ -86,6 +89,21 @@ class Agent:
         self.in_episodes = False  # whether the envs stand where the collector left them
         self.fresh_starts = 0
 
+    def _choose_learner(self, flat: FlatParameters) -> Learner:
+        config = self.config
+        parts = self.policy, flat, config, self.envs.num_envs, derive_generator(config.seed, Stream.MINIBATCHES)
+        if config.algo == "dqn":
+            return (DQN if self.obstacle else KernelDQN)(*parts, self._compute_reward)
+        if config.algo == "sac":
+            return (SAC if self.obstacle else KernelSAC)(*parts, self._compute_reward)
+        return (PPO if self.obstacle else KernelPPO)(*parts)
+
+    def _compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
+        try:
+            return self.envs.call("compute_reward", achieved, desired, info, indices=0)[0]
+        except InputError:  # a batched simulator answers only for all its envs
+            return self.envs.call("compute_reward", achieved, desired, info)[0]
+
     def begin_episodes(self) -> None:
         """Reset the envs if they need it. The first time, also give the normaliser statistics to start from."""
         if self.in_episodes:
@@ -94,7 +112,7 @@ class Agent:
         seeds = derive_seeds(self.config.seed, Stream.TRAINING_ENVS, count, self.fresh_starts)
         self.fresh_starts += 1
         self.collector.reset(seeds)
-        if preprocessor.lacks_statistics:
+        if preprocessor.lacks_statistics and not self.config.off_policy:  # those start with random steps anyway
             steps = min(self.config.n_steps, math.ceil(_WARM_UP_STEPS / count))
             warm_up = Rollout(self.policy, max(steps, _WARM_UP_LENGTH), count)
             with torch_threads(self.acting_threads):
@@ -112,6 +130,18 @@ class Agent:
             self.collector.fill(self.rollout)
         self.in_episodes = True
         return int(np.count_nonzero(self.rollout.valid))
+
+    def record(self, steps: int) -> Experience:
+        """That many steps of each env, which nothing learns from."""
+        self.begin_episodes()
+        self.in_episodes = False
+        self.learner.break_episodes()
+        with torch_threads(self.acting_threads):
+            experience = record_experience(self.collector, steps)
+        self.in_episodes = True
+        self.collector.pop_env_seconds()
+        self.envs.pop_episodes()
+        return experience
 
     @contextmanager
     def lending_envs(self) -> Iterator[Envs]:
@@ -138,54 +168,40 @@ class Agent:
             return self.learner.update(self.rollout, progress)
 
     def checkpoint(self) -> Checkpoint:
-        header: dict[str, Any] = {
+        header, groups = self.learner.state()
+        header |= {
             "env": self.policy.env,
             "n_envs": self.envs.num_envs,
-            "epochs": self.learner.epochs,
             "fresh_starts": self.fresh_starts,
             "exploration": self.collector.generator.bit_generator.state,
-            "minibatches": self.learner.generator.bit_generator.state,
         }
-        groups = {
-            "policy": to_arrays(self.policy),
-            "optimizer": self.learner.optimizer.state(),
-            "rewards": to_arrays(self.learner.reward_scaler.moments),
-        }
+        groups["policy"] = to_arrays(self.policy)
         if (env_state := self._env_state()) is not None:
-            groups["envs"] = env_state
-            groups["collector"] = {
-                **self.collector.state(),
-                "returns": self.learner.reward_scaler.carry.numpy(),
-            }
+            groups |= {"envs": env_state, "collector": self.collector.state(), "episodes": self.learner.episode_state()}
         return Checkpoint(header, groups)
 
     def restore(self, checkpoint: Checkpoint) -> None:
         header, groups = checkpoint.header, checkpoint.groups
         _load_weights(self.policy, groups["policy"], "The checkpoint")
-        self.learner.optimizer.restore(groups["optimizer"])
-        from_arrays(self.learner.reward_scaler.moments, groups["rewards"])
-        self.learner.epochs, self.fresh_starts = header["epochs"], header["fresh_starts"]
+        self.learner.restore(header, groups)
+        self.fresh_starts = header["fresh_starts"]
         self.collector.generator.bit_generator.state = header["exploration"]
-        self.learner.generator.bit_generator.state = header["minibatches"]
         same_env = same_recipe(header.get("env", self.policy.env), self.policy.env, TRAINING_RECIPE)
         if "envs" in groups and same_env and header["n_envs"] == self.envs.num_envs:
             self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
             self.envs.set_state(groups["envs"])
             self.collector.restore(groups["collector"])
-            self.learner.reward_scaler.carry.copy_(torch.tensor(groups["collector"]["returns"]))
+            self.learner.restore_episodes(groups["episodes"])
             self.in_episodes = True
         elif self.fresh_starts:
             notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
 
     def plan(self) -> list[tuple[str, str]]:
         config, envs, policy = self.config, self.envs, self.policy
-        preset = presets.preset_for(config).name
-        threads = self.update_threads if self.obstacle else min(2, available_cores())
+        preset, table = presets.preset_for(config).name, policy.coding.table
+        threads = self.update_threads if self.obstacle else self.learner.threads
         path = f"PyTorch autograd on {policy.device} ({self.obstacle})" if self.obstacle else "Numba kernels on cpu"
-        rows = envs.num_envs * config.n_steps
-        update = (
-            f"{config.n_epochs} epoch{'s' * (config.n_epochs > 1)} in minibatches of {min(config.batch_size, rows):,}"
-        )
+        first, *more = self.learner.describe(self.rollout)
         limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
         rewards = (
             f"scaled, clipped to {' at first, then '.join(limits)}" if config.normalizes_rewards else "as they are"
@@ -195,18 +211,21 @@ class Agent:
             *(("", line) for line in envs.plan),
             ("observations", describe(envs.single_observation_space)),
             *(("", line) for line in policy.preprocessor.describe()),
-            ("actions", describe(envs.single_action_space)),
+            (
+                "actions",
+                describe(envs.single_action_space) + ("" if table is None else f", as a choice of {len(table):,}"),
+            ),
             ("rewards", rewards),
             ("network", policy.network.describe()),
-            (
-                config.algo.upper(),
-                f"rollouts of {rows:,} steps, {update}" + f"; {preset} preset" * bool(preset),
-            ),
+            (config.algo.upper(), first + f"; {preset} preset" * bool(preset)),
+            *(("", line) for line in more),
             ("path", f"{path}, {threads} thread{'s' * (threads > 1)}"),
         ]
 
 
 def _inherit(policy: Policy, parent: Policy) -> None:
+    if type(policy.network) is not type(parent.network):
+        raise InputError(f"init_from has a network for algo={parent.settings.algo}, not {policy.settings.algo}.")
     check_spaces(parent.preprocessor, parent.coding.layout, policy.observation_space, policy.action_space)
     _load_weights(policy, to_arrays(parent), "init_from")
 

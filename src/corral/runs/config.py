@@ -5,16 +5,12 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 
+from corral.algos.dqn import DQNSettings
 from corral.algos.ppo import PPOSettings
-from corral.core.settings import Settings
+from corral.algos.sac import SACSettings
+from corral.core.errors import InputError
+from corral.core.settings import Count, Settings
 from corral.policy.settings import PolicySettings
-
-
-def _read_count(value: Any) -> Any:
-    match = isinstance(value, str) and re.fullmatch(r"([\d_.]+(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower())
-    if isinstance(value, bool):
-        raise ValueError("should be a number")
-    return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 3) if match else value
 
 
 def _read_duration(value: Any) -> Any:
@@ -28,7 +24,6 @@ def _read_duration(value: Any) -> Any:
     return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(min|[dhms])", text))
 
 
-Count = Annotated[int, BeforeValidator(_read_count)]
 Seconds = Annotated[float, BeforeValidator(_read_duration)]
 
 
@@ -56,8 +51,6 @@ class EnvSettings(Settings):
 
 
 class RunSettings(Settings):
-    algo: Literal["ppo", "a2c"] = "ppo"
-    """A2C is PPO with one unclipped RMSprop step on each short rollout."""
     preset: bool = True
     """For a well-known env, take tuned values for the settings that are not given."""
     seed: int = Field(0, ge=0, lt=2**63)
@@ -90,7 +83,7 @@ class RunSettings(Settings):
     """Stop a `learn` call after this long: seconds, or text such as `2h`."""
 
     checkpoint_every: Count | None = Field(None, ge=1)
-    """Env steps between checkpoints. By default one a minute."""
+    """Env steps between checkpoints. By default one a minute, or fewer if they would take over 5% of the time."""
     keep_checkpoints: int = Field(3, ge=2)
     """How many of the newest stay on disk."""
     log_every: Count | None = Field(None, ge=1)
@@ -114,9 +107,30 @@ class RunSettings(Settings):
         return value if value is None else str(value)
 
 
-class Config(PPOSettings, PolicySettings, RunSettings, EnvSettings):
+_LEARNERS: dict[str, type[Settings]] = {"ppo": PPOSettings, "a2c": PPOSettings, "dqn": DQNSettings, "sac": SACSettings}
+
+
+class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RunSettings, EnvSettings):
     """Every setting of a run."""
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed in, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set}
+
+    def of_other_algorithms(self) -> set[str]:
+        names = {name for group in _LEARNERS.values() for name in group.model_fields}
+        return names - _LEARNERS[self.algo].model_fields.keys()
+
+    def check_algorithm(self) -> None:
+        """Refuse a setting that the algorithm would ignore."""
+        owners = {
+            name: [algo for algo, group in _LEARNERS.items() if name in group.model_fields]
+            for name in self.of_other_algorithms()
+        }
+        explorers = ["ppo", "a2c", "sac"]
+        owners |= {"dueling": ["dqn"], "memory": ["ppo", "a2c"], "use_sde": explorers, "ent_coef": explorers}
+        owners |= {"ent_coef": ["sac"]} if isinstance(self.ent_coef, str) else {}
+        for name, algos in sorted(owners.items()):
+            if self.algo not in algos and (value := getattr(self, name)) != Config.model_fields[name].default:
+                hint = " frame_stack works with every algorithm." * (name == "memory")
+                raise InputError(f"Setting {name}={value!r} is for algo={' or '.join(algos)}, not {self.algo}.{hint}")

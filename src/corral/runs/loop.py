@@ -82,6 +82,7 @@ class Loop:
         with progress.timing("update"):
             trained = agent.update(progress.steps / (agent.config.total_steps or 1))
         progress.steps = agent.policy.steps = progress.steps + collected
+        trained |= agent.learner.explore(progress.steps / (agent.config.total_steps or 1))
         progress.updates += 1
         progress.restarts += envs.restarts - restarts
         episodes = envs.pop_episodes()
@@ -145,7 +146,9 @@ class Loop:
             return
         with progress.timing("logging"):
             progress.logged_at = progress.steps
-            metrics = progress.metrics() | {f"train/{name}": value for name, value in trained.items()}
+            metrics = progress.metrics() | {
+                name if "/" in name else f"train/{name}": value for name, value in trained.items()
+            }
             metrics |= evaluation_metrics(result) if result else {}
             if self.records:
                 self.records.logs.add_row(metrics)

@@ -45,7 +45,7 @@ class Player:
         observation = {name: torch.from_numpy(values).to(device) for name, values in self.observations.items()}
         noise = None
         if self.generator:
-            noise = torch.from_numpy(next(policy.network.head.noise(self.generator, len(self.starts), 1))).to(device)
+            noise = torch.from_numpy(next(policy.network.noise(self.generator, len(self.starts), 1))).to(device)
         starts = torch.from_numpy(self.starts).to(device) if self.state else None
         actions, self.state = policy.forward(observation, self.state, starts, noise)
         for buffer, action in zip(buffers.actions, actions, strict=True):

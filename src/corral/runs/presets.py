@@ -25,12 +25,14 @@ class Preset:
     training_kwargs: Mapping[str, Any] = field(default_factory=dict)
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
     only_with: Mapping[str, str] = field(default_factory=dict)  # constructor arguments that the run must have
+    algos: tuple[str, ...] = ("ppo", "a2c")
 
     def fits(self, name: str, env_kwargs: Mapping[str, Any]) -> bool:
         given = {key: str(env_kwargs.get(key)).strip().lower() for key in self.only_with}
         return given == self.only_with and re.fullmatch(self.pattern, name) is not None
 
 
+_ATARI = r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)"
 _ANY_ENV = Preset("", "", 1_000_000)
 _VECTORS = {"n_envs": 16, "n_steps": 128}
 _CONTINUOUS = {"log_std_init": -0.5}
@@ -45,8 +47,55 @@ _A2C = {
     "normalize_advantage": False,
     "optimizer": "rmsprop",
 }
+_OFF_POLICY = {
+    "n_envs": 1,
+    "n_steps": 1,
+    "activation": "relu",
+    "ortho_init": False,
+    "normalize": "obs",
+    "optimizer_eps": 1e-8,
+}
+_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+    "dqn": {
+        **_OFF_POLICY,
+        "net_arch": [128, 128],
+        "learning_rate": [1e-3, 1e-4],
+        "batch_size": 128,
+        "n_steps": 3,
+        "learning_starts": 1000,
+        "train_freq": 4,
+        "gradient_steps": 2,
+        "tau": 1.0,
+        "target_update_interval": 250,
+        "exploration_fraction": 0.15,
+        "max_grad_norm": 10,
+    },
+    "sac": {**_OFF_POLICY, "net_arch": [256, 256], "ent_coef": "auto", "max_grad_norm": None},
+}
+_IMAGES_BY_ALGORITHM: dict[str, dict[str, Any]] = {
+    "dqn": {
+        "buffer_size": 100_000,
+        "net_arch": [],
+        "learning_rate": 2e-4,
+        "batch_size": 32,
+        "gradient_steps": 1,
+        "target_update_interval": 1000,
+    },
+    "sac": {"buffer_size": 100_000, "batch_size": 64},
+}
 
 PRESETS = (
+    Preset("CartPole", r"CartPole-v\d", 50_000, algos=("dqn",)),
+    Preset("LunarLander", r"LunarLander-v\d", 100_000, {"dueling": True}, algos=("dqn",)),
+    Preset("Pendulum", r"Pendulum-v\d", 20_000, {"learning_rate": 1e-3, "net_arch": [64, 64]}, algos=("sac",)),
+    Preset(
+        "Atari",
+        _ATARI,
+        10_000_000,
+        {"frame_stack": 4, "learning_starts": 20_000, "exploration_final_eps": 0.01, "eval_deterministic": False},
+        on_cuda={"encoder": "nature"},
+        algos=("dqn",),
+    ),
     Preset(
         "CartPole",
         r"CartPole-v\d",
@@ -131,7 +180,7 @@ PRESETS = (
     ),
     Preset(
         "Atari",
-        r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)",
+        _ATARI,
         10_000_000,
         {
             "frame_stack": 4,
@@ -171,11 +220,14 @@ def preset_for(config: Config) -> Preset:
     name = config.env if config.preset and isinstance(config.env, str) else ""
     if is_remote(name) and config.env_kwargs.get("profile") == TILE_GAME:
         name = "corral/Tiles-v0"
-    return next((preset for preset in PRESETS if preset.fits(name, config.env_kwargs)), _ANY_ENV)
+    fitting = (preset for preset in PRESETS if config.algo in preset.algos and preset.fits(name, config.env_kwargs))
+    return next(fitting, _ANY_ENV)
 
 
 def default_env_count(given: Config) -> int:
-    return default_count(given.env, int({**_VECTORS, **preset_for(given).settings}["n_envs"]))
+    return default_count(
+        given.env, int({**_BY_ALGORITHM.get(given.algo, _VECTORS), **preset_for(given).settings}["n_envs"])
+    )
 
 
 def with_env_kwargs(given: Config) -> Config:
@@ -192,10 +244,14 @@ def with_env_kwargs(given: Config) -> Config:
 
 def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on_cuda: bool) -> Config:
     """The whole config, now that the envs are open. `images` says whether the policy will see any."""
-    defaults: dict[str, Any] = dict(_VECTORS)
-    defaults |= _CONTINUOUS if continuous else {}
-    defaults |= _MEMORY if given.memory != "none" else {}
-    defaults |= _IMAGES if images and given.encoder != "mlp" else {}
+    defaults: dict[str, Any] = dict(_BY_ALGORITHM.get(given.algo, _VECTORS))
+    if given.off_policy:
+        defaults |= {"log_std_init": -3} if given.use_sde else {}
+        defaults |= {"n_steps": 1} if given.hindsight != "none" else {}
+    else:
+        defaults |= _CONTINUOUS if continuous else {}
+        defaults |= _MEMORY if given.memory != "none" else {}
+    defaults |= _IMAGES_BY_ALGORITHM.get(given.algo, _IMAGES) if images and given.encoder != "mlp" else {}
     defaults |= preset_for(given).settings
     defaults |= preset_for(given).on_cuda if on_cuda else {}
     # With fewer envs than planned, each runs for longer.

@@ -19,6 +19,7 @@ from corral.runs.logs import RunLogs
 from corral.runs.progress import Progress, is_due
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
+_SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be gigabytes
 
 
 def _header(path: Path) -> dict[str, Any]:
@@ -33,6 +34,7 @@ class Records:
     def __init__(self, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None) -> None:
         self.folder, self.agent, self.progress = folder, agent, progress
         self.has_saved, self.saved_steps, self.saved_time = False, progress.steps, time.monotonic()
+        self.saving_seconds = 0.0
         agent.policy.steps = progress.steps
         # Not `progress.best`: the file may be newer than the checkpoint, and must not give way to a worse one.
         self.best_score: float | None = None
@@ -59,6 +61,7 @@ class Records:
 
     def save(self) -> Path:
         """A checkpoint, and the latest policy."""
+        started = time.monotonic()
         with self.progress.timing("logging"):
             if not all(parameter.isfinite().all() for parameter in self.agent.policy.parameters()):
                 raise TrainingError("The policy's weights are not finite, so the last checkpoint stays as it is.")
@@ -68,11 +71,13 @@ class Records:
             path = checkpoints.write_checkpoint(self.folder.checkpoints, steps, Checkpoint(header, state.groups), keep)
             write_policy(self.folder.policy, self.agent.policy)
         self.has_saved, self.saved_steps, self.saved_time = True, steps, time.monotonic()
+        self.saving_seconds = self.saved_time - started
         return path
 
     def save_if_due(self) -> None:
         every, steps = self.agent.config.checkpoint_every, self.progress.steps
-        overdue = time.monotonic() - self.saved_time > _SECONDS_BETWEEN_CHECKPOINTS
+        pause = max(_SECONDS_BETWEEN_CHECKPOINTS, self.saving_seconds / _SHARE_FOR_CHECKPOINTS)
+        overdue = time.monotonic() - self.saved_time > pause
         if steps < self.progress.goal and (is_due(every, self.saved_steps, steps) if every else overdue):
             self.save()
 

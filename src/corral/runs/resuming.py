@@ -14,7 +14,7 @@ from corral.runs.stored_config import check_saved
 from corral.runs.trust import check_trusted
 
 # The checkpoint would load under other values, and then mean something else.
-_FIXED = ("algo", "optimizer", "activation", "scale_actions")
+_FIXED = ("algo", "optimizer", "activation", "scale_actions", "action_grid", "action_list", "use_expln")
 
 
 def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) -> Config:

@@ -92,7 +92,8 @@ def env_as_data(env: Any) -> Any:
 
 
 def to_data(config: Config) -> dict[str, Any]:
-    data = {name: _plain(value, paths=name == "init_from") for name, value in config}
+    unused = config.of_other_algorithms()
+    data = {name: _plain(value, paths=name == "init_from") for name, value in config if name not in unused}
     data["env"], data["eval_env"] = env_as_data(config.env), env_as_data(config.eval_env)
     for name in ("env_kwargs", "eval_env_kwargs"):
         arguments = _plain(getattr(config, name), paths=True, tuples=True)

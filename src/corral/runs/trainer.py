@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from corral.algos.schedules import value_at
-from corral.collect.experience import Experience, record_experience
-from corral.core.cores import single_threaded_blas, torch_threads
+from corral.collect.experience import Experience
+from corral.core.cores import single_threaded_blas
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.policy.file import write_policy
@@ -36,13 +36,14 @@ from corral.vector.envs import Envs
 class Trainer:
     """Trains one policy on one env. `settings` are those of `corral.runs.config.Config`.
 
+    `algo` is `ppo`, `a2c`, `dqn` or `sac`: by default that of `init_from`, or else `ppo`.
     With `out`, the run's logs, policies and checkpoints go to that folder; without, nothing is written.
     """
 
     def __init__(
         self,
         env: Any,
-        algo: str = "ppo",
+        algo: str | None = None,
         *,
         out: str | Path | None = None,
         callbacks: Iterable[Callback] = (),
@@ -52,7 +53,9 @@ class Trainer:
     ) -> None:
         if env is None:
             raise InputError("Name an env to train on.")
-        given = presets.with_env_kwargs(Config.parse({"env": env, "algo": algo, **settings}))
+        given = presets.with_env_kwargs(
+            Config.parse({"env": env, **({"algo": algo} if algo is not None else {}), **settings})
+        )
         folder, parent = None if out is None else RunFolder(out), None
         if folder:
             folder.check_vacant()
@@ -106,6 +109,7 @@ class Trainer:
         verbose: bool,
         resources: ExitStack,
     ) -> None:
+        given.check_algorithm()
         device = choose_device(given.device)
         own = _checked(callbacks)
         options = training_options(given) | {"seed": given.seed}
@@ -203,15 +207,7 @@ class Trainer:
         self._check_open()
         if steps < 1:
             raise InputError(f"collect takes a positive number of steps, not {steps!r}.")
-        agent = self._agent
-        agent.begin_episodes()
-        agent.in_episodes = False
-        with torch_threads(agent.acting_threads):
-            experience = record_experience(agent.collector, math.ceil(steps / self.envs.num_envs))
-        agent.in_episodes = True
-        agent.collector.pop_env_seconds()
-        self.envs.pop_episodes()
-        return experience
+        return self._agent.record(math.ceil(steps / self.envs.num_envs))
 
     def save(self, path: str | Path | None = None) -> Path:
         """Write a checkpoint to the run folder or, given a path, one policy file. Returns the file."""

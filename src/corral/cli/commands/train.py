@@ -13,7 +13,7 @@ def command(
         str | None,
         typer.Argument(metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."),
     ] = None,
-    algo: Annotated[str | None, typer.Option(help="ppo (the default) or a2c.")] = None,
+    algo: Annotated[str | None, typer.Option(help="ppo (the default), a2c, dqn or sac.")] = None,
     steps: Steps = None,
     time: TimeLimit = None,
     seed: Annotated[int | None, typer.Option(help="Fixes the whole run. 0 by default.")] = None,

@@ -1,0 +1,1 @@
+"""Replay, DQN and SAC in Numba. `corral.algos` defines the same maths in PyTorch."""

@@ -1,0 +1,92 @@
+"""Which actions each algorithm can take, and the finite tables that offer the others as one choice."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from corral.core.errors import InputError
+from corral.core.spaces import Array, Layout, Leaf, describe
+from corral.policy.settings import MAX_TABLE, PolicySettings
+
+UNBOUNDED = 1e6  # a range this wide only stands for "no limit"
+
+
+def choice_sizes(leaf: Leaf) -> Array:
+    if isinstance(leaf.space, spaces.Discrete):
+        return np.ravel(leaf.space.n)
+    return leaf.space.nvec.ravel() if isinstance(leaf.space, spaces.MultiDiscrete) else np.full(leaf.size, 2)
+
+
+def bounds(leaf: Leaf) -> tuple[Array, Array]:
+    """The lowest and the highest value of each entry."""
+    if isinstance(leaf.space, spaces.Box):
+        return leaf.space.low.ravel().astype(np.float64), leaf.space.high.ravel().astype(np.float64)
+    low = np.broadcast_to(getattr(leaf.space, "start", 0), leaf.shape).ravel().astype(np.float64)
+    return low, low + choice_sizes(leaf) - 1
+
+
+def _is_bounded(leaf: Leaf) -> bool:
+    low, high = np.clip(bounds(leaf), -1e300, 1e300)
+    return bool((high - low < UNBOUNDED).all())
+
+
+def action_table(layout: Layout, leaves: list[Leaf], settings: PolicySettings) -> Array | None:
+    """A row for each action on offer, with the values of `leaves` side by side. None to take the space as it is."""
+    shown, grid = describe(layout.space), settings.action_grid
+    boxes = [leaf for leaf in leaves if isinstance(leaf.space, spaces.Box)]
+    bounded = all(map(_is_bounded, boxes))
+    if settings.algo == "sac":
+        if len(boxes) < len(leaves) or not bounded:
+            others = "ppo" if boxes else "ppo or dqn"
+            raise InputError(f"SAC takes only continuous actions with bounds, not {shown}. Use algo={others}.")
+        if grid or settings.action_list:
+            raise InputError("action_grid and action_list make actions discrete, which SAC cannot take. Use algo=dqn.")
+    if settings.action_list:
+        if grid:
+            raise InputError("Give action_grid or action_list, not both.")
+        return np.stack([_row(action, leaves, shown) for action in settings.action_list])
+    if not grid:
+        if settings.algo != "dqn" or (not boxes and sum(leaf.size for leaf in leaves) == 1):
+            return None
+        if boxes:
+            raise InputError(
+                f"DQN takes only discrete actions, not {shown}. Use algo={'sac or ' * (boxes == leaves and bounded)}"
+                "ppo, or offer it some with action_grid or action_list."
+            )
+    elif not bounded:
+        raise InputError(f"action_grid needs bounds, and the actions are {shown}. Give action_list.")
+    return _every_combination(leaves, grid or 0, shown)
+
+
+def _every_combination(leaves: list[Leaf], grid: int, shown: str) -> Array:
+    axes, count = [], 1
+    for leaf in leaves:
+        for low, high in zip(*bounds(leaf), strict=True):
+            points = grid if isinstance(leaf.space, spaces.Box) else min(int(high - low) + 1, MAX_TABLE + 1)
+            axis = np.linspace(low, high, points)
+            axes.append(np.unique(axis if leaf.dtype.kind == "f" else axis.round()))
+            if (count := count * len(axes[-1])) > MAX_TABLE:
+                raise InputError(
+                    f"The actions {shown} make more than the limit of {MAX_TABLE:,} combinations. "
+                    f"Use algo=ppo, or give {'a lower action_grid or ' * bool(grid)}an action_list."
+                )
+    return np.array(list(itertools.product(*axes)))
+
+
+def _row(action: Any, leaves: list[Leaf], shown: str) -> Array:
+    parts = []
+    for leaf in leaves:
+        try:
+            values = np.asarray(leaf.pick(action), np.float64).reshape(math.prod(leaf.shape))
+        except (LookupError, TypeError, ValueError, OverflowError):
+            raise InputError(f"action_list: {action!r:.80} does not have the form of {shown}.") from None
+        low, high = bounds(leaf)
+        slack = 1e-6 * np.abs(values)  # float32 bounds, written in decimals
+        inside = np.isfinite(values).all() and ((low <= values + slack) & (values - slack <= high)).all()
+        if not inside or (leaf.dtype.kind != "f" and (values % 1).any()):
+            raise InputError(f"action_list: {action!r:.80} is outside {shown}.")
+        parts.append(np.clip(values, low, high))
+    return np.concatenate(parts)
