@@ -13,6 +13,7 @@ class Stream(IntEnum):
     MINIBATCHES = 4
     RESTARTS = 5
     VIDEO = 6
+    LEVELS = 10
     RAY_WORKERS = 20
 
 

@@ -103,16 +103,20 @@ def play_episodes(
     deterministic: bool,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     after_step: Callable[[], None] | None = None,
+    prepare: Callable[[int], int] | None = None,
 ) -> Evaluation:
-    """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are."""
+    """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are.
+
+    Before each round, `prepare` gets the count of episodes so far, and returns how many envs it has made ready.
+    """
     player, count = Player(policy, envs, deterministic, seed), envs.num_envs
     seeds = derive_seeds(seed, Stream.EVALUATION_ENVS, episodes + count)
     finished: list[Episode] = []
     cut_short = 0
     with torch_threads(1):
         while len(finished) < episodes:
+            wanted = prepare(len(finished)) if prepare else min(count, episodes - len(finished))
             player.reset(seeds[len(finished) : len(finished) + count])
-            wanted = min(count, episodes - len(finished))
             ended: dict[int, Episode] = {}
             totals = np.zeros(count)
             while len(ended) < wanted and player.steps < max_episode_steps:

@@ -13,6 +13,7 @@ import filelock
 from corral.core.errors import InputError
 from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
 from corral.core.yaml_files import read_yaml
+from corral.runs.level_folder import LevelFolder
 from corral.runs.stored_config import to_yaml, without_version
 
 
@@ -27,13 +28,14 @@ class RunFolder:
         self.progress = self.path / "progress.csv"
         self.videos = self.path / "videos"
         self.report = self.path / "report.html"
+        self.levels = LevelFolder(self.path)
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
 
     def check_vacant(self) -> None:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
         own = self.config, self.policy, self.best, self.checkpoints, self.monitor, self.progress, self.report
-        if any(path.exists() for path in own):
+        if any(path.exists() for path in (*own, *self.levels.files)):
             raise InputError(
                 f"{self.path} already holds a run. Continue it with corral resume, or choose another folder."
             )

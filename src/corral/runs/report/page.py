@@ -9,6 +9,7 @@ from corral.core.files import write_atomically
 from corral.runs.logs import STEPS
 from corral.runs.progress import PHASES
 from corral.runs.report.charts import Curve, line_chart, short_number, style_of
+from corral.runs.report.levels import level_sections
 from corral.runs.report.markup import (
     ABSENT,
     LARGE,
@@ -28,6 +29,7 @@ MAX_VIDEO_BYTES = 10_000_000  # for the whole page
 _MAX_CHARTS = 36  # in one section
 _RETURN, _EVALUATION = "rollout/ep_rew_mean", "eval/mean_reward"
 _SECONDS, _SPEED = "time/time_elapsed", "time/fps"
+_OF_LEVELS = "difficulty/", "curriculum/"
 _LENGTHS = {
     "rollout/ep_len_mean": "Training episode length",
     "eval/mean_ep_length": "Evaluation episode length",
@@ -45,9 +47,11 @@ def page(groups: Sequence[Group]) -> str:
     metrics = sorted({metric for run in runs for metric in run.columns})
     shown = (_RETURN, _EVALUATION, "eval/std_reward", *_LENGTHS)
     of_env = [name for name in metrics if name.startswith(("rollout/", "eval/")) and name not in shown]
-    of_updates = [name for name in metrics if not name.startswith(("rollout/", "eval/", "time/"))]
+    difficulty, of_curriculum = ([name for name in metrics if name.startswith(kind)] for kind in _OF_LEVELS)
+    of_updates = [name for name in metrics if not name.startswith(("rollout/", "eval/", "time/", *_OF_LEVELS))]
+    evolves = all("curriculum" in group.settings for group in groups)
     returns = _chart(groups, _RETURN, "Training return", LARGE)
-    returns += _chart(groups, _EVALUATION, "Evaluation return", LARGE)
+    returns += _chart(groups, _EVALUATION, "Return on unseen levels" if evolves else "Evaluation return", LARGE)
     speed = _chart(groups, _RETURN, "Training return by time", LARGE, _SECONDS)
     speed += _chart(groups, _SPEED, "Steps per second, since the start", LARGE)
     differing, shared = _settings(groups)
@@ -58,6 +62,9 @@ def page(groups: Sequence[Group]) -> str:
         _legend(groups) if len(runs) > 1 else "",
         section("Learning", figure_row(returns, "large")),
         section("Settings that differ", differing),
+        section("Difficulty", _small_charts(groups, difficulty)),
+        level_sections(groups),
+        section("Curriculum", _small_charts(groups, of_curriculum)),
         section("Latest video", figure_row(_videos(groups), "clips")),
         section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env])),
         section("Speed", figure_row(speed, "large")),
@@ -134,7 +141,7 @@ def _time_bars(groups: Sequence[Group]) -> str:
     for index, group in enumerate(groups):
         spent = {
             phase: sum(max(run.latest(f"time/{phase}_seconds") or 0, 0) for run in group.runs) / len(group.runs)
-            for phase in PHASES
+            for phase in (*PHASES, "curriculum")
         }
         if not (total := sum(spent.values())):
             continue

@@ -107,6 +107,9 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     try:
         folder.check_no_links(folder.config, advice=_LINK_ADVICE)
         settings = folder.read_config()
+        if folder.levels.exists():
+            folder.check_no_links(folder.levels.settings, advice=_LINK_ADVICE)
+            settings |= folder.levels.read_settings()
     except InputError as error:
         run.problems.append(f"The settings of {name} are unknown. {error}")
     else:

@@ -22,6 +22,9 @@ _PICTURE_PIXELS = 216
 
 
 class Circuits:
+    # A circuit takes as long to build as thousands of steps, so a round has few of them, and lasts.
+    defaults = {"levels_at_once": 4, "round_steps": 1024, "past_levels": 32, "threshold": 60}
+
     def simplest(self) -> Data:
         """A wide ring."""
         angles = np.linspace(0, 2 * np.pi, 16, endpoint=False)

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,6 +26,7 @@ class Terrains:
 
     size: int = 9
     table: Table = "fastwfc"
+    defaults: ClassVar = {"threshold": 0.5}
 
     def simplest(self) -> Data:
         return Level.flat(self.size).to_data()

@@ -21,6 +21,7 @@ from corral.sources.rpc.tensors import write_tensor
 
 if TYPE_CHECKING:
     from corral.sims.tiles import Level
+    from corral.sims.tiles.level_space import Terrains
     from corral.sources.rpc.tile_levels import Course
 
 MAP, STARTS, FOODS, MAX_STEPS = "seed", "agent_pos_space", "object_pos_space", "max_steps"
@@ -103,6 +104,13 @@ class TileGameEnv(SessionEnv):
     @property
     def level_id(self) -> int | None:
         return self._course and self._course.level_id
+
+    @property
+    def level_space(self) -> "Terrains":
+        """What `corral evolve` draws and mutates levels with."""
+        from corral.sims.tiles.level_space import Terrains
+
+        return Terrains(_SIZE, self._options.tile_table)
 
     def load_level(self, level: Any, *, starts: Any = None, foods: Any = None, level_id: int | None = None) -> None:
         """Play this level from the next episode on. `level_id` comes back in the metrics of its episodes."""

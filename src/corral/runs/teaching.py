@@ -1,0 +1,26 @@
+"""Where a curriculum joins the training loop."""
+
+from collections.abc import Sequence
+
+from corral.core.spaces import Array
+from corral.vector.buffers import Episode
+
+
+class Teacher:
+    """Chooses what the agent meets. This one leaves that to the env; `corral.curricula` has one that does not."""
+
+    @property
+    def learns(self) -> bool:
+        """Whether the rollout under way goes to the learner. Its steps count either way."""
+        return True
+
+    def review(self, episodes: Sequence[Episode]) -> None:
+        """After each update, with the episodes that its rollout ended."""
+
+    def metrics(self) -> dict[str, float]:
+        """For the next row of the logs."""
+        return {}
+
+    def get_state(self) -> dict[str, Array]:
+        """Its part of a checkpoint."""
+        return {}
