@@ -19,6 +19,8 @@ from corral.algos.schedules import value_at
 from corral.collect.actors import choose_actor
 from corral.collect.experience import Experience, record_experience
 from corral.collect.local import LocalCollector
+from corral.collect.remote.collector import RayCollector
+from corral.collect.remote.envs import RayEnvs
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError, SimulatorError
@@ -34,6 +36,7 @@ from corral.runs import presets
 from corral.runs.checkpoints import Checkpoint
 from corral.runs.config import Config
 from corral.runs.stored_config import TRAINING_RECIPE, same_recipe
+from corral.runs.teaching import Teacher
 from corral.vector.envs import Envs
 
 _WARM_UP_STEPS = 512  # over all envs
@@ -76,8 +79,7 @@ class Agent:
         self.learner, cores = self._choose_learner(flat), available_cores()
         self.learner.threads = 1 if config.algo == "dqn" else min(2, cores)
         self.learner.explore(0)
-        actor = choose_actor(policy, flat, count, config.kernels)
-        self.collector = LocalCollector(envs, policy, actor, derive_generator(config.seed, Stream.EXPLORATION))
+        self.collector = self._choose_collector(flat)
         steps = config.train_freq if config.off_policy else config.n_steps
         self.rollout = Rollout(policy, steps, count, presets.sequence_length(config))
 
@@ -88,6 +90,7 @@ class Agent:
         self.acting_threads = self.update_threads if inputs * count > _MANY_INPUTS else 1
         self.in_episodes = False  # whether the envs stand where the collector left them
         self.fresh_starts = 0
+        self.teacher = Teacher()
 
     def _choose_learner(self, flat: FlatParameters) -> Learner:
         config = self.config
@@ -97,6 +100,13 @@ class Agent:
         if config.algo == "sac":
             return (SAC if self.obstacle else KernelSAC)(*parts, self._compute_reward)
         return (PPO if self.obstacle else KernelPPO)(*parts)
+
+    def _choose_collector(self, flat: FlatParameters) -> LocalCollector | RayCollector:
+        envs, policy, kernels = self.envs, self.policy, self.config.kernels
+        exploration = derive_generator(self.config.seed, Stream.EXPLORATION)
+        if isinstance(envs, RayEnvs):
+            return RayCollector(envs, policy, exploration, kernels)
+        return LocalCollector(envs, policy, choose_actor(policy, flat, envs.num_envs, kernels), exploration)
 
     def _compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
         try:
@@ -118,8 +128,7 @@ class Agent:
             with torch_threads(self.acting_threads):
                 self.collector.fill(warm_up)
             preprocessor.observe([warm_up.current(frames) for frames in warm_up.frames], warm_up.valid)
-            self.collector.reset()
-            self.collector.env_steps = 0
+            self.collector.forget_warm_up()
         self.in_episodes = True
 
     def collect(self) -> int:
@@ -128,6 +137,8 @@ class Agent:
         self.in_episodes = False
         with torch_threads(self.acting_threads):
             self.collector.fill(self.rollout)
+        if self.config.ray_overlap and isinstance(self.collector, RayCollector):
+            self.collector.start_next(self.rollout)
         self.in_episodes = True
         return int(np.count_nonzero(self.rollout.valid))
 
@@ -137,7 +148,10 @@ class Agent:
         self.in_episodes = False
         self.learner.break_episodes()
         with torch_threads(self.acting_threads):
-            experience = record_experience(self.collector, steps)
+            collector = self.collector
+            experience = (
+                collector.record(steps) if isinstance(collector, RayCollector) else record_experience(collector, steps)
+            )
         self.in_episodes = True
         self.collector.pop_env_seconds()
         self.envs.pop_episodes()
@@ -164,6 +178,9 @@ class Agent:
             return None
 
     def update(self, progress: float) -> dict[str, float]:
+        if not self.teacher.learns:
+            self.learner.break_episodes()
+            return {}
         with torch_threads(self.update_threads):
             return self.learner.update(self.rollout, progress)
 
@@ -172,12 +189,13 @@ class Agent:
         header |= {
             "env": self.policy.env,
             "n_envs": self.envs.num_envs,
+            "ray_workers": self._ray_workers,
             "fresh_starts": self.fresh_starts,
             "exploration": self.collector.generator.bit_generator.state,
         }
-        groups["policy"] = to_arrays(self.policy)
-        if (env_state := self._env_state()) is not None:
-            groups |= {"envs": env_state, "collector": self.collector.state(), "episodes": self.learner.episode_state()}
+        groups |= {"policy": to_arrays(self.policy), "teacher": self.teacher.get_state()}
+        if (collector_state := self.collector.state() if self.in_episodes else None) and (envs := self._env_state()):
+            groups |= {"envs": envs, "collector": collector_state, "episodes": self.learner.episode_state()}
         return Checkpoint(header, groups)
 
     def restore(self, checkpoint: Checkpoint) -> None:
@@ -187,7 +205,8 @@ class Agent:
         self.fresh_starts = header["fresh_starts"]
         self.collector.generator.bit_generator.state = header["exploration"]
         same_env = same_recipe(header.get("env", self.policy.env), self.policy.env, TRAINING_RECIPE)
-        if "envs" in groups and same_env and header["n_envs"] == self.envs.num_envs:
+        same_shares = header["n_envs"] == self.envs.num_envs and header.get("ray_workers", 0) == self._ray_workers
+        if "envs" in groups and same_env and same_shares:
             self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
             self.envs.set_state(groups["envs"])
             self.collector.restore(groups["collector"])
@@ -195,6 +214,10 @@ class Agent:
             self.in_episodes = True
         elif self.fresh_starts:
             notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
+
+    @property
+    def _ray_workers(self) -> int:
+        return self.config.ray_workers if self.config.collector == "ray" else 0
 
     def plan(self) -> list[tuple[str, str]]:
         config, envs, policy = self.config, self.envs, self.policy

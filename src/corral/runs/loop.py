@@ -91,6 +91,7 @@ class Loop:
             self.records.logs.add_episodes(episodes, progress.elapsed)
 
         with self._saving_on(BaseException):
+            agent.teacher.review(episodes)
             self.emit("on_update")
             if time.monotonic() > deadline:
                 self.stop("time limit")
@@ -125,6 +126,7 @@ class Loop:
         try:
             with progress.timing("evaluation"):
                 result = self.evaluator.run(config.eval_episodes, config.eval_deterministic, self._leave_if_interrupted)
+                self.agent.teacher.examine(result.returns, self._leave_if_interrupted)
         except RolloutAbandonedError:
             return None
         progress.add_evaluation(result.mean)
@@ -149,7 +151,7 @@ class Loop:
             metrics = progress.metrics() | {
                 name if "/" in name else f"train/{name}": value for name, value in trained.items()
             }
-            metrics |= evaluation_metrics(result) if result else {}
+            metrics |= self.agent.teacher.metrics() | (evaluation_metrics(result) if result else {})
             if self.records:
                 self.records.logs.add_row(metrics)
             self.emit("on_log", metrics)

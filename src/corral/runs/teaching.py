@@ -1,6 +1,6 @@
 """Where a curriculum joins the training loop."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from corral.core.spaces import Array
 from corral.vector.buffers import Episode
@@ -16,6 +16,9 @@ class Teacher:
 
     def review(self, episodes: Sequence[Episode]) -> None:
         """After each update, with the episodes that its rollout ended."""
+
+    def examine(self, returns: list[float], after_step: Callable[[], None]) -> None:
+        """After each periodic evaluation, with its returns. `after_step` is for any episodes of its own."""
 
     def metrics(self) -> dict[str, float]:
         """For the next row of the logs."""

@@ -25,7 +25,7 @@ from corral.runs.evaluator import Evaluator
 from corral.runs.folder import RunFolder
 from corral.runs.loading import load
 from corral.runs.loop import Loop
-from corral.runs.opening import open_envs, training_options
+from corral.runs.opening import open_training_envs
 from corral.runs.progress import Progress
 from corral.runs.records import Records
 from corral.runs.signals import deferring_signals
@@ -53,9 +53,11 @@ class Trainer:
     ) -> None:
         if env is None:
             raise InputError("Name an env to train on.")
+        settings = self._take_settings(settings, None, trust)
         given = presets.with_env_kwargs(
             Config.parse({"env": env, **({"algo": algo} if algo is not None else {}), **settings})
         )
+        given.check_collector()
         folder, parent = None if out is None else RunFolder(out), None
         if folder:
             folder.check_vacant()
@@ -88,8 +90,8 @@ class Trainer:
         Pass `env` where it was a lambda or an instance. A run from elsewhere that names code needs `trust`.
         """
         folder, changes = RunFolder(run), settings if env is None else {**settings, "env": env}
-        given = resuming.read_settings(folder, changes, trust)
         self = cls.__new__(cls)
+        given = resuming.read_settings(folder, self._take_settings(changes, folder, trust), trust)
         with ExitStack() as resources:
             folder.lock()
             resources.callback(folder.unlock)
@@ -99,6 +101,15 @@ class Trainer:
             self._start_from(checkpoint, folder)
             self._resources = resources.pop_all()
         return self
+
+    def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
+        """A subclass takes its own out, and leaves those of `Config`."""
+        if resumed and resumed.levels.exists():
+            raise InputError(f"{resumed.path} evolves its levels. Continue it with corral.curricula.Evolver.resume.")
+        return settings
+
+    def _new_evaluator(self) -> Evaluator:
+        return Evaluator(self._agent)
 
     def _assemble(
         self,
@@ -112,14 +123,13 @@ class Trainer:
         given.check_algorithm()
         device = choose_device(given.device)
         own = _checked(callbacks)
-        options = training_options(given) | {"seed": given.seed}
-        envs = resources.enter_context(open_envs(options, given.action_mask, presets.default_env_count(given)))
+        envs = resources.enter_context(open_training_envs(given))
         self._agent = Agent(given, envs, device, parent)
         data = stored_config.to_data(self.config)
         if not stored_config.is_saved(data["encoder_kwargs"]):
             raise InputError("encoder_kwargs must be plain data, since the policy file stores them.")
         self.policy.env = {name: data[name] for name in stored_config.RECIPE}
-        self._evaluator = Evaluator(self._agent)
+        self._evaluator = self._new_evaluator()
         resources.callback(self._evaluator.close)
         watchers = watchers_for(self._agent, folder, lambda path: self._emit("on_video", path))
         self._callbacks = [*([Display()] if verbose else []), *watchers, *own]

@@ -20,15 +20,18 @@ def command(
     total = None if steps is None else parse_count(steps, "--steps")
     changes: dict[str, Any] = parse_pairs(settings, "--set") | ({"time_limit": time} if time else {})
 
+    from corral.curricula import Evolver
     from corral.runs.config import Config
     from corral.runs.folder import RunFolder
     from corral.runs.trainer import Trainer
 
-    Config.parse(changes)
+    evolves = RunFolder(run).levels.exists()
+    if not evolves:
+        Config.parse(changes)
     horizon = RunFolder(run).read_config().get("total_steps")
     if total and not (isinstance(horizon, int) and horizon > total):
         changes.setdefault("total_steps", total)
-    with Trainer.resume(run, trust=trust, **changes) as trainer:
+    with (Evolver if evolves else Trainer).resume(run, trust=trust, **changes) as trainer:
         goal = total or trainer.progress.goal or trainer.config.total_steps or 0
         best = trainer.progress.best
         if not total and best is not None and (reason := trainer.progress.reason_to_stop(trainer.config, best)):

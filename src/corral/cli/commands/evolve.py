@@ -1,0 +1,29 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from corral.cli.options import EnvArgs, Settings, Steps, TimeLimit, Trust
+from corral.cli.starting import start_run
+
+
+def command(
+    env: Annotated[
+        str | None,
+        typer.Argument(metavar="ENV", help="corral/Tiles-v0, corral/Racer-v0, the tile game, or your own with levels."),
+    ] = None,
+    curriculum: Annotated[str | None, typer.Option(help="accel (the default), plr, threshold or random.")] = None,
+    unseen: Annotated[Path | None, typer.Option(metavar="FILE", help="Levels to score on, one on each line.")] = None,
+    algo: Annotated[str | None, typer.Option(help="ppo (the default), a2c, dqn or sac.")] = None,
+    steps: Steps = None,
+    time: TimeLimit = None,
+    seed: Annotated[int | None, typer.Option(help="Fixes the whole run. 0 by default.")] = None,
+    out: Annotated[Path | None, typer.Option(help="The run folder. By default a new one under runs/.")] = None,
+    config: Annotated[Path | None, typer.Option(help="Settings of training and of the curriculum, as YAML.")] = None,
+    settings: Settings = None,
+    env_args: EnvArgs = None,
+    trust: Trust = False,
+) -> None:
+    """Train a policy while its levels evolve."""
+    flags = {"env": env, "curriculum": curriculum, "unseen": unseen, "algo": algo, "seed": seed, "time_limit": time}
+    start_run(flags, steps, out, config, settings, env_args, trust, evolves=True)

@@ -1,0 +1,51 @@
+"""From flags and a config file to a new run: what `corral train` and `corral evolve` share."""
+
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+from corral.cli.options import parse_count, parse_pairs
+from corral.core.errors import InputError
+
+
+def start_run(
+    flags: dict[str, Any],
+    steps: str | None,
+    out: Path | None,
+    config: Path | None,
+    settings: list[str] | None,
+    env_args: list[str] | None,
+    trust: bool,
+    evolves: bool = False,
+) -> None:
+    """`flags` holds the settings that have flags of their own, and None for those not given."""
+    count, env = None if steps is None else parse_count(steps, "--steps"), flags["env"]
+    given = parse_pairs(settings, "--set") | {name: value for name, value in flags.items() if value is not None}
+    env_kwargs = parse_pairs(env_args, "--env-arg")
+    example = "corral evolve corral/Racer-v0" if evolves else "corral train CartPole-v1"
+    if env is None and config is None:
+        raise InputError(f"Name an env to train on, as in: {example}")
+
+    from corral.runs.config import Config
+    from corral.runs.config_files import read_config_file
+    from corral.runs.folder import unused_folder
+    from corral.runs.presets import preset_for
+    from corral.runs.trainer import Trainer
+
+    values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs, trust) if config else {}
+    if count:
+        values["total_steps"] = count
+    values |= given
+    kind, own = Trainer, dict[str, Any]()
+    if evolves:
+        from corral.curricula.evolver import Evolver, split_settings
+
+        kind, (own, values) = Evolver, split_settings(values)
+    parsed = Config.parse(values)
+    if parsed.env is None:
+        raise InputError(f"{config} names no env. Give one, as in: {example} --config {config}")
+    values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
+    values["total_steps"] = parsed.total_steps or preset_for(Config.parse(values)).steps
+    place = nullcontext(out) if out else unused_folder(str(parsed.env))
+    with place as folder, kind(out=folder, trust=trust, **values, **own) as trainer:
+        trainer.learn(count or values["total_steps"])

@@ -1,0 +1,103 @@
+"""What a run's `levels` folder holds: every kept level, the unseen ones, scores and pictures."""
+
+import io
+import json
+import os
+from array import array
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from corral.core.errors import InputError
+from corral.core.files import write_atomically, writing
+from corral.core.spaces import Array
+from corral.core.yaml_files import read_text
+from corral.curricula.space import to_text
+from corral.runs.level_folder import LevelFolder
+
+MAX_LEVEL_FILE_BYTES = 50_000_000
+
+
+def read_levels(path: Path) -> list[str]:
+    """A level on each line as JSON. One level that is spread over many lines will do too."""
+    text = read_text(path, MAX_LEVEL_FILE_BYTES)
+    levels, decoder, at = [], json.JSONDecoder(), 0
+    while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
+        try:
+            level, at = decoder.raw_decode(text, at)
+        except (ValueError, RecursionError) as error:
+            raise InputError(f"{path} should hold a level on each line, as JSON: {error}.") from None
+        levels.append(to_text(level))
+    if not levels:
+        raise InputError(f"{path} holds no level.")
+    return levels
+
+
+def write_levels(path: Path, levels: list[str]) -> None:
+    write_atomically(path, "".join(f"{level}\n" for level in levels).encode())
+
+
+class Archive:
+    """Its two logs only grow, and a resume winds them back to the checkpoint. Line n of `kept` is level n."""
+
+    def __init__(self, folder: LevelFolder, sizes: Mapping[str, int], count: int) -> None:
+        """`sizes` is from `sync`, when there were `count` levels."""
+        self.folder, self._lines, self._offsets = folder, list[bytes](), array("q", [0])
+        for path in (folder.kept, folder.scores):
+            with writing(path), path.open("ab") as file:
+                if file.tell() < sizes.get(path.name, 0):
+                    raise InputError(f"{path} is shorter than the checkpoint says. Start a new run, with init_from.")
+                file.truncate(sizes.get(path.name, 0))
+        with folder.kept.open("rb") as file:
+            for line in file:
+                self._offsets.append(self._offsets[-1] + len(line))
+        if len(self._offsets) != count + 1:
+            raise InputError(f"{folder.kept} has been edited. Start a new run, with init_from.")
+        for picture in folder.pictures.glob("*.png"):  # their ids will be given again
+            if picture.stem.isdecimal() and int(picture.stem) >= count:
+                picture.unlink()
+
+    def add_level(self, facts: Mapping[str, Any], level: str) -> None:
+        self._lines.append(f'{json.dumps(facts)[:-1]}, "level": {level}}}\n'.encode())
+        self._offsets.append(self._offsets[-1] + len(self._lines[-1]))
+
+    def add_scores(self, scores: Mapping[str, Any]) -> None:
+        self.flush()
+        _append(self.folder.scores, json.dumps(scores).encode() + b"\n")
+
+    def add_picture(self, level_id: int, picture: Array) -> None:
+        data = io.BytesIO()
+        Image.fromarray(picture).save(data, "PNG")
+        write_atomically(self.folder.picture(level_id), data.getvalue())
+
+    def ancestry(self, level_id: int | None) -> Iterator[dict[str, Any]]:
+        """That level's record, its parent's, and so on."""
+        self.flush()
+        with self.folder.kept.open("rb") as file:
+            while level_id is not None:
+                file.seek(self._offsets[level_id])
+                record = json.loads(file.readline())
+                yield record
+                level_id = record["parent"]
+
+    def flush(self) -> None:
+        if self._lines:
+            _append(self.folder.kept, b"".join(self._lines))
+            self._lines.clear()
+
+    def sync(self) -> dict[str, int]:
+        """Put everything on disk, and return the logs' sizes."""
+        self.flush()
+        sizes = {}
+        for path in (self.folder.kept, self.folder.scores):
+            with writing(path), path.open("ab") as file:
+                os.fsync(file.fileno())
+                sizes[path.name] = file.tell()
+        return sizes
+
+
+def _append(path: Path, data: bytes) -> None:
+    with writing(path), path.open("ab") as file:
+        file.write(data)

@@ -1,0 +1,98 @@
+"""`Evolver`: a trainer whose levels a curriculum chooses."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from corral.core.errors import CorralError, InputError, suggestion
+from corral.core.files import writing
+from corral.core.notices import notice
+from corral.core.seeding import Stream, derive_generator
+from corral.curricula.archive import Archive, read_levels, write_levels
+from corral.curricula.coach import CURRICULA, Coach
+from corral.curricula.exams import Examiner
+from corral.curricula.settings import CurriculumSettings, with_defaults
+from corral.curricula.space import Levels, load_levels, takes_separate_levels
+from corral.runs.checkpoints import Checkpoint
+from corral.runs.config import Config
+from corral.runs.folder import RunFolder
+from corral.runs.trainer import Trainer
+
+_FIXED = ("curriculum", "unseen")
+
+
+def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those of the curriculum, and those of training."""
+    own = {name: value for name, value in settings.items() if name in CurriculumSettings.model_fields}
+    for name in settings.keys() - own.keys() - Config.model_fields.keys():
+        hint = suggestion(str(name), [*CurriculumSettings.model_fields, *Config.model_fields])
+        raise InputError(f"Unknown setting {name!r}.{hint}")
+    return own, {name: value for name, value in settings.items() if name not in own}
+
+
+class Evolver(Trainer):
+    """A `Trainer` for an env with a `LevelSpace`. It also takes the settings of `CurriculumSettings`.
+
+    Every evaluation, `evaluate` included, plays levels that it never trains on.
+    """
+
+    def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
+        self._given, rest = split_settings(settings)
+        parsed = CurriculumSettings.parse(self._given)
+        if resumed is None:
+            self._unseen = read_levels(Path(parsed.unseen).expanduser()) if parsed.unseen else []
+            return ({"eval_episodes": len(self._unseen)} if self._unseen else {}) | rest
+        if not resumed.levels.exists():
+            raise InputError(f"{resumed.path} is no run of corral evolve. Start one from it, with init_from.")
+        if not trust:
+            resumed.check_no_links(*resumed.levels.files, resumed.levels.pictures)
+        stored = resumed.levels.read_settings()
+        for name in _FIXED:
+            if name in self._given and getattr(parsed, name) != stored.get(name):
+                raise InputError(f"A resume cannot change {name}. Start a new run, with init_from.")
+        self._given, self._unseen = stored | self._given, read_levels(resumed.levels.unseen)
+        return rest
+
+    def _new_evaluator(self) -> Examiner:
+        agent, envs = self._agent, self.envs
+        levels = Levels(envs, derive_generator(self.config.seed, Stream.LEVELS))
+        settings = with_defaults(self._given, levels.defaults, envs.num_envs)
+        if CURRICULA[settings.curriculum].needs_regret and self.config.off_policy:
+            raise InputError(
+                f"The {settings.curriculum} curriculum ranks levels by the critic of PPO or A2C. "
+                f"With {self.config.algo}, choose random or threshold."
+            )
+        levels.set_aside(self._unseen or levels.fixed_set(self.config.eval_episodes))
+        if not takes_separate_levels(envs, levels.fixed_set(1)[0]) and settings.levels_at_once != 1:
+            notice(f"The load_level of {envs.name} reaches all of its envs, so they play one level at a time.")
+            settings = settings.model_copy(update={"levels_at_once": 1})
+        for number, level in enumerate(self._unseen, 1):  # a mistake should show now, and not at the first evaluation
+            try:
+                load_levels(envs, [level])
+            except CorralError as error:
+                raise InputError(f"Unseen level {number} does not load: {str(error).splitlines()[0]}") from None
+        self._coach = agent.teacher = Coach(agent, settings, levels)
+        return self._coach.examiner
+
+    def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
+        coach = self._coach
+        if checkpoint:
+            coach.set_state(checkpoint.groups["teacher"])
+        if checkpoint and coach.round is None:  # the envs' state goes with levels that will not be loaded again
+            checkpoint.groups.pop("envs", None)
+        coach.load_round()
+        if folder:
+            with writing(folder.levels.path):
+                folder.levels.path.mkdir(exist_ok=True)
+            coach.history.archive = Archive(folder.levels, coach.log_sizes, coach.history.kept)
+            write_levels(folder.levels.unseen, coach.levels.unseen)
+            folder.levels.write_settings(dict(coach.settings))
+        super()._start_from(checkpoint, folder)
+        coach.progress = self.progress
+        self.progress.seconds.setdefault("curriculum", 0.0)
+
+    @property
+    def plan(self) -> str:
+        coach = self._coach
+        levels = f"{coach.settings.curriculum}: {coach.curriculum.describe()}; {len(coach.levels.unseen):,} unseen"
+        return f"{super().plan}\n{'levels':<13} {levels}"

@@ -1,0 +1,47 @@
+"""Evaluation on given levels. In an evolving run, a plain evaluation is one on the unseen levels."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+from corral.curricula.space import load_levels, takes_separate_levels
+from corral.runs.agent import Agent
+from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
+from corral.runs.evaluator import Evaluator
+from corral.vector.envs import Envs
+
+
+class Examiner(Evaluator):
+    def __init__(self, agent: Agent, unseen: list[str], reload_round: Callable[[], None]) -> None:
+        """`reload_round` gives borrowed training envs their own levels again."""
+        super().__init__(agent)
+        self.unseen, self.reload_round = unseen, reload_round
+        self.width = 0  # how many levels the envs can play at once
+
+    def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
+        check_evaluation(episodes, self.agent.config.seed)
+        return self.score(list(itertools.islice(itertools.cycle(self.unseen), episodes)), deterministic, after_step)
+
+    def score(self, levels: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None) -> Evaluation:
+        """One episode on each level."""
+        if not self.borrows:
+            return self._play(self._own_envs(), levels, deterministic, after_step)
+        with self.agent.lending_envs() as envs:
+            try:
+                return self._play(envs, levels, deterministic, after_step)
+            finally:
+                self.reload_round()
+
+    def _play(
+        self, envs: Envs, levels: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None
+    ) -> Evaluation:
+        self.width = self.width or (envs.num_envs if takes_separate_levels(envs, levels[0]) else 1)
+
+        def load_next(done: int) -> int:
+            chosen = levels[done : done + self.width]
+            # Spare envs share the last level, so that env i plays level i.
+            last = len(chosen) - 1
+            load_levels(envs, chosen, [*(range(env, env + 1) for env in range(last)), range(last, envs.num_envs)])
+            return len(chosen)
+
+        policy, seed = self.agent.policy, self.agent.config.seed
+        return play_episodes(policy, envs, len(levels), seed, deterministic, after_step=after_step, prepare=load_next)

@@ -1,0 +1,90 @@
+"""A round: some levels, each in its share of the envs from a reset on, and how the agent fared on them."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from corral.collect.rollout import Rollout
+from corral.core.spaces import Array
+from corral.curricula.space import shares
+from corral.kernels.returns import generalized_advantages
+from corral.vector.buffers import Episode
+
+
+@dataclass
+class Entry:
+    """A level, its descent and its latest scores."""
+
+    level: str
+    parent: int | None = None
+    generation: int = 0  # how many ancestors it has
+    id: int | None = None  # once it is kept
+    returns: list[float] = field(default_factory=list)
+    regret: float | None = None
+    played_in: int = 0  # a round's number
+    trained_at: int | None = None  # the step at which the agent first learned from it
+
+    @property
+    def reward(self) -> float:
+        return statistics.fmean(self.returns)
+
+    def child(self, level: str) -> "Entry":
+        return Entry(level, self.id, self.generation + 1)
+
+
+@dataclass(frozen=True)
+class Round:
+    entries: list[Entry]
+    learns: bool  # otherwise the levels are only tried, with no update
+
+
+def positive_value_loss(rollout: Rollout, rewards: Array, gamma: float, gae_lambda: float) -> Array:
+    """For each env, the sum over steps of max(A, 0), with A from GAE: how much better it did than it expected.
+
+    Its mean estimates regret (Jiang et al. 2021, arXiv:2110.02439). `rewards` are in the critic's units.
+    """
+    advantages, ends = np.empty_like(rewards), (rollout.terminated, rollout.truncated, rollout.valid)
+    generalized_advantages(advantages, rewards, rollout.values, rollout.final_values, *ends, gamma, gae_lambda)
+    return np.asarray(advantages.clip(min=0).sum(axis=0))
+
+
+@dataclass
+class Tally:
+    """One value for each env. Only an env's first episode counts: the round's end would cut off the long ones."""
+
+    returns: Array  # so far, where the episode has not ended
+    has_ended: Array
+    value_loss: Array
+    valid_steps: Array
+    steps: int = 0
+
+    @classmethod
+    def blank(cls, envs: int) -> Self:
+        return cls(np.zeros(envs), np.zeros(envs, bool), np.zeros(envs), np.zeros(envs, int))
+
+    def add(self, rollout: Rollout, episodes: Iterable[Episode], value_loss: Array | None) -> None:
+        self.returns += rollout.rewards.sum(axis=0, where=rollout.valid) * ~self.has_ended
+        for episode in episodes:
+            if not self.has_ended[episode.env]:
+                self.returns[episode.env], self.has_ended[episode.env] = episode.total_reward, True
+        self.value_loss += 0 if value_loss is None else value_loss
+        self.valid_steps += rollout.valid.sum(axis=0)
+        self.steps += rollout.steps
+
+    def score(self, entries: list[Entry], with_regret: bool) -> None:
+        returns, losses, steps = self.returns.tolist(), self.value_loss.tolist(), self.valid_steps.tolist()
+        for entry, rows in zip(entries, shares(len(returns), len(entries)), strict=True):
+            own = slice(rows.start, rows.stop)
+            entry.returns = returns[own]
+            entry.regret = sum(losses[own]) / max(sum(steps[own]), 1) if with_regret else None
+
+    def to_data(self) -> dict[str, Any]:
+        return {name: np.asarray(value).tolist() for name, value in asdict(self).items()}
+
+    @classmethod
+    def from_data(cls, data: dict[str, Any]) -> Self:
+        arrays: dict[str, Any] = {name: np.array(value) for name, value in data.items() if name != "steps"}
+        return cls(**arrays, steps=data["steps"])

@@ -1,0 +1,68 @@
+"""The settings of a curriculum. Those of training are beside them, in `corral.runs.config`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from pydantic import Field, field_validator
+
+from corral.core.errors import InputError
+from corral.core.settings import Settings
+from corral.runs.config import Count
+
+
+class CurriculumSettings(Settings):
+    curriculum: Literal["random", "threshold", "plr", "accel"] = "accel"
+    """How levels are chosen."""
+    levels_at_once: int | None = Field(None, ge=1)
+    """Levels in a round, which share the envs. By default one for every four envs."""
+    round_steps: Count = Field(1, ge=1)
+    """The least steps that each env takes in a round. It goes on until each has also ended an episode."""
+    max_round_steps: Count = Field(2048, ge=1)
+    """Where a round ends even so. An episode under way then counts with its return so far."""
+    unseen: str | None = None
+    """A file of levels, one on each line, to score on and never to train on. By default they are generated."""
+    past_levels: int | None = Field(100, ge=0)
+    """The most past levels that each evaluation scores, spread evenly over the run; `null` for all."""
+
+    threshold: float | None = None
+    """A level is too hard while its mean return is not above this."""
+    stage_steps: Count = Field(25_000, ge=1)
+    """Env steps of training between two evaluations of the level."""
+    level_episodes: int = Field(10, ge=1)
+    """The least episodes behind that mean."""
+    max_mutations: int = Field(200, ge=1)
+    """Mutations after which the search for a harder level gives up."""
+
+    level_buffer: int = Field(4000, ge=1, le=1_000_000)
+    """Levels that are held for replay."""
+    replay_rate: float = Field(0.5, gt=0, le=1)
+    """The chance that a round replays levels, and does not try new ones."""
+    temperature: float = Field(0.1, ge=1e-3)
+    """A level is replayed in proportion to its rank by regret, to the power of -1 / temperature."""
+    staleness: float = Field(0.3, ge=0, le=1)
+    """The share of replays that go by the time since a level was played, and not by rank."""
+    max_edits: int = Field(5, ge=1, le=1000)
+    """ACCEL mutates a replayed level from once to this often."""
+    robust: bool = True
+    """Learn from replayed levels alone. Otherwise also from new ones, as plain PLR does."""
+
+    @field_validator("unseen", mode="before")
+    @classmethod
+    def _as_text(cls, value: Any) -> Any:
+        return value if value is None else str(value)
+
+
+_BY_CURRICULUM: dict[str, dict[str, Any]] = {
+    "threshold": {"past_levels": None},
+    "accel": {"replay_rate": 0.8, "temperature": 0.3},
+}
+
+
+def with_defaults(given: Mapping[str, Any], suggested: Mapping[str, Any], envs: int) -> CurriculumSettings:
+    """`suggested` comes from the level space. It gives way to the user, and the published settings give way to it."""
+    kind = CurriculumSettings.parse({**suggested, **given}).curriculum
+    settings = CurriculumSettings.parse({**_BY_CURRICULUM.get(kind, {}), **suggested, **given})
+    if kind == "threshold" and settings.threshold is None:
+        raise InputError("Say which mean return beats a level, as in: --set threshold=0.5")
+    width = min(settings.levels_at_once or max(envs // 4, 1), envs)
+    return settings.model_copy(update={"levels_at_once": width})
