@@ -1,6 +1,7 @@
 """A level from above, and the frames of a video."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from PIL import Image, ImageDraw
 from corral.core.spaces import Array
 from corral.sims.tiles.camera import AGENT_COLOUR, FOOD_COLOUR, LEVEL_COLOURS, photograph
 from corral.sims.tiles.ground import BASE, DROP, SLOPE_U, SLOPE_V, SPLIT_U, SPLIT_V, SURFACES
+from corral.sims.tiles.tile_set import IS_CORNER
 
 PANEL = 432
 _INK, _OWN_COLOUR = (24, 24, 32), (255, 255, 255)
@@ -20,7 +22,7 @@ def draw_level(tiles: Array, cell_pixels: int, route: Sequence[int]) -> Array:
     size = math.isqrt(len(tiles))
     image, scale = _terrain(tiles.tobytes(), size * cell_pixels * _SMOOTHING).copy(), cell_pixels * _SMOOTHING
     if route:
-        pen, points = ImageDraw.Draw(image), [_middle(tiles, cell) for cell in route]
+        pen, points = ImageDraw.Draw(image), _path(tiles, route)
         pen.line([(x * scale, y * scale) for x, y in points], _INK, max(1, scale // 14), joint="curve")
         _disc(pen, *points[0], scale, AGENT_COLOUR)
         _disc(pen, *points[-1], scale, FOOD_COLOUR)
@@ -45,6 +47,16 @@ def _middle(tiles: Array, cell: int) -> tuple[float, float]:
     row, column = divmod(cell, math.isqrt(len(tiles)))
     surface = SURFACES[tiles[cell]]
     return column + 0.5 + surface[SPLIT_U] / 5, row + 0.5 + surface[SPLIT_V] / 5
+
+
+def _path(tiles: Array, route: Sequence[int]) -> list[tuple[float, float]]:
+    """It cuts from side to side through a corner, and so keeps to the half that a walker would."""
+    size, points = math.isqrt(len(tiles)), [_middle(tiles, route[0])]
+    for cell, following in itertools.pairwise(route):
+        points.append(((cell % size + following % size + 1) / 2, (cell // size + following // size + 1) / 2))
+        if following == route[-1] or not IS_CORNER[tiles[following]]:
+            points.append(_middle(tiles, following))
+    return points
 
 
 def _disc(pen: ImageDraw.ImageDraw, x: float, y: float, scale: float, colour: tuple[int, int, int]) -> None:
