@@ -8,6 +8,7 @@ from corral.algos.learner import LearnerSettings
 from corral.algos.off_policy import OffPolicySettings
 from corral.algos.ppo import PPOSettings
 from corral.algos.sac import SACSettings
+from corral.collect.remote.settings import RaySettings
 from corral.policy.settings import PolicySettings
 from corral.runs.config import EnvSettings, RunSettings
 
@@ -20,6 +21,7 @@ GROUPS = {
     "DQN and SAC": OffPolicySettings,
     "DQN": DQNSettings,
     "SAC": SACSettings,
+    "Ray": RaySettings,
 }
 INTRODUCTION = """# Settings
 

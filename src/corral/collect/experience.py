@@ -29,7 +29,7 @@ class Experience:
         return int(np.count_nonzero(self.valid))
 
 
-def record_experience(collector: LocalCollector, steps: int) -> Experience:
+def record_experience(collector: LocalCollector, steps: int, noise: Array | None = None) -> Experience:
     envs, buffers = collector.envs, collector.envs.buffers
     rollout = Rollout(collector.policy, steps, envs.num_envs)
     seen = envs.observation_layout.allocate(steps + 1, envs.num_envs)
@@ -51,7 +51,7 @@ def record_experience(collector: LocalCollector, steps: int) -> Experience:
             following[leaf][step, ended] = final[ended]
             following[leaf][step, ~has_final[step]] = seen[leaf][step, ~has_final[step]]
 
-    collector.fill(rollout, record)
+    collector.fill(rollout, record, noise)
     return Experience(
         observations=envs.observation_layout.unflatten([array[:-1] for array in seen]),
         actions=envs.action_layout.unflatten(actions),

@@ -45,8 +45,12 @@ class LocalCollector:
         self.writer.write(blank, blank.stack - 1)
         self.tail = blank.tail()
 
-    def fill(self, rollout: Rollout, after_step: Callable[[], None] | None = None) -> None:
-        """Act for `rollout.steps` steps, going on from where the last rollout ended."""
+    def forget_warm_up(self) -> None:
+        self.reset()
+        self.env_steps = 0
+
+    def fill(self, rollout: Rollout, after_step: Callable[[], None] | None = None, noise: Array | None = None) -> None:
+        """Act for `rollout.steps` steps, going on from where the last rollout ended. `noise` replaces its own."""
         envs, actor, writer, buffers = self.envs, self.actor, self.writer, self.envs.buffers
         outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
         stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
@@ -54,12 +58,12 @@ class LocalCollector:
         rollout.start_from(self.tail)
         actor.begin(rollout)
 
-        noises = self.policy.network.noise(self.generator, rollout.envs, rollout.steps)
-        for step, noise in enumerate(noises):
+        noises = self.policy.network.noise(self.generator, rollout.envs, rollout.steps) if noise is None else noise
+        for step, step_noise in enumerate(noises):
             slot = step + rollout.stack
             if masked:
                 self._check_masks(rollout.masks[slot - 1])
-            actor.act(step, noise)
+            actor.act(step, step_noise)
             if not coding.write(self.env_actions, rollout.actions, step):
                 raise TrainingError("The policy's action is NaN. Lower learning_rate, or set normalize=true.")
             for buffer, values in self.action_views:

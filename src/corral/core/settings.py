@@ -17,7 +17,19 @@ def _read_count(value: Any) -> Any:
     return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 3) if match else value
 
 
+def _read_duration(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text, units = value.lower().replace(" ", ""), {"d": 86_400, "h": 3600, "m": 60, "min": 60, "s": 1}
+    if re.fullmatch(r"\d+(\.\d+)?", text):
+        return float(text)
+    if not re.fullmatch(r"(\d+(\.\d+)?(min|[dhms]))+", text):
+        raise ValueError("should be a time such as 90s, 20m, 2h or 1h30m")
+    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(min|[dhms])", text))
+
+
 Count = Annotated[int, BeforeValidator(_read_count)]
+Seconds = Annotated[float, BeforeValidator(_read_duration)]
 
 
 class Settings(BaseModel):

@@ -1,30 +1,16 @@
 """The one typed config behind Python, YAML and flags."""
 
-import re
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import Field, field_validator
 
 from corral.algos.dqn import DQNSettings
 from corral.algos.ppo import PPOSettings
 from corral.algos.sac import SACSettings
+from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
-from corral.core.settings import Count, Settings
+from corral.core.settings import Count, Seconds, Settings
 from corral.policy.settings import PolicySettings
-
-
-def _read_duration(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    text, units = value.lower().replace(" ", ""), {"d": 86_400, "h": 3600, "m": 60, "min": 60, "s": 1}
-    if re.fullmatch(r"\d+(\.\d+)?", text):
-        return float(text)
-    if not re.fullmatch(r"(\d+(\.\d+)?(min|[dhms]))+", text):
-        raise ValueError("should be a time such as 90s, 20m, 2h or 1h30m")
-    return sum(float(number) * units[unit] for number, unit in re.findall(r"([\d.]+)(min|[dhms])", text))
-
-
-Seconds = Annotated[float, BeforeValidator(_read_duration)]
 
 
 class EnvSettings(Settings):
@@ -59,8 +45,6 @@ class RunSettings(Settings):
     """The horizon of schedules. By default the count of the first `learn` call."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1`; `auto` takes CUDA where there is one."""
-    collector: Literal["local"] = "local"
-    """Where rollouts are collected."""
     init_from: str | None = None
     """A run or a policy file whose weights and statistics this run starts from."""
 
@@ -110,7 +94,7 @@ class RunSettings(Settings):
 _LEARNERS: dict[str, type[Settings]] = {"ppo": PPOSettings, "a2c": PPOSettings, "dqn": DQNSettings, "sac": SACSettings}
 
 
-class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RunSettings, EnvSettings):
+class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RaySettings, RunSettings, EnvSettings):
     """Every setting of a run."""
 
     def given(self) -> dict[str, Any]:

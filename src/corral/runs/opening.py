@@ -1,10 +1,13 @@
 """Opens envs for a run or for a stored policy, with the preprocessing that belongs inside the env."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
+from corral.collect.remote.envs import RayEnvs
 from corral.core.errors import InputError, suggestion
 from corral.policy.policy import Policy
+from corral.runs import presets
 from corral.runs.config import Config, EnvSettings
 from corral.runs.stored_config import check_saved, env_as_data, is_saved, with_tuples
 from corral.runs.trust import named_code, untrusted
@@ -31,6 +34,19 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
         return make(**{**options, "n_envs": default_count})
     except EnvCountError:
         return make(**options)
+
+
+def open_training_envs(given: Config) -> Envs:
+    """Here, or on Ray's workers."""
+    options, count = training_options(given) | {"seed": given.seed}, presets.default_env_count(given)
+    if given.collector == "local":
+        return open_envs(options, given.action_mask, count)
+    options |= {"encoder": given.encoder, "encoder_kwargs": given.encoder_kwargs}
+    return RayEnvs(given, options, functools.partial(_open_share, given.action_mask), count)
+
+
+def _open_share(action_mask: str, options: Mapping[str, Any], default_count: int) -> Envs:
+    return open_envs(options, action_mask, default_count)
 
 
 def borrows_envs(config: Config) -> bool:

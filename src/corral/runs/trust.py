@@ -19,6 +19,7 @@ from corral.runs.stored_config import is_saved
 _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
 _UPLOADS = ("wandb", "wandb_kwargs")
 _PARENT = ("init_from",)
+_CLUSTER = ("ray_address", "ray_files")  # a cluster gets the files, and what it sends back is unpickled
 _IMPORTING_IDS = ("GymV21Environment", "GymV26Environment")  # Shimmy's, which import what env_kwargs names
 
 
@@ -43,8 +44,8 @@ def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
 
 
 def remember(data: Mapping[str, Any]) -> None:
-    for names, needed in ((_CODE, named_code(data)), (_UPLOADS, data.get("wandb")), (_PARENT, data.get("init_from"))):
-        if needed:
+    for names in (_CODE, _UPLOADS, _PARENT, _CLUSTER):
+        if named_code(data) if names is _CODE else data.get(names[0]):
             with suppress(OSError):  # with a read-only home, the user passes --trust
                 _marker(data, names).parent.mkdir(parents=True, exist_ok=True)
                 _marker(data, names).touch()
@@ -65,6 +66,11 @@ def check_trusted(stored: Mapping[str, Any], kept: Mapping[str, Any], origin: Pa
         raise InputError(
             f"{origin} logs to the W&B project {kept['wandb']!r}. "
             "If you trust it, pass trust=True or --trust; otherwise set wandb to null."
+        )
+    if kept.get("ray_address") and not made_here(stored, _CLUSTER):
+        raise InputError(
+            f"{origin} joins the Ray cluster at {kept['ray_address']}. "
+            "If you trust it, pass trust=True or --trust; otherwise set ray_address yourself."
         )
     if kept.get("init_from") and not made_here(stored, _PARENT):
         raise InputError(f"{origin} starts from {kept['init_from']}. If you trust it, pass trust=True or --trust.")

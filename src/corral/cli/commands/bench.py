@@ -1,7 +1,7 @@
 """corral bench"""
 
 import itertools
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -19,16 +19,35 @@ def command(
     settings: Settings = None,
     seconds: Annotated[float, typer.Option(min=0.01, max=600, help="How long to time each backend.")] = 1.0,
 ) -> None:
-    """Time a simulator on each backend, and name the best setting."""
+    """Time a simulator on each backend, and name the best setting. With --set collector=..., time sampling."""
+    options, env_kwargs = parse_pairs(settings, "--set"), parse_pairs(env_args, "--env-arg")
+    if "collector" in options:
+        _time_sampling(env, seconds, {**options, "env_kwargs": env_kwargs})
+    else:
+        _time_backends(env, seconds, options, env_kwargs)
+
+
+def _time_sampling(env: str, seconds: float, settings: dict[str, Any]) -> None:
+    from corral.runs.sampling import time_sampling
+
+    found = time_sampling(env, seconds, settings)
+    print(*found.plan, f"rollouts of {found.rollout_steps:,} steps, by an untrained policy, with no update", sep="\n")
+    print(f"\n{found.steps_per_second:11,.0f}  steps/s")
+    print(f"{found.bytes_per_step:11,.0f}  bytes for each step, to the learner")
+    print(f"{found.weight_bytes:11,}  bytes of weights, from it")
+
+
+def _time_backends(env: str, seconds: float, options: dict[str, Any], env_kwargs: dict[str, Any]) -> None:
     from corral.sources.throughput import try_backends
     from corral.vector.fleet import EnvCountError
 
-    options = parse_pairs(settings, "--set")
     for key in options:
         if key not in _SETTINGS:
-            hint = suggestion(key, _SETTINGS) or f" It takes {', '.join(_SETTINGS)}."
+            if key.startswith("ray_"):
+                raise InputError(f"Setting {key} needs --set collector=ray.")
+            hint = suggestion(key, [*_SETTINGS, "collector"]) or f" It takes {', '.join(_SETTINGS)}."
             raise InputError(f"corral bench has no setting {key!r}.{hint}")
-    options["env_kwargs"] = parse_pairs(env_args, "--env-arg")
+    options["env_kwargs"] = env_kwargs
     asked = options.pop("n_envs", None)
     n_envs = _DEFAULT_ENVS if asked is None else asked
     try:

@@ -1,0 +1,190 @@
+"""The envs of all Ray workers as one vector env, with the same calls as local ones."""
+
+import itertools
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from types import SimpleNamespace
+from typing import Any, cast
+
+import numpy as np
+
+from corral.collect.remote.cluster import Cluster
+from corral.collect.remote.crew import Crew
+from corral.collect.remote.settings import RaySettings
+from corral.collect.remote.shipping import Parcel
+from corral.core.errors import InputError
+from corral.core.seeding import Stream, derive_seeds
+from corral.core.spaces import Array, Layout
+from corral.vector.block import Info, Seeds, State
+from corral.vector.buffers import Episode, StepBuffers, carve, select_rows
+from corral.vector.engine import Engine
+from corral.vector.envs import Envs
+from corral.vector.infos import join_infos
+from corral.vector.placement import Placement
+
+Opener = Callable[[Mapping[str, Any], int], Envs]  # from the options of `make` and a default count
+Request = tuple[str, tuple[Any, ...]]  # a sampler's method, and its arguments
+
+
+class RayEnvs(Envs):
+    def __init__(self, settings: RaySettings, options: Mapping[str, Any], opener: Opener, default_count: int) -> None:
+        """`options` are those of `make`, with the count for all workers together, and the policy's encoder."""
+        self.remote = RayEngine(settings, options, opener, default_count)
+        super().__init__(cast(Engine, self.remote))
+
+    @property
+    def plan(self) -> list[str]:
+        return self.remote.plan
+
+
+class RayEngine:
+    """What `Envs` asks of an `Engine`, passed on to the engines of the workers."""
+
+    def __init__(self, settings: RaySettings, options: Mapping[str, Any], opener: Opener, default_count: int) -> None:
+        workers, asked = settings.ray_workers, options.get("n_envs")
+        if asked and asked < workers:
+            raise InputError(f"n_envs counts the envs of all workers, so {asked} is too few for ray_workers={workers}.")
+        total = asked or -(-default_count // workers) * workers
+        self._counts = [len(rows) for rows in Placement(workers, False).shares(total)]
+        self._opener, self._is_exact, self._seed = opener, bool(asked), options["seed"]
+        self.shares: list[range] = []
+        self.outfit: Request | None = None  # how a sampler gets its policy
+        self._attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, for replacements
+        self._levels: dict[int, tuple[Any, ...]] = {}  # and the arguments of each env's last `load_level`
+        self._own_restarts: dict[tuple[int, int], int] = {}  # of the simulators, for each life of each worker
+        self.episodes = SimpleNamespace(finished=[])
+        self.may_restart = True
+
+        parcel = Parcel.pack(options, False)  # a mistake here should not wait for Ray to start
+        with ExitStack() as resources:
+            cluster = resources.enter_context(Cluster.using(settings))
+            parcel = parcel if cluster.is_local else Parcel.pack(options, settings.ray_files)
+            self._parcel = cluster.ray.put(parcel)
+            self.crew = Crew(cluster, settings, self._opening)
+            resources.callback(self.crew.close)
+            name, description, plan, counts = _agreed(self.crew.start())
+            self.close = resources.pop_all().close
+
+        self._counts = counts
+        self.shares = [range(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(counts)])]
+        self.count = sum(counts)
+        self.buffers = carve(Layout(description.observation_space), Layout(description.action_space), self.count)
+        self.fleet = SimpleNamespace(description=description, source=SimpleNamespace(name=name), local=None)
+        each = " or ".join(map(str, sorted(set(counts))))
+        sent = f"; {len(parcel.files)} file{'s' * (len(parcel.files) > 1)} sent" if parcel.files else ""
+        overlap = ", sampling during updates" if settings.ray_overlap else ""
+        self.plan = [
+            f"{workers} worker{'s' * (workers > 1)} on {cluster} with {each} each{overlap}{sent}",
+            f"on each worker, {plan[0]}",
+            *plan[1:],
+        ]
+
+    def _opening(self, worker: int) -> tuple[Any, ...]:
+        generation, requests = self.crew.openings, [self.outfit] if self.outfit else []
+        if self.shares:  # a replacement
+            rows = self.shares[worker]
+            for name, values in self._attributes.items():
+                if own := {env - rows.start: values[env] for env in rows if env in values}:
+                    requests += [("set_attr", (name, own))]
+            for level in {id(self._levels[env]): self._levels[env] for env in rows if env in self._levels}.values():
+                envs = [env - rows.start for env in rows if self._levels.get(env) is level]
+                requests += [("on_envs", (envs, "call", "load_level", *level))]
+            seeds = derive_seeds(self._seed, Stream.RAY_WORKERS, rows.stop, 2 * generation + 1)[rows.start :]
+            requests += [("start_afresh", (seeds,))]
+        # For simulators that are seeded when they are built.
+        seed = derive_seeds(self._seed, Stream.RAY_WORKERS, worker + 1, 2 * generation)[-1]
+        return self._parcel, self._opener, self._counts[worker], self._is_exact, seed, requests
+
+    @property
+    def restarts(self) -> int:
+        return self.crew.losses.total() + sum(self._own_restarts.values())
+
+    def add_episodes(self, answers: Mapping[int, tuple[list[Episode], int]]) -> None:
+        """Take each worker's episodes and restart count. The lists are woven together, so that the last are recent."""
+        placed = []
+        for worker, (episodes, restarts) in answers.items():
+            self._own_restarts[worker, self.crew.losses[worker]] = restarts
+            first = self.shares[worker].start
+            placed += [(n / len(episodes), one._replace(env=first + one.env)) for n, one in enumerate(episodes, 1)]
+        self.episodes.finished += [episode for _, episode in sorted(placed, key=lambda pair: pair[0])]
+
+    def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Info:
+        parts = {worker: slice(rows.start, rows.stop) for worker, rows in enumerate(self.shares)}
+        arguments = {w: (seeds[part], options, mask[part], with_info) for w, part in parts.items() if mask[part].any()}
+        return self._absorb(self.crew.ask("reset", arguments))
+
+    def step(self, with_info: bool = False, hold: Array | None = None) -> Info:
+        before = self.crew.losses.copy()
+        actions = {worker: select_rows(self.buffers, rows).actions for worker, rows in enumerate(self.shares)}
+        info = self._absorb(self.crew.ask("step", {worker: (own, with_info) for worker, own in actions.items()}))
+        for worker in self.crew.losses - before:
+            lost = select_rows(self.buffers, self.shares[worker])
+            lost.rewards[:] = lost.terminated[:] = lost.valid[:] = lost.has_final[:] = 0
+            lost.truncated[:] = True
+        return info
+
+    def _absorb(self, answers: Mapping[int, tuple[StepBuffers, Info, tuple[list[Episode], int]]]) -> Info:
+        for worker, (buffers, _, _) in answers.items():
+            for name, target in vars(select_rows(self.buffers, self.shares[worker])).items():
+                source = getattr(buffers, name)
+                for ours, theirs in (
+                    zip(target, source, strict=True) if isinstance(target, list) else [(target, source)]
+                ):
+                    ours[...] = theirs
+        self.add_episodes({worker: answer[2] for worker, answer in answers.items()})
+        return join_infos([answers[w][1] if w in answers else {} for w in self.crew.workers], self._counts)
+
+    def _by_worker(self, indices: Any) -> dict[int, list[int]]:
+        """The chosen envs of each worker that has some."""
+        chosen: dict[int, list[int]] = {}
+        stops = [rows.stop for rows in self.shares]
+        for index in dict.fromkeys(indices):
+            chosen.setdefault(int(np.searchsorted(stops, index, "right")), []).append(index)
+        return chosen
+
+    def on_envs(self, indices: list[int], method: str, *arguments: Any) -> tuple[Any, ...]:
+        chosen = self._by_worker(indices)
+        requests = {w: ([i - self.shares[w].start for i in own], method, *arguments) for w, own in chosen.items()}
+        answers = self.crew.ask("on_envs", requests)
+        results = {i: x for worker, own in chosen.items() for i, x in zip(own, answers[worker], strict=True)}
+        return tuple(results[index] for index in indices)
+
+    def call(self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: Info) -> tuple[Any, ...]:
+        results = self.on_envs(indices, "call", name, args, kwargs)
+        if name == "load_level":
+            self._levels.update(dict.fromkeys(indices, (args, kwargs)))
+        return results
+
+    def set_attr(self, name: str, values: dict[int, Any]) -> None:
+        chosen = self._by_worker(values).items()
+        self.crew.ask("set_attr", {w: (name, {i - self.shares[w].start: values[i] for i in own}) for w, own in chosen})
+        self._attributes.setdefault(name, {}).update(values)
+
+    def get_state(self) -> State | None:
+        states = self.crew.try_asking("get_state")
+        if states is None or any(state is None for state in states):
+            return None
+        return self.joined(states)
+
+    def set_state(self, state: State) -> None:
+        self.crew.ask("set_state", self.split(state))
+
+    def joined(self, states: list[State]) -> State:
+        return {f"{worker}/{key}": array for worker, state in enumerate(states) for key, array in state.items()}
+
+    def split(self, state: State) -> dict[int, tuple[State]]:
+        parts: dict[int, tuple[State]] = {worker: ({},) for worker in self.crew.workers}
+        for name, array in state.items():
+            worker, _, key = name.partition("/")
+            if not worker.isdecimal() or int(worker) not in parts:
+                raise InputError(f"The saved state is not that of {len(parts)} Ray workers.")
+            parts[int(worker)][0][key] = array
+        return parts
+
+
+def _agreed(answers: list[Any]) -> tuple[str, Any, list[str], list[int]]:
+    name, description, plan, _ = answers[0]
+    for worker, (_, other, _, _) in enumerate(answers):
+        if (other.observation_space, other.action_space) != (description.observation_space, description.action_space):
+            raise InputError(f"{name} has other spaces on Ray worker {worker} than on worker 0.")
+    return name, description, plan, [answer[3] for answer in answers]

@@ -1,0 +1,125 @@
+"""One worker's part of a run: Corral's own engine, a copy of the policy, and a local collector between them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from corral.collect.actors import choose_actor
+from corral.collect.experience import Experience, record_experience
+from corral.collect.local import LocalCollector
+from corral.collect.remote.envs import Opener, Request
+from corral.collect.remote.fragments import Fragment
+from corral.collect.rollout import Rollout
+from corral.core.cores import available_cores
+from corral.core.spaces import Array
+from corral.policy.flat import FlatParameters
+from corral.policy.policy import Policy
+from corral.policy.settings import PolicySettings
+from corral.vector.block import Description, Info, Seeds, State
+from corral.vector.buffers import Episode, StepBuffers
+
+Tally = tuple[list[Episode], int]  # the episodes since the last answer, and the simulators' restarts in all
+_FOR_THE_POLICY = ("encoder", "encoder_kwargs")
+
+
+class Sampler:
+    def __init__(
+        self,
+        options: Mapping[str, Any],
+        opener: Opener,
+        count: int,
+        is_exact: bool,
+        seed: int,
+        requests: Sequence[Request],
+    ) -> None:
+        """Unless `is_exact`, a simulator may bring its own count. `requests` bring a replacement up to date."""
+        torch.set_num_threads(available_cores())
+        self._encoder = {name: options[name] for name in _FOR_THE_POLICY}
+        for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
+        self.envs = opener(for_envs | {"n_envs": count if is_exact else None, "seed": seed}, count)
+        self._rollout: Rollout | None = None
+        self.collector: LocalCollector | None = None
+        try:
+            for method, arguments in requests:
+                getattr(self, method)(*arguments)
+        except BaseException:
+            self.envs.close()
+            raise
+
+    def describe(self) -> tuple[str, Description, list[str], int]:
+        return self.envs.name, self.envs.engine.fleet.description, self.envs.plan, self.envs.num_envs
+
+    def equip(self, settings: Mapping[str, Any], kernels: bool, may_use_gpu: bool) -> None:
+        envs = self.envs
+        spaces = envs.single_observation_space, envs.single_action_space
+        policy = Policy(*spaces, PolicySettings.parse({**settings, **self._encoder}))
+        flat = FlatParameters(policy.to("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu").network)
+        self._weights = policy.state_dict()
+        actor = choose_actor(policy, flat, envs.num_envs, kernels)
+        self.collector = LocalCollector(envs, policy, actor, np.random.default_rng(0))  # the learner sends the noise
+
+    def start_afresh(self, seeds: list[int]) -> None:
+        if self.collector:
+            self.collector.reset(seeds)
+        else:
+            self.envs.reset_in_place(seeds)
+
+    def forget_warm_up(self) -> None:
+        assert self.collector
+        self.collector.forget_warm_up()
+
+    def sample(self, weights: State, noise: Array, sequence_length: int) -> tuple[Fragment, float, Tally]:
+        """A fragment, and the seconds that the envs took for it."""
+        collector = self._with(weights)
+        if not self._rollout or (self._rollout.steps, self._rollout.sequence_length) != (len(noise), sequence_length):
+            self._rollout = Rollout(collector.policy, len(noise), self.envs.num_envs, sequence_length)
+        collector.fill(self._rollout, noise=noise.copy())  # Ray's arrays are read-only, which kernels do not take
+        return Fragment.of(self._rollout), collector.pop_env_seconds(), self._tally()
+
+    def record(self, weights: State, noise: Array) -> Experience:
+        experience = record_experience(collector := self._with(weights), len(noise), noise.copy())
+        collector.pop_env_seconds()
+        self.envs.pop_episodes()
+        return experience
+
+    def _with(self, weights: State) -> LocalCollector:
+        assert self.collector
+        for name, value in weights.items():
+            self._weights[name].copy_(torch.tensor(value))
+        return self.collector
+
+    def _tally(self) -> Tally:
+        return self.envs.pop_episodes(), self.envs.restarts
+
+    def reset(
+        self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool
+    ) -> tuple[StepBuffers, Info, Tally]:
+        return self.envs.buffers, self.envs.engine.reset(seeds, options, mask, with_info), self._tally()
+
+    def step(self, actions: list[Array], with_info: bool) -> tuple[StepBuffers, Info, Tally]:
+        for buffer, values in zip(self.envs.buffers.actions, actions, strict=True):
+            buffer[...] = values
+        return self.envs.buffers, self.envs.engine.step(with_info) or {}, self._tally()
+
+    def on_envs(self, indices: list[int], method: str, *arguments: Any) -> tuple[Any, ...]:
+        engine = self.envs.engine
+        return engine.call(indices, *arguments) if method == "call" else engine.on_envs(indices, method, *arguments)
+
+    def set_attr(self, name: str, values: dict[int, Any]) -> None:
+        self.envs.engine.set_attr(name, values)
+
+    def get_state(self) -> State | None:
+        return self.envs.get_state()
+
+    def set_state(self, state: State) -> None:
+        self.envs.set_state(state)
+
+    def collector_state(self) -> State:
+        assert self.collector
+        return self.collector.state()
+
+    def restore_collector(self, state: State) -> None:
+        assert self.collector
+        self.collector.restore(state)
