@@ -1,3 +1,4 @@
+import signal
 import threading
 import time
 
@@ -177,3 +178,30 @@ def test_evaluation_and_clips_borrow_the_one_servers_envs(resources, tmp_path):
         assert list(trainer.evaluate(episodes=3).returns) == [3, 3, 3]
     assert len(server.sent("create_world")) == 1
     assert list((tmp_path / "run" / "videos").glob("*.mp4"))
+
+
+def test_a_stalled_env_is_named_under_step_timeout(resources):
+    release = threading.Event()
+    name = resources.enter_context(listening(Scripted(before=lambda kind: kind == "step" and release.wait(30))))
+    with corral.make(name, step_timeout=1) as envs, pytest.raises(SimulatorError, match=f"{name}.*reset.. within 1 s"):
+        envs.reset()
+    release.set()
+
+
+@pytest.mark.parametrize("n_envs", [1, 2])
+def test_ctrl_c_in_a_stalled_step_leaves_envs_that_close_at_once(join, resources, n_envs):
+    resources.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    release, main, first = threading.Event(), threading.get_ident(), threading.Lock()
+
+    def interrupt(kind):
+        if kind == "step":
+            if first.acquire(blocking=False):
+                signal.pthread_kill(main, signal.SIGINT)
+            release.wait(30)
+
+    envs, start = join(Scripted(before=interrupt), n_envs), time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        envs.reset()
+    envs.close()
+    assert time.monotonic() - start < 10
+    release.set()

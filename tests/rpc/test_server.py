@@ -50,7 +50,7 @@ def unmasked(num_envs):
 
 def test_a_served_env_plays_as_the_local_one_does(serve):
     with (
-        corral.make(serve(RandomWalk), 2, seed=3, backend="inline") as remote,
+        corral.make(serve(RandomWalk), 2, seed=3) as remote,
         corral.make(RandomWalk, 2, seed=3) as local,
     ):
         np.testing.assert_array_equal(remote.reset()[0], local.reset()[0], strict=True)

@@ -12,6 +12,8 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout, LeafSpace
 from corral.sources.rpc.tensors import TensorError, read_flat, read_tensor, wire_type
 
+_SMALL_BYTES, _MOST_SEEN = 32, 256
+
 
 class Field:
     """One action or observation."""
@@ -21,6 +23,7 @@ class Field:
         self.dtype = np.dtype(bool) if isinstance(space, spaces.MultiBinary) else wire_type(np.dtype(space.dtype))
         self._low, self._high = (np.asarray(bound, self.dtype) for bound in _bounds(space))
         self.idle = np.zeros(self.shape, self.dtype).clip(self._low, self._high)  # for an action that is left out
+        self._seen: dict[bytes, Array] = {}
 
     def spec(self) -> Any:
         spec = pb.TensorSpec(name=self.name, shape=self.shape, dtype=tensor_utils.np_type_to_data_type(self.dtype))
@@ -29,6 +32,19 @@ class Field:
         return spec
 
     def read(self, tensor: Any) -> Array:
+        """Every world waits while one is checked, so a choice is checked only the first time that it comes."""
+        if (
+            self.dtype.kind == "f"
+            or self.idle.size > 1
+            or tensor.ByteSize() > _SMALL_BYTES
+            or len(self._seen) > _MOST_SEEN
+        ):
+            return self._checked(tensor)
+        if (key := tensor.SerializeToString()) not in self._seen:
+            self._seen[key] = self._checked(tensor)
+        return self._seen[key]
+
+    def _checked(self, tensor: Any) -> Array:
         try:
             values = read_tensor(tensor, self.shape, self.dtype)
         except TensorError as error:

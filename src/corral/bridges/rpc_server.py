@@ -28,6 +28,7 @@ _CLOSING_SECONDS = 5
 _OPTIONS = (
     ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
     ("grpc.max_send_message_length", -1),
+    ("grpc.enable_channelz", 0),
     # A client whose machine has gone sends no goodbye.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 120_000),

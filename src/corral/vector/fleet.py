@@ -15,7 +15,7 @@ from corral.core.spaces import Layout
 from corral.vector.block import Block, Source
 from corral.vector.buffers import carve
 from corral.vector.host import Host
-from corral.vector.placement import Placement, choose_placement, remote_placement
+from corral.vector.placement import Placement, choose_placement
 from corral.vector.probe import StepCost
 from corral.vector.processes import child_ids, current_core, kill_children, spread_over_cores
 from corral.vector.worker import SharedFile, Worker, close_workers
@@ -103,8 +103,8 @@ class Fleet:
 
     def _open(self, count: int | None) -> None:
         options = self._options
-        if self.source.remote and options.backend == "auto" and (count or 1) > 1 and not self._obstacle():
-            options = self._options = replace(options, backend="process")
+        if self.source.remote and options.backend == "auto" and not (options.step_timeout or options.workers):
+            options = self._options = replace(options, backend="inline")  # the simulators are apart already
         if options.demands_workers and (obstacle := self._obstacle()):
             raise InputError(f"{self.source.name} cannot run in worker processes: {obstacle}.")
         if options.isolate:
@@ -153,7 +153,7 @@ class Fleet:
         if options.workers:
             return Placement(min(options.workers, self.count - (not isolate)), not isolate)
         if self.source.remote:
-            return remote_placement(self.count, self._cores) if isolate else Placement(0, True)
+            return Placement(min(self.count, self._cores) * isolate, not isolate, "all wait at once, in threads")
         if options.backend != "auto" or self._obstacle():
             return choose_placement(None, self.count, self._cores, isolate)
         if isolate:

@@ -9,6 +9,7 @@ from corral.vector.buffers import StepBuffers, select_rows
 from corral.vector.probe import StepCost, measure_step
 from corral.vector.reset_rules import can_hold, plan_lines
 from corral.vector.single import SingleBlock
+from corral.vector.threaded import ThreadedBlock
 
 _PLAIN = (str, int, float, bool, list, tuple, type(None))
 
@@ -50,7 +51,11 @@ class Host:
         own = select_rows(buffers, rows)
         if description.batch_size is None:
             first, self._first = self._first, None
-            self.block = block = SingleBlock(self.source, description, rows, own, self._cursor)
+            self.block = block = (
+                ThreadedBlock(self.source, description, rows, own)
+                if self.source.remote and len(rows) > 1
+                else SingleBlock(self.source, description, rows, own, self._cursor)
+            )
             block.populate(first)
         else:
             self.block = BatchedBlock(self.source, description, rows, own, self._take_first())

@@ -41,18 +41,11 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
     reason = f"a step takes {_duration(cost.seconds)}"
     if cost.seconds > _MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
         to_fill_cores = math.ceil(2 * cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
-        return Placement(_fewest(count, min(to_fill_cores, _affordable(cores))), False, f"{reason}, mostly waiting")
+        affordable = min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES))
+        most = min(count, to_fill_cores, max(cores, affordable))
+        return Placement(_fewest(count, most), False, f"{reason}, mostly waiting")
     processes = _fewest(count, max(1, min(cores, int(count * cost.seconds / _MIN_SHARE_SECONDS))))
     return Placement(processes, False, reason) if isolate else Placement(processes - 1, True, reason)
-
-
-def remote_placement(count: int, cores: int) -> Placement:
-    """A worker for each env, so that all wait at once."""
-    return Placement(_fewest(count, _affordable(cores)), False, "the envs wait for another program")
-
-
-def _affordable(cores: int) -> int:
-    return max(cores, min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES)))
 
 
 def _fewest(count: int, processes: int) -> int:

@@ -1,5 +1,6 @@
 """A dm_env_rpc world as a Gymnasium env."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -107,6 +108,7 @@ class RemoteEnv(SessionEnv):
         self._picture = next((slot for slot in pictures if options.picture or _is_picture(slot)), None)
         self._always_draws, self._was_drawn = render_mode is not None, False
         self._last_picture: Any = None  # the latest reply that holds one
+        self._request_for_choice = functools.lru_cache(self._new_request)
         self._uids = _uids([*self._observed, self._reward, self._discount])
         self._uids_with_picture = _uids([*self._observed, self._reward, self._discount, self._picture])
 
@@ -116,9 +118,14 @@ class RemoteEnv(SessionEnv):
         super().__init__(session, options, self._picture is not None, plan)
 
     def _request(self, action: Any | None) -> Any:
-        request = pb.EnvironmentRequest()
         # A picture comes only with a step. Ask at each episode's start, and then for as long as someone looks.
         draws, self._was_drawn = action is None or self._was_drawn or self._always_draws, False
+        if isinstance(action, np.integer):
+            return self._request_for_choice(int(action), draws)
+        return self._new_request(action, draws)
+
+    def _new_request(self, action: Any | None, draws: bool) -> Any:
+        request = pb.EnvironmentRequest()
         request.step.requested_observations.extend(self._uids_with_picture if draws else self._uids)
         if action is not None:
             for slot, part in zip(self._acted, self._action_layout.flatten(action), strict=True):

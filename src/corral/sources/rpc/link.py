@@ -23,6 +23,7 @@ _CHANNEL_OPTIONS = (
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
+    ("grpc.enable_channelz", 0),
     ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, which ends when this link does
 )
 _SERVER_SECONDS, _GAME_SECONDS = 30.0, 120.0
@@ -38,6 +39,7 @@ class Link:
         self.is_sound = True  # after any failure, replies may no longer match requests
         self._game, self._timeout, self._kind = game, options.timeout, options.channel
         self._answered = False
+        self._calling = threading.Lock()  # another thread may close the link in the middle of a call
         credentials = _credentials(options)
         self._await_port(host, port, options.connect_timeout or (_GAME_SECONDS if game else _SERVER_SECONDS))
         named = [("grpc.ssl_target_name_override", options.tls_name)] if options.tls_name else []
@@ -65,6 +67,10 @@ class Link:
 
     def call(self, request: Any) -> Any:
         """Send an `EnvironmentRequest`, and return what the reply holds."""
+        with self._calling:
+            return self._call(request)
+
+    def _call(self, request: Any) -> Any:
         kind = request.WhichOneof("payload")
         if not self.is_sound:
             raise self._failure(f"cannot take {_title(kind)} after its earlier failure")
@@ -107,19 +113,22 @@ class Link:
 
     def close(self, farewells: list[Any]) -> None:
         """Send these last requests, and wait a moment for the last one's reply behind whatever else comes."""
+        is_idle = self._calling.acquire(timeout=_FAREWELL_SECONDS if farewells else 0)
         try:
-            if farewells and self._replies.is_active():
+            if farewells and is_idle and self._replies.is_active():
                 self._deadline.start(_FAREWELL_SECONDS)
                 for request in farewells:
                     self._requests.put(request)
                 last = farewells[-1].WhichOneof("payload")
-                with contextlib.suppress(grpc.RpcError):
+                with contextlib.suppress(grpc.RpcError, ValueError):  # the latter after Ctrl-C in a call
                     any(reply.HasField(last) for reply in self._replies)
         finally:
             self.is_sound = False
             self._deadline.close()
             self._requests.put(None)
             self._channel.close()
+            if is_idle:
+                self._calling.release()
 
 
 class _Deadline:

@@ -27,8 +27,8 @@ class Session:
                 self.game = Game(program_of(name), options)
             else:
                 options.refuse(("flags", "time_scale", "log_dir"), "is for a game that Corral starts, with exec:")
-            address = (HOST, self.game.port) if self.game else address_of(name)
-            self._link = Link(*address, options, self.game)
+            host, port = (HOST, self.game.port) if self.game else address_of(name)
+            self._link = Link(host, port, options, self.game)
             self.world = self._create(create) if options.world is None else options.world
             self._specs = self._join(join)
         except BaseException:

@@ -26,7 +26,8 @@ def write_tensor(tensor: Any, array: Array) -> None:
     """Fill a tensor that is already part of its message, which saves a copy."""
     name = _PAYLOADS[array.dtype]
     payload = getattr(tensor, name)
-    tensor.shape.extend(array.shape)
+    if array.ndim:
+        tensor.shape.extend(array.shape)
     if name in ("int8s", "uint8s"):
         payload.array = array.tobytes()
     elif name in _RAW and array.size > _MANY:

@@ -99,11 +99,11 @@ class TileGameEnv(SessionEnv):
     @property
     def level(self) -> "Level | None":
         """That of the episode under way, if it came from here."""
-        return self._course and self._course.level
+        return self._course.level if self._course else None
 
     @property
     def level_id(self) -> int | None:
-        return self._course and self._course.level_id
+        return self._course.level_id if self._course else None
 
     @property
     def level_space(self) -> "Terrains":
