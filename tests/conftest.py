@@ -9,6 +9,7 @@ from hypothesis import settings
 settings.register_profile("corral", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("corral")
 
+os.environ["OMP_NUM_THREADS"] = "1"  # the peers' tiny batches gain nothing from more, and crawl on a busy machine
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEODRIVER="dummy")
 os.environ.update(  # Ray stays on loopback and reports nothing. It reads these when it is imported.
     RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
