@@ -157,3 +157,9 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, text, message):
 def test_a_level_that_the_published_game_cannot_hold_is_refused():
     with pytest.raises(InputError, match=r"Cell 0 .* a cube of level 6, which the published tile table lacks"):
         Level.from_data({"data": [5, 0] * 25}).to_tensor("published")
+
+
+@pytest.mark.parametrize("tiles", [9, "level.json", b"", b"\xff" * 25])
+def test_the_constructor_takes_nothing_that_a_kernel_could_not_index(tiles):
+    with pytest.raises(InputError, match="level"):
+        Level(tiles)

@@ -59,7 +59,7 @@ def _weigh(
     for word in range(2):
         bits = scratch.options[cell, word]
         while bits:
-            tile = 64 * word + np.int64(trailing_zeros(bits))
+            tile = 64 * word + int(np.int64(trailing_zeros(bits)))
             bits &= bits - _ONE
             weight = _WEIGHTS[tile, 0] * _FAVOURS[north, 2, tile, 0] * _FAVOURS[west, 3, tile, 0]
             weight *= _FAVOURS[south, 0, tile, 0] * _FAVOURS[east, 1, tile, 0]

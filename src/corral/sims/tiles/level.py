@@ -17,7 +17,7 @@ from corral.core.spaces import Array
 from corral.sims.racer.chance import stream_from_seed
 from corral.sims.tiles import collapse, encodings, routes
 from corral.sims.tiles.scratch import new_scratch
-from corral.sims.tiles.tile_set import HIGHS, LOWS, MAX_SIZE, MIN_SIZE, Table
+from corral.sims.tiles.tile_set import HIGHS, LOWS, MAX_SIZE, MIN_SIZE, TILES, Table
 
 MAX_FILE_BYTES = 4_000_000
 
@@ -40,6 +40,11 @@ class Level:
     """
 
     _tiles: bytes
+
+    def __post_init__(self) -> None:
+        if not isinstance(self._tiles, bytes) or max(self._tiles, default=0) >= len(TILES):
+            raise InputError("Make a level with Level.flat, generate, load, from_data or from_tensor.")
+        encodings.side_length(len(self._tiles))
 
     @classmethod
     def flat(cls, size: int = 9) -> Self:
