@@ -1,0 +1,165 @@
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import corral
+from corral.curricula.replay import draw_replays
+from corral.curricula.rounds import Entry, Tally, positive_value_loss
+from corral.vector.buffers import Episode
+from tests.curricula.helpers import CURRICULA, evolver, lines, weights
+from tests.curricula.ladder import Ladder, OneLadderForAll, payout
+
+
+def rollout_of(rewards, values, terminated):
+    rewards, terminated = np.array(rewards, float).T.copy(), np.array(terminated, bool).T.copy()
+    flags = {"terminated": terminated, "truncated": np.zeros_like(terminated), "valid": np.ones_like(terminated)}
+    values = np.array(values, np.float32).T.copy()
+    return SimpleNamespace(steps=len(rewards), rewards=rewards, values=values, final_values=0 * values[1:], **flags)
+
+
+def test_positive_value_loss_counts_only_the_pleasant_surprises():
+    # The deltas are 0, -1.5, 2 and then -1, -1, -1; with lambda 0.5 the first env's advantages are -0.25, -0.5, 2.
+    rollout = rollout_of([[0, 0, 2], [0, 0, 0]], [[1.5, 1.5, 0, 9], [3, 2, 1, 0]], [[0, 0, 1], [0, 0, 0]])
+    assert positive_value_loss(rollout, rollout.rewards, 1.0, 0.5).tolist() == [2, 0]
+
+
+def test_a_level_is_scored_by_each_envs_first_episode_or_else_by_its_return_so_far():
+    tally, rollout = Tally.blank(3), rollout_of([[1, 1], [1, 1], [2, 2]], np.zeros((3, 3)), np.zeros((3, 2)))
+    tally.add(rollout, [Episode(0, 1.0, 1, {}), Episode(0, 50.0, 1, {})], np.array([1.0, 2, 3]))
+    tally.add(rollout, [Episode(0, 50.0, 1, {}), Episode(1, 3.0, 3, {})], np.array([1.0, 2, 3]))
+    tally.score(entries := [Entry("a"), Entry("b")], with_regret=True)
+    assert [(entry.returns, entry.regret) for entry in entries] == [([1], 2 / 4), ([3, 8], 10 / 8)]
+
+
+def test_replays_follow_rank_and_staleness():
+    generator, regrets, ages = np.random.default_rng(0), np.array([0.2, 0.9, 0.5]), np.array([6, 1, 3])
+    draws = [draw_replays(generator, regrets, ages, 3, 0.5, 0.3) for _ in range(3000)]
+    assert all(sorted(draw) == [0, 1, 2] for draw in draws)
+    by_rank = np.array([1 / 9, 1, 1 / 4])
+    expected = 0.7 * by_rank / by_rank.sum() + 0.3 * ages / 10
+    assert np.bincount([draw[0] for draw in draws]) / len(draws) == pytest.approx(expected, abs=0.025)
+
+
+@pytest.mark.parametrize("curriculum", CURRICULA)
+def test_every_score_belongs_to_its_own_level(curriculum, tmp_path):
+    with evolver(curriculum, out=tmp_path, eval_every=200, past_levels=None) as run:
+        run.learn(600)
+    kept, scores = lines(tmp_path), lines(tmp_path, "scores")[-1]
+    assert [one["id"] for one in kept] == list(range(len(kept)))
+    assert [one["reward"] for one in kept] == pytest.approx([payout(one["level"]) for one in kept])
+    assert all(one["measures"] == one["level"] for one in kept)
+    assert scores["unseen"] == [payout(level) for level in lines(tmp_path, "unseen")]
+    assert [score for _, _, score in scores["past"]] == [payout(kept[index]["level"]) for index, _, _ in scores["past"]]
+    assert scores["past"]
+
+
+@pytest.mark.parametrize("envs", [{}, {"n_envs": 1}, {"n_envs": 16, "levels_at_once": 8}])
+def test_threshold_moves_on_to_the_first_mutation_that_is_too_hard(envs, tmp_path):
+    with evolver("threshold", out=tmp_path, env_kwargs={"simplest": 16}, **envs) as run:
+        run.learn(800)
+    # Rungs 16, 17 and 18 pay 1, 1/2 and 1/3, which beat 0.3. The agent never beats rung 19.
+    assert [(one["level"]["rung"], one["parent"]) for one in lines(tmp_path)] == [(16, None), (19, 0)]
+
+
+def test_threshold_says_once_that_it_finds_nothing_harder_and_goes_on(tmp_path, caplog):
+    with evolver("threshold", out=tmp_path, env_kwargs={"simplest": 16}, threshold=0, max_mutations=5) as run:
+        assert run.learn(640).steps == 640
+    assert caplog.text.count("None of 5 mutations was too hard") == 1
+    assert [one["level"]["rung"] for one in lines(tmp_path)][:3] == [16, 21, 26]
+
+
+@pytest.mark.parametrize("robust", [True, False])
+def test_robust_replay_learns_from_kept_levels_alone(robust, tmp_path):
+    rollouts = []
+
+    class Watch(corral.Callback):
+        def on_start(self, trainer):
+            self.weights, self.rungs = weights(trainer), trainer.envs.get_attr("loaded")
+
+        def on_update(self, trainer):
+            rollouts.append((trainer.steps, self.rungs, weights(trainer) != self.weights))
+            self.on_start(trainer)
+
+    with evolver("plr", out=tmp_path, robust=robust, callbacks=[Watch()]) as run:
+        run.learn(640)
+    kept_at = {one["level"]["rung"]: one["steps"] for one in lines(tmp_path)}
+    is_replay = [all(kept_at.get(rung, steps) < steps for rung in rungs) for steps, rungs, _ in rollouts]
+    assert len(rollouts) == 40  # trials count as steps
+    assert 0 < sum(is_replay) < 40
+    assert [learned for _, _, learned in rollouts] == (is_replay if robust else [True] * 40)
+
+
+def test_a_full_buffer_takes_only_levels_of_more_regret():
+    with evolver("plr", level_buffer=3) as run:
+        replay = run._coach.curriculum
+        replay._admit(first := [Entry(str(regret), regret=regret) for regret in (3, 1, 2)])
+        replay._admit(later := [Entry("low", regret=0.5), Entry("high", regret=5), Entry("3", regret=9)])
+    assert [entry.level for entry in replay.buffer] == ["high", "3", "2"]
+    assert [entry.id for entry in first + later] == [0, 1, 2, None, 3, None]
+
+
+def test_accel_edits_a_parent_up_to_max_edits_times(tmp_path):
+    with evolver("accel", out=tmp_path, max_edits=3, level_buffer=100, eval_every=1600) as run:
+        run.learn(1600)
+    kept = lines(tmp_path)
+    pairs = [(one, kept[one["parent"]]) for one in kept if one["parent"] is not None]
+    assert {child["level"]["rung"] - parent["level"]["rung"] for child, parent in pairs} == {1, 2, 3}
+    assert all(child["generation"] == parent["generation"] + 1 for child, parent in pairs)
+    lineage = lines(tmp_path, "scores")[-1]["lineage"]
+    assert [one["parent"] for one in lineage] == [None, *(one["id"] for one in lineage[:-1])]
+    assert len(lineage) > 1
+
+
+@pytest.mark.parametrize("curriculum", CURRICULA)
+def test_no_unseen_level_is_ever_played_in_training(curriculum, tmp_path):
+    (file := tmp_path / "unseen.jsonl").write_text('{"rung": 0}\n{"rung": 2}\n{"rung": 4}\n')
+    with evolver(curriculum, unseen=file, env_kwargs={"count": 6, "simplest": 0}, eval_every=100) as run:
+        played = {rung for rungs in run.learn(600).envs.get_attr("played") for rung in rungs}
+        assert run.evaluate(4).returns == [1, 1 / 3, 1 / 5, 1]
+    assert played
+    assert not played & {0, 2, 4, None}
+
+
+def test_past_levels_thin_out_evenly(tmp_path):
+    with evolver("random", out=tmp_path, past_levels=4, eval_every=320) as run:
+        run.learn(640)
+    count, (early, late) = len(lines(tmp_path)), lines(tmp_path, "scores")
+    ids = [index for index, _, _ in late["past"]]
+    assert 2 < len(ids) <= 4
+    assert ids == list(range(0, count, ids[1]))
+    assert ids[1] in [index for index, _, _ in early["past"]]
+
+
+def test_a_round_ends_at_its_cap_where_episodes_do_not(tmp_path):
+    with evolver("random", out=tmp_path, n_steps=2, max_round_steps=2) as run:
+        run.learn(80)
+    assert [one["reward"] for one in lines(tmp_path)] == [0] * 10
+
+
+@pytest.mark.parametrize("evaluation", [{"eval_every": 48}, {"eval_every": 48, "eval_env": "shared"}])
+def test_evaluation_leaves_training_as_it_was(evaluation):
+    with evolver("accel", eval_every=0) as quiet, evolver("accel", **evaluation) as scored:
+        assert weights(quiet.learn(480)) == weights(scored.learn(480))
+
+
+def test_one_live_simulator_will_do(tmp_path):
+    with evolver("accel", Ladder(), n_envs=1, out=tmp_path, eval_every=20) as run:
+        run.learn(200)
+    assert all(one["reward"] == payout(one["level"]) for one in lines(tmp_path))
+    assert lines(tmp_path, "scores")[-1]["unseen"] == [1, 1 / 2, 1 / 3]
+
+
+def test_a_batch_that_loads_one_level_for_all_plays_one_at_a_time(tmp_path, caplog):
+    with evolver("plr", OneLadderForAll, out=tmp_path) as run:
+        assert run.learn(160).evaluate().returns == [1, 1 / 2, 1 / 3]
+    assert "one level at a time" in caplog.text
+    assert all(one["reward"] == pytest.approx(payout(one["level"])) for one in lines(tmp_path))
+
+
+def test_dqn_climbs_a_threshold_curriculum_too(tmp_path):
+    settings = {"algo": "dqn", "n_envs": 4, "net_arch": [4], "learning_starts": 16, "buffer_size": 1000}
+    levels = {"curriculum": "threshold", "threshold": 0.3, "stage_steps": 32, "env_kwargs": {"simplest": 16}}
+    with corral.curricula.Evolver(Ladder, out=tmp_path, verbose=False, **settings, **levels) as run:
+        run.learn(600)
+    assert [one["level"]["rung"] for one in lines(tmp_path)] == [16, 19]
