@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs import checkpoints
@@ -27,6 +28,10 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
         unused = {"init_from": None} if checkpoints.oldest_first(folder.checkpoints) else {}
         check_trusted(stored, kept | unused, folder.path)
     config = Config.parse({**kept, **changes})
+    if config.collector != "ray":
+        RaySettings.parse(
+            {name: changes[name] for name in RaySettings.model_fields if name in changes}
+        ).check_collector()
     for name in _FIXED:
         if name in changes and name in stored and getattr(config, name) != stored[name]:
             raise InputError(f"A resume cannot change {name} from {stored[name]!r}. Start a new run, with init_from.")

@@ -24,7 +24,6 @@ class Sampling(NamedTuple):
 def time_sampling(env: Any, seconds: float, settings: Mapping[str, Any]) -> Sampling:
     given = presets.with_env_kwargs(Config.parse({**settings, "env": env}))
     given.check_algorithm()
-    given.check_collector()
     with open_training_envs(given) as envs, single_threaded_blas():
         agent = Agent(given, envs, choose_device(given.device))
         agent.collect()  # compiles, and fills caches

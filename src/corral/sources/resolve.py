@@ -61,7 +61,7 @@ def resolve(
         create, borrowed = (lambda: found), True
     elif callable(found):
         batched = any(name in _parameters(found) for name in COUNT_PARAMETERS)
-        factory, specs = (anchor(env), []) if isinstance(env, str) else (found, _registered_here())
+        factory, specs = (anchor(env), []) if isinstance(env, str) else (found, registered_here())
         create = functools.partial(_from_factory, factory, request, specs)
         seed_name = next((name for name in SEED_PARAMETERS if name in _parameters(found)), None)
         if seed_name and seed_name not in request.kwargs:
@@ -145,7 +145,7 @@ def _from_spec(named: EnvSpec | str, request: Request, batched: bool) -> Any:
         raise InputError(f"{spec.id} needs another package: {error}") from None
 
 
-def _registered_here() -> list[EnvSpec]:
+def registered_here() -> list[EnvSpec]:
     """Ids that a script's factory may count on, and that a new process would not know."""
     return [
         spec

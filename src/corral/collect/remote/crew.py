@@ -170,7 +170,8 @@ class Crew:
                 if waited > max(self.settings.ray_wait, _STARTING_SECONDS):
                     raise SimulatorError(f"Every Ray worker is lost, and none could be replaced in {waited:.0f} s.")
                 moved.update(self._take_arrivals(_POLL_SECONDS))
-                while_waiting()
+                if not self._actors:  # otherwise the wait is short, and leaves a crew that can go on
+                    while_waiting()
         except BaseException:
             self.close()
             raise

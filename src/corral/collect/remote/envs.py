@@ -51,7 +51,7 @@ class RayEngine:
         self.outfit: Request | None = None  # how a sampler gets its policy
         self._attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, for replacements
         self._levels: dict[int, tuple[Any, ...]] = {}  # and the arguments of each env's last `load_level`
-        self._own_restarts: dict[tuple[int, int], int] = {}  # of the simulators, for each life of each worker
+        self._own_restarts = 0  # of simulators, by their workers
         self.episodes = SimpleNamespace(finished=[])
         self.may_restart = True
 
@@ -97,13 +97,13 @@ class RayEngine:
 
     @property
     def restarts(self) -> int:
-        return self.crew.losses.total() + sum(self._own_restarts.values())
+        return self.crew.losses.total() + self._own_restarts
 
     def add_episodes(self, answers: Mapping[int, tuple[list[Episode], int]]) -> None:
         """Take each worker's episodes and restart count. The lists are woven together, so that the last are recent."""
         placed = []
         for worker, (episodes, restarts) in answers.items():
-            self._own_restarts[worker, self.crew.losses[worker]] = restarts
+            self._own_restarts += restarts
             first = self.shares[worker].start
             placed += [(n / len(episodes), one._replace(env=first + one.env)) for n, one in enumerate(episodes, 1)]
         self.episodes.finished += [episode for _, episode in sorted(placed, key=lambda pair: pair[0])]

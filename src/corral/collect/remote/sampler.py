@@ -20,7 +20,7 @@ from corral.policy.settings import PolicySettings
 from corral.vector.block import Description, Info, Seeds, State
 from corral.vector.buffers import Episode, StepBuffers
 
-Tally = tuple[list[Episode], int]  # the episodes since the last answer, and the simulators' restarts in all
+Tally = tuple[list[Episode], int]  # the episodes and the simulators' restarts since the last answer
 _FOR_THE_POLICY = ("encoder", "encoder_kwargs")
 
 
@@ -40,6 +40,7 @@ class Sampler:
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
         self.envs = opener(for_envs | {"n_envs": count if is_exact else None, "seed": seed}, count)
         self._rollout: Rollout | None = None
+        self._restarts = 0
         self.collector: LocalCollector | None = None
         try:
             for method, arguments in requests:
@@ -91,7 +92,8 @@ class Sampler:
         return self.collector
 
     def _tally(self) -> Tally:
-        return self.envs.pop_episodes(), self.envs.restarts
+        before, self._restarts = self._restarts, self.envs.restarts
+        return self.envs.pop_episodes(), self._restarts - before
 
     def reset(
         self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool

@@ -46,7 +46,7 @@ class RaySettings(Settings):
         return (value or "").strip() or None
 
     def check_collector(self) -> None:
-        """Refuse a setting that the collector would ignore."""
+        """Refuse Ray's settings where the collector was forgotten."""
         for name, field in RaySettings.model_fields.items():
-            if self.collector != "ray" and getattr(self, name) != field.default:
+            if "collector" not in self.model_fields_set and getattr(self, name) != field.default:
                 raise InputError(f"Setting {name}={getattr(self, name)!r} needs collector=ray.")

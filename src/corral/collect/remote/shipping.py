@@ -19,7 +19,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from corral.collect.remote.finding import Finder, absolute
 from corral.core.errors import InputError
 from corral.sources.adapters import NAME_HOOKS
-from corral.sources.resolve import is_instance, name_of
+from corral.sources.resolve import is_instance, name_of, registered_here
 
 _CODE = ("env", "wrappers", "encoder")
 _PROGRAM = "exec:"
@@ -41,7 +41,7 @@ class Parcel:
             raise InputError(f"{name_of(env)} is a live env, which cannot move to Ray. Pass a function that builds it.")
         options, finder = {**options, "env": _self_contained(env)}, Finder()
         try:
-            pickled = cloudpickle.dumps(options)
+            pickled = cloudpickle.dumps((options, [] if isinstance(env, str) else registered_here()))
         except Exception as error:
             raise InputError(f"The factory or arguments of {name_of(env)} cannot be sent to Ray: {error}.") from None
         if files is False:
@@ -91,9 +91,11 @@ class Parcel:
             return f"{before}{copy_of(full)}{after}" if isinstance(value, str) else copy_of(full)
 
         try:
-            options: dict[str, Any] = pickle.loads(self.options)
+            options, specs = pickle.loads(self.options)
         except ImportError as error:
             raise InputError(f"{error} on the node. Install it there, or name its file in ray_files.") from None
+        for spec in specs:
+            gymnasium.registry.setdefault(spec.id, spec)
         return moved(options) if self.files else options  # type: ignore[no-any-return]
 
 
