@@ -224,6 +224,13 @@ def test_code_that_a_foreign_search_names_needs_trust(search, trained, tmp_path,
     assert len(trained) == 3
 
 
+def test_a_foreign_search_joins_no_cluster_untrusted(trained, tmp_path):
+    plan = shutil.copytree(FIXTURE, tmp_path / "foreign") / "search.yaml"
+    plan.write_text(plan.read_text().replace("settings: {", "settings: {ray_address: their-cluster, "))
+    with pytest.raises(InputError, match="joins the Ray cluster at their-cluster"):
+        resume_search(plan.parent, {"fresh_seeds": 0})
+
+
 def test_the_report_plots_each_trial_and_keeps_text_as_text(search, tmp_path):
     search(pays(1, 2, fault=[None, "raise"], label=["<script>", "x"]), prune=False)
     page = (tmp_path / "out" / "report.html").read_text()
@@ -267,6 +274,7 @@ def test_a_newer_or_damaged_folder_is_named(tmp_path, name, old, new, message):
         (["search", "CartPole-v1", "--sampler", "grid"], "'tpe', 'nsga2' or 'random'"),
         (["search", "CartPole-v1", "--time", "soon"], "such as 90s"),
         (["search", "CartPole-v1", "--space", "absent.yaml"], "Cannot read absent.yaml"),
+        (["search", "CartPole-v1", "--set", "tau=0.5"], "is for algo=dqn or sac"),
         (["search", "CartPol-v1"], "CartPole"),
         (["search", FIXTURE, "--steps", "5"], "takes only --trials"),
         (["resume", FIXTURE], "corral search"),

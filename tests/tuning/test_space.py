@@ -98,6 +98,7 @@ def test_settings_without_effect_do_not_tell_candidates_apart():
         ("encoder: {layers: [1, 2], each: {conv: 8, kernal: [3, 5]}}", "Did you mean 'kernel'"),
         ("env_kwargs: {x: " + "{layers: 32, each: {x: " * 6 + "[1, 2]" + "}}" * 6 + "}", "to 500 values"),
         ("seed: [1, 2]", "same for all"),
+        ("tau: {low: 0.01, high: 0.1}", "is for algo=dqn or sac"),
         ("gamma: 0.9", "give a list or a range"),
     ],
 )

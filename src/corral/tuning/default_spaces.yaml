@@ -36,7 +36,7 @@ dqn:
   gamma: *gamma
   batch_size: [32, 64, 128, 256]
   buffer_size: [10_000, 50_000, 200_000]
-  learning_starts: [500, 2000, 5000]
+  learning_starts: [200, 1000, 2000]
   train_freq: [1, 2, 4, 8]
   gradient_steps: [1, 2, 4, 8]
   target_update_interval: [100, 250, 1000, 4000]
@@ -50,18 +50,21 @@ dqn, images:
   learning_rate: {low: 3e-5, high: 1e-3, log: true}
   batch_size: [32, 64]
   buffer_size: [50_000, 100_000]
+  learning_starts: [2000, 5000, 20_000]
   target_update_interval: [1000, 4000, 10_000]
 
 sac:
   learning_rate: {low: 1e-4, high: 3e-3, log: true}
   gamma: *gamma
   batch_size: [64, 128, 256, 512]
-  learning_starts: [500, 2000, 5000]
+  learning_starts: [100, 500, 1000]
   train_freq: [1, 2, 4]
   gradient_steps: [1, 2, 4, 8]
   tau: {low: 0.002, high: 0.05, log: true}
   n_steps: [1, 2, 3]
   net_arch: *wide_mlp
+sac, images:
+  batch_size: [32, 64, 128]
 
 images:
   encoder:

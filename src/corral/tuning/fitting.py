@@ -39,6 +39,7 @@ def why_unfit(settings: Mapping[str, Any], env: EnvFacts | None) -> str | None:
     """Without `env`, or with a user's own encoder, the trainer's constructor has the last word."""
     try:
         config = Config.parse(settings)
+        config.check_algorithm()
         if env is None or code_named_by(config.encoder):
             return None
         preprocessor = Preprocessor(env.observations, config)

@@ -15,7 +15,7 @@ from corral.runs import trust
 from corral.runs.config import Config, Seconds
 from corral.runs.folder import RunFolder
 from corral.tuning.space import Fields, Genes
-from corral.tuning.space_files import parse_space
+from corral.tuning.space_files import REACHING_OUT, parse_space
 
 VERSION = 1
 _VERSION_KEY = "search_version"
@@ -67,7 +67,8 @@ class Plan(Budget, Method):
         """Shaped as a run's settings: all the code that any trial could name, and all that it could be given."""
         examples = map(self.settings_with, self.tree.examples())
         code = sorted({name for settings in examples for name in trust.named_code(settings)})
-        return {"wrappers": code, "env_kwargs": [self.settings, self.space], "init_from": self.config.init_from}
+        reach = {name: self.settings.get(name) for name in REACHING_OUT}
+        return {"wrappers": code, "env_kwargs": [self.settings, self.space], **reach}
 
 
 class SearchFolder:

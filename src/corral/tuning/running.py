@@ -46,6 +46,7 @@ def new_search(
     if "env_kwargs" in given:
         values["env_kwargs"] = Config.parse(base).env_kwargs | given["env_kwargs"]
     config, env = Config.parse(values), None
+    config.check_algorithm()
     if space_file:
         space = read_space(space_file)
         parse_space(space, config.algo, str(space_file))

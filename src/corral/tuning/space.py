@@ -93,7 +93,8 @@ class Choice:
         last = len(values) - 1
         # Where numbers are listed in order, a good result also speaks for its neighbours.
         is_ordered = last > 1 and sorted(numbers) in (values, values[::-1])
-        found = {f"{path}#": IntDistribution(0, last) if is_ordered else CategoricalDistribution(range(last + 1))}
+        gene = IntDistribution(0, last) if is_ordered else CategoricalDistribution(range(last + 1))
+        found: dict[str, BaseDistribution] = {f"{path}#": gene}
         for index, option in enumerate(self.options):
             found |= option.distributions(f"{path}#{index}")
         return found

@@ -17,8 +17,8 @@ MAX_GENES = 500
 MAX_CHOICES = 200
 MAX_LAYERS = 32
 _LARGEST = 1e15
-# With these free, trials would not be scored alike.
-_SAME_FOR_ALL = ("env", "seed", "init_from", "eval_env", "eval_env_kwargs", "eval_episodes", "wandb", "wandb_kwargs")
+_YARDSTICK = ("env", "seed", "eval_env", "eval_env_kwargs", "eval_episodes")  # or trials would not be scored alike
+REACHING_OUT = ("init_from", "ray_address", "ray_files")  # trust is given to one value of each
 _RANGE_WORDS = {"low", "high"}
 _RANGE_MISSPELLINGS = {"min", "max", "range", "uniform", "loguniform", "log_uniform", "distribution", "values"}
 
@@ -42,12 +42,13 @@ def parse_space(data: Mapping[str, Any], algo: str, origin: str) -> Fields:
     except (TypeError, ValueError):
         raise InputError(f"{origin} may hold only text, finite numbers, lists and mappings with names.") from None
     nodes = {}
+    owner = None if "algo" in data else algo  # where that is searched too, each candidate is checked by itself
     for name, value in data.items():
-        if name in _SAME_FOR_ALL:
+        if name in _YARDSTICK or name in REACHING_OUT:
             raise InputError(f"{origin}: {name} must be the same for all trials. Give it with --set.")
-        nodes[name] = _node(_typed_like_the_setting(name, value, algo, origin), f"{origin}: {name}")
+        nodes[name] = _node(_typed_like_the_setting(name, value, origin), f"{origin}: {name}")
         for example in nodes[name].examples():
-            _parsed(name, example, algo, origin, _hint(name, value))
+            _parsed(name, example, origin, owner, _hint(name, value))
             if name == "encoder":
                 _check_layers(example, origin)
     if not 0 < _count_genes(Fields(nodes)) <= MAX_GENES:
@@ -87,9 +88,12 @@ def _hint(name: str, value: Any) -> str:
     return " Write a range as {low: 1, high: 9}." * is_range
 
 
-def _parsed(name: str, value: Any, algo: str, origin: str, hint: str = "") -> Any:
+def _parsed(name: str, value: Any, origin: str, algo: str | None = None, hint: str = "") -> Any:
     try:
-        return getattr(Config.parse({"algo": algo, name: value}), name)
+        config = Config.parse({"algo": algo or "ppo", name: value})
+        if algo:
+            config.check_algorithm()
+        return getattr(config, name)
     except InputError as error:
         raise InputError(f"{origin}: {error}{hint}") from None
 
@@ -98,13 +102,13 @@ def _words(value: Any) -> set[str]:
     return set(map(tidy_name, value)) if isinstance(value, dict) else set()
 
 
-def _typed_like_the_setting(name: str, value: Any, algo: str, origin: str) -> Any:
+def _typed_like_the_setting(name: str, value: Any, origin: str) -> Any:
     """So that gae_lambda from 0 to 1 takes fractions, and total_steps from 1e4 to 1M does not."""
     if isinstance(value, list):
-        return [_typed_like_the_setting(name, option, algo, origin) for option in value]
+        return [_typed_like_the_setting(name, option, origin) for option in value]
     if not _words(value) & _RANGE_WORDS or name.endswith("_kwargs"):
         return value
-    ends = {key: _parsed(name, end, algo, origin) for key, end in value.items() if tidy_name(key) in _RANGE_WORDS}
+    ends = {key: _parsed(name, end, origin) for key, end in value.items() if tidy_name(key) in _RANGE_WORDS}
     return value | {key: end for key, end in ends.items() if type(end) in (int, float)}
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import optuna
 from optuna.samplers import BaseSampler, NSGAIISampler, RandomSampler, TPESampler
 from optuna.storages.journal import JournalFileBackend, JournalStorage
+from optuna.study import StudyDirection
 from optuna.trial import TrialState
 
 from corral.core.errors import InputError
@@ -74,7 +75,7 @@ class Study:
         if storage and storage.get_all_studies():
             self._study = optuna.load_study(study_name=NAME, storage=storage)
         else:
-            directions = ["maximize", "minimize"] if self.plan.objective == "pareto" else ["maximize"]
+            directions = [StudyDirection.MAXIMIZE] + [StudyDirection.MINIMIZE] * (self.plan.objective == "pareto")
             storage = storage if writable else None
             self._study = optuna.create_study(study_name=NAME, storage=storage, directions=directions)
         stored = self._study.get_trials(deepcopy=False)
