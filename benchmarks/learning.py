@@ -1,10 +1,12 @@
 """Scores with default settings, over three seeds: python -m benchmarks.learning [TASK...]
 
-Each is the mean of 50 deterministic episodes of the last policy, on seeds that training never evaluated.
+Each is the mean of 50 deterministic episodes of the last policy, on seeds that training never evaluated. Where a task
+evaluates as it trains, it is the best policy by those evaluations.
 """
 
 import argparse
 import statistics
+import tempfile
 import time
 
 import gymnasium
@@ -27,6 +29,9 @@ TASKS = {
     "hopper": ("Hopper-v5", 1_000_000, {}, "2,400"),
     "no-velocity-lstm": ("CartPole-v1", 100_000, {**BLIND, "memory": "lstm"}, "500"),
     "no-velocity-feed-forward": ("CartPole-v1", 100_000, BLIND, "fails"),
+    "dqn-cartpole": ("CartPole-v1", 50_000, {"algo": "dqn", "eval_every": 2500}, "500"),
+    "dqn-lander": ("LunarLander-v3", 100_000, {"algo": "dqn"}, "150"),
+    "sac-pendulum": ("Pendulum-v1", 20_000, {"algo": "sac"}, "-170"),
 }
 
 
@@ -35,11 +40,14 @@ def run(name: str, seeds: list[int]):
     scores, seconds = [], []
     for seed in seeds:
         start = time.perf_counter()
-        with corral.Trainer(env, seed=seed, verbose=False, **settings) as trainer:
-            trainer.learn(steps)
+        with tempfile.TemporaryDirectory() as folder:
+            out = folder if "eval_every" in settings else None
+            with corral.Trainer(env, out=out, seed=seed, verbose=False, **settings) as trainer:
+                trainer.learn(steps)
+            policy = corral.load(out) if out else trainer.policy
         seconds.append(time.perf_counter() - start)
         wrappers = settings.get("wrappers", [])
-        scores.append(corral.evaluate(trainer.policy, env, 50, seed=1000, wrappers=wrappers).mean)
+        scores.append(corral.evaluate(policy, env, 50, seed=1000, wrappers=wrappers).mean)
     each = ", ".join(f"{score:,.0f}" for score in scores)
     mean = f"**{statistics.fmean(scores):,.0f}**"
     return f"{name} ({env})", f"{steps:,}", each, mean, target, f"{statistics.median(seconds):.0f}"

@@ -1,10 +1,13 @@
 """The training workloads, and how each library is set up for them with identical settings."""
 
+import importlib
+import inspect
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from benchmarks.measure import BERLIN
+from corral.runs.zoo_defaults import ARGUMENTS, IMPLIED
 
 SMALL = {"n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 LARGE = {"n_steps": 128, "batch_size": 512, "n_epochs": 4}
@@ -26,11 +29,12 @@ class Workload:
     sbx: bool = False
     normalize: bool = False
     lstm: int = 0
+    algo: str = "ppo"
     net_arch: list[int] = field(default_factory=lambda: [64, 64])
 
     @property
     def steps(self) -> int:
-        return self.rollouts * self.n_envs * self.settings["n_steps"]
+        return self.rollouts * self.n_envs * self.settings.get("n_steps", 1)
 
 
 WORKLOADS = {
@@ -41,6 +45,8 @@ WORKLOADS = {
     "recurrent": Workload("recurrent PPO, CartPole", "CartPole-v1", 8, MEDIUM, {"corral": 5}, 3, lstm=64),
     "pixel": Workload("pixel PPO, Pong", PONG, 8, MEDIUM, {"corral": 2}, net_arch=[]),
     "pixel-lstm": Workload("CNN with LSTM, Pong", PONG, 8, MEDIUM, {"corral": 2}, lstm=256, net_arch=[]),
+    "dqn": Workload("DQN, CartPole", "CartPole-v1", 1, {}, {"corral": 4}, 10_000, sbx=True, algo="dqn"),
+    "sac": Workload("SAC, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 500, True, algo="sac", net_arch=[256, 256]),
 }
 
 
@@ -58,6 +64,10 @@ def corral_trainer(workload: Workload, own_racer: bool = False, **more):
         settings |= {"memory": "lstm", "memory_size": workload.lstm}
     settings |= {"normalize": workload.normalize, "net_arch": workload.net_arch, "activation": "tanh"}
     settings |= {"preset": False, "scale_actions": False, "log_std_init": 0.0, "eval_every": 0, "device": "cpu"}
+    if workload.algo != "ppo":
+        kept = {name: settings[name] for name in ("normalize", "net_arch", "preset", "eval_every", "device")}
+        settings = kept | ARGUMENTS[workload.algo] | IMPLIED[workload.algo] | {"algo": workload.algo}
+        del settings["n_envs"]
     return corral.Trainer(env, n_envs=workload.n_envs, verbose=False, **settings | more)
 
 
@@ -76,6 +86,13 @@ def peer_model(workload: Workload, library: str):
     envs = VecNormalize(envs, gamma=workload.settings["gamma"]) if workload.normalize else envs
 
     policy, options = "Cnn" if workload.env == PONG else "Mlp", {"net_arch": workload.net_arch}
+    if workload.algo != "ppo":  # SB3's defaults; SBX's DQN has other ones
+        algorithm = getattr(
+            importlib.import_module("sbx" if library == "sbx" else "stable_baselines3"), workload.algo.upper()
+        )
+        known = inspect.signature(algorithm).parameters
+        settings = {name: value for name, value in ARGUMENTS[workload.algo].items() if name in known}
+        return algorithm("MlpPolicy", envs, policy_kwargs=options, seed=0, device="cpu", **settings)
     if workload.lstm:
         from sb3_contrib import RecurrentPPO as Algorithm
 

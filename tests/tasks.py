@@ -154,3 +154,37 @@ class Flatten(torch.nn.Module):
     def forward(self, inputs):
         parts = inputs.values() if isinstance(inputs, dict) else [inputs]
         return self.layers(torch.cat([part.flatten(1) for part in parts], dim=1))
+
+
+def replaying(env, algo, **settings):
+    """A small DQN or SAC trainer."""
+    small = {"n_envs": 2, "n_steps": 1, "batch_size": 8, "net_arch": [16], "buffer_size": 1000, "learning_starts": 8}
+    quiet = {"eval_every": 0, "backend": "inline", "device": "cpu", "verbose": False, "preset": False}
+    return corral.Trainer(env, algo, **small | quiet | settings)
+
+
+class BitFlipping(gymnasium.Env):
+    """Flip bits until they equal the goal's (Andrychowicz et al. 2017). Random play all but never does."""
+
+    def __init__(self, bits=15):
+        self.bits, self.action_space = bits, spaces.Discrete(bits)
+        keys = ("observation", "achieved_goal", "desired_goal")
+        self.observation_space = spaces.Dict({key: spaces.MultiBinary(bits) for key in keys})
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return -(achieved_goal != desired_goal).any(-1).astype(float)
+
+    def _observe(self):
+        return {"observation": self.state.copy(), "achieved_goal": self.state.copy(), "desired_goal": self.goal.copy()}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.state, self.goal = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8)
+        self.steps = 0
+        return self._observe(), {}
+
+    def step(self, action):
+        self.state[action] ^= 1
+        self.steps += 1
+        reward = float(self.compute_reward(self.state, self.goal, {}))
+        return self._observe(), reward, reward == 0, self.steps >= self.bits, {"is_success": reward == 0}

@@ -12,7 +12,7 @@ def test_the_settings_page_is_current():
     assert (DOCS / "settings.md").read_text() == runpy.run_path(str(DOCS / "generate_settings.py"))["page"]()
 
 
-@pytest.mark.parametrize("page", ["training.md", "policies.md", "runs.md"])
+@pytest.mark.parametrize("page", ["training.md", "policies.md", "runs.md", "off-policy.md"])
 def test_a_pages_python_trains(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "snippet"}

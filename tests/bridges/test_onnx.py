@@ -44,6 +44,8 @@ CASES = {
         VECTOR,
         {"encoder": "impala", "resize": 16, "grayscale": True, "use_sde": True},
     ),
+    "dqn": (VECTOR, Box(0, 1, (2,)), {"algo": "dqn", "dueling": True, "action_grid": 3}),
+    "sac": (VECTOR, Box(0, 5, (2,)), {"algo": "sac", "frame_stack": 2}),
     "masked": (Dict(observation=VECTOR, action_mask=MultiBinary(5)), Discrete(5), {"action_mask": "env"}),
 }
 

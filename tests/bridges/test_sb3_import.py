@@ -80,8 +80,12 @@ def saved_model(folder, observations=VECTOR, actions=TORQUE, algorithm=sb3.PPO, 
     if normalize is not None:
         envs = normalizer = vec_env.VecNormalize(envs, **normalize)
     envs = vec_env.VecFrameStack(envs, stack) if stack > 1 and not late else envs
-    sizes = {} if algorithm in (sb3.A2C, sb3.DQN) else {"n_steps": 8, "batch_size": 16, "n_epochs": 1}
-    policy_kwargs = options.pop("policy_kwargs", {}) | ({} if algorithm is sb3.DQN else {"ortho_init": False})
+    sizes = {} if algorithm is sb3.A2C else {"n_steps": 8, "batch_size": 16, "n_epochs": 1}
+    policy_kwargs = options.pop("policy_kwargs", {})
+    if algorithm in (sb3.DQN, sb3.SAC, sb3.TD3):
+        sizes = {"buffer_size": 50, "learning_starts": 8, "batch_size": 4}
+    else:
+        policy_kwargs = policy_kwargs | {"ortho_init": False}
     model = algorithm(
         policy, envs, seed=0, learning_rate=lambda left: 1e-3, policy_kwargs=policy_kwargs, **sizes, **options
     )
@@ -95,7 +99,7 @@ def saved_model(folder, observations=VECTOR, actions=TORQUE, algorithm=sb3.PPO, 
 def assert_same_actions(policy, model, tap):
     observation, starts, theirs, ours = model.env.reset(), np.ones(2, bool), None, None
     for _ in range(20):
-        if getattr(model.policy, "lstm_actor", None) is None and not policy.settings.frame_stack > 1:
+        if policy.settings.memory == "none" and policy.settings.frame_stack == 1 and not policy.settings.off_policy:
             with torch.no_grad():
                 expected = model.policy.predict_values(model.policy.obs_to_tensor(observation)[0])[:, 0]
                 values = policy.network.step(torch.tensor(policy.features(tap.raw)), torch.zeros(2, 0))[1]
@@ -125,6 +129,11 @@ CASES = {
         "policy": "CnnPolicy",
         "policy_kwargs": {"share_features_extractor": False},
     },
+    "dqn": {"algorithm": sb3.DQN, "observations": GRID, "actions": Discrete(4), "normalize": {}, "stack": 2},
+    "dqn, cnn": {"algorithm": sb3.DQN, "observations": IMAGE, "actions": Discrete(4), "policy": "CnnPolicy"},
+    "sac": {"algorithm": sb3.SAC, "observations": GRID, "stack": 3, "policy_kwargs": {"n_critics": 1}},
+    "sac, gsde": {"algorithm": sb3.SAC, "use_sde": True, "policy_kwargs": {"net_arch": {"pi": [7], "qf": [5, 6]}}},
+    "sac, keys": {"algorithm": sb3.SAC, "observations": MIXED, "policy": "MultiInputPolicy"},
     "mlp on pixels": {"observations": PLANES},
     "keys": {"observations": MIXED, "policy": "MultiInputPolicy", "normalize": {"norm_obs_keys": ["speed"]}},
     "stacked keys": {
@@ -212,7 +221,7 @@ class OwnExtractor(sb3.common.torch_layers.FlattenExtractor):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ({"algorithm": sb3.DQN, "actions": Discrete(2), "buffer_size": 50}, "DQNPolicy"),
+        ({"algorithm": sb3.TD3}, "TD3Policy"),
         ({"use_sde": True, "policy_kwargs": {"squash_output": True}}, "squash_output"),
         ({"policy_kwargs": {"activation_fn": torch.nn.LeakyReLU}}, "LeakyReLU"),
         ({"policy_kwargs": {"features_extractor_class": OwnExtractor}}, "features_extractor_class"),

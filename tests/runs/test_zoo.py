@@ -100,6 +100,42 @@ def test_every_entry_gives_what_sb3_builds_from_it(zoo, name):
     assert all("policy:" in reason for reason in refused.values())
 
 
+@pytest.mark.parametrize("name", ["dqn", "sac"])
+def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
+    import stable_baselines3
+
+    algorithm, path, refused = getattr(stable_baselines3, name.upper()), zoo / f"{name}.yml", []
+    for key, entry in yaml.safe_load(path.read_text()).items():
+        env = {"atari": "PongNoFrameskip-v4", "default": "Unlisted-v0"}.get(key, key)
+        if "MultiInput" in entry["policy"]:  # its env is opened, and this version of it is gone
+            entry["policy"] = "MlpPolicy"
+        try:
+            config = Config.parse(zoo_settings({key: entry}, path, env, None, {}))
+        except InputError:
+            refused.append(key)
+            continue
+        config.check_algorithm()
+        assert (config.hindsight == "future") == ("replay_buffer_class" in entry)
+        known = inspect.signature(algorithm).parameters
+        expected = {
+            setting: entry.get(setting, known[setting].default) for setting in known.keys() & Config.model_fields
+        }
+        expected = {
+            k: [float(v[4:]), 0] if "lin_" in str(v) else v for k, v in expected.items() if k not in ("env", "seed")
+        }
+        assert {setting: getattr(config, setting) for setting in expected} == expected, key
+
+        shape, options = (1, 36, 36) if "Cnn" in entry["policy"] else (3,), eval(entry.get("policy_kwargs", "{}"))
+        actions = spaces.Discrete(2) if name == "dqn" else spaces.Box(-1, 1, (2,))
+        policy = algorithm.policy_aliases[entry["policy"]](
+            spaces.Box(0, 255, shape, np.uint8), actions, float, **options
+        )
+        assert (config.net_arch, config.activation) == (policy.net_arch, policy.activation_fn.__name__.lower()), key
+        assert config.optimizer_eps == getattr(policy, "actor", policy).optimizer.defaults["eps"]
+    # These train after whole episodes, or explore with gSDE during the warm-up.
+    assert refused == ["CarRacing-v3", "donkey-generated-track-v0", "NeckEnvRelative-v2"] * (name == "sac")
+
+
 @pytest.mark.parametrize(
     ("name", "env", "needs", "network"),
     [
@@ -184,8 +220,9 @@ def test_the_algorithm_comes_from_the_flag_then_the_name_then_the_keys(caplog):
     assert not caplog.text
     assert translate({}, "a2c.yml", algo="ppo")["n_steps"] == 2048
     assert "named after a2c, and is read as ppo" in caplog.text
-    with pytest.raises(InputError, match="named after sac"):
-        translate({}, "sac.yml")
+    assert translate({"tau": 0.1, "ent_coef": "auto"}, "x.yml")["algo"] == "sac"
+    with pytest.raises(InputError, match="named after td3"):
+        translate({}, "td3.yml")
 
 
 def test_lookup(tmp_path, caplog):

@@ -26,13 +26,17 @@ from corral.core.spaces import Array, Layout, Space
 MAX_DATA_BYTES = 2**28  # the model's description, and vecnormalize.pkl; both hold a batch of observations
 MAX_WEIGHT_BYTES = 2**30
 _POLICIES = {
-    f"{module}.{prefix}{kind}"
+    f"{module}.{prefix}{kind}": "ppo"
     for module, prefixes in (
         ("stable_baselines3.common.policies", ("", "MultiInput")),
         ("sb3_contrib.common.recurrent.policies", ("Recurrent", "RecurrentMultiInput")),
     )
     for prefix in prefixes
     for kind in ("ActorCriticPolicy", "ActorCriticCnnPolicy")
+} | {
+    f"stable_baselines3.{algo}.policies.{kind}Policy": algo
+    for algo in ("dqn", "sac")
+    for kind in (algo.upper(), "Cnn", "MultiInput")
 }
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, AssertionError, OverflowError, RuntimeError)
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, pickle.UnpicklingError)
@@ -40,6 +44,7 @@ _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, pickle.UnpicklingError)
 
 @dataclass(frozen=True)
 class SavedModel:
+    algo: str
     observation_space: Space  # as the network sees it: stacked, and images with channels first
     action_space: Space
     options: dict[str, Any]  # its policy_kwargs
@@ -48,6 +53,7 @@ class SavedModel:
     sde_sample_freq: int
     steps: int
     was_normalized: bool
+    exploration_rate: float
 
 
 @dataclass(frozen=True)
@@ -88,8 +94,9 @@ def read_model(path: Path) -> SavedModel:
 
         if (policy := entry("policy_class").name) not in _POLICIES:
             name = "a class of its own" if policy.startswith("cloudpickle") else policy
-            raise InputError(f"its policy is {name}. Corral imports those of PPO, A2C and RecurrentPPO.")
+            raise InputError(f"its policy is {name}. Corral imports those of PPO, A2C, RecurrentPPO, DQN and SAC.")
         return SavedModel(
+            _POLICIES[policy],
             _to_space(entry("observation_space")),
             _to_space(entry("action_space")),
             dict(entry("policy_kwargs").items()),
@@ -98,6 +105,7 @@ def read_model(path: Path) -> SavedModel:
             int(data.get("sde_sample_freq", -1)),
             int(to_array(entry("num_timesteps"))),
             data.get("_last_original_obs") is not None,
+            float(to_array(entry("exploration_rate"))) if "exploration_rate" in data else 0.0,
         )
 
 

@@ -1,6 +1,6 @@
 """Turns a saved SB3 model into a Corral policy with the same actions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ from torch import Tensor
 from corral.bridges.inert_pickle import StandIn
 from corral.bridges.sb3_files import SavedModel, SavedNormalizer, read_model, read_normalizer
 from corral.bridges.sb3_inputs import find_routes
-from corral.bridges.sb3_weights import Weights
+from corral.bridges.sb3_off_policy import DQNWeights, SACWeights
+from corral.bridges.sb3_weights import ActorCriticWeights, Weights
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Layout, Space, describe
@@ -26,6 +27,11 @@ from corral.runs.zoo_entry import is_sb3_image
 from corral.sources.make import make
 
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
+_WEIGHTS: dict[str, Callable[[Mapping[str, Tensor]], Weights]] = {
+    "ppo": ActorCriticWeights,
+    "dqn": DQNWeights,
+    "sac": SACWeights,
+}
 
 
 def import_sb3(
@@ -38,7 +44,7 @@ def import_sb3(
     wrappers: Sequence[Any] = (),
     frame_stack: int | None = None,
 ) -> Policy:
-    """The policy of a PPO, A2C or RecurrentPPO zip, also written to `out` if that is given.
+    """The policy of a PPO, A2C, RecurrentPPO, DQN or SAC zip, also written to `out` if that is given.
 
     The zip does not record its frame stack. That follows from `env` or `vecnormalize`, or is `frame_stack`;
     with none of them, the policy takes observations that are already stacked, as SB3's `predict` does.
@@ -86,8 +92,8 @@ def _same_shapes(first: Space, second: Space) -> bool:
 def _convert(
     saved: SavedModel, normalizer: SavedNormalizer | None, given: Space | None, frame_stack: int | None
 ) -> Policy:
-    weights = Weights(saved.weights)
-    activation, seen = _check_options(saved.options), saved.observation_space
+    weights = _WEIGHTS[saved.algo](saved.weights)
+    activation, seen = _check_options(saved), saved.observation_space
     leaves = Layout(seen).leaves
     cnns = {leaf.name for leaf in leaves if f"{weights.extractor(leaf.name)}cnn.0.weight" in weights.left}
     scales = saved.options.get("normalize_images", True)
@@ -101,6 +107,7 @@ def _convert(
     parts = bool(normalizer and normalizer.moments), bool(normalizer and normalizer.scales_rewards)
     settings = {
         **weights.architecture(cnns),
+        "algo": saved.algo,
         "activation": activation,
         "encoder": "nature" if cnns else "mlp",
         "image_layout": {key: route.layout for key, route in routes.items()},
@@ -110,6 +117,7 @@ def _convert(
         "action_mask": "none",
         "scale_actions": False,
         "use_sde": saved.use_sde,
+        "use_expln": bool(saved.options.get("use_expln")),
         "sde_sample_freq": saved.sde_sample_freq,
     }
     with torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -118,27 +126,32 @@ def _convert(
         if sum(map(Tensor.numel, outline.parameters())) > 2 * sum(map(Tensor.numel, saved.weights.values())):
             raise InputError("The model's weights are too few for its spaces.")
         policy = Policy(space, saved.action_space, outline.settings)
-        weights.fill(policy, routes, bool(saved.options.get("use_expln")))
+        weights.fill(policy, routes)
+        if saved.algo == "dqn":
+            policy.network.get_buffer("exploration_rate").fill_(saved.exploration_rate)
     for image in policy.preprocessor.images:
         if (image.shift, image.scale) != (0, 1 / 255 if image.leaf.name in scaled else 1):
             raise InputError(f"Corral scales the image {describe(image.leaf.space)} to [0, 1], and the model does not.")
     if normalizer and normalizer.moments:
         _set_statistics(policy, normalizer)
-    if cnns and not saved.options.get("share_features_extractor", True):
+    if cnns and saved.algo == "ppo" and not saved.options.get("share_features_extractor", True):
         notice("The model's critic has a CNN of its own, which is left out. The actions are the same.")
     policy.steps = saved.steps
     return policy
 
 
-def _check_options(options: Mapping[str, Any]) -> str:
+def _check_options(saved: SavedModel) -> str:
     """Refuse what changes the actions and cannot be seen in the weights. Returns the activation."""
+    options = saved.options
+    if saved.use_sde and options.get("clip_mean", 2) != 2:
+        raise InputError("The model has a clip_mean other than 2, which is all that Corral's SAC has.")
     if options.get("squash_output"):
         raise InputError("The model has squash_output=True, and Corral's policies clip their actions.")
     extractor = options.get("features_extractor_class")
     if extractor and _class_name(extractor, "stable_baselines3.") not in _EXTRACTORS:
         name = _class_name(extractor, "")
         raise InputError(f"The model's features_extractor_class is {name}, which is code of its own.")
-    activation = options.get("activation_fn", StandIn("torch.nn.Tanh"))
+    activation = options.get("activation_fn", StandIn("torch.nn.Tanh" if saved.algo == "ppo" else "torch.nn.ReLU"))
     if (name := _class_name(activation, "torch.nn.").lower()) not in ACTIVATIONS:
         raise InputError(
             f"The model's activation_fn is {_class_name(activation, '')}. Corral has {', '.join(ACTIVATIONS)}."

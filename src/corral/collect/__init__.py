@@ -1,1 +1,1 @@
-"""Rollout storage, and the collector that fills it."""
+"""Rollouts, the collectors that fill them, and replay."""

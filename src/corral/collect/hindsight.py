@@ -14,6 +14,7 @@ from corral.policy.preprocessing import Preprocessor
 
 RewardFunction = Callable[[Any, Any, Any], Any]
 _ROWS_TO_COMPARE = 7
+_FAULTS = (SimulatorError, InputError, AttributeError, ValueError, TypeError)
 
 
 class Hindsight:
@@ -67,7 +68,7 @@ class Hindsight:
         expected = self._one_by_one(achieved[compared], desired[compared])
         try:
             return bool(np.allclose(self._together(achieved, desired)[compared], expected, 1e-4, 1e-6))
-        except (SimulatorError, ValueError, TypeError):
+        except _FAULTS:
             return False
 
     def _together(self, achieved: Array, desired: Array) -> Array:
@@ -78,10 +79,10 @@ class Hindsight:
         try:
             found = [self.compute_reward(one, other, {}) for one, other in zip(achieved, desired, strict=True)]
             return np.asarray(found, float).reshape(len(achieved))
-        except (SimulatorError, InputError, ValueError, TypeError) as error:
+        except _FAULTS as error:
             try:
                 return self._together(achieved, desired)  # some take nothing but batches
-            except (SimulatorError, InputError, ValueError, TypeError):
+            except _FAULTS:
                 raise InputError(
                     "hindsight needs compute_reward(achieved_goal, desired_goal, info) on the env, which gives a "
                     f"number for an empty info. {str(error).splitlines()[0]}"

@@ -8,10 +8,11 @@ from typing import Any
 from corral.core.errors import InputError, suggestion
 from corral.core.notices import notice
 from corral.runs.config_keys import tidy_name, with_tidy_names
-from corral.runs.zoo_entry import A2C_ONLY, PPO_ONLY, ZooEntry
+from corral.runs.zoo_defaults import KEYS
+from corral.runs.zoo_entry import ZooEntry
 from corral.sources.atari import is_atari
 
-_OTHER_ALGORITHMS = ("ars", "crossq", "ddpg", "dqn", "her", "qrdqn", "sac", "td3", "tqc", "trpo")
+_OTHER_ALGORITHMS = ("ars", "crossq", "ddpg", "her", "qrdqn", "td3", "tqc", "trpo")
 _TELLING_KEYS = {"policy", "n_timesteps", "policy_kwargs", "env_wrapper"}
 
 
@@ -61,20 +62,20 @@ def _entry_name(names: Mapping[str, str], env: str, path: Path) -> str:
 
 
 def _choose_algorithm(asked: str | None, words: list[str], entry: Mapping[str, Any], path: Path) -> str:
-    named = [name for name in ("ppo", "a2c", *_OTHER_ALGORITHMS) if name in words]
+    named = [name for name in (*KEYS, *_OTHER_ALGORITHMS) if name in words]
     if asked is not None:
         asked = str(asked).strip().lower()
-        if asked not in ("ppo", "a2c"):
-            raise InputError(f"--algo takes ppo or a2c, not {asked!r}. An entry's policy sets its memory.")
+        if asked not in KEYS:
+            raise InputError(f"--algo takes ppo, a2c, dqn or sac, not {asked!r}. An entry's policy sets its memory.")
         if named and asked not in named:
             notice(f"{path.name} is named after {named[0]}, and is read as {asked}, with {asked}'s defaults.")
         return asked
     if named and named[0] in _OTHER_ALGORITHMS:
-        raise InputError(f"{path} is named after {named[0]}, and Corral reads zoo files for ppo and a2c.")
+        raise InputError(f"{path} is named after {named[0]}, and Corral reads zoo files for ppo, a2c, dqn and sac.")
     if len(named) == 1:
         return named[0]
-    if entry.keys() & A2C_ONLY:
-        return "a2c"
-    if not entry.keys() & PPO_ONLY:
-        notice(f"Nothing in {path.name} names the algorithm, so it is read as ppo. Otherwise pass --algo a2c.")
-    return "ppo"
+    scores = {algo: len(entry.keys() & keys) for algo, keys in KEYS.items()}
+    likeliest, *others = (algo for algo, score in scores.items() if score == max(scores.values()))
+    if others:
+        notice(f"Nothing in {path.name} names the algorithm, so it is read as {likeliest}. Otherwise pass --algo.")
+    return likeliest

@@ -12,34 +12,9 @@ from corral.core.spaces import Layout, Space
 from corral.policy.layers import ACTIVATIONS
 from corral.runs.config import Config
 from corral.runs.config_keys import Keys
+from corral.runs.zoo_defaults import ARGUMENTS, IMPLIED, KEYS, RECURRENT_PPO
 from corral.sources.atari import is_atari
 from corral.sources.make import make
-
-_SHARED = {
-    "n_envs": 1,
-    "frame_stack": 1,
-    "gamma": 0.99,
-    "ent_coef": 0.0,
-    "vf_coef": 0.5,
-    "max_grad_norm": 0.5,
-    "use_sde": False,
-    "sde_sample_freq": -1,
-}
-_PPO = _SHARED | {
-    "learning_rate": 3e-4,
-    "n_steps": 2048,
-    "batch_size": 64,
-    "n_epochs": 10,
-    "gae_lambda": 0.95,
-    "clip_range": 0.2,
-    "clip_range_vf": None,
-    "normalize_advantage": True,
-    "target_kl": None,
-}
-_RECURRENT_PPO = _PPO | {"n_steps": 128, "batch_size": 128}
-_A2C = _SHARED | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "normalize_advantage": False}
-PPO_ONLY = _PPO.keys() - _A2C.keys()
-A2C_ONLY = {"use_rms_prop", "rms_prop_eps"}
 
 _ONLY_LOGGING = ("monitor_kwargs", "stats_window_size", "tensorboard_log", "verbose")
 _ADVICE = {
@@ -49,10 +24,10 @@ _ADVICE = {
 # Options of a policy that Corral has in one position only.
 _FIXED = {
     "full_std": True,
-    "use_expln": False,
     "squash_output": False,
     "normalize_images": True,
-    "share_features_extractor": True,
+    "n_critics": 2,
+    "clip_mean": 2,
     "n_lstm_layers": 1,
     "shared_lstm": False,  # sb3-contrib's stops the critic's gradient, and Corral's does not
     "lstm_kwargs": None,
@@ -78,6 +53,7 @@ def is_sb3_image(space: Space) -> bool:
 class ZooEntry:
     def __init__(self, entry: Mapping[str, Any], origin: str, env: str, algo: str) -> None:
         self.entry, self.env, self.algo = Keys(entry, origin), env, algo
+        self.off_policy = algo in ("dqn", "sac")
         self.settings: dict[str, Any] = {
             "env": env,
             "algo": algo,
@@ -92,14 +68,14 @@ class ZooEntry:
         kinds = [f"{kind}{memory}Policy" for memory in ("", "Lstm") for kind in ("Mlp", "Cnn", "MultiInput")]
         policy = entry.name("policy", "MlpPolicy", kinds)
         recurrent = "Lstm" in policy
-        if recurrent and self.algo == "a2c":
-            entry.refuse("policy", f"SB3's A2C has no {policy}")
-        defaults = _A2C if self.algo == "a2c" else _RECURRENT_PPO if recurrent else _PPO
+        if recurrent and self.algo != "ppo":
+            entry.refuse("policy", f"SB3's {self.algo.upper()} has no {policy}")
         self._set_normalization()
-        for key, default in defaults.items():
+        if self.off_policy:
+            self._set_replay()
+        for key, default in (RECURRENT_PPO if recurrent else ARGUMENTS[self.algo]).items():
             self._copy(entry, key, default)
-        if self.algo == "a2c":  # its batch_size is the whole rollout by itself, whatever n_envs becomes
-            self.settings |= {"n_epochs": 1, "clip_range_vf": None, "target_kl": None}
+        self.settings |= IMPLIED[self.algo]
         for key, name in (("n_timesteps", "total_steps"), ("seed", "seed"), ("device", "device")):
             if (value := entry.take(key)) is not None:
                 self._set(entry, key, name, value)
@@ -112,7 +88,7 @@ class ZooEntry:
         for key in _ONLY_LOGGING:
             if entry.take(key) is not None:
                 notice(f"{entry.origin}: {key} is not used. It steers only SB3's logs, and Corral has its own.")
-        for key in entry.left.keys() & (PPO_ONLY | A2C_ONLY):
+        for key in entry.left.keys() & (set().union(*KEYS.values()) - KEYS[self.algo]):
             entry.refuse(key, f"SB3's {self.algo} has no such argument. Is --algo right?")
         for key in entry.left.keys() & _ADVICE.keys():
             entry.refuse(key, _ADVICE[key])
@@ -140,8 +116,27 @@ class ZooEntry:
         self.settings["normalize"] = by_parts.get((parts[0], parts[1]), parts[0])
         self._copy(options, "clip_obs", 10.0)
         self._copy(options, "clip_reward", 10.0)
-        options.fixed("gamma", self.entry.left.get("gamma", _SHARED["gamma"]))
+        options.fixed("gamma", self.entry.left.get("gamma", ARGUMENTS[self.algo]["gamma"]))
         options.fixed("epsilon", 1e-8)
+        options.finish()
+
+    def _set_replay(self) -> None:
+        entry = self.entry
+        if isinstance(frequency := entry.left.get("train_freq"), list | tuple):
+            if len(frequency) != 2 or frequency[1] != "step":
+                entry.refuse("train_freq", "Corral counts steps between updates, not episodes")
+            entry.left["train_freq"] = frequency[0]
+        entry.flag("optimize_memory_usage", False)  # each frame is stored once anyway
+        entry.fixed("use_sde_at_warmup", False)
+        kind = entry.name(
+            "replay_buffer_class", "ReplayBuffer", ("ReplayBuffer", "DictReplayBuffer", "HerReplayBuffer")
+        )
+        options = entry.nested("replay_buffer_kwargs", entry.take("replay_buffer_kwargs"))
+        if kind == "HerReplayBuffer":
+            self.settings["hindsight"] = options.name("goal_selection_strategy", "future", ("future", "final"))
+            self._copy(options, "n_sampled_goal", 4)
+            options.fixed("copy_info_dict", False)
+        options.fixed("handle_timeout_termination", True)
         options.finish()
 
     def _set_wrappers(self, cnn: bool) -> None:
@@ -182,10 +177,15 @@ class ZooEntry:
         widths = options.take("net_arch")
         if isinstance(widths, list) and len(widths) == 1 and isinstance(widths[0], dict):
             widths = widths[0]  # the form before SB3 1.8
-        self._set(options, "net_arch", "net_arch", ([] if cnn else [64, 64]) if widths is None else widths)
-        self.settings["activation"] = options.name("activation_fn", "tanh", ACTIVATIONS)
-        self._copy(options, "ortho_init", True)
-        self._copy(options, "log_std_init", 0.0)
+        usual = [256, 256] if self.algo == "sac" else [] if cnn else [64, 64]
+        self._set(options, "net_arch", "net_arch", usual if widths is None else widths)
+        self.settings["activation"] = options.name("activation_fn", "relu" if self.off_policy else "tanh", ACTIVATIONS)
+        if not self.off_policy:
+            self._copy(options, "ortho_init", True)
+        if self.algo != "dqn":
+            self._copy(options, "log_std_init", -3.0 if self.off_policy else 0.0)
+            self._copy(options, "use_expln", False)
+        options.fixed("share_features_extractor", not self.off_policy)
         for key, value in _FIXED.items():
             options.fixed(key, value)
         self.settings["memory"] = "lstm" if recurrent else "none"
@@ -205,7 +205,12 @@ class ZooEntry:
         given = options.take("optimizer_kwargs")
         arguments = options.nested("optimizer_kwargs", given)
         self.settings["optimizer"] = kind
-        self._copy(arguments, "eps", 1e-5 if given is None and kind == "adam" else epsilon, "optimizer_eps")
+        self._copy(
+            arguments,
+            "eps",
+            1e-5 if given is None and kind == "adam" and not self.off_policy else epsilon,
+            "optimizer_eps",
+        )
         arguments.fixed("weight_decay", 0)
         if kind == "adam":
             arguments.fixed("betas", [0.9, 0.999])

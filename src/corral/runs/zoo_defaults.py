@@ -1,0 +1,56 @@
+"""SB3's default for each argument that a zoo entry may give, by algorithm."""
+
+from typing import Any
+
+_EVERY = {"n_envs": 1, "frame_stack": 1, "gamma": 0.99}
+_SDE = {"use_sde": False, "sde_sample_freq": -1}
+_ON_POLICY = _EVERY | _SDE | {"ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5}
+_OFF_POLICY = _EVERY | {"buffer_size": 1_000_000, "learning_starts": 100, "gradient_steps": 1, "n_steps": 1}
+_PPO = _ON_POLICY | {
+    "learning_rate": 3e-4,
+    "n_steps": 2048,
+    "batch_size": 64,
+    "n_epochs": 10,
+    "gae_lambda": 0.95,
+    "clip_range": 0.2,
+    "clip_range_vf": None,
+    "normalize_advantage": True,
+    "target_kl": None,
+}
+ARGUMENTS: dict[str, dict[str, Any]] = {
+    "ppo": _PPO,
+    "a2c": _ON_POLICY | {"learning_rate": 7e-4, "n_steps": 5, "gae_lambda": 1.0, "normalize_advantage": False},
+    "dqn": _OFF_POLICY
+    | {
+        "learning_rate": 1e-4,
+        "batch_size": 32,
+        "tau": 1.0,
+        "train_freq": 4,
+        "target_update_interval": 10_000,
+        "exploration_fraction": 0.1,
+        "exploration_initial_eps": 1.0,
+        "exploration_final_eps": 0.05,
+        "max_grad_norm": 10,
+    },
+    "sac": _OFF_POLICY
+    | _SDE
+    | {
+        "learning_rate": 3e-4,
+        "batch_size": 256,
+        "tau": 0.005,
+        "train_freq": 1,
+        "target_update_interval": 1,
+        "ent_coef": "auto",
+        "target_entropy": "auto",
+    },
+}
+RECURRENT_PPO = _PPO | {"n_steps": 128, "batch_size": 128}
+# Corral's settings that SB3 has in one position only.
+IMPLIED: dict[str, dict[str, Any]] = {
+    "ppo": {},
+    "a2c": {"n_epochs": 1, "clip_range_vf": None, "target_kl": None},  # its batch is the rollout, for any n_envs
+    "dqn": {"double_q": False, "dueling": False, "ortho_init": False},
+    "sac": {"max_grad_norm": None, "ortho_init": False},
+}
+_UNLISTED = {"ppo": (), "a2c": ("use_rms_prop", "rms_prop_eps"), "dqn": (), "sac": ("use_sde_at_warmup",)}
+KEYS = {algo: {*ARGUMENTS[algo], *_UNLISTED[algo]} for algo in ARGUMENTS}

@@ -1,0 +1,253 @@
+"""DQN and SAC: against SB3, the kernels against autograd, and through a whole run."""
+
+import csv
+
+import numpy as np
+import pytest
+import torch
+from gymnasium import spaces
+
+import corral
+from corral.algos.dqn import td_targets
+from corral.algos.sac import soft_targets
+from corral.bridges.sb3_import import import_sb3
+from corral.core.errors import InputError, TrainingError
+from corral.kernels import turns
+from corral.policy.file import to_arrays
+from corral.runs.agent import Agent
+from tests.tasks import FewLegal, Flatten, Mixed, Sampler, Seeing, replaying, trainer_for, weights
+
+VECTOR, TORQUE = spaces.Box(-3, 3, (5,)), spaces.Box(-1, 3, (2,))
+KEYS = spaces.Dict(a=spaces.Discrete(3, start=1), b=spaces.Box(0, 9, (2, 2), np.float64))
+SCREEN = spaces.Dict(eye=spaces.Box(0, 255, (12, 12, 3), np.uint8), speed=VECTOR)
+
+
+def discrete():
+    return Sampler(VECTOR, spaces.Discrete(3))
+
+
+def continuous():
+    return Sampler(VECTOR, TORQUE)
+
+
+def test_targets_by_hand():
+    online, target, zero, one = torch.tensor([[1.0, 2]]), torch.tensor([[5.0, 3]]), torch.zeros(1), torch.ones(1)
+    assert td_targets(zero, one, online, target, None) == 3
+    assert td_targets(zero, one, target, target, None) == 5
+    assert td_targets(one, one / 2, target, target, torch.tensor([[False, True]])) == 2.5
+    assert soft_targets(one, one / 2, target, -2 * one, torch.tensor(0.5)) == 3
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize(
+    ("algo", "env", "more"),
+    [
+        ("dqn", discrete, {"max_grad_norm": 0.3}),
+        ("sac", continuous, {"ent_coef": "auto_0.3", "tau": 0.2}),
+        ("sac", continuous, {"ent_coef": 0.1, "tau": 0.2, "use_sde": True}),
+    ],
+)
+def test_an_update_equals_sb3s(algo, env, more, kernels, tmp_path, monkeypatch):
+    sb3 = pytest.importorskip("stable_baselines3")
+    from stable_baselines3.common.logger import Logger
+    from stable_baselines3.common.type_aliases import ReplayBufferSamples
+
+    shared = {"learning_rate": 3e-3, "gamma": 0.9, "batch_size": 150, "buffer_size": 500, **more}
+    model = getattr(sb3, algo.upper())("MlpPolicy", env(), seed=0, policy_kwargs={"net_arch": [20, 9]}, **shared)
+    model.set_logger(Logger(None, []))
+
+    def imported():
+        model.save(tmp_path / "model")
+        return to_arrays(import_sb3(tmp_path / "model.zip", tmp_path / "policy"))
+
+    before = imported()
+    own = {"init_from": tmp_path / "policy", "net_arch": [20, 9], "learning_starts": 1000, "kernels": kernels}
+    with replaying(env, algo, **shared | own | ({"double_q": False} if algo == "dqn" else {})) as trainer:
+        learner = trainer.learn(200)._agent.learner
+    for _ in range(3):  # so that the optimiser's averages and the target network count too
+        batch = learner.draw(1, learner.recipe(0))
+        seen, following = torch.tensor(batch.frames[0][0]).chunk(2)
+        rewards, ended = torch.tensor(batch.rewards)[:, None], torch.tensor(batch.discounts == 0).float()[:, None]
+        samples = ReplayBufferSamples(seen, torch.tensor(batch.actions), following, ended, rewards)
+        monkeypatch.setattr(model.replay_buffer, "sample", lambda *_, samples=samples, **__: samples)
+        if algo == "sac":
+            rows = 1 if "use_sde" in more else 150
+            noise = np.random.default_rng(0).standard_normal((2, rows, learner.network.normals), np.float32)
+            noise[1] = noise[0] if "use_sde" in more else noise[1]
+            draws = iter(torch.tensor(noise))
+            monkeypatch.setattr(
+                torch.distributions.normal, "_standard_normal", lambda shape, draws=draws, **_: next(draws).view(shape)
+            )
+            monkeypatch.setattr(
+                learner, "generator", type("Fixed", (), {"standard_normal": lambda *_, noise=noise: noise})()
+            )
+        model.train(1, 150)
+        figures = dict(zip(learner.logged, learner.descend(batch, 3e-3, 0)[0], strict=True))
+        for name in {"loss", "critic_loss", "actor_loss", "ent_coef"} & figures.keys():
+            assert figures[name] == pytest.approx(model.logger.name_to_value[f"train/{name}"], rel=1e-3)
+
+    ours = to_arrays(trainer.policy)
+    for name, value in imported().items():
+        if name.endswith(("weight", "bias", "log_std")):
+            assert np.abs(value - before[name]).max() > 1e-3
+            np.testing.assert_allclose(ours[name], value, atol=5e-5, err_msg=name)
+
+
+PATHS = {
+    "dqn": ("dqn", discrete, {"double_q": False, "batch_size": 70, "target_update_interval": 16}),
+    "duelling": (
+        "dqn",
+        lambda: Sampler(KEYS, TORQUE),
+        {"dueling": True, "action_grid": 3, "n_steps": 3, "frame_stack": 2},
+    ),
+    "masked": ("dqn", lambda: FewLegal(9), {"activation": "tanh", "normalize": True}),
+    "sac": ("sac", continuous, {"batch_size": 141, "gradient_steps": 3, "target_update_interval": 2, "tau": 0.3}),
+    "fixed": (
+        "sac",
+        lambda: Sampler(KEYS, TORQUE),
+        {"ent_coef": 0.2, "net_arch": [], "max_grad_norm": 0.1, "batch_size": 1},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PATHS.values(), ids=list(PATHS))
+def test_both_paths_act_and_learn_alike(case):
+    (algo, env, settings), results = case, []
+    for kernels in (True, False):
+        with replaying(env, algo, kernels=kernels, **settings) as trainer:
+            learner = trainer.learn(60)._agent.learner
+            assert ("Numba" in trainer.plan) == kernels
+            gradients = torch.cat([parameter.grad.flatten() for parameter in trainer.policy.parameters()])
+            results.append(
+                (weights(trainer), gradients, learner.target.values, torch.tensor(learner.replay.ring.actions))
+            )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
+
+
+def test_sac_is_the_same_on_one_thread_and_on_two(monkeypatch):
+    monkeypatch.setattr(turns, "WORTH_A_THREAD", 0)
+    results = []
+    for threads in (1, 2):
+        with replaying(continuous, "sac", batch_size=200, gradient_steps=5) as trainer:
+            trainer._agent.learner.threads = threads
+            results.append(weights(trainer.learn(60)))
+    assert results[0].equal(results[1])
+
+
+@pytest.mark.parametrize(("algo", "env"), [("dqn", discrete), ("sac", continuous)])
+def test_a_gradient_step_never_waits_for_the_device(algo, env):
+    with replaying(env, algo) as trainer:
+        learner = Agent(trainer.config, trainer.envs, torch.device("meta")).learner
+        batch = trainer.learn(20)._agent.learner.draw(1, learner.recipe(0))
+    noise = [torch.zeros(2, 8, 2, device="meta")] * (algo == "sac")
+    figures = learner.step(next(learner.minibatches(batch)), *noise, torch.zeros((), device="meta"))
+    assert figures.shape == (len(learner.logged),)
+
+
+class SeeingAndSteering(Seeing):
+    action_space = spaces.Box(10, 20, (1,))
+
+    def score(self, action):
+        return (action[0] > 15) == self.secret
+
+
+@pytest.mark.parametrize(("algo", "env"), [("dqn", Seeing), ("sac", SeeingAndSteering)])
+def test_learns_from_pixels(algo, env):
+    small = {"encoder": [{"pool": 8}], "learning_rate": 1e-2, "batch_size": 32, "train_freq": 1}
+    with replaying(env, algo, **small | ({"ent_coef": 0.01} if algo == "sac" else {})) as trainer:
+        assert trainer.learn(400).evaluate(20).mean == 1
+
+
+def test_dqn_takes_mixed_actions_through_a_grid():
+    with replaying(
+        Mixed, "dqn", action_grid=2, learning_rate=2e-2, batch_size=32, exploration_fraction=0.8, buffer_size=5000
+    ) as trainer:
+        assert "as a choice of 144" in trainer.plan
+        assert trainer.learn(5000).evaluate(10).mean == 1
+
+
+@pytest.mark.parametrize("make", [lambda *a, **k: replaying(*a, "dqn", **k), trainer_for], ids=["dqn", "ppo"])
+def test_only_listed_actions_are_taken(make, tmp_path):
+    listed = np.float32([[-1, 0.1], [3, 2]])
+    with make(continuous, action_list=listed) as trainer:
+        taken = trainer.collect(60).actions.reshape(-1, 2)
+        trainer.learn(40).save(tmp_path / "policy")
+    assert np.array_equal(np.unique(taken, axis=0), listed)
+    assert corral.load(tmp_path / "policy").predict(np.zeros(5))[0].tolist() in listed.tolist()
+
+
+@pytest.mark.parametrize(
+    ("algo", "actions", "settings", "cause"),
+    [
+        ("sac", spaces.Dict(gear=spaces.Discrete(3), steer=TORQUE), {}, r"SAC takes only .*Use algo=ppo\."),
+        ("sac", spaces.Discrete(3), {}, "Use algo=ppo or dqn"),
+        ("sac", spaces.Box(0, np.inf, (1,)), {}, "with bounds"),
+        ("sac", TORQUE, {"memory": "lstm"}, "is for algo=ppo or a2c.*frame_stack"),
+        ("sac", TORQUE, {"n_epochs": 3}, "n_epochs=3 is for algo=ppo or a2c, not sac"),
+        ("ppo", TORQUE, {}, "buffer_size=1000 is for algo=dqn or sac, not ppo"),
+        ("dqn", TORQUE, {}, "Use algo=sac or ppo, or .*action_grid"),
+        ("dqn", TORQUE, {"action_grid": 100}, "limit of 4,096"),
+        ("dqn", spaces.MultiBinary(10**5), {}, "limit of 4,096"),
+        ("dqn", TORQUE, {"action_list": [[0, 0], [0, 4]]}, r"\[0, 4\] is outside"),
+        ("dqn", TORQUE, {"action_list": [0]}, "does not have the form"),
+    ],
+)
+def test_refusals_come_before_any_step(algo, actions, settings, cause, tmp_path):
+    with pytest.raises(InputError, match=cause):
+        replaying(lambda: Sampler(VECTOR, actions), algo, out=tmp_path / "run", **settings)
+    assert not (tmp_path / "run" / "config.yaml").exists()
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+@pytest.mark.parametrize(("algo", "env"), [("dqn", discrete), ("sac", continuous)])
+def test_a_loss_that_overflows_is_named(algo, env, kernels):
+    trainer = replaying(env, algo, kernels=kernels, learning_rate=1e30)
+    with trainer, pytest.raises(TrainingError, match="learning_rate"):
+        trainer.learn(100)
+
+
+def test_a_resume_keeps_epsilon_and_replay_and_skips_the_warm_up(tmp_path):
+    schedule = {"total_steps": 1000, "exploration_fraction": 1, "exploration_final_eps": 0.1, "learning_starts": 100}
+    with replaying("CartPole-v1", "dqn", out=tmp_path, n_envs=1, **schedule) as trainer:
+        updates = trainer.learn(500)._agent.learner.updates
+    with (tmp_path / "progress.csv").open() as file:
+        assert float(list(csv.DictReader(file))[-1]["rollout/exploration_rate"]) == pytest.approx(0.55)
+    with corral.Trainer.resume(tmp_path, verbose=False, n_envs=3, buffer_size=2000) as trainer:
+        learner = trainer._agent.learner
+        assert trainer.policy.network.exploration_rate == pytest.approx(0.55)
+        assert len(learner.replay) == 500
+        trainer.learn(1)
+        assert learner.updates > updates
+        assert len(learner.replay) == 512
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [("dqn", {"action_grid": 3, "frame_stack": 2, "normalize": True}), ("sac", {}), ("sac", {"encoder": Flatten})],
+)
+def test_a_resumed_run_equals_an_unbroken_one(algo, settings, tmp_path):
+    settings |= {"total_steps": 160, "buffer_size": 50}
+    with replaying("corral/Racer-v0", algo, **settings) as unbroken:
+        unbroken.learn(160)
+    with replaying("corral/Racer-v0", algo, out=tmp_path, **settings) as trainer:
+        trainer.learn(80)
+    with corral.Trainer.resume(tmp_path, verbose=False) as trainer:
+        assert weights(trainer.learn(80)).equal(weights(unbroken))
+
+
+def test_without_its_replay_a_resumed_run_fills_a_new_one_first(tmp_path):
+    with replaying("Pendulum-v1", "sac", out=tmp_path, save_replay=False) as trainer:
+        updates = trainer.learn(40)._agent.learner.updates
+    with corral.Trainer.resume(tmp_path, verbose=False) as trainer:
+        assert trainer.learn(8)._agent.learner.updates == updates < trainer.learn(2)._agent.learner.updates
+
+
+@pytest.mark.parametrize(("algo", "actions"), [("dqn", spaces.MultiDiscrete([2, 3], start=[4, 0])), ("sac", TORQUE)])
+def test_dicts_with_images_train_and_load(algo, actions, tmp_path):
+    with replaying(lambda: Sampler(SCREEN, actions), algo, frame_stack=2) as trainer:
+        before = weights(trainer)
+        trainer.learn(24).save(tmp_path / "policy")
+    assert not weights(trainer).equal(before)
+    observation, loaded = SCREEN.sample(), corral.load(tmp_path / "policy")
+    assert np.array_equal(loaded.predict(observation)[0], trainer.policy.predict(observation)[0])
+    assert actions.contains(loaded.predict(observation, deterministic=False)[0])
