@@ -1,4 +1,11 @@
-"""A simulator of your own, trained and scored. Run it with `python examples/own_simulator.py`."""
+"""A simulator of your own, trained and scored. Run it with `python examples/own_simulator.py`, or:
+
+corral check examples/own_simulator.py:Dock
+corral train examples/own_simulator.py:Dock --steps 200k --out runs/dock    # Ctrl-C saves and exits
+corral resume runs/dock
+corral video runs/dock
+corral export runs/dock
+"""
 
 import gymnasium
 import numpy as np
@@ -13,7 +20,7 @@ class Dock(gymnasium.Env):
     metadata = {"render_modes": ["rgb_array"], "render_fps": 20}
 
     def __init__(self, current=0.1, render_mode=None):
-        self.observation_space = spaces.Box(-2, 2, (2, 2), np.float32)  # position and velocity
+        self.observation_space = spaces.Dict(position=spaces.Box(-2, 2, (2,)), velocity=spaces.Box(-2, 2, (2,)))
         self.action_space = spaces.Box(-1, 1, (2,), np.float32)  # thrust
         self.current, self.render_mode = current, render_mode
 
@@ -32,7 +39,7 @@ class Dock(gymnasium.Env):
         return self.observe(), -distance, docked, out_of_time, {"is_success": docked}
 
     def observe(self):
-        return np.array([self.position, self.velocity], np.float32)
+        return {"position": np.float32(self.position), "velocity": np.float32(self.velocity)}
 
     def render(self):
         frame = np.full((128, 128, 3), (20, 60, 110), np.uint8)

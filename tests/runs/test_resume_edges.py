@@ -158,7 +158,7 @@ def test_a_signal_that_a_launcher_doubles_counts_once_and_a_later_one_acts_at_on
     reached = []
 
     def signal_thrice():
-        with deferring_signals(lambda: None):
+        with deferring_signals(lambda: None, lambda: False):
             for pause in (0, 0, 0.6):
                 time.sleep(pause)
                 os.kill(os.getpid(), signal.SIGTERM)
