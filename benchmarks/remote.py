@@ -52,8 +52,8 @@ class Saboteur(corral.Callback):
     def __init__(self, seconds: float) -> None:
         self.due, self.killed_at, self.seen = time.monotonic() + seconds / 2, None, set()
 
-    def on_evaluation(self, trainer, result) -> None:
-        if result.mean > 0.6:
+    def on_log(self, trainer, metrics) -> None:
+        if metrics.get("rollout/ep_rew_mean", 0) > 0.5:
             self.due = 0
 
     def on_update(self, trainer) -> None:
@@ -67,7 +67,7 @@ class Saboteur(corral.Callback):
 def games(seed: int, minutes: float) -> None:
     """The flat level from pixels, on six processes of `corral serve`, until an evaluation reaches 97%."""
     env_kwargs = {"profile": "unity-tiles", "max_episode_steps": 200, "flags": f"serve {ENV} --port {{port}}"}
-    settings = {"n_envs": GAMES, "max_restarts": 1, "eval_env": "shared", "eval_every": 25_000, "stop_reward": 0.97}
+    settings = {"n_envs": GAMES, "max_restarts": 1, "eval_env": "shared", "eval_every": 50_000, "stop_reward": 0.97}
     saboteur, start = Saboteur(60 * minutes), time.perf_counter()
     settings |= {"seed": seed, "time_limit": 60 * minutes, "callbacks": [saboteur]}
     with (
