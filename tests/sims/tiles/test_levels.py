@@ -137,7 +137,7 @@ def flat_but(cell, tile_id, rotation):
         (flat_but(7, 0, 4), r"Cell 7 .* has rotation 4"),
         (flat_but(7, 0.5, 0), r"Cell 7 .* has tile id 0.5"),
         (flat_but(12, 21, 3), r"Cell 12 .* is a ramp .* may not have a cube of level 1 on its east side"),
-        (flat_but(7, "a", 0), "two whole numbers"),
+        (flat_but(7, "a", 0), "two whole numbers .* Cell 7 has 'a'"),
         (json.dumps({"data": [0, 0] * 24}), "has 24 cells"),
         (json.dumps({"width": 9, "height": 9, "data": [1] * 8424}), "not collapsed"),
         ('{"version": 2, "data": []}', "format version 2"),

@@ -72,7 +72,7 @@ def decode(values: Any, table: str, first_id: int = 1) -> Array:
     except ValueError:
         flat = np.array([None])
     if flat.dtype.kind not in "iuf" or len(flat) % 2:
-        raise InputError("A level is two whole numbers for each cell: a tile id and a rotation.")
+        raise InputError(f"A level is two whole numbers for each cell: a tile id and a rotation.{_stray(values)}")
     size, decoder = side_length(len(flat) // 2), _DECODERS[table]
     ids, rotations = flat[0::2], flat[1::2]
     for name, given, least, count in (("tile id", ids, first_id, len(decoder)), ("rotation", rotations, 0, 4)):
@@ -82,6 +82,14 @@ def decode(values: Any, table: str, first_id: int = 1) -> Array:
     tiles: Array = decoder[ids.astype(int) - first_id, rotations.astype(int)]
     _check_rules(tiles.reshape(size, size))
     return tiles
+
+
+def _stray(values: Any) -> str:
+    """A sentence on the first entry of a flat list that is no number."""
+    for index, value in enumerate(values if isinstance(values, list) else ()):
+        if value is None or isinstance(value, str):
+            return f" Cell {index // 2} has {value!r:.40}."
+    return ""
 
 
 def _check_rules(grid: Array) -> None:
@@ -99,7 +107,7 @@ def to_data(tiles: Array) -> dict[str, Any]:
 def from_data(data: Any) -> Array:
     """Later builds write `data` alone, with ids from 0. The original adds `width` and `height`, and counts from 1."""
     fields = {str(key).lower(): value for key, value in data.items()} if isinstance(data, Mapping) else {}
-    if fields.get("version", VERSION) != VERSION:
+    if fields.get("version", VERSION) not in (VERSION, str(VERSION)):
         raise InputError(f"The level has format version {fields['version']!r}; this Corral reads version {VERSION}.")
     values = fields.get("data")
     if not isinstance(values, list | tuple | np.ndarray):
