@@ -241,6 +241,13 @@ def test_the_report_plots_each_trial_and_keeps_text_as_text(search, tmp_path):
     assert "<b>" not in page
 
 
+def test_a_range_among_choices_is_one_column_of_the_report(search, tmp_path):
+    search({"target_kl": [None, {"low": 0.01, "high": 0.1}]}, {"total_steps": 8}, trials=10, sampler="random")
+    page = (tmp_path / "out" / "report.html").read_text()
+    assert ">a number</text>" in page
+    assert ">null</text>" in page
+
+
 def test_a_search_of_format_1_opens_and_goes_on(trained, tmp_path):
     folder = SearchFolder(shutil.copytree(FIXTURE, tmp_path / "old"))
     study = Study(folder, folder.read_plan(), writable=False)

@@ -116,6 +116,9 @@ def _laid_out(values: list[Any]) -> tuple[list[float], Axis]:
     are_numbers = all(type(value) in (int, float) for value in values)
     if are_numbers and (len(texts) > _MAX_CATEGORIES or sum(map(len, texts)) > 32):
         return values, Axis(label, log=min(values) > 0 and max(values) > 20 * min(values))
+    if not are_numbers and len(texts) > _MAX_CATEGORIES:  # such as a choice between null and a range
+        values = ["a number" if type(value) in (int, float) else value for value in values]
+        texts = set(map(as_text, values))
     names = sorted(texts, key=float) if are_numbers else sorted(texts)
     return [names.index(as_text(value)) for value in values], Axis(label, names=names)
 

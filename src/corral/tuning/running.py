@@ -133,7 +133,8 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
             say(summaries.ending_line(study, search.explore()))
             best = _write_findings(folder, study)
             if best and plan.fresh_seeds and not search.interrupted:
-                say(f"Training trial {best.number} and the unsearched settings on {plan.fresh_seeds} fresh seeds.")
+                seeds = f"{plan.fresh_seeds} fresh seed{'s' * (plan.fresh_seeds > 1)}"
+                say(f"Training trial {best.number} and the unsearched settings on {seeds}.")
                 search.rescore(best.settings, {})
                 _write_findings(folder, study)
             if search.interrupted:
