@@ -34,7 +34,7 @@ class Counters(gymnasium.vector.VectorEnv):
         self.state[:, 0] += 1
         ended, final = self.state[:, 0] == self.length, self.state.copy()
         self.reset(options={"reset_mask": ended})
-        return self.state.copy(), self.prize * actions, ended, ended & False, {"final_obs": final, "build": "one for all"}
+        return self.state.copy(), self.prize * actions, ended, ended & False, {"final_obs": final, "build": "for all"}
 '''
 
 

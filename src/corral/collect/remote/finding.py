@@ -18,7 +18,6 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.yaml_files import read_yaml
-from corral.sims.racer.tracks.ros_map import source_files
 
 MAX_BYTES, MAX_FILES = 200_000_000, 20_000
 _LIBRARIES = (".so", ".pyd", ".dylib")
@@ -81,6 +80,8 @@ class Finder:
 
     def _add_map_image(self, path: Path, document: dict[Any, Any]) -> None:
         """A ROS map often names its image by the path that it had on the car."""
+        from corral.sims.racer.tracks.ros_map import source_files  # only a map is worth importing SciPy for
+
         names = {re.split(r"[/\\]", text.strip())[-1].lower() for text in _texts(document)}
         for file in source_files(path):
             if file.name.lower() in names:
