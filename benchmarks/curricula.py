@@ -5,6 +5,7 @@ is at least ten cells long and climbs two ramps or more. Every figure is of the 
 """
 
 import argparse
+import math
 import statistics
 import tempfile
 import time
@@ -20,6 +21,8 @@ TILES, RACER = "corral/Tiles-v0", "corral/Racer-v0"
 UNSEEN = Path(__file__).with_name("unseen_tiles.jsonl")
 CURRICULA = ["random", "threshold", "plr", "accel"]
 WITHOUT_CURRICULUM = {"flat": "flat", "each-episode": "random"}  # `corral train`, and its `level`
+# The reward peaks at 5 m/s, the centreline is true, and starts are askew. For the racer's preset: --set env_kwargs={}
+CAREFUL = {"speed_bonus": -0.1, "centerline_noise": 0.0, "start_angle": 1.2}
 EPISODES, STARTS = 1000, 100  # on the unseen levels together; on each map
 
 
@@ -27,7 +30,7 @@ def evolve(env: str, steps: int, **settings):
     """The policy, and the curriculum's share of the training time. Storing the levels is a part of it."""
     with tempfile.TemporaryDirectory() as out, Evolver(env, out=out, verbose=False, eval_every=0, **settings) as run:
         seconds = run.learn(steps).progress.seconds
-        return run.policy, seconds["curriculum"] / sum(seconds[phase] for phase in ("env", "acting", "update"))
+        return run.policy, 100 * seconds["curriculum"] / sum(seconds[phase] for phase in ("env", "acting", "update"))
 
 
 def tile_run(name: str, seed: int, steps: int, unseen: Path, settings: dict) -> dict[str, float]:
@@ -42,16 +45,18 @@ def tile_run(name: str, seed: int, steps: int, unseen: Path, settings: dict) -> 
     with tempfile.TemporaryDirectory() as folder:
         write_policy(file := Path(folder, "policy.safetensors"), policy)
         with Evolver(TILES, env_kwargs=rays, unseen=unseen, init_from=file, seed=1000, verbose=False) as examiner:
-            return {"Success, %": examiner.evaluate(EPISODES).metrics["success_rate"], **figures}
+            return {"Success, %": 100 * examiner.evaluate(EPISODES).metrics["success_rate"], **figures}
 
 
 def racer_run(name: str, seed: int, steps: int, settings: dict) -> dict[str, float]:
-    policy, cost = evolve(RACER, steps, curriculum=name, seed=seed, **settings)
-    laps = {}
+    policy, cost = evolve(RACER, steps, curriculum=name, seed=seed, **({"env_kwargs": CAREFUL} | settings))
+    laps, lap_times = {}, {}
     for path in sorted(MAPS.rglob("*.yaml")):
-        result = corral.evaluate(policy, episodes=STARTS, seed=1000, env_kwargs={"map": str(path)})
-        laps[path.stem.removesuffix("_map")] = result.metrics["clean_lap"]
-    return {"Clean laps, %": statistics.fmean(laps.values()), **laps, "Own cost, %": cost}
+        result = corral.evaluate(policy, episodes=STARTS, seed=1000, env_kwargs={"map": str(path), "start_angle": 0})
+        laps[path.stem.removesuffix("_map")] = 100 * result.metrics["clean_lap"]
+        lap_times[path.stem] = result.metrics.get("lap_time", math.nan)
+    others = {"Lap of berlin, s": lap_times["berlin"], "Own cost, %": cost}
+    return {"Clean laps, %": statistics.fmean(laps.values()), **laps, **others}
 
 
 def summarise(names: list[str], seeds: list[int], run) -> None:
@@ -61,12 +66,12 @@ def summarise(names: list[str], seeds: list[int], run) -> None:
         for name in names:
             start = time.process_time()
             results[name].append(figures := run(name, seed))
-            shown = ", ".join(f"{column} {100 * value:.1f}" for column, value in figures.items())
+            shown = ", ".join(f"{column} {value:.1f}" for column, value in figures.items())
             print(f"{name}, seed {seed}, {time.process_time() - start:.0f} CPU seconds: {shown}", flush=True)
     columns = list(dict.fromkeys(column for runs in results.values() for column in runs[0]))
 
     def cell(runs: list[dict[str, float]], column: str) -> str:
-        values = [100 * figures[column] for figures in runs if column in figures]
+        values = [figures[column] for figures in runs if column in figures]
         return f"{statistics.fmean(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else ""
 
     print_table(["Levels", *columns], ([name, *(cell(results[name], one) for one in columns)] for name in names))

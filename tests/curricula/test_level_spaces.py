@@ -86,7 +86,7 @@ def test_each_car_drives_its_own_circuit_as_it_would_alone():
     [
         ("ring", "rows of x, y and width"),
         ({"version": 2}, "format version 2"),
-        ({"points": [[0, 0, 2], [9, 0, 2], [9, 9, 2], [0, 9, 99]]}, "at most 5 m wide"),
+        ({"points": [[0, 0, 2], [9, 0, 2], [9, 9, 2], [0, 9, 99]]}, "at most 8 m wide"),
         ({"points": [[0, 0, 2], [1, 0, 2], [1, 1, 2], [0, 1, 2]]}, "between 40 and 150 m"),
     ],
 )
@@ -113,7 +113,7 @@ def test_the_unity_game_evolves_within_its_own_tile_table(tmp_path):
     from tests.rpc.unity import Unity
 
     settings = {"n_envs": 1, "resize": [8, 8], "encoder": "mlp", "eval_episodes": 1, "past_levels": 1}
-    kwargs = {"tile_table": "published", "max_episode_steps": 3}
+    kwargs = {"level": "flat", "tile_table": "published", "max_episode_steps": 3}
     with (
         listening(unity := Unity()) as name,
         evolver("accel", name, out=tmp_path, env_kwargs=kwargs, **settings) as run,

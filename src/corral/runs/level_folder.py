@@ -3,9 +3,11 @@
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from corral.core.errors import InputError
 from corral.core.files import write_atomically
-from corral.core.yaml_files import format_yaml, read_yaml
+from corral.core.yaml_files import read_yaml
 
 VERSION = 1
 _VERSION_KEY = "levels_version"
@@ -36,4 +38,4 @@ class LevelFolder:
         return {str(name): value for name, value in data.items()}
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        write_atomically(self.settings, format_yaml({_VERSION_KEY: VERSION, **settings}).encode())
+        write_atomically(self.settings, yaml.safe_dump({_VERSION_KEY: VERSION, **settings}, sort_keys=False).encode())

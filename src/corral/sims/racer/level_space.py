@@ -16,7 +16,7 @@ Data = Mapping[str, Any]
 
 VERSION = 1
 RESOLUTION = 0.1  # twice that of other circuits: a curriculum builds hundreds, and pays for each cell
-_MAX_POINTS, _MAX_COORDINATE = 200, 1000
+_MAX_POINTS, _MAX_COORDINATE, _MAX_WIDTH = 200, 1000, 8
 _EDIT_TRIES = 20
 _PICTURE_PIXELS = 216
 
@@ -31,7 +31,12 @@ class Circuits:
         return _to_data(np.column_stack([12 * np.cos(angles), 12 * np.sin(angles), np.full(16, 4.0)]))
 
     def generate(self, seed: int) -> Data:
-        return _to_data(random_control_points(seed))
+        """Half are widened afterwards. That makes open floors and hairpins round thin walls, as real halls have."""
+        points, generator = random_control_points(seed), np.random.default_rng([seed, 1])
+        if generator.random() < 0.5:
+            factors = generator.uniform(1, 2.5) * generator.uniform(1, 1.5, len(points))
+            points[:, 2] = np.minimum(points[:, 2] * factors, _MAX_WIDTH)
+        return _to_data(points)
 
     def mutate(self, level: Data, seed: int) -> Data:
         """Move one control point, and widen or narrow the track there. Now and then, turn the circuit round."""
@@ -41,7 +46,7 @@ class Circuits:
             chosen = generator.integers(len(points))
             near = np.arange(chosen - 1, chosen + 2) % len(points)
             points[chosen, :2] += generator.normal(0, 2.0, 2)
-            points[near, 2] = (points[near, 2] * generator.lognormal(-0.05, 0.2)).clip(WIDTHS[0] + 0.1, WIDTHS[1])
+            points[near, 2] = (points[near, 2] * generator.lognormal(-0.05, 0.2)).clip(WIDTHS[0] + 0.1, _MAX_WIDTH)
             if find_flaw(points) is None:
                 return _to_data(points)
         return level
@@ -88,6 +93,6 @@ def _to_points(level: Any) -> Array:
         points = np.empty(0)
     if points.ndim != 2 or points.shape[1] != 3 or not 4 <= len(points) <= _MAX_POINTS:
         raise InputError(f'A circuit needs "points": 4 to {_MAX_POINTS} rows of x, y and width, not {level!r:.60}.')
-    if not ((np.abs(points) <= _MAX_COORDINATE).all() and (points[:, 2] <= WIDTHS[1]).all()):
-        raise InputError(f"A circuit lies within {_MAX_COORDINATE:,} m of 0, and is at most {WIDTHS[1]:g} m wide.")
+    if not ((np.abs(points) <= _MAX_COORDINATE).all() and (points[:, 2] <= _MAX_WIDTH).all()):
+        raise InputError(f"A circuit lies within {_MAX_COORDINATE:,} m of 0, and is at most {_MAX_WIDTH} m wide.")
     return points

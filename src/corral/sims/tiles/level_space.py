@@ -1,6 +1,5 @@
 """The tile world's levels as a curriculum meets them: the data of a level file, with a start and a food cell."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -18,6 +17,8 @@ _KEYS = {"version", "data", "start", "food"}
 _PLACING_TRIES = 20
 _SHIFT = 2  # cells, along each axis, by which an edit moves the start or the food
 _PICTURE_PIXELS = 216
+_MAX_SEEN = 20_000
+_seen: dict[bytes, Level] = {}
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,7 @@ class Tasks(Terrains):
             start, food = int(region[index]), int(region[index - 1 - int(gap * (len(region) - 1))])
             if self._are_apart(terrain, start, food):
                 break
-        return {**terrain.to_data(), "start": start, "food": food}
+        return {**_to_data(terrain), "start": start, "food": food}
 
     def mutate(self, level: Data, seed: int) -> Data:
         """Change a few tiles, or shift the start or the food. There is still a way between the two."""
@@ -82,7 +83,7 @@ class Tasks(Terrains):
             if choice < 1 / 3:
                 child = terrain.mutate(int(down * 2**31), table=self.table)
                 if child.shortest_path(*places.values()):
-                    return {**child.to_data(), **places}
+                    return {**_to_data(child), **places}
                 continue
             name = "start" if choice < 2 / 3 else "food"
             row, column = divmod(level[name], terrain.size)
@@ -101,17 +102,26 @@ def _shifted(place: int, chance: float, size: int) -> int:
     return min(max(place + int(chance * (2 * _SHIFT + 1)) - _SHIFT, 0), size - 1)
 
 
+def _to_data(terrain: Level) -> Data:
+    data = terrain.to_data()
+    _remember(bytes(data["data"]), terrain)
+    return data
+
+
 def terrain_of(data: Data) -> Level:
-    """`Level.from_data`, which a curriculum asks for the same levels again and again."""
+    """`Level.from_data`, without checking the rules again for a level that was seen of late."""
     values = data.get("data")
-    if data.get("version") == VERSION and isinstance(values, list) and data.keys() <= _KEYS:
-        try:
-            return _decode(bytes(values))
-        except (TypeError, ValueError):  # the long way names the fault
-            pass
-    return Level.from_data(data)
+    if data.get("version") != VERSION or not isinstance(values, list) or not data.keys() <= _KEYS:
+        return Level.from_data(data)
+    try:
+        key = bytes(values)
+    except (TypeError, ValueError):
+        return Level.from_data(data)
+    return _seen.get(key) or _remember(key, Level.from_data(data))
 
 
-@functools.lru_cache(maxsize=8192)
-def _decode(values: bytes) -> Level:
-    return Level.from_data({"data": np.frombuffer(values, np.uint8).astype(int)})
+def _remember(key: bytes, terrain: Level) -> Level:
+    if len(_seen) >= _MAX_SEEN:
+        _seen.clear()
+    _seen[key] = terrain
+    return terrain
