@@ -108,6 +108,7 @@ def test_replay_is_filled_and_learned_from_as_it_is_locally(env, settings):
         ours, theirs = (trainer._agent.learner.replay for trainer in (ray, local))
         np.testing.assert_allclose(ours.stores[0], theirs.stores[0], atol=1e-5)
         np.testing.assert_array_equal(ours.ring.following, theirs.ring.following)
+        np.testing.assert_allclose(ray.collect(8).actions, local.collect(8).actions, atol=1e-5)
 
 
 def test_with_overlap_a_rollout_is_one_update_old_and_memory_carries_on(tmp_path):

@@ -4,6 +4,7 @@ import logging
 import math
 import os
 import re
+import secrets
 import signal
 import site
 import socket
@@ -22,6 +23,7 @@ from corral.core.errors import InputError, import_extra
 _CONNECT_SECONDS = 5
 _WORKER_BYTES = 250e6  # about what a process holds once it has imported PyTorch and Numba
 _LOOPBACK_ONLY = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"  # despite its name it holds on Linux too
+_TOKEN = secrets.token_hex(32)  # one for every local Ray of this process, since Ray keeps the first that it reads
 
 
 class Cluster:
@@ -65,6 +67,10 @@ class Cluster:
         (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         if (credentials := Path("~/.ray").expanduser()).is_dir():
             (home / ".ray").symlink_to(credentials)
+        else:
+            (home / ".ray").mkdir(0o700)
+            (home / ".ray" / "auth_token").touch(0o600)
+            (home / ".ray" / "auth_token").write_text(_TOKEN)
         constants = self.ray._private.ray_constants  # it has read the variable already
         resources.callback(setattr, constants, "ENABLE_RAY_CLUSTER", getattr(constants, "ENABLE_RAY_CLUSTER", True))
         constants.ENABLE_RAY_CLUSTER = False

@@ -1,6 +1,7 @@
 """The envs of all Ray workers as one vector env, with the same calls as local ones."""
 
 import itertools
+import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ class RayEnvs(Envs):
     def __init__(self, settings: RaySettings, options: Mapping[str, Any], opener: Opener, default_count: int) -> None:
         """`options` are those of `make`, with the count for all workers together, and the policy's encoder."""
         self.remote = RayEngine(settings, options, opener, default_count)
+        weakref.finalize(self, self.remote.close)
         super().__init__(cast(Engine, self.remote))
 
     @property

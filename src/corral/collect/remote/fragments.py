@@ -51,4 +51,4 @@ def _side_by_side(parts: Sequence[Any]) -> Any:
         return {key: _side_by_side([part[key] for part in parts]) for key in parts[0]}
     if isinstance(parts[0], tuple):
         return tuple(map(_side_by_side, zip(*parts, strict=True)))
-    return np.concatenate(parts, 1)
+    return None if parts[0] is None else np.concatenate(parts, 1)
