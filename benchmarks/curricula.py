@@ -82,13 +82,14 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=["tiles", "racer"])
     parser.add_argument("--only", nargs="+", choices=[*WITHOUT_CURRICULUM, *CURRICULA])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", default="5M")
+    parser.add_argument("--steps", help="by default 3M for tiles, and 4M for the racer")
     parser.add_argument("--unseen", type=Path, default=UNSEEN, help="other tile levels, to tune on")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     given = parser.parse_args()
-    steps, settings = parse_count(given.steps, "--steps"), parse_pairs(given.set, "--set")
+    steps = parse_count(given.steps or {"tiles": "3M", "racer": "4M"}[given.task], "--steps")
+    settings = parse_pairs(given.set, "--set")
     if given.task == "tiles":
         names = given.only or [*WITHOUT_CURRICULUM, *CURRICULA]
         summarise(names, given.seeds, lambda name, seed: tile_run(name, seed, steps, given.unseen, settings))
     else:
-        summarise(given.only or CURRICULA, given.seeds, lambda name, seed: racer_run(name, seed, steps, settings))
+        summarise(given.only or ["random"], given.seeds, lambda name, seed: racer_run(name, seed, steps, settings))

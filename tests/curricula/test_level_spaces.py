@@ -6,7 +6,7 @@ import pytest
 import corral
 from corral.core.errors import CorralError
 from corral.curricula import Evolver
-from corral.sims.racer.level_space import Circuits, track_of
+from corral.sims.racer.level_space import TIGHTEST_RADIUS, Circuits, track_of
 from corral.sims.racer.tracks.generator import find_flaw
 from corral.sims.tiles import Level
 from corral.sims.tiles.level_space import Tasks, Terrains
@@ -51,7 +51,7 @@ def test_a_task_plays_with_its_own_start_and_food():
 def test_circuits_stay_drivable_through_mutations():
     space = Circuits()
     chain = [space.simplest(), *descendants(space, space.simplest(), 15), *descendants(space, space.generate(0), 15)]
-    assert [find_flaw(np.array(level["points"])) for level in chain] == [None] * 31
+    assert [find_flaw(np.array(level["points"]), TIGHTEST_RADIUS) for level in chain] == [None] * 31
     assert len({json.dumps(level) for level in chain}) == 31
 
 

@@ -16,6 +16,7 @@ Data = Mapping[str, Any]
 
 VERSION = 1
 RESOLUTION = 0.1  # twice that of other circuits: a curriculum builds hundreds, and pays for each cell
+TIGHTEST_RADIUS = 0.45  # less than the car turns in, so it must swing wide
 _MAX_POINTS, _MAX_COORDINATE, _MAX_WIDTH = 200, 1000, 8
 _EDIT_TRIES = 20
 _PICTURE_PIXELS = 216
@@ -31,11 +32,14 @@ class Circuits:
         return _to_data(np.column_stack([12 * np.cos(angles), 12 * np.sin(angles), np.full(16, 4.0)]))
 
     def generate(self, seed: int) -> Data:
-        """Half are widened afterwards. That makes open floors and hairpins round thin walls, as real halls have."""
+        """Most are shrunk, and half are widened. That makes open floors and hairpins round thin walls, as in a hall."""
         points, generator = random_control_points(seed), np.random.default_rng([seed, 1])
         if generator.random() < 0.5:
             factors = generator.uniform(1, 2.5) * generator.uniform(1, 1.5, len(points))
             points[:, 2] = np.minimum(points[:, 2] * factors, _MAX_WIDTH)
+        for scale in np.arange(generator.uniform(0.4, 0.9), 1, 0.1):
+            if find_flaw(shrunk := points * (scale, scale, 1), TIGHTEST_RADIUS) is None:
+                return _to_data(shrunk)
         return _to_data(points)
 
     def mutate(self, level: Data, seed: int) -> Data:
@@ -47,7 +51,7 @@ class Circuits:
             near = np.arange(chosen - 1, chosen + 2) % len(points)
             points[chosen, :2] += generator.normal(0, 2.0, 2)
             points[near, 2] = (points[near, 2] * generator.lognormal(-0.05, 0.2)).clip(WIDTHS[0] + 0.1, _MAX_WIDTH)
-            if find_flaw(points) is None:
+            if find_flaw(points, TIGHTEST_RADIUS) is None:
                 return _to_data(points)
         return level
 
@@ -77,7 +81,7 @@ def track_of(level: Data) -> Track:
 
 @functools.lru_cache(maxsize=256)
 def _build(points: bytes) -> Track:
-    return build_circuit(np.frombuffer(points).reshape(-1, 3), "level", resolution=RESOLUTION)
+    return build_circuit(np.frombuffer(points).reshape(-1, 3), "level", resolution=RESOLUTION, tightest=TIGHTEST_RADIUS)
 
 
 def _to_data(points: Array) -> Data:

@@ -42,22 +42,27 @@ def random_control_points(seed: int) -> Floats:
             return control_points
 
 
-def find_flaw(control_points: Floats) -> str | None:
+def find_flaw(control_points: Floats, tightest: float = TIGHTEST_RADIUS) -> str | None:
     """Why these control points make no good circuit, or None if they do."""
     line = _spline(control_points, 30)
     if not LENGTHS[0] + 0.1 <= curves.segment_lengths(line).sum() <= LENGTHS[1]:
         return f"it is not between {LENGTHS[0]:g} and {LENGTHS[1]:g} m long"
-    if np.abs(curves.curvature(line)).max() > 1 / TIGHTEST_RADIUS:
-        return f"a corner's radius is under {TIGHTEST_RADIUS} m"
+    if np.abs(curves.curvature(line)).max() > 1 / tightest:
+        return f"a corner's radius is under {tightest} m"
     if _fit_widths(line)[:, 2].min() < WIDTHS[0]:
         return f"somewhere there is no room for a width of {WIDTHS[0]} m"
     return None
 
 
 def build_circuit(
-    control_points: Floats, name: str, *, direction: Direction | None = None, resolution: float = RESOLUTION
+    control_points: Floats,
+    name: str,
+    *,
+    direction: Direction | None = None,
+    resolution: float = RESOLUTION,
+    tightest: float = TIGHTEST_RADIUS,
 ) -> Track:
-    if flaw := find_flaw(control_points):
+    if flaw := find_flaw(control_points, tightest):
         raise InputError(f"These control points make no circuit: {flaw}.")
     spline = _spline(control_points, 300)
     discs = curves.resample(_fit_widths(spline), 2 * resolution)
