@@ -86,7 +86,7 @@ def rllib(options):
             rates = alternate(contenders, options.rounds)
         return name, f"{rates['Corral']:,.0f}", f"{rates['RLlib']:,.0f}", f"{rates['Corral'] / rates['RLlib']:.1f}x"
 
-    print_table([f"{options.workers} workers", "Corral, steps/s", "RLlib", "Ratio"], map(row, WORKLOADS))
+    print_table([f"{options.workers} workers", "Corral, steps/s", "RLlib", "Ratio"], map(row, options.only))
 
 
 class Waiting(gymnasium.Wrapper):
@@ -161,6 +161,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--workers", type=int, default=2, help="for rllib")
+    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="for rllib")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="for scores")
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=3)

@@ -1,3 +1,5 @@
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -36,6 +38,21 @@ class Counters(gymnasium.vector.VectorEnv):
         self.reset(options={"reset_mask": ended})
         return self.state.copy(), self.prize * actions, ended, ended & False, {"final_obs": final, "build": "for all"}
 '''
+
+SCREEN = """
+import gymnasium, numpy as np
+
+class Screen(gymnasium.Env):
+    observation_space, action_space = gymnasium.spaces.Box(0, 255, (64, 64, 3), np.uint8), gymnasium.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        self.shade = 0
+        return np.zeros((64, 64, 3), np.uint8), {}
+
+    def step(self, action):
+        self.shade += 51
+        return np.full((64, 64, 3), self.shade, np.uint8), 1.0, False, self.shade > 100, {}
+"""
 
 
 @pytest.fixture
@@ -94,6 +111,22 @@ def test_rllibs_default_vectorisation_works_too(ppo, counters):
     assert name == "counters"
     assert len(check_counting(runner.sample(num_timesteps=24))) == 8
     runner.stop()
+
+
+def test_a_game_process_with_pictures_feeds_rllibs_own_network(ppo, tmp_path):
+    from ray.rllib.env.single_agent_env_runner import SingleAgentEnvRunner
+
+    (tmp_path / "screen.py").write_text(SCREEN)
+    flags = ["-m", "corral", "serve", f"{tmp_path}/screen.py:Screen", "--port", "{port}"]
+    ppo.environment(corral.to_rllib(f"exec:{sys.executable}", env_kwargs={"flags": flags}))
+    runner = SingleAgentEnvRunner(config=ppo.env_runners(gym_env_vectorize_mode="vector_entry_point"))
+    try:
+        episodes = runner.sample(num_episodes=2)
+    finally:
+        runner.stop()
+    for episode in episodes:
+        np.testing.assert_allclose(np.array(episode.get_observations())[:, 0, 0, 0], [0, 0.2, 0.4])
+    assert [episode.is_truncated for episode in episodes] == [True, True]
 
 
 def test_mistakes_show_at_registration():

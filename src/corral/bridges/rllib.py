@@ -9,13 +9,16 @@ from pathlib import Path
 from typing import Any, Literal
 
 import gymnasium
+import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector import VectorWrapper
+from gymnasium.vector.utils import batch_space
 
 from corral.collect.remote.shipping import Parcel
 from corral.core.cores import CORES_VARIABLE
 from corral.core.errors import InputError, MissingExtraError, import_extra, suggestion
 from corral.core.seeding import Stream, derive_seeds
-from corral.core.spaces import Array
+from corral.core.spaces import Array, Layout
 from corral.sources.make import make
 from corral.vector.block import Info
 from corral.vector.envs import Envs
@@ -26,18 +29,26 @@ _options: dict[uuid.UUID, dict[str, Any]] = {}  # of the envs that this process 
 _folders: list[tempfile.TemporaryDirectory[str]] = []  # they go when the process ends
 
 
-def to_rllib(env: Any, name: str | None = None, *, files: Sequence[str] | Literal[False] = (), **options: Any) -> str:
+def to_rllib(
+    env: Any,
+    name: str | None = None,
+    *,
+    files: Sequence[str] | Literal[False] = (),
+    float_images: bool = True,
+    **options: Any,
+) -> str:
     """Register the env with RLlib, and return its name there, for `config.environment(name)`.
 
     `options` are those of `corral.make`; RLlib's `env_config` adds to `env_kwargs`. The env's own files travel to
     the runners, and so do `files`; with False none do. With `gym_env_vectorize_mode="vector_entry_point"`, each
-    runner steps its envs as one batch.
+    runner steps its envs as one batch. `float_images` turns an image of bytes into floats from 0 to 1, without which
+    RLlib's own networks fail.
     """
     known = [option for option in inspect.signature(make).parameters if option not in _RLLIBS_OWN]
     for option in options.keys() - set(known):
         raise InputError(f"to_rllib has no option {option!r}.{suggestion(option, known)}")
     options = {**options, "env": env}
-    creator = _Creator(Parcel.pack(options, [files] if isinstance(files, str | Path) else files))
+    creator = _Creator(Parcel.pack(options, [files] if isinstance(files, str | Path) else files), float_images)
     import_extra("ray", "ray")
     try:
         from ray.tune import register_env
@@ -50,8 +61,8 @@ def to_rllib(env: Any, name: str | None = None, *, files: Sequence[str] | Litera
 
 
 class _Creator:
-    def __init__(self, parcel: Parcel) -> None:
-        self.parcel, self.key = parcel, uuid.uuid4()
+    def __init__(self, parcel: Parcel, float_images: bool) -> None:
+        self.parcel, self.float_images, self.key = parcel, float_images, uuid.uuid4()
 
     def __call__(self, context: Mapping[str, Any]) -> Any:
         """RLlib adds `num_envs` where it wants a vector env."""
@@ -63,8 +74,8 @@ class _Creator:
         options, arguments = _options[self.key], dict(context)
         count = arguments.pop("num_envs", None)
         options = options | {"env_kwargs": {**(options.get("env_kwargs") or {}), **arguments}}
-        envs = make(**options, n_envs=count or 1, autoreset="next_step")
-        return SingleEnv(envs) if count is None else BatchedEnv(envs)
+        envs = BatchedEnv(make(**options, n_envs=count or 1, autoreset="next_step"), self.float_images)
+        return SingleEnv(envs) if count is None else envs
 
 
 def _spread(seed: int | None, count: int) -> list[int] | None:
@@ -75,13 +86,24 @@ def _spread(seed: int | None, count: int) -> list[int] | None:
 class BatchedEnv(VectorWrapper):
     """Next-step resets, and infos that hold one entry for each env under every key: RLlib assumes both."""
 
+    def __init__(self, envs: Envs, float_images: bool) -> None:
+        super().__init__(envs)
+        space = envs.single_observation_space
+        self._scales = float_images and isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3
+        if self._scales:
+            self.single_observation_space = Box(0, 1, space.shape, np.float32)
+            self.observation_space = batch_space(self.single_observation_space, envs.num_envs)
+
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:  # type: ignore[override]
         observations, info = self.env.reset(seed=_spread(seed, self.num_envs), options=options)
-        return observations, self._regular(info)
+        return self._shown(observations), self._regular(info)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
-        return observations, rewards, terminated, truncated, self._regular(info)
+        return self._shown(observations), rewards, terminated, truncated, self._regular(info)
+
+    def _shown(self, observations: Any) -> Any:
+        return observations / np.float32(255) if self._scales else observations
 
     def _regular(self, info: Info) -> Info:
         return batch_infos(dict(enumerate(split_info(info, self.num_envs))), self.num_envs) if info else info
@@ -90,11 +112,12 @@ class BatchedEnv(VectorWrapper):
 class SingleEnv(gymnasium.Env[Any, Any]):
     """One env, for RLlib's default way to vectorise."""
 
-    def __init__(self, envs: Envs) -> None:
+    def __init__(self, envs: BatchedEnv) -> None:
         self.envs = envs
         self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
         self.metadata = {key: value for key, value in envs.metadata.items() if key != "autoreset_mode"}
         self.render_mode = envs.render_mode
+        self._observations, self._actions = Layout(self.observation_space), Layout(self.action_space)
         self._last_actions: Any = None  # of a step that ended an episode
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -102,23 +125,21 @@ class SingleEnv(gymnasium.Env[Any, Any]):
         if self._last_actions is not None and seed is None and not options:
             observations, *_, info = self.envs.step(self._last_actions)  # it shows the reset that it has made already
         else:
-            observations, info = self.envs.reset(seed=_spread(seed, 1), options=options)
+            observations, info = self.envs.reset(seed=seed, options=options)
         self._last_actions = None
         return self._first(observations), row_of(info, 0, 1)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
-        layout = self.envs.action_layout
-        actions = layout.unflatten([[leaf] for leaf in layout.flatten(action)])
+        actions = self._actions.unflatten([[leaf] for leaf in self._actions.flatten(action)])
         observations, rewards, terminated, truncated, info = self.envs.step(actions)
         self._last_actions = actions if terminated[0] or truncated[0] else None
         return self._first(observations), float(rewards[0]), bool(terminated[0]), bool(truncated[0]), row_of(info, 0, 1)
 
     def _first(self, observations: Any) -> Any:
-        layout = self.envs.observation_layout
-        return layout.unflatten([leaf[0] for leaf in layout.flatten(observations)])
+        return self._observations.unflatten([leaf[0] for leaf in self._observations.flatten(observations)])
 
     def render(self) -> Any:
-        return self.envs.render()[0]
+        return (self.envs.render() or [None])[0]
 
     def close(self) -> None:
         self.envs.close()

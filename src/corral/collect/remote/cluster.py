@@ -75,7 +75,7 @@ class Cluster:
         resources.callback(setattr, constants, "ENABLE_RAY_CLUSTER", getattr(constants, "ENABLE_RAY_CLUSTER", True))
         constants.ENABLE_RAY_CLUSTER = False
         quiet = {"HOME": str(home), "PYTHONUSERBASE": site.getuserbase(), "RAY_USAGE_STATS_ENABLED": "0"}
-        with _variables({**quiet, _LOOPBACK_ONLY: "0"}):
+        with _variables({**quiet, _LOOPBACK_ONLY: "0", "RAY_worker_maximum_startup_concurrency": "64"}):
             self.ray.init("local", num_cpus=0, include_dashboard=False, logging_level=logging.ERROR)
 
     def _join(self, address: str) -> None:
