@@ -131,6 +131,13 @@ def test_past_levels_thin_out_evenly(tmp_path):
     assert ids[1] in [index for index, _, _ in early["past"]]
 
 
+def test_the_logged_return_does_not_favour_short_episodes(tmp_path):
+    with evolver("random", out=tmp_path, n_envs=1, n_steps=8) as run:
+        progress = run.learn(160).progress
+    assert progress.episodes > 20
+    assert progress.recent_return == pytest.approx(np.mean([one["reward"] for one in lines(tmp_path)]))
+
+
 def test_a_round_ends_at_its_cap_where_episodes_do_not(tmp_path):
     with evolver("random", out=tmp_path, n_steps=2, max_round_steps=2) as run:
         run.learn(80)

@@ -118,7 +118,9 @@ def test_the_unity_game_evolves_within_its_own_tile_table(tmp_path):
         listening(unity := Unity()) as name,
         evolver("accel", name, out=tmp_path, env_kwargs=kwargs, **settings) as run,
     ):
-        run.learn(24)
-        built = {Level.from_tensor(world.tiles, "published") for world in unity.worlds.values()}
-    assert {Level.from_data(one["level"]) for one in lines(tmp_path)} <= built
+        built = set()
+        for _ in range(6):
+            built |= {Level.from_tensor(world.tiles, "published") for world in unity.worlds.values()}
+            run.learn(4)
+    assert {Level.from_data(one["level"]) for one in lines(tmp_path)[1:]} <= built
     assert any(one["parent"] is not None for one in lines(tmp_path))

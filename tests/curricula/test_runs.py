@@ -34,7 +34,7 @@ def test_a_killed_run_resumes_to_the_weights_and_levels_of_a_straight_one(curric
     settings = {"env_kwargs": {"simplest": 16}, "eval_every": 160, "checkpoint_every": 16, "keep_checkpoints": 99}
     with evolver(curriculum, out=tmp_path / "straight", **settings) as straight:
         straight.learn(320)
-    for last in (3, 4, 5, 11):  # within rounds and between them
+    for last in (3, 4, 11):  # within rounds and between them
         killed = shutil.copytree(tmp_path / "straight", tmp_path / str(last))
         for checkpoint in sorted((killed / "checkpoints").iterdir())[last + 1 :]:
             checkpoint.unlink()

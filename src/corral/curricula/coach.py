@@ -25,7 +25,7 @@ CURRICULA: dict[str, type[Curriculum]] = {
     "plr": PrioritizedReplay,
     "accel": Accel,
 }
-_MEASURED = 4  # levels of a round, for the logs
+_MEASURED = 8  # levels of a round, for the logs
 
 
 class Coach(Teacher):
@@ -51,20 +51,21 @@ class Coach(Teacher):
             self.round, self.tally = self.curriculum.plan(), Tally.blank(self.agent.envs.num_envs)
         load_levels(self.agent.envs, [entry.level for entry in self.round.entries])
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        tally, settings = self.tally, self.settings
+    def review(self, episodes: Sequence[Episode]) -> list[Episode]:
+        tally, settings, played = self.tally, self.settings, self.round
         with self.progress.timing("curriculum"):
             self.history.steps = self.progress.steps
-            if self.round:
+            if played:
                 tally.add(self.agent.rollout, episodes, self._value_loss() if self.curriculum.needs_regret else None)
-                is_long_enough = tally.steps >= settings.round_steps and tally.has_ended.all()
-                if not (is_long_enough or tally.steps >= max(settings.max_round_steps, settings.round_steps)):
-                    return
-                played, self.round = self.round, None  # a checkpoint after a failure must not count it again
+                is_over = None not in tally.episodes or tally.steps >= settings.max_round_steps
+                if not is_over or tally.steps < settings.round_steps:
+                    return []
+                self.round = None  # a checkpoint after a failure must not count it again
                 self._finish(played)
             self.agent.in_episodes = False
             self.load_round()
             self.agent.begin_episodes()
+        return list(filter(None, tally.episodes)) if played and played.learns else []
 
     def _value_loss(self) -> Array:
         config, rollout = self.agent.config, self.agent.rollout
@@ -85,7 +86,7 @@ class Coach(Teacher):
         measures = [self.levels.measure(entry.level) for entry in played.entries[:_MEASURED]]
         for name in dict.fromkeys(name for found in measures for name in found):
             self.latest[f"difficulty/{name}"] = statistics.fmean(found[name] for found in measures if name in found)
-        scores = {"reward": statistics.fmean(entry.reward for entry in played.entries)}
+        scores = {}
         if self.curriculum.needs_regret:
             scores["regret"] = statistics.fmean(entry.regret or 0 for entry in played.entries)
         if self.curriculum.heir():
@@ -124,5 +125,5 @@ class Coach(Teacher):
         self.levels.generator.bit_generator.state = state["generator"]
         self.log_sizes, self.trial_steps = state["log_sizes"], state["trial_steps"]
         tally, saved = Tally.from_data(state["tally"]), state["round"]
-        if saved and len(tally.returns) == self.agent.envs.num_envs and len(saved["entries"]) <= self.curriculum.width:
+        if saved and len(tally.episodes) == self.agent.envs.num_envs and len(saved["entries"]) <= self.curriculum.width:
             self.round, self.tally = Round(**saved), tally

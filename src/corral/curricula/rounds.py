@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
@@ -55,36 +55,38 @@ def positive_value_loss(rollout: Rollout, rewards: Array, gamma: float, gae_lamb
 class Tally:
     """One value for each env. Only an env's first episode counts: the round's end would cut off the long ones."""
 
-    returns: Array  # so far, where the episode has not ended
-    has_ended: Array
+    episodes: list[Episode | None]
+    rewards: Array  # their sum stands in for an episode that has not ended
     value_loss: Array
     valid_steps: Array
     steps: int = 0
 
     @classmethod
     def blank(cls, envs: int) -> Self:
-        return cls(np.zeros(envs), np.zeros(envs, bool), np.zeros(envs), np.zeros(envs, int))
+        return cls([None] * envs, np.zeros(envs), np.zeros(envs), np.zeros(envs, int))
 
     def add(self, rollout: Rollout, episodes: Iterable[Episode], value_loss: Array | None) -> None:
-        self.returns += rollout.rewards.sum(axis=0, where=rollout.valid) * ~self.has_ended
         for episode in episodes:
-            if not self.has_ended[episode.env]:
-                self.returns[episode.env], self.has_ended[episode.env] = episode.total_reward, True
+            self.episodes[episode.env] = self.episodes[episode.env] or episode
+        self.rewards += rollout.rewards.sum(axis=0, where=rollout.valid)
         self.value_loss += 0 if value_loss is None else value_loss
         self.valid_steps += rollout.valid.sum(axis=0)
         self.steps += rollout.steps
 
     def score(self, entries: list[Entry], with_regret: bool) -> None:
-        returns, losses, steps = self.returns.tolist(), self.value_loss.tolist(), self.valid_steps.tolist()
+        pairs = zip(self.episodes, self.rewards.tolist(), strict=True)
+        returns = [episode.total_reward if episode else so_far for episode, so_far in pairs]
+        losses, steps = self.value_loss.tolist(), self.valid_steps.tolist()
         for entry, rows in zip(entries, shares(len(returns), len(entries)), strict=True):
             own = slice(rows.start, rows.stop)
             entry.returns = returns[own]
             entry.regret = sum(losses[own]) / max(sum(steps[own]), 1) if with_regret else None
 
     def to_data(self) -> dict[str, Any]:
-        return {name: np.asarray(value).tolist() for name, value in asdict(self).items()}
+        return {name: value.tolist() if isinstance(value, np.ndarray) else value for name, value in vars(self).items()}
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        arrays: dict[str, Any] = {name: np.array(value) for name, value in data.items() if name != "steps"}
-        return cls(**arrays, steps=data["steps"])
+        episodes = [Episode(*fields) if fields else None for fields in data["episodes"]]
+        rewards, value_loss, valid_steps = (np.array(data[name]) for name in ("rewards", "value_loss", "valid_steps"))
+        return cls(episodes, rewards, value_loss, valid_steps, data["steps"])

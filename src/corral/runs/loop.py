@@ -86,12 +86,12 @@ class Loop:
         progress.updates += 1
         progress.restarts += envs.restarts - restarts
         episodes = envs.pop_episodes()
-        progress.add_episodes(episodes)
+        progress.episodes += len(episodes)
         if self.records:
             self.records.logs.add_episodes(episodes, progress.elapsed)
 
         with self._saving_on(BaseException):
-            agent.teacher.review(episodes)
+            progress.recent.extend(agent.teacher.review(episodes))
             self.emit("on_update")
             if time.monotonic() > deadline:
                 self.stop("time limit")

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -49,10 +49,6 @@ class Progress:
         finally:
             self.phase = outer
             self.seconds[phase] += time.perf_counter() - start - (self.elapsed - counted)
-
-    def add_episodes(self, episodes: Sequence[Episode]) -> None:
-        self.episodes += len(episodes)
-        self.recent.extend(episodes)
 
     def add_evaluation(self, mean: float) -> None:
         self.evaluated_at = self.steps

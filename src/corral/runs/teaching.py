@@ -14,8 +14,9 @@ class Teacher:
         """Whether the rollout under way goes to the learner. Its steps count either way."""
         return True
 
-    def review(self, episodes: Sequence[Episode]) -> None:
-        """After each update, with the episodes that its rollout ended."""
+    def review(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        """After each update, with the episodes that its rollout ended. Returns those that the logged means take in."""
+        return episodes
 
     def examine(self, returns: list[float], after_step: Callable[[], None]) -> None:
         """After each periodic evaluation, with its returns. `after_step` is for any episodes of its own."""

@@ -47,7 +47,7 @@ def _figures(run: Run, records: list[dict[str, Any]]) -> str:
     for record in records[:_MAX_FIGURES]:
         facts = {"kept at step": short_number(record["steps"]), "return then": score_text(record["reward"])}
         facts |= {} if record["parent"] is None else {"parent": record["parent"], "generation": record["generation"]}
-        facts |= {name: score_text(value) for name, value in record["measures"].items()}
+        facts |= {name: short_number(value) for name, value in record["measures"].items()}
         lines = "".join(f"<small>{escape(name)}<b>{escape(str(value))}</b></small>" for name, value in facts.items())
         caption = f"<figcaption>Level {int(record['id']):,}</figcaption>"
         figures += f'<figure class="card">{caption}{_picture(run, record)}{lines}</figure>'
@@ -81,5 +81,5 @@ def _forgetting(scores: list[dict[str, Any]]) -> str:
     if not curves:
         return ""
     title = "Return on past levels, by when it first trained on them"
-    chart = line_chart(title, curves, "steps", *LARGE)
-    return figure_row(f'<figure class="card"><figcaption>{title}</figcaption>{chart}<p>{keys}</p></figure>', "large")
+    chart = line_chart(title, curves, "steps", *LARGE) + f'<p class="time">{keys}</p>'
+    return figure_row(f'<figure class="card"><figcaption>{title}</figcaption>{chart}</figure>', "large")
