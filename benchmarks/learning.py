@@ -29,7 +29,7 @@ TASKS = {
     "hopper": ("Hopper-v5", 1_000_000, {}, "2,400"),
     "no-velocity-lstm": ("CartPole-v1", 100_000, {**BLIND, "memory": "lstm"}, "500"),
     "no-velocity-feed-forward": ("CartPole-v1", 100_000, BLIND, "fails"),
-    "dqn-cartpole": ("CartPole-v1", 50_000, {"algo": "dqn", "eval_every": 2500}, "500"),
+    "dqn-cartpole": ("CartPole-v1", 50_000, {"algo": "dqn", "eval_every": 5000}, "500"),
     "dqn-lander": ("LunarLander-v3", 100_000, {"algo": "dqn"}, "150"),
     "sac-pendulum": ("Pendulum-v1", 20_000, {"algo": "sac"}, "-170"),
 }

@@ -16,7 +16,7 @@ def read_schedule(value: Any) -> float | list[float]:
         elif isinstance(value, str) and value.lower().startswith("lin_"):
             value = [value[4:], 0]
         points = [float(point) for point in (value if isinstance(value, list | tuple) else [value])]
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         points = []
     if isinstance(value, bool) or not points or not all(map(math.isfinite, points)):
         raise ValueError("should be a number, lin_X for a fall from X to 0, or a list of values to pass through")

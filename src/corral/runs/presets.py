@@ -85,7 +85,7 @@ _IMAGES_BY_ALGORITHM: dict[str, dict[str, Any]] = {
 }
 
 PRESETS = (
-    Preset("CartPole", r"CartPole-v\d", 50_000, algos=("dqn",)),
+    Preset("CartPole", r"CartPole-v\d", 50_000, {"n_steps": 10, "gamma": 0.995}, algos=("dqn",)),
     Preset("LunarLander", r"LunarLander-v\d", 100_000, {"dueling": True}, algos=("dqn",)),
     Preset("Pendulum", r"Pendulum-v\d", 20_000, {"learning_rate": 1e-3, "net_arch": [64, 64]}, algos=("sac",)),
     Preset(
