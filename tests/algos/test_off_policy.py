@@ -251,3 +251,73 @@ def test_dicts_with_images_train_and_load(algo, actions, tmp_path):
     observation, loaded = SCREEN.sample(), corral.load(tmp_path / "policy")
     assert np.array_equal(loaded.predict(observation)[0], trainer.policy.predict(observation)[0])
     assert actions.contains(loaded.predict(observation, deterministic=False)[0])
+
+
+@pytest.mark.parametrize(
+    ("actions", "entries", "settings"),
+    [
+        (spaces.MultiDiscrete([2, 2]), 4, {}),
+        (spaces.MultiDiscrete([2, 3]), 5, {}),
+        (spaces.Discrete(3), 3, {"action_list": [2, 1, 0]}),
+    ],
+)
+def test_a_mask_of_the_envs_choices_is_not_read_as_one_of_a_table(actions, entries, settings):
+    seen = spaces.Dict(x=VECTOR, action_mask=spaces.MultiBinary(entries))
+    with pytest.raises(InputError, match=r"The mask .*Use algo=ppo"):
+        replaying(lambda: Sampler(seen, actions), "dqn", **settings)
+
+
+def test_a_mask_holds_for_a_table_in_the_envs_order():
+    with replaying(lambda: FewLegal(3), "dqn", action_list=[0, 1, 2]) as trainer:
+        assert trainer.learn(16).steps == 16
+
+
+def test_widths_for_the_actor_alone_do_not_leave_the_critics_linear():
+    with pytest.raises(InputError, match="needs qf"):
+        replaying(continuous, "sac", net_arch={"pi": [8]})
+
+
+@pytest.mark.parametrize(
+    ("algo", "env", "more"), [("dqn", discrete, {"exploration_initial_eps": 0}), ("sac", continuous, {})]
+)
+def test_a_run_from_a_trained_policy_takes_no_random_steps(algo, env, more, tmp_path):
+    with replaying(env, algo, **more) as trainer:
+        assert trainer.policy.network.exploration_rate == 1
+        trainer.save(tmp_path / "policy")
+    with replaying(env, algo, init_from=tmp_path / "policy", **more) as trainer:
+        assert trainer.policy.network.exploration_rate == 0
+
+
+def test_settings_without_effect_are_pointed_out(caplog):
+    with replaying(discrete, "dqn", total_steps=100, learning_starts=20) as trainer:
+        trainer.learn(8)
+    assert not caplog.text
+    with replaying(discrete, "dqn", learning_starts=20, clip_reward=1) as trainer:
+        trainer.learn(8)
+    assert "will change no weight" in caplog.text
+    assert "clip_reward limits only scaled rewards" in caplog.text
+
+
+class AskedForMasks(Sampler):
+    def __init__(self):
+        super().__init__(VECTOR, spaces.Discrete(3))
+
+    def action_masks(self):
+        return np.array([False, True, True])
+
+
+@pytest.mark.parametrize(("before", "after"), [("env", "none"), ("none", "env")])
+def test_a_resume_refuses_a_replay_with_other_masks(before, after, tmp_path):
+    with replaying(AskedForMasks, "dqn", out=tmp_path, action_mask=before) as trainer:
+        trainer.learn(8)
+    with pytest.raises(InputError, match="replay holds other observations or masks"):
+        corral.Trainer.resume(tmp_path, AskedForMasks, action_mask=after)
+
+
+def test_a_resume_on_another_env_says_that_replay_is_from_the_old_one(tmp_path, caplog):
+    with replaying("Pendulum-v1", "sac", out=tmp_path) as trainer:
+        trainer.learn(8)
+    corral.Trainer.resume(tmp_path).close()
+    assert "replay keeps" not in caplog.text
+    corral.Trainer.resume(tmp_path, env_kwargs={"g": 1}).close()
+    assert "replay keeps the old one's steps" in caplog.text

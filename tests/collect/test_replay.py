@@ -259,3 +259,13 @@ def test_hindsight_says_what_an_env_lacks():
     lacking = replaying(lambda: Sampler(Walk.observation_space, Walk.action_space), "dqn", hindsight="final")
     with lacking, pytest.raises(InputError, match="needs compute_reward"):
         lacking.learn(1)
+
+
+@pytest.mark.parametrize("factor", [1, 10])
+def test_hindsight_warns_where_a_wrapper_changes_the_real_rewards(factor, caplog):
+    def env():
+        return gymnasium.wrappers.TransformReward(BitFlipping(5), lambda reward: factor * reward)
+
+    with replaying(env, "dqn", hindsight="future", normalize=True) as trainer:
+        trainer.learn(24)
+    assert ("does not give the rewards that its steps do" in caplog.text) == (factor != 1)

@@ -61,7 +61,7 @@ class DQN(OffPolicyLearner):
         settings = self.settings
         fallen = min(progress / settings.exploration_fraction, 1) if settings.exploration_fraction else 1
         rate = (1 - fallen) * settings.exploration_initial_eps + fallen * settings.exploration_final_eps
-        self.network.exploration_rate.fill_(1 if self.steps < settings.learning_starts else rate)
+        self.network.exploration_rate.fill_(1 if self.acts_at_random else rate)
         return {"rollout/exploration_rate": rate}
 
     def remember(self, rollout: Rollout) -> int:

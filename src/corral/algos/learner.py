@@ -58,6 +58,7 @@ class LearnerSettings(Settings):
 
 class Learner(ABC):
     threads = 1  # that its kernels may use
+    starts_trained = False  # from another run's policy
 
     def __init__(self, policy: Policy, settings: LearnerSettings, envs: int, generator: np.random.Generator) -> None:
         self.policy, self.generator = policy, generator
@@ -83,6 +84,10 @@ class Learner(ABC):
     def explore(self, progress: float) -> dict[str, float]:
         """Set how the policy explores from here on. Returns what to log."""
         return {}
+
+    def idle_steps(self) -> int:
+        """The env steps that may still pass without a gradient step."""
+        return 0
 
     def break_episodes(self) -> None:  # noqa: B027
         """The envs have taken steps that this learner will not see."""

@@ -19,6 +19,7 @@ from corral.collect.replay import Batch, Replay
 from corral.collect.rollout import Rollout, frame_bytes
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
+from corral.core.notices import notice
 from corral.core.settings import Count
 from corral.core.spaces import Array
 from corral.kernels.off_policy.replay import FINAL, FUTURE, NO_GOALS, Recipe
@@ -34,7 +35,7 @@ class OffPolicySettings(LearnerSettings):
     buffer_size: Count = Field(1_000_000, ge=1)
     """Frames that replay holds: one for each step, and one for the end of a truncated episode."""
     learning_starts: Count = Field(100, ge=0)
-    """Env steps of random actions before the first gradient step."""
+    """Env steps before the first gradient step. Their actions are random, except with `init_from`."""
     train_freq: int = Field(1, ge=1)
     """Steps that each env takes between updates."""
     gradient_steps: int = Field(1, ge=-1)
@@ -98,9 +99,18 @@ class OffPolicyLearner(Learner):
         check_fits("A minibatch", batch_bytes, "Lower batch_size.")
         self.at_once = max(1, _BYTES_AT_ONCE // batch_bytes)
         self.replay = Replay(policy, settings.buffer_size, envs, int(generator.integers(2**62)), bool(self.hindsight))
+        if settings.clip_reward != LearnerSettings().clip_reward and not policy.settings.normalizes_rewards:
+            notice("clip_reward limits only scaled rewards, and these are raw. Set normalize=true, or use a wrapper.")
         self.batches: dict[int, Batch] = {}
         self.steps = 0
         self.replay_steps = 0  # fewer after a resume without the replay
+
+    @property
+    def acts_at_random(self) -> bool:
+        return self.steps < self.shared.learning_starts and not self.starts_trained
+
+    def idle_steps(self) -> int:
+        return max(self.shared.learning_starts - self.replay_steps, 0)
 
     @abstractmethod
     def descend(self, batch: Batch, learning_rate: float, progress: float) -> Array:
@@ -184,11 +194,12 @@ class OffPolicyLearner(Learner):
     def describe(self, rollout: Rollout) -> list[str]:
         settings, rows = self.shared, rollout.valid.size
         count = rows if settings.gradient_steps < 0 else settings.gradient_steps
-        size = self.replay.capacity * self.replay.slot_bytes / 1e9
+        megabytes = math.ceil(self.replay.capacity * self.replay.slot_bytes / 1e6)
+        first = f"the first {settings.learning_starts:,} {'before any update' if self.starts_trained else 'random'}"
         lines = [
             f"{count:,} minibatch{'es' * (count != 1)} of {settings.batch_size:,} for every "
             + (f"{rows:,} steps" if rows > 1 else "step"),
-            f"replay of {settings.buffer_size:,} steps ({size:.2f} GB), the first {settings.learning_starts:,} random",
+            f"replay of {settings.buffer_size:,} steps ({megabytes:,} MB), {first}",
         ]
         lines += [f"{settings.n_steps}-step returns"] * (settings.n_steps > 1)
         return lines + [f"hindsight, with {settings.hindsight} goals"] * bool(self.hindsight)

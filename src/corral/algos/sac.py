@@ -64,7 +64,7 @@ class SAC(OffPolicyLearner):
         )
 
     def explore(self, progress: float) -> dict[str, float]:
-        self.network.exploration_rate.fill_(self.steps < self.settings.learning_starts)
+        self.network.exploration_rate.fill_(self.acts_at_random)
         return {}
 
     def prepare(self, batch: Batch, progress: float) -> Array:

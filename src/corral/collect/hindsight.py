@@ -31,6 +31,7 @@ class Hindsight:
             raise InputError(f"hindsight needs achieved_goal and desired_goal to be alike, and they are {found}.")
         self.compute_reward = compute_reward
         self.takes_batches: bool | None = None
+        self.compared_with_steps = False
 
     def as_if_reached(self, frames: Array) -> Array:
         """A copy of vector frames whose desired goals are the achieved ones."""
@@ -43,9 +44,23 @@ class Hindsight:
         if not len(rows):
             return
         goals = replay.stores[0][batch.goals[rows], self.achieved.columns]
+        reached = frames[-1, batch.rows + rows, self.achieved.columns]
+
+        def rewards_for(desired: Array) -> Array:
+            scaled: Array = self.rewards(reached, desired) * recipe.reward_scale
+            return scaled.clip(-recipe.reward_limit, recipe.reward_limit)
+
+        rewards = rewards_for(goals)
+        if not self.compared_with_steps:
+            self.compared_with_steps = True
+            for_real_goals = rewards_for(frames[-1, rows, self.desired.columns])
+            if np.isclose(for_real_goals, batch.rewards[rows], 1e-3, 1e-5).mean() < 0.5:
+                notice(
+                    "The env's compute_reward does not give the rewards that its steps do, so relabelled rows are "
+                    "rewarded otherwise than real ones. Does a wrapper change rewards or goals?"
+                )
         frames[:, rows, self.desired.columns] = frames[:, batch.rows + rows, self.desired.columns] = goals
-        rewards = self.rewards(frames[-1, batch.rows + rows, self.achieved.columns], goals)
-        batch.rewards[rows] = np.clip(rewards * recipe.reward_scale, -recipe.reward_limit, recipe.reward_limit)
+        batch.rewards[rows] = rewards
 
     def check(self, frames: Array) -> None:
         """Call `compute_reward` once on vector frames, so that a fault shows before the warm-up and not after."""

@@ -106,6 +106,12 @@ class Replay:
         counters, arrays = self.ring.counters, self._arrays()
         counters[[OLDEST, WRITTEN, RANDOM]] = state.pop("counters")
         counters[OLDEST] = max(counters[OLDEST], counters[WRITTEN] - self.capacity)
+        saved = {key.partition(".")[0]: (piece.shape[1:], piece.dtype) for key, piece in state.items()}
+        if saved and saved != {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}:
+            raise InputError(
+                "The checkpoint's replay holds other observations or masks than these settings and this env give. "
+                "Start a new run, with init_from."
+            )
         while state:
             key, piece = state.popitem()
             name, _, first = key.partition(".")

@@ -61,6 +61,18 @@ def action_table(layout: Layout, leaves: list[Leaf], settings: PolicySettings) -
     return _every_combination(leaves, grid or 0, shown)
 
 
+def check_mask_of_table(layout: Layout, table: Array, mask: Leaf) -> None:
+    """Refuse a mask of the env's own choices. Where the sizes agree, it would be read as one of the table's rows."""
+    choices = [leaf for leaf in layout.leaves if not isinstance(leaf.space, spaces.Box)]
+    if mask.size != sum(int(choice_sizes(leaf).sum()) for leaf in choices):
+        return
+    if not np.array_equal(table, bounds(choices[0])[0][0] + np.arange(mask.size)[:, None]):
+        raise InputError(
+            f"The mask {mask.name!r} is for the actions {describe(layout.space)}, not for one choice among "
+            f"{len(table):,} of them. Use algo=ppo, without action_grid or action_list."
+        )
+
+
 def _every_combination(leaves: list[Leaf], grid: int, shown: str) -> Array:
     axes, count = [], 1
     for leaf in leaves:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, describe
+from corral.policy.action_tables import check_mask_of_table
 from corral.policy.actions import ActionCoding
 from corral.policy.actor_critic import ActorCritic
 from corral.policy.encoders import Encoder
@@ -37,6 +38,8 @@ class Policy(nn.Module):
         self.preprocessor = Preprocessor(observation_space, settings)
         self.coding = ActionCoding(action_space, settings)
         mask = self.preprocessor.mask_leaf
+        if mask and self.coding.table is not None:
+            check_mask_of_table(self.coding.layout, self.coding.table, mask)
         if mask and mask.size != self.coding.logits:
             raise InputError(
                 f"The mask {mask.name!r} has {mask.size} entries, and the actions {describe(action_space)} "

@@ -78,6 +78,7 @@ class Agent:
         self.obstacle = why_no_kernels(policy.network) if config.kernels else "kernels=false"
         self.learner, cores = self._choose_learner(flat), available_cores()
         self.learner.threads = 1 if config.algo == "dqn" else min(2, cores)
+        self.learner.starts_trained = bool(config.init_from)
         self.learner.explore(0)
         self.collector = self._choose_collector(flat)
         steps = config.train_freq if config.off_policy else config.n_steps
@@ -205,6 +206,8 @@ class Agent:
         self.fresh_starts = header["fresh_starts"]
         self.collector.generator.bit_generator.state = header["exploration"]
         same_env = same_recipe(header.get("env", self.policy.env), self.policy.env, TRAINING_RECIPE)
+        if not same_env and "replay" in groups:
+            notice("The env has changed, and replay keeps the old one's steps. A new run with init_from drops them.")
         same_shares = header["n_envs"] == self.envs.num_envs and header.get("ray_workers", 0) == self._ray_workers
         if "envs" in groups and same_env and same_shares:
             self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))

@@ -118,3 +118,5 @@ class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RaySettings,
             if self.algo not in algos and (value := getattr(self, name)) != Config.model_fields[name].default:
                 hint = " frame_stack works with every algorithm." * (name == "memory")
                 raise InputError(f"Setting {name}={value!r} is for algo={' or '.join(algos)}, not {self.algo}.{hint}")
+        if self.off_policy and isinstance(self.net_arch, dict) and not self.net_arch.keys() & {"qf", "vf"}:
+            raise InputError(f"Setting net_arch={self.net_arch}: {self.algo} needs qf, the widths of its Q network.")

@@ -190,6 +190,8 @@ class Trainer:
         horizon = self.config.total_steps or 0
         if self.progress.goal > horizon + self._agent.rollout.valid.size and not value_at(self.config.learning_rate, 1):
             notice(f"The learning rate is 0 from step {horizon:,} on. Raise total_steps.")
+        if 0 < horizon <= self.steps + (idle := self._agent.learner.idle_steps()) and 0 < steps <= idle:
+            notice(f"These steps will change no weight: learning_starts holds updates back for the next {idle:,}.")
 
         with (
             deferring_signals(self._loop.interrupt, self._loop.in_simulator),
