@@ -341,3 +341,9 @@ def test_an_altered_pickle_is_read_or_refused_plainly(statistics_file, place, re
     altered.write_bytes(data[:start] + replacement + data[start + 1 :])
     with contextlib.suppress(InputError):
         assert isinstance(sb3_files.read_normalizer(altered).clip, float)
+
+
+def test_a_dqn_zip_is_not_said_to_be_normalised(tmp_path, caplog):
+    sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=10).learn(4).save(tmp_path / "model")
+    import_sb3(tmp_path / "model.zip")
+    assert "does not record whether it was trained under VecNormalize" in caplog.text

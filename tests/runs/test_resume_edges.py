@@ -91,13 +91,15 @@ def test_a_new_goal_survives_a_kill_before_the_next_periodic_checkpoint(tmp_path
         assert (trainer.steps, trainer.progress.goal) == (64, 192)
 
 
-@pytest.mark.parametrize("change", [{"algo": "a2c"}, {"activation": "relu"}, {"scale_actions": False}])
+@pytest.mark.parametrize(
+    "change", [{"algo": "a2c"}, {"activation": "relu"}, {"scale_actions": False}, {"normalize": "reward"}]
+)
 def test_a_setting_that_would_change_what_the_weights_mean_is_refused(change, tmp_path):
     with trainer_for(Counter, out=tmp_path) as trainer:
         trainer.learn(64)
     with pytest.raises(InputError, match=f"cannot change {next(iter(change))}"):
         resume(tmp_path, **change)
-    resume(tmp_path, algo="PPO", activation="tanh").close()
+    resume(tmp_path, algo="PPO", activation="tanh", normalize="obs").close()
 
 
 def test_a_callback_that_raises_costs_no_finished_update(tmp_path):

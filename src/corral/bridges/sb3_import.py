@@ -75,8 +75,10 @@ def import_sb3(
         data = stored_config.to_data(config)
         policy.env, policy.trusted = {name: data[name] for name in stored_config.RECIPE}, True
     if saved.was_normalized and not normalizer:
+        # SB3's DQN and SAC leave the same trace with and without it.
+        finding = "was" if saved.algo == "ppo" else "does not record whether it was"
         notice(
-            f"{path.name} was trained under VecNormalize. If that normalised observations, this policy "
+            f"{path.name} {finding} trained under VecNormalize. If that normalised observations, this policy "
             "acts wrongly without its statistics: pass --vecnormalize."
         )
     if target:

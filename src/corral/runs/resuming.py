@@ -35,6 +35,12 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
     for name in _FIXED:
         if name in changes and name in stored and getattr(config, name) != stored[name]:
             raise InputError(f"A resume cannot change {name} from {stored[name]!r}. Start a new run, with init_from.")
+    before = Config.parse({"normalize": stored.get("normalize", config.normalize)})
+    if before.normalizes_observations != config.normalizes_observations:
+        raise InputError(
+            f"A resume cannot change normalize from {before.normalize!r} to {config.normalize!r}: the network would "
+            "see other observations than it learned from."
+        )
     return config
 
 
