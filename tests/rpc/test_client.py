@@ -14,6 +14,7 @@ from hypothesis.extra import numpy as arrays
 import corral
 from corral.core.errors import InputError, SimulatorError
 from corral.sources.rpc.tensors import read_tensor, write_tensor
+from tests.rpc.conftest import eventually
 from tests.rpc.servers import Scripted, free_port, listening, spec, unpack
 
 GOES_ON = pb.RUNNING, 1
@@ -116,6 +117,12 @@ def test_settings_come_from_a_file_and_from_arguments(join, tmp_path):
     assert [request.WhichOneof("payload") for request in server.requests[-2:]] == ["leave_world", "destroy_world"]
 
 
+def test_a_nested_setting_replaces_only_itself_in_the_file(join, tmp_path):
+    (tmp_path / "game.yaml").write_text("create:\n  sky: {hue: red, clouds: 3}\n")
+    join(server := Scripted(), settings=tmp_path / "game.yaml", create={"sky": {"hue": "blue"}})
+    assert unpack(server.sent("create_world")[0].settings) == {"sky.hue": "blue", "sky.clouds": 3}
+
+
 def test_a_named_world_is_neither_made_nor_destroyed(join):
     join(server := Scripted(), world="theirs").close()
     assert [request.WhichOneof("payload") for request in server.requests] == ["join_world", "leave_world"]
@@ -132,6 +139,10 @@ def test_a_named_world_is_neither_made_nor_destroyed(join):
         ({"time_scale": 2}, "with exec:"),
         ({"tls_name": "game"}, "need channel=tls"),
         ({"settings": "absent.yaml"}, "Cannot read absent.yaml"),
+        ({"settings": "~no-such-user/game.yaml"}, "Cannot read ~no-such-user"),
+        ({"world": "theirs", "create": {"map": 1}}, "create settings would go unsent"),
+        ({"actions": {"move.steer": [None, 1]}}, "each must be a number"),
+        ({"actions": [["move.gear", 0, 2]]}, "should be a list of names"),
     ],
 )
 def test_a_mistake_is_named(join, kwargs, message):
@@ -205,3 +216,19 @@ def test_ctrl_c_in_a_stalled_step_leaves_envs_that_close_at_once(join, resources
     envs.close()
     assert time.monotonic() - start < 10
     release.set()
+
+
+def test_an_env_that_opens_after_ctrl_c_is_closed(join, resources):
+    resources.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+    release, main = threading.Event(), threading.get_ident()
+
+    def interrupt(kind):
+        if kind == "create_world" and len(server.sent(kind)) == 2:
+            signal.pthread_kill(main, signal.SIGINT)
+            release.wait(30)
+
+    server = Scripted(before=interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        join(server, 2)
+    release.set()
+    assert eventually(lambda: len(server.sent("destroy_world")) == 2)

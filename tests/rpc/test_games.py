@@ -1,6 +1,7 @@
 """`exec:`: real processes."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -51,6 +52,12 @@ def test_no_game_outlives_a_killed_trainer(game, tmp_path, backend):
     assert eventually(lambda: not running(tmp_path))
 
 
+@pytest.mark.skipif(not shutil.which("setsid"), reason="setsid gives the game a group of its own")
+def test_a_game_with_a_group_of_its_own_does_not_outlive_a_killed_trainer(game, tmp_path):
+    game.write_text(game.read_text().replace("exec ", "exec setsid "))
+    test_no_game_outlives_a_killed_trainer(game, tmp_path, "inline")
+
+
 @pytest.mark.parametrize(
     ("script", "kwargs", "message"),
     [
@@ -70,6 +77,8 @@ def test_mistakes_in_naming_a_game(game):
         (game.parent, {}, "names a folder"),
         (game.with_suffix(".x86"), {}, "There is no program"),
         (game, {"flags": "--Port 1"}, "must tell the game its port"),
+        (game, {"flags": "--Port {port}", "time_scale": 4}, "time_scale needs {time_scale} in flags"),
+        (game, {**PROFILE, "time_scale": 1.5}, "a whole number, not 1.5"),
     ]:
         with pytest.raises(InputError, match=message):
             corral.make(f"exec:{name}", env_kwargs=kwargs)

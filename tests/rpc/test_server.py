@@ -106,6 +106,12 @@ def test_pictures_are_offered_on_request(serve):
         serve(RandomWalk, render=True)
 
 
+def test_a_last_step_never_shows_the_next_episodes_picture(serve, connect):
+    adaptor, _ = enter(connect(serve(Counter, render=True)))
+    steps = [adaptor.reset(), *(adaptor.step({}) for _ in range(5))]
+    assert [step.observation["render"].max() for step in steps] == [0, 1, 2, 2, 0, 1]
+
+
 def test_a_dropped_client_frees_its_world_and_the_limit_holds(serve, connect):
     closed = []
 

@@ -5,6 +5,8 @@ from dm_env_rpc.v1.error import DmEnvRpcError
 
 import corral
 from corral.core.errors import InputError, SimulatorError
+from corral.runs.config import Config
+from corral.runs.presets import preset_for
 from corral.sims.tiles import Level
 from tests.rpc.servers import listening
 from tests.rpc.unity import Unity, picture
@@ -87,6 +89,36 @@ def test_random_levels_change_with_each_episode_and_follow_the_seed(join):
 def test_a_tile_that_the_build_lacks_is_refused(join):
     with pytest.raises(InputError, match="the published tile table lacks"):
         join(level=Level.from_tensor([[[6, 0]]] * 81), tile_table="published")
+
+
+def test_cell_lists_go_with_one_level_only(join):
+    with pytest.raises(InputError, match="'agent_pos_space' names the cells of one level"):
+        join(level="random", join={"agent_pos_space": [1, 2]})
+    envs = join(level="flat", reset={"object_pos_space": [1, 2]})
+    with pytest.raises(SimulatorError, match="'object_pos_space' names the cells of one level"):
+        envs.call("load_level", 3)
+
+
+def test_a_seed_as_text_uses_the_builds_table(join):
+    assert join(level="3", tile_table="published").get_attr("level")[0] == Level.generate(3, table="published")
+
+
+def test_a_forgotten_profile_is_suggested(join):
+    with pytest.raises(SimulatorError, match=r"refused JoinWorld.*set profile=unity-tiles"):
+        join()
+
+
+def test_the_training_defaults_come_however_the_profile_is_chosen():
+    def preset(**env_kwargs):
+        return preset_for(Config.parse({"env": "exec:game", "env_kwargs": env_kwargs})).name
+
+    assert preset(level="flat") == preset(profile="Unity-Tiles") == preset(profile="unity-tiles") == "tile pixels"
+    assert preset() == preset(profile="none", join={"agent_pos_space": [1]}) == ""
+
+
+def test_a_served_world_has_one_agent(serve):
+    with pytest.raises(InputError, match="cannot have agents=4"):
+        serve(TILES, env_kwargs={"agents": 4})
 
 
 def test_three_errors_give_one_and_the_world_is_freed(join, unity):

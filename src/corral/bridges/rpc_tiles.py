@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 from corral.bridges.rpc_fields import Field, one_number
 from corral.bridges.rpc_world import World
+from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.sims.tiles import Level
 from corral.sims.tiles.encodings import table_index
@@ -30,6 +31,8 @@ class TileWorld(World):
         table_index(self._table)
         self._course = {"level": kwargs.pop("level", "random"), **{x: kwargs.pop(x, None) for x in ("starts", "foods")}}
         self._settings = settings = TilesSettings.from_arguments(kwargs)
+        if settings.agents > 1:
+            raise InputError(f"A served world has one agent, so it cannot have agents={settings.agents}.")
         self._unjoined_course = self._course
         self._steps, self._limit = 0, settings.max_steps
         # The limit comes with each agent, so it is counted here.

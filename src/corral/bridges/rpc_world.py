@@ -26,6 +26,7 @@ class World:
         self._turn = threading.Condition()  # any stream may reset or destroy a world
         self._state, self._reward = INTERRUPTED, 0.0
         self._shown: list[Array] = []
+        self._picture: Array | None = None  # the latest of this episode
         self._seed: int | None = None
         self._at_start = False  # whether the env has already begun the next episode
         self._owes_interruption = False
@@ -96,8 +97,14 @@ class World:
                 self._start_episode()
             response.state, values = self._state, self._observed()
             for uid in wanted:
-                value = values[uid - 1] if uid <= len(values) else render(self.envs, [0])[0]
+                value = values[uid - 1] if uid <= len(values) else self._draw()
                 write_tensor(response.observations[uid], np.asarray(value, self._observations[uid - 1].dtype))
+
+    def _draw(self) -> Array:
+        """An env that has begun the next episode would show that one, so a last step repeats the picture before."""
+        if self._picture is None or not self._at_start:
+            self._picture = render(self.envs, [0])[0]
+        return self._picture
 
     def _read_actions(self, tensors: Mapping[int, Any]) -> list[Array]:
         for uid in tensors:
@@ -112,6 +119,7 @@ class World:
             self.envs.reset_in_place([self._seed])
         self._shown = [leaf[0].copy() for leaf in self.envs.buffers.observations]
         self._state, self._reward, self._seed, self._at_start = RUNNING, 0.0, None, False
+        self._picture = None
 
     def _advance(self, actions: list[Array]) -> None:
         buffers = self.envs.buffers

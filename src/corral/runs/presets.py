@@ -12,7 +12,7 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.config import Config
-from corral.sources.rpc.names import TILE_GAME, default_count, is_remote
+from corral.sources.rpc.names import asks_for_tile_game, default_count, is_remote
 
 
 @dataclass(frozen=True)
@@ -218,7 +218,7 @@ PRESETS = (
 
 def preset_for(config: Config) -> Preset:
     name = config.env if config.preset and isinstance(config.env, str) else ""
-    if is_remote(name) and config.env_kwargs.get("profile") == TILE_GAME:
+    if is_remote(name) and asks_for_tile_game(config.env_kwargs):
         name = "corral/Tiles-v0"
     fitting = (preset for preset in PRESETS if config.algo in preset.algos and preset.fits(name, config.env_kwargs))
     return next(fitting, _ANY_ENV)

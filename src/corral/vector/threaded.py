@@ -13,7 +13,26 @@ from corral.vector.infos import join_infos
 from corral.vector.single import SingleBlock
 
 Job = Callable[[SingleBlock], Any]
-Answers = SimpleQueue[tuple[int, Any]]
+
+
+class _Answers:
+    """Only the last one wakes the caller, who would otherwise take the GIL from the envs that are still at work."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._by_row: dict[int, Any] = {}
+        self._complete: SimpleQueue[None] = SimpleQueue()
+
+    def put(self, row: int, answer: Any) -> None:
+        self._by_row[row] = answer
+        if len(self._by_row) == self._count:
+            self._complete.put(None)
+
+    def wait(self) -> dict[int, Any]:
+        while len(self._by_row) < self._count:
+            with contextlib.suppress(Empty):  # a wait with no end can sleep through Ctrl-C
+                self._complete.get(timeout=0.2)
+        return self._by_row
 
 
 class _Member(threading.Thread):
@@ -22,7 +41,7 @@ class _Member(threading.Thread):
     def __init__(self, block: SingleBlock) -> None:
         super().__init__(daemon=True)
         self.block = block
-        self.jobs: SimpleQueue[tuple[Job, Answers] | None] = SimpleQueue()
+        self.jobs: SimpleQueue[tuple[Job, _Answers] | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
@@ -31,18 +50,15 @@ class _Member(threading.Thread):
                 answer = job(self.block)
             except BaseException as error:
                 answer = error
-            answers.put((self.block.rows.start, answer))
+            answers.put(self.block.rows.start, answer)
 
 
 def _on(members: Sequence[_Member], job: Job) -> list[Any]:
     """Run the job on all at once. If any raised, raise the first one's error when all are done."""
-    answers: Answers = SimpleQueue()
+    answers = _Answers(len(members))
     for member in members:
         member.jobs.put((job, answers))
-    by_row: dict[int, Any] = {}
-    while len(by_row) < len(members):
-        with contextlib.suppress(Empty):  # a wait with no end can sleep through Ctrl-C
-            by_row.update([answers.get(timeout=0.2)])
+    by_row = answers.wait()
     results = [by_row[member.block.rows.start] for member in members]
     for result in results:
         if isinstance(result, BaseException):
@@ -53,6 +69,7 @@ def _on(members: Sequence[_Member], job: Job) -> list[Any]:
 class ThreadedBlock(Block):
     def __init__(self, source: Source, description: Description, rows: range, buffers: StepBuffers) -> None:
         super().__init__(source, description, rows)
+        self._is_closed = False
         self._members = [
             _Member(
                 SingleBlock(source, description, rows[row : row + 1], select_rows(buffers, range(row, row + 1)), [0])
@@ -64,8 +81,17 @@ class ThreadedBlock(Block):
         members = [self._members[index - self.rows.start] for index in indices]
         return _on(members, lambda block: getattr(block, method)(list(block.rows), *arguments)[0])
 
+    def _build_on(self, members: Sequence[_Member], job: Job) -> None:
+        def build(block: SingleBlock) -> None:
+            job(block)
+            if self._is_closed:  # after Ctrl-C, while this game was still starting
+                block.close()
+
+        _on(members, build)
+
     def populate(self, first: Any | None) -> None:
-        _on(self._members, lambda block: block.populate(first if block.rows.start == self.rows.start else None))
+        start = self.rows.start
+        self._build_on(self._members, lambda block: block.populate(first if block.rows.start == start else None))
 
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Report:
         return _joined(_on(self._members, lambda block: block.reset(seeds, options, mask, with_info)))
@@ -75,7 +101,8 @@ class ThreadedBlock(Block):
         return _joined([report or Report() for report in reports]) if any(reports) else None
 
     def rebuild(self, rows: range) -> None:
-        _on([self._members[index - self.rows.start] for index in rows], lambda block: block.rebuild(block.rows))
+        members = [self._members[index - self.rows.start] for index in rows]
+        self._build_on(members, lambda block: block.rebuild(block.rows))
 
     def get_attr(self, indices: list[int], name: str) -> list[Any]:
         return self._at(indices, "get_attr", name)
@@ -101,6 +128,7 @@ class ThreadedBlock(Block):
 
     def close(self) -> None:
         """Not in their threads, where a step may hang."""
+        self._is_closed = True
         with contextlib.ExitStack() as closing:  # closes them all, even if one raises
             for member in self._members:
                 member.jobs.put(None)

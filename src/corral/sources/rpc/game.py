@@ -16,13 +16,17 @@ import psutil
 from corral.core.errors import InputError
 from corral.core.files import writing
 from corral.sources.rpc.names import TILE_GAME
-from corral.sources.rpc.options import RemoteOptions
+from corral.sources.rpc.options import RemoteOptions, expand_home
 
 HOST = "127.0.0.1"
 _FLAGS = "--Port {port} --TimeScale {time_scale}"
 _TILE_GAME_FLAGS = f"{_FLAGS} -force-gfx-direct -noaudio"
 # The shell leads the game's process group. Its input ends when this process does, even by SIGKILL.
-_GUARD = "trap '' HUP INT TERM; read line; kill -s TERM 0; sleep 1; kill -s KILL 0"
+# It is told the game's id, since `setsid` or `timeout` in a launcher makes that the id of another group.
+_GUARD = (
+    "trap '' HUP INT TERM; read game; read line; "
+    "kill -s TERM -- ${game:+-$game} 0; sleep 1; kill -s KILL -- ${game:+-$game} 0"
+)
 _GRACE_SECONDS = 1.0
 _KEPT_LOGS = 200
 
@@ -34,7 +38,7 @@ class Game:
         with contextlib.ExitStack() as resources:
             self.port = resources.enter_context(_claim_port()).getsockname()[1]
             command = [str(program.absolute()), *_fill_flags(options, self.port)]
-            folder = options.log_dir.expanduser().absolute() if options.log_dir else _default_log_folder()
+            folder = expand_home(options.log_dir).absolute() if options.log_dir else _default_log_folder()
             self.log = folder / f"{program.stem}-{time.strftime('%Y%m%d-%H%M%S')}-{self.port}.log"
             with writing(self.log):
                 folder.mkdir(parents=True, exist_ok=True)
@@ -65,7 +69,7 @@ class Game:
 def _start(command: list[str], log: int, resources: contextlib.ExitStack) -> subprocess.Popen[bytes]:
     quiet = subprocess.DEVNULL
     guard = subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
+        ["/bin/sh", "-c", _GUARD], bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
     )
     resources.enter_context(guard)
     resources.callback(_signal_group, guard.pid, signal.SIGKILL)
@@ -75,6 +79,8 @@ def _start(command: list[str], log: int, resources: contextlib.ExitStack) -> sub
         hints = {errno.EACCES: " Allow it with chmod +x.", errno.ENOEXEC: " Is it a build for this system?"}
         raise InputError(f"Cannot run {command[0]}: {error.strerror}.{hints.get(error.errno or 0, '')}") from None
     resources.callback(_stop, process, guard.pid)
+    assert guard.stdin is not None
+    guard.stdin.write(b"%d\n" % process.pid)
     return process
 
 
@@ -83,6 +89,8 @@ def _stop(process: subprocess.Popen[bytes], group: int) -> None:
     with contextlib.suppress(psutil.Error):
         descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
     _signal_group(group, signal.SIGTERM)
+    if process.poll() is None:  # or the id may be another's by now
+        _signal_group(process.pid, signal.SIGTERM)
     with contextlib.suppress(subprocess.TimeoutExpired):
         process.wait(_GRACE_SECONDS)
     for descendant in descendants:
@@ -122,12 +130,16 @@ def _fill_flags(options: RemoteOptions, port: int) -> list[str]:
     flags = options.flags
     if flags is None:
         flags = _TILE_GAME_FLAGS if options.profile == TILE_GAME else _FLAGS
+        if options.profile == TILE_GAME and options.time_scale % 1:
+            raise InputError(f"The tile game's time_scale is a whole number, not {options.time_scale:g}.")
     try:
         words = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
     except ValueError as error:
         raise InputError(f"flags={flags!r} cannot be split into words: {str(error).lower()}.") from None
     if not any("{port}" in word for word in words):
         raise InputError(f"flags must tell the game its port, as in {_FLAGS!r}.")
+    if not any("{time_scale}" in word for word in words):
+        options.refuse(("time_scale",), "needs {time_scale} in flags, or the game never hears of it")
     return [word.replace("{port}", str(port)).replace("{time_scale}", f"{options.time_scale:g}") for word in words]
 
 

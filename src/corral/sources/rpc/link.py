@@ -15,7 +15,7 @@ from dm_env_rpc.v1 import dm_env_rpc_pb2_grpc
 from corral.core.errors import InputError, SimulatorError
 from corral.core.yaml_files import read_text
 from corral.sources.rpc.game import Game
-from corral.sources.rpc.options import RemoteOptions
+from corral.sources.rpc.options import RemoteOptions, expand_home
 
 SEED_HEADER = "corral-seed-setting"  # in which `corral serve` names the Reset setting that seeds it
 _CHANNEL_OPTIONS = (
@@ -54,8 +54,9 @@ class Link:
     def _await_port(self, host: str, port: int, seconds: float) -> None:
         end = time.monotonic() + seconds
         while True:
+            patience = min(max(end - time.monotonic(), _TICK_SECONDS), _SERVER_SECONDS)
             try:
-                socket.create_connection((host, port), max(end - time.monotonic(), _TICK_SECONDS)).close()
+                socket.create_connection((host, port), patience).close()
                 return
             except (OSError, UnicodeError) as error:
                 reason = getattr(error, "strerror", None) or error
@@ -180,7 +181,7 @@ def _credentials(options: RemoteOptions) -> grpc.ChannelCredentials | None:
 
 
 def read_pem(path: Path) -> bytes:
-    text = read_text(path.expanduser())
+    text = read_text(expand_home(path))
     if "-----BEGIN " not in text:
         raise InputError(f"{path} is not a certificate or a key in PEM form.")
     return text.encode()
@@ -190,7 +191,7 @@ def read_key_pair(key: Path, cert: Path) -> tuple[bytes, bytes]:
     """gRPC would take a wrong pair, and fail later without saying why."""
     pair = read_pem(key), read_pem(cert)
     try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert.expanduser(), key.expanduser(), password="")
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(expand_home(cert), expand_home(key), password="")
     except ssl.SSLError:
         raise InputError(f"{key} is not the unencrypted private key of the certificate {cert}.") from None
     return pair

@@ -4,6 +4,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,13 @@ def is_program(env: Any) -> bool:
 
 def is_remote(env: Any) -> bool:
     return is_server(env) or is_program(env)
+
+
+def asks_for_tile_game(env_kwargs: Mapping[str, Any]) -> bool:
+    """As far as a remote env's options tell, before it is opened."""
+    profile, join = str(env_kwargs.get("profile", "auto")).strip().lower(), env_kwargs.get("join")
+    has_cells = isinstance(join, Mapping) and "agent_pos_space" in join
+    return profile == TILE_GAME or (profile == "auto" and (env_kwargs.get("level") is not None or has_cells))
 
 
 def default_count(env: Any, usual: int) -> int:

@@ -3,7 +3,7 @@
 from corral.sources.contract import Request
 from corral.sources.rpc import tile_game
 from corral.sources.rpc.env import RemoteEnv, SessionEnv
-from corral.sources.rpc.names import TILE_GAME
+from corral.sources.rpc.names import TILE_GAME, asks_for_tile_game
 from corral.sources.rpc.options import RemoteOptions
 from corral.sources.rpc.session import Session
 
@@ -11,10 +11,8 @@ from corral.sources.rpc.session import Session
 def open_env(request: Request) -> SessionEnv:
     given = {key: value for key, value in request.kwargs.items() if key != "num_envs"}
     options, course = RemoteOptions.parse(given).with_file(), None
-    if options.profile == "auto" and (options.level is not None or tile_game.STARTS in options.join):
-        options = options.model_copy(update={"profile": TILE_GAME})
-    if options.profile == TILE_GAME:
-        options, course = tile_game.prepare(options)
+    if asks_for_tile_game(dict(options)):
+        options, course = tile_game.prepare(options.model_copy(update={"profile": TILE_GAME}))
     session = Session(request.name, options)
     try:
         if options.profile == TILE_GAME or (options.profile == "auto" and tile_game.is_tile_game(session)):

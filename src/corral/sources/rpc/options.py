@@ -1,5 +1,6 @@
 """The `env_kwargs` of a server or a game."""
 
+import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -50,7 +51,11 @@ class RemoteOptions(Settings):
     @classmethod
     def _as_names(cls, value: Any, info: Any) -> Any:
         names = [name.strip() for name in value.split(",")] if isinstance(value, str) else value
-        return dict.fromkeys(names) if info.field_name == "actions" and isinstance(names, list | tuple) else names
+        if info.field_name != "actions" or not isinstance(names, list | tuple):
+            return names
+        if not all(isinstance(name, str) for name in names):
+            raise ValueError("should be a list of names, or {name: [low, high]}")
+        return dict.fromkeys(names)
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -70,7 +75,7 @@ class RemoteOptions(Settings):
         """The settings of the file, under those that were given directly."""
         if self.settings is None:
             return self
-        path = self.settings.expanduser()
+        path = expand_home(self.settings)
         content = read_yaml(path)
         if not isinstance(content, dict):
             raise InputError(f"{path} should hold the sections create, join and reset.")
@@ -82,5 +87,16 @@ class RemoteOptions(Settings):
                 raise InputError(f"{path} has the unknown section {key!r}.{hint}")
             if section in merged or not isinstance(values, dict | None):
                 raise InputError(f"{path} should have one section {section}, with a `name: value` on each line.")
-            merged[section] = (values or {}) | getattr(self, section)
+            merged[section] = _overlay(values or {}, getattr(self, section))
         return self.model_copy(update=merged)
+
+
+def _overlay(stored: Any, given: Any) -> Any:
+    """`sky.hue` replaces only itself, and not the rest of `sky`."""
+    if not (isinstance(stored, dict) and isinstance(given, dict)):
+        return given
+    return stored | {name: _overlay(stored.get(name), value) for name, value in given.items()}
+
+
+def expand_home(path: Path) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

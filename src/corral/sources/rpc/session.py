@@ -1,14 +1,15 @@
 """One agent's stay in one world, from starting the game to ending it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 
-from corral.core.errors import SimulatorError
+from corral.core.errors import InputError, SimulatorError
 from corral.sources.rpc.game import HOST, Game
 from corral.sources.rpc.link import SEED_HEADER, Link
-from corral.sources.rpc.names import address_of, is_program, program_of
+from corral.sources.rpc.names import TILE_GAME, address_of, is_program, program_of
 from corral.sources.rpc.options import RemoteOptions
 from corral.sources.rpc.specs import Specs
 from corral.sources.rpc.tensors import pack_settings
@@ -16,12 +17,15 @@ from corral.sources.rpc.tensors import pack_settings
 
 class Session:
     def __init__(self, name: str, options: RemoteOptions) -> None:
+        if options.world is not None and options.create:
+            raise InputError("world joins a world that exists, so the create settings would go unsent. Keep one.")
         create, join = pack_settings(options.create, "create"), pack_settings(options.join, "join")
         self._reset_settings = pack_settings(options.reset, "reset")
         self.game: Game | None = None
         self.destroys_after_failure = True
         self._link: Link | None = None
         self._joined = self._created = False
+        self.world = ""
         try:
             if is_program(name):
                 self.game = Game(program_of(name), options)
@@ -31,8 +35,11 @@ class Session:
             self._link = Link(host, port, options, self.game)
             self.world = self._create(create) if options.world is None else options.world
             self._specs = self._join(join)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            # The tile game shows its specs, by which it is known, only to a client that has its settings.
+            if isinstance(error, SimulatorError) and options.profile == "auto" and re.match(r"World_\d", self.world):
+                raise SimulatorError(f"{error} If it is the Unity tile game, set profile={TILE_GAME}.") from None
             raise
         offered = self._link.header(SEED_HEADER)
         self.is_corral, self.seed_setting = offered is not None, options.seed_setting or offered

@@ -62,6 +62,8 @@ class Specs:
                 kind = float if dtype.kind == "f" else None  # the package takes no -1 for a float
                 tensor_spec_utils.set_bounds(spec, *(np.asarray(bound, kind) for bound in given))
             bounds = tensor_spec_utils.bounds(spec)
+            if np.isnan(bounds.min).any() or np.isnan(bounds.max).any():
+                raise ValueError("each must be a number.")
         except (TypeError, ValueError, OverflowError) as error:
             raise InputError(f"The bounds of the {self._kind} {slot.name!r} do not fit it: {error}") from None
         low, high = np.full(shape, bounds.min, dtype), np.full(shape, bounds.max, dtype)
@@ -77,8 +79,8 @@ class Specs:
             return spaces.Box(low, high, shape, dtype.type)
         if not are_choices:
             raise InputError(
-                f"The action {slot.name!r} is a whole number with no narrow bounds. "
-                f"Give them, as in actions={{{slot.name}: [0, 6]}}."
+                f"The action {slot.name!r} is a whole number, so it needs bounds with at most {_MOST_CHOICES:,} "
+                f"values. Give them, as in actions={{{slot.name}: [0, 6]}}."
             )
         return spaces.MultiDiscrete(counts.astype(np.int64), start=low.astype(np.int64))
 

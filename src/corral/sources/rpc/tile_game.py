@@ -52,6 +52,8 @@ def prepare(options: RemoteOptions) -> tuple[RemoteOptions, "Course | None"]:
     if not (MAP in create and STARTS in join and FOODS in join):  # a map that comes with its lists goes unread
         level = np.asarray(create[MAP]["value"], object) if MAP in create else options.level
         course = Course.of("flat" if level is None else level, options.tile_table)
+        if course.is_random:
+            _refuse_cells(join | reset, "level='random'")
         create, join = course.create | create, course.join | join
     limit = join.get(MAX_STEPS, _USUAL_LIMIT)
     limit = limit.get("value") if isinstance(limit, Mapping) else limit
@@ -60,6 +62,12 @@ def prepare(options: RemoteOptions) -> tuple[RemoteOptions, "Course | None"]:
     changes = {"create": create, "join": join | {MAX_STEPS: np.int64(NO_LIMIT)}, "reset": reset}
     steps = options.max_episode_steps or math.ceil(limit / options.action_repeat)
     return options.model_copy(update={**changes, "max_episode_steps": steps}), course
+
+
+def _refuse_cells(settings: Mapping[str, Any], beside: str) -> None:
+    for name in (STARTS, FOODS):
+        if name in settings:
+            raise InputError(f"The setting {name!r} names the cells of one level, so it cannot go with {beside}.")
 
 
 def _as_int32(section: Mapping[str, Any]) -> dict[str, Any]:
@@ -116,6 +124,7 @@ class TileGameEnv(SessionEnv):
         """Play this level from the next episode on. `level_id` comes back in the metrics of its episodes."""
         from corral.sources.rpc.tile_levels import Course
 
+        _refuse_cells(self._options.reset, "load_level while it is a reset setting")
         self._next = self._checked(Course.of(level, self._options.tile_table, starts, foods, level_id))
 
     def _checked(self, course: "Course") -> "Course":

@@ -28,6 +28,8 @@ class Course:
     @classmethod
     def of(cls, level: Any, table: Table, starts: Any = None, foods: Any = None, level_id: Any = None) -> "Course":
         """From the arguments of the tile world's `load_level`. A seed or a tensor means the tiles of `table`."""
+        if isinstance(level, str) and level.strip().isdecimal() and len(level) < 100:
+            level = int(level)
         if isinstance(level, numbers.Integral):
             level = Level.generate(whole(level, "A level's seed", 0), table=table)
         elif isinstance(level, np.ndarray):
