@@ -112,7 +112,7 @@ def test_the_unity_game_evolves_within_its_own_tile_table(tmp_path):
     from tests.rpc.servers import listening
     from tests.rpc.unity import Unity
 
-    settings = {"n_envs": 1, "resize": [8, 8], "encoder": "mlp", "eval_episodes": 1, "past_levels": 1}
+    settings = {"n_envs": 1, "resize": [8, 8], "encoder": "mlp", "eval_every": 0}
     kwargs = {"level": "flat", "tile_table": "published", "max_episode_steps": 3}
     with (
         listening(unity := Unity()) as name,

@@ -128,6 +128,8 @@ def test_a_mistake_is_named_before_anything_is_written(env, settings, message, t
 def test_a_file_of_levels_reads_as_people_save_it(encoding, tmp_path):
     (file := tmp_path / "levels").write_bytes('\r\n {"b": 1, "a": [2]} \r\n\r\n{\r\n "a": 3\r\n}'.encode(encoding))
     assert read_levels(file) == ['{"a":[2],"b":1}', '{"a":3}']
+    file.write_bytes('[{"a": 1},\n {"a": 2}]'.encode(encoding))
+    assert read_levels(file) == ['{"a":1}', '{"a":2}']
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from array import array
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -18,21 +19,25 @@ from corral.curricula.space import to_text
 from corral.runs.level_folder import LevelFolder
 
 MAX_LEVEL_FILE_BYTES = 50_000_000
+_NOT_BLANK = re.compile(r"\S")
 
 
 def read_levels(path: Path) -> list[str]:
-    """A level on each line as JSON. One level that is spread over many lines will do too."""
+    """JSON values, one after another. One list of objects stands for those objects."""
     text = read_text(path, MAX_LEVEL_FILE_BYTES)
     levels, decoder, at = [], json.JSONDecoder(), 0
-    while (at := json.decoder.WHITESPACE.match(text, at).end()) < len(text):  # type: ignore[attr-defined]
-        try:
-            level, at = decoder.raw_decode(text, at)
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"{path} should hold a level on each line, as JSON: {error}.") from None
-        levels.append(to_text(level))
-    if not levels:
+    try:
+        while found := _NOT_BLANK.search(text, at):
+            level, at = decoder.raw_decode(text, found.start())
+            levels.append(level)
+        if len(levels) == 1 and isinstance(levels[0], list) and all(isinstance(one, dict) for one in levels[0]):
+            levels = levels[0]
+        texts = [to_text(level) for level in levels]
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} should hold a level on each line, as JSON: {str(error).rstrip('.')}.") from None
+    if not texts:
         raise InputError(f"{path} holds no level.")
-    return levels
+    return texts
 
 
 def write_levels(path: Path, levels: list[str]) -> None:

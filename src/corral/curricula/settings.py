@@ -6,8 +6,7 @@ from typing import Any, Literal
 from pydantic import Field, field_validator
 
 from corral.core.errors import InputError
-from corral.core.settings import Settings
-from corral.runs.config import Count
+from corral.core.settings import Count, Settings
 
 
 class CurriculumSettings(Settings):
