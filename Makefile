@@ -24,8 +24,8 @@ test-main: .venv/tools
 test-legacy: .venv-legacy/ready  ## Old gym, gym3, and the lowest versions that the package allows
 	$(LEGACY)/python -m pytest -q -m legacy
 
-benchmarks: .venv/tools  ## Add the peers and envs that the tests do without; see docs/benchmarks.md
-	$(BIN)/python $(PINNED) sbx-rl==0.28.0 vizdoom==1.3.3 gymnasium-robotics==1.4.2
+benchmarks: .venv/tools  ## Add the peers that the tests do without; see docs/benchmarks.md
+	$(BIN)/python $(PINNED) sbx-rl==0.28.0 vizdoom==1.3.3
 
 .venv/base: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,7 @@
 """Replay's memory beside SB3's, and hindsight's success: python -m benchmarks.off_policy memory|hindsight
 
-`benchmarks.training` has DQN's and SAC's speed, and `benchmarks.learning` their scores.
+`benchmarks.training` has DQN's and SAC's speed, and `benchmarks.learning` their scores. FetchReach does not open
+on MuJoCo 4, so first: pip install gymnasium-robotics==1.4.2 mujoco==3.3.7
 """
 
 import argparse

@@ -75,7 +75,7 @@ _BY_ALGORITHM: dict[str, dict[str, Any]] = {
 _IMAGES_BY_ALGORITHM: dict[str, dict[str, Any]] = {
     "dqn": {
         "buffer_size": 100_000,
-        "net_arch": [],
+        "net_arch": [128],
         "learning_rate": 2e-4,
         "batch_size": 32,
         "gradient_steps": 1,
@@ -92,7 +92,7 @@ PRESETS = (
         "Atari",
         _ATARI,
         10_000_000,
-        {"frame_stack": 4, "learning_starts": 20_000, "exploration_final_eps": 0.01, "eval_deterministic": False},
+        {"frame_stack": 4, "learning_starts": 20_000, "exploration_final_eps": 0.01},
         on_cuda={"encoder": "nature"},
         algos=("dqn",),
     ),
