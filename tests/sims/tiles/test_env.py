@@ -1,3 +1,4 @@
+import json
 import pickle
 
 import gymnasium
@@ -212,3 +213,11 @@ def test_bad_calls_are_named():
             env.step(action)
     with pytest.raises(InputError, match="load_level"):
         env.reset(options={"level": 2})
+
+
+def test_a_level_file_keeps_its_start_and_food_as_its_data_does(tmp_path):
+    data = {**Level.flat().to_data(), "start": 10, "food": 70}
+    (tmp_path / "task.json").write_text(json.dumps(data))
+    for level in (data, tmp_path / "task.json"):
+        info = gymnasium.make("corral/Tiles-v0", level=level, obs="rays").reset(seed=0)[1]
+        assert (info["pose"][:2].tolist(), info["food"]) == ([1.5, 1.5], 70)

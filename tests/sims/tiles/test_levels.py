@@ -163,3 +163,11 @@ def test_a_level_that_the_published_game_cannot_hold_is_refused():
 def test_the_constructor_takes_nothing_that_a_kernel_could_not_index(tiles):
     with pytest.raises(InputError, match="level"):
         Level(tiles)
+
+
+def test_a_foreign_route_and_an_unknown_home_are_named():
+    for route in ([1, 2], Level.flat(9).shortest_path(0, 80)):
+        with pytest.raises(InputError, match="this level's shortest_path"):
+            Level.flat(5).picture(route)
+    with pytest.raises(InputError, match="Cannot read the level ~no-such-user"):
+        Level.load("~no-such-user/level.json")

@@ -110,6 +110,8 @@ class Level:
         """The level from above, north up, as RGB. A route is drawn from a start to the food."""
         from corral.sims.tiles.pictures import draw_level
 
+        if route is not None and not (isinstance(route, Route) and max(route.cells) < len(self._tiles)):
+            raise InputError(f"A route comes from this level's shortest_path, and is not {route!r:.60}.")
         return draw_level(self.tiles, whole(cell_pixels, "cell_pixels", 4, 256), route.cells if route else ())
 
     def to_tensor(self, table: Table = "fastwfc") -> Array:
@@ -129,26 +131,36 @@ class Level:
         return cls(encodings.from_data(data).tobytes())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(Path(path).expanduser(), json.dumps(self.to_data()).encode() + b"\n")
+        write_atomically(_expanded(path), json.dumps(self.to_data()).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a JSON file of ours, or of either generator of the Unity game."""
-        try:
-            with Path(path).expanduser().open("rb") as file:
-                text = file.read(MAX_FILE_BYTES + 1)
-            if len(text) > MAX_FILE_BYTES:
-                raise InputError(f"A level file has at most {MAX_FILE_BYTES:,} bytes.")
-            return cls.from_data(json.loads(text))
-        except OSError as error:
-            raise InputError(f"Cannot read the level {path}: {error.strerror}.") from None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
-        except (ValueError, RecursionError) as error:
-            raise InputError(f"The level {path} is not JSON: {error}.") from None
+        return cls.from_data(read_level_file(path))
 
     def __repr__(self) -> str:
         return f"<Level {self.size}x{self.size}, heights {LOWS[self.tiles].min()} to {HIGHS[self.tiles].max()}>"
+
+
+def read_level_file(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The fields of a file that holds a sound level, with their names in lower case."""
+    try:
+        with _expanded(path).open("rb") as file:
+            text = file.read(MAX_FILE_BYTES + 1)
+        if len(text) > MAX_FILE_BYTES:
+            raise InputError(f"A level file has at most {MAX_FILE_BYTES:,} bytes.")
+        encodings.from_data(data := json.loads(text))
+    except OSError as error:
+        raise InputError(f"Cannot read the level {path}: {error.strerror}.") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"The level {path} is not JSON: {error}.") from None
+    return {name.lower(): value for name, value in data.items()}
+
+
+def _expanded(path: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
 def whole(value: Any, name: str, least: int, most: int | None = None) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
 from corral.sims.tiles import routes
-from corral.sims.tiles.level import Level, whole
+from corral.sims.tiles.level import Level, read_level_file, whole
 from corral.sims.tiles.level_space import terrain_of
 from corral.sims.tiles.records import FOOD, NO_ID, PLAN, START
 from corral.sims.tiles.scratch import new_scratch
@@ -27,8 +27,10 @@ def make_plan(level: LevelLike, size: int, starts: Cells, foods: Cells, level_id
     plan = np.zeros(1, PLAN)
     plan["level_id"] = NO_ID if level_id is None else whole(level_id, "level_id", 0, 2**53)
     opened = _open(level, size)
-    if isinstance(level, Mapping) and starts is None and foods is None:
-        starts, foods = level.get("start"), level.get("food")
+    if isinstance(opened, Mapping):
+        if starts is None and foods is None:
+            starts, foods = opened.get("start"), opened.get("food")
+        opened = terrain_of(opened)
     if opened is None:
         if starts is not None or foods is not None:
             raise InputError("starts and foods name the cells of one level, so they cannot go with level='random'.")
@@ -40,14 +42,12 @@ def make_plan(level: LevelLike, size: int, starts: Cells, foods: Cells, level_id
     return plan
 
 
-def _open(level: Any, size: int) -> Level | None:
+def _open(level: Any, size: int) -> Level | Mapping[str, Any] | None:
     """None stands for a new level in every episode."""
-    if isinstance(level, Level):
+    if isinstance(level, Level | Mapping):
         return level
     if isinstance(level, numbers.Integral):
         return Level.generate(whole(level, "A level's seed", 0), size)
-    if isinstance(level, Mapping):
-        return terrain_of(level)
     if isinstance(level, np.ndarray):
         return Level.from_tensor(level)
     if isinstance(level, str):
@@ -59,7 +59,7 @@ def _open(level: Any, size: int) -> Level | None:
         if word.isalpha() and not os.path.exists(level):  # noqa: PTH110 (it takes names that are too long)
             raise InputError(f"A level is {_FORMS}, not {level!r:.60}.{suggestion(word, ['flat', 'random'])}")
     if isinstance(level, str | os.PathLike):
-        return Level.load(Path(level))
+        return read_level_file(Path(level))
     raise InputError(f"A level is {_FORMS}, not {level!r:.60}.")
 
 
