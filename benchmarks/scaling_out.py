@@ -42,6 +42,10 @@ WORKLOADS = {
 }
 
 
+def chosen(names, options):
+    return [name for name in names if options.only.lower() in name.lower()]
+
+
 def rllib_rate(group, seconds):
     """Weights out and one fragment back from each runner, as in an iteration of its PPO."""
     steps, elapsed, started = 0, 0.0, time.perf_counter()
@@ -86,7 +90,9 @@ def rllib(options):
             rates = alternate(contenders, options.rounds)
         return name, f"{rates['Corral']:,.0f}", f"{rates['RLlib']:,.0f}", f"{rates['Corral'] / rates['RLlib']:.1f}x"
 
-    print_table([f"{options.workers} workers", "Corral, steps/s", "RLlib", "Ratio"], map(row, options.only))
+    print_table(
+        [f"{options.workers} workers", "Corral, steps/s", "RLlib", "Ratio"], map(row, chosen(WORKLOADS, options))
+    )
 
 
 class Waiting(gymnasium.Wrapper):
@@ -120,7 +126,7 @@ def scores(options):
         return env, f"{steps:,}", *(", ".join(f"{value:.1f}" for value in values) for values in found)
 
     tasks = {"CartPole-v1": 100_000, "LunarLander-v3": 500_000}
-    print_table(["Mean return for each seed", "Steps", *ways], (row(*task) for task in tasks.items()))
+    print_table(["Mean return for each seed", "Steps", *ways], (row(env, tasks[env]) for env in chosen(tasks, options)))
 
 
 def limits(options):
@@ -153,7 +159,7 @@ def limits(options):
         return name, f"{size:,.0f}", f"{weights / 1e3:,.0f}", *each, f"{gathering * 1e3:.1f}"
 
     header = ["Bytes a step", "Weights, kB", "Sampling, µs a step", "Update, µs a step", "Learner's CPU, ms a fragment"]
-    print_table(["Fragments of 2,048", *header], map(row, tasks))
+    print_table(["Fragments of 2,048", *header], map(row, chosen(tasks, options)))
 
 
 if __name__ == "__main__":
@@ -161,7 +167,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("command", choices=commands)
     parser.add_argument("--workers", type=int, default=2, help="for rllib")
-    parser.add_argument("--only", nargs="+", choices=WORKLOADS, default=list(WORKLOADS), help="for rllib")
+    parser.add_argument("--only", default="", help="a part of the names of the rows to run")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="for scores")
     parser.add_argument("--seconds", type=float, default=2.0)
     parser.add_argument("--rounds", type=int, default=3)

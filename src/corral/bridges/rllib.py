@@ -88,13 +88,14 @@ class BatchedEnv(VectorWrapper):
 
     def __init__(self, envs: Envs, float_images: bool) -> None:
         super().__init__(envs)
+        self.env: Envs = envs
         space = envs.single_observation_space
         self._scales = float_images and isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3
         if self._scales:
             self.single_observation_space = Box(0, 1, space.shape, np.float32)
             self.observation_space = batch_space(self.single_observation_space, envs.num_envs)
 
-    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:  # type: ignore[override]
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         observations, info = self.env.reset(seed=_spread(seed, self.num_envs), options=options)
         return self._shown(observations), self._regular(info)
 

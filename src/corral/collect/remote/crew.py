@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import corral
 from corral.collect.remote.cluster import Cluster
-from corral.collect.remote.host import Failure, Host
+from corral.collect.remote.host import VERSION, Failure, Host
 from corral.collect.remote.settings import RaySettings
 from corral.core.cores import worker_environment
 from corral.core.errors import InputError, SimulatorError
@@ -48,7 +47,7 @@ class Crew:
             variables["HOME"] = os.path.expanduser("~")  # noqa: PTH111 (`Path.home` raises where there is none)
         needs = cluster.needs(settings)
         kind = self.ray.remote(num_cpus=needs["CPU"], num_gpus=needs["GPU"], scheduling_strategy="SPREAD")(Host)
-        self._new_actor = lambda: kind.remote(variables)
+        self._new_actor: Callable[[], Any] = lambda: kind.remote(variables)
 
     def start(self) -> list[Any]:
         """Open every worker's envs, and return what each says about them."""
@@ -145,8 +144,8 @@ class Crew:
                     raise InputError(f"A Ray node cannot load Corral: {reason}. Install it on every node.") from None
                 self._request_actors([worker])  # its node went down meanwhile
                 continue
-            if version != corral.__version__:
-                raise InputError(f"A Ray node has Corral {version}, and this machine has {corral.__version__}.")
+            if version != VERSION:
+                raise InputError(f"A Ray node has Corral {version}, and this machine has {VERSION}.")
             if worker in self._actors:
                 self._actors[worker].release.remote(worker)
             self._actors[worker] = self._awaited.pop(worker)[0]

@@ -1,18 +1,20 @@
 """The Ray actor. It imports little, so that it answers soon, and PyTorch loads only once its threads are budgeted."""
 
 import os
+import sys
 import tempfile
 import traceback
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import corral
 from corral.core.errors import CorralError, InputError, MissingExtraError, SimulatorError, TrainingError
 
 if TYPE_CHECKING:
     from corral.collect.remote.sampler import Sampler
     from corral.collect.remote.shipping import Parcel
+
+VERSION: str = sys.modules["corral"].__version__  # the package's root imports every layer, so none may import it
 
 
 class Host:
@@ -25,7 +27,7 @@ class Host:
         self._samplers: dict[int, Sampler] = {}
 
     def version(self) -> str:
-        return corral.__version__
+        return VERSION
 
     def run(self, worker: int, method: str, *arguments: Any) -> Any:
         """A method's result. An error is returned, not raised, or Ray would bury its message in two tracebacks."""
