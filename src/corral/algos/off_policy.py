@@ -99,7 +99,8 @@ class OffPolicyLearner(Learner):
         check_fits("A minibatch", batch_bytes, "Lower batch_size.")
         self.at_once = max(1, _BYTES_AT_ONCE // batch_bytes)
         self.replay = Replay(policy, settings.buffer_size, envs, int(generator.integers(2**62)), bool(self.hindsight))
-        if settings.clip_reward != LearnerSettings().clip_reward and not policy.settings.normalizes_rewards:
+        clips = settings.clip_reward != LearnerSettings.model_fields["clip_reward"].default
+        if clips and not policy.settings.normalizes_rewards:
             notice("clip_reward limits only scaled rewards, and these are raw. Set normalize=true, or use a wrapper.")
         self.batches: dict[int, Batch] = {}
         self.steps = 0

@@ -47,7 +47,8 @@ class KernelSAC(SAC):
             sac.Side(
                 kernel_mlp(network.acting_layers(), of_actor),
                 (kernel_mlp(network.critic.first, of_critic), kernel_mlp(network.critic.second, of_critic)),
-                *((flat.zeros() if side else flat.gradients).numpy() for flat in (of_actor, of_critic)),
+                (of_actor.zeros() if side else of_actor.gradients).numpy(),
+                (of_critic.zeros() if side else of_critic.gradients).numpy(),
                 aligned_zeros(CHUNK),
                 aligned_zeros(CHUNK * network.width),
             )

@@ -31,11 +31,11 @@ def _value(net: Mlp, row: int, choices: int, action: int) -> float:
     width = net.layers[len(net.layers) - 1, OUTPUTS]
     outputs = window(mlp.outputs(net), row * width, width)
     if width == choices:
-        return float32(outputs[action])  # type: ignore[no-any-return]
+        return float32(outputs[action])
     total = float32(0)
     for j in range(choices):
         total += outputs[j]
-    return float32(outputs[choices] + outputs[action] - total / float32(choices))  # type: ignore[no-any-return]
+    return float32(outputs[choices] + outputs[action] - total / float32(choices))
 
 
 @inline

@@ -9,10 +9,10 @@ from gymnasium.error import ResetNeeded
 from corral.core.cores import available_cores
 from corral.core.errors import InputError
 from corral.core.spaces import Array
+from corral.sims.chance import stream_from_seed
+from corral.sims.crew import Crew
 from corral.sims.racer import stepping
 from corral.sims.racer.atlas import Atlas, build_atlas
-from corral.sims.racer.chance import stream_from_seed
-from corral.sims.racer.crew import Crew
 from corral.sims.racer.lanes import WIDTH
 from corral.sims.racer.lidar import beam_directions, new_fans
 from corral.sims.racer.observation import observation_space

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 
 from corral.core.jit import inline
 from corral.core.spaces import Array
-from corral.sims.racer.chance import noise, noise_at
+from corral.sims.chance import noise, noise_at
 from corral.sims.racer.course import point_at
 from corral.sims.racer.lanes import WIDTH, load, maximum, minimum, store
 from corral.sims.racer.records import Record

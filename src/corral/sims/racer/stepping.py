@@ -5,7 +5,7 @@ import math
 from corral.core import atomics
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
-from corral.sims.racer.chance import uniform
+from corral.sims.chance import uniform
 from corral.sims.racer.course import count_laps, follow, point_at
 from corral.sims.racer.dynamics import drive
 from corral.sims.racer.lanes import WIDTH

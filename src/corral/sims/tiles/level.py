@@ -14,7 +14,7 @@ import numpy as np
 from corral.core.errors import InputError
 from corral.core.files import write_atomically
 from corral.core.spaces import Array
-from corral.sims.racer.chance import stream_from_seed
+from corral.sims.chance import stream_from_seed
 from corral.sims.tiles import collapse, encodings, routes
 from corral.sims.tiles.scratch import new_scratch
 from corral.sims.tiles.tile_set import HIGHS, LOWS, MAX_SIZE, MIN_SIZE, TILES, Table

@@ -10,8 +10,8 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from corral.core.cores import available_cores
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout
-from corral.sims.racer.chance import stream_from_seed
-from corral.sims.racer.crew import Crew
+from corral.sims.chance import stream_from_seed
+from corral.sims.crew import Crew
 from corral.sims.tiles import rays, stepping
 from corral.sims.tiles.level import Level
 from corral.sims.tiles.moving import MOVES

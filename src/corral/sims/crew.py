@@ -17,7 +17,7 @@ class Crew:
     def __init__(self, work: Callable[..., object], memories: list[Array]) -> None:
         self._inboxes: list[Inbox] = [queue.SimpleQueue() for _ in memories]
         self._threads = [
-            threading.Thread(target=_serve, args=(work, memory, inbox), name="corral-racer", daemon=True)
+            threading.Thread(target=_serve, args=(work, memory, inbox), name="corral-sim", daemon=True)
             for memory, inbox in zip(memories, self._inboxes, strict=True)
         ]
         self._dismiss = weakref.finalize(self, _dismiss, self._inboxes)
