@@ -110,6 +110,8 @@ class Unloadable(gymnasium.Env):
         (ladder_with(generate=lambda seed: None), {}, "returned nothing"),
         (ladder_with(generate=lambda seed: {seed}), {}, "holds a set"),
         (ladder_with(generate=lambda seed: {"rung": 1}), {}, "none to train on"),
+        (ladder_with(defaults=5), {}, "defaults must be a dict"),
+        (ladder_with(defaults={"unseen": "levels.jsonl"}), {}, "other than unseen"),
         (LADDER, {"curriculum": "threshold"}, "--set threshold="),
         (LADDER, {"curriculum": "acel"}, "'plr' or 'accel'"),
         (LADDER, {"replay_rat": 1}, "Did you mean 'replay_rate'"),
@@ -134,7 +136,12 @@ def test_a_file_of_levels_reads_as_people_save_it(encoding, tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("\n", "no level"), ('{"rung": 1}\n{rung}', "line 2"), ('{"rung": 1}\n[]', "level 2 does not")],
+    [
+        ("\n", "no level"),
+        ('{"rung": 1}\n{rung}', "line 2"),
+        ('{"rung": 1}\n[]', "level 2 does not"),
+        ('{"rung": 1}\n{"rung": "high"}', "does not start"),
+    ],
 )
 def test_a_bad_file_of_levels_is_refused(text, message, tmp_path):
     (file := tmp_path / "levels").write_text(text)
@@ -174,3 +181,33 @@ def test_the_command_evolves_the_example_then_resumes_it(run_corral, tmp_path):
     assert len(lines(run)) > count
     html = (run / "report.html").read_text()
     assert all(text in html for text in ("Return on unseen levels", "<h2>Lineage</h2>", "data:image/png"))
+
+
+def test_an_unseen_level_is_barred_however_its_numbers_are_written(tmp_path):
+    (file := tmp_path / "levels").write_text('{"rung": 0.0}\n{"rung": 1e0}')
+    with evolver("random", env_kwargs={"count": 3}, unseen=file) as run:
+        assert {rung for played in run.learn(160).envs.get_attr("played") for rung in played} - {None} == {2}
+
+
+def test_each_of_several_edits_gets_its_level_as_json_gives_it():
+    given = []
+
+    def mutate(level, seed):
+        given.append(type(level["walls"]))
+        return level | {"walls": (*level["walls"], 1)}
+
+    with evolver("accel", ladder_with(generate=lambda seed: {"rung": seed, "walls": ()}, mutate=mutate)) as run:
+        run.learn(160)
+    assert set(given) == {list}
+
+
+def test_a_lone_unseen_level_that_is_a_list_of_objects_outlasts_a_resume(tmp_path):
+    def build():
+        env = ladder_with(generate=lambda seed: [{"rung": seed}, {"rung": 1}])()
+        env.level_space.measure, env.load_level = lambda level: {}, lambda level: None
+        return env
+
+    with evolver("random", build, out=tmp_path, eval_episodes=1) as run:
+        run.save()
+    Evolver.resume(tmp_path, build, verbose=False).close()
+    assert lines(tmp_path, "unseen") == [[{"rung": 0}, {"rung": 1}]]

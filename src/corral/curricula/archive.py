@@ -22,15 +22,16 @@ MAX_LEVEL_FILE_BYTES = 50_000_000
 _NOT_BLANK = re.compile(r"\S")
 
 
-def read_levels(path: Path) -> list[str]:
-    """JSON values, one after another. One list of objects stands for those objects."""
+def read_levels(path: Path, unwrap: bool = True) -> list[str]:
+    """JSON values, one after another. With `unwrap`, one list of objects stands for those objects."""
     text = read_text(path, MAX_LEVEL_FILE_BYTES)
     levels, decoder, at = [], json.JSONDecoder(), 0
     try:
         while found := _NOT_BLANK.search(text, at):
             level, at = decoder.raw_decode(text, found.start())
             levels.append(level)
-        if len(levels) == 1 and isinstance(levels[0], list) and all(isinstance(one, dict) for one in levels[0]):
+        is_one_list = len(levels) == 1 and isinstance(levels[0], list)
+        if unwrap and is_one_list and all(isinstance(one, dict) for one in levels[0]):
             levels = levels[0]
         texts = [to_text(level) for level in levels]
     except (ValueError, RecursionError) as error:

@@ -38,7 +38,7 @@ class Evolver(Trainer):
 
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
         self._given, rest = split_settings(settings)
-        parsed = CurriculumSettings.parse(self._given)
+        parsed, self._is_resumed = CurriculumSettings.parse(self._given), resumed is not None
         if resumed is None:
             self._unseen = read_levels(Path(parsed.unseen).expanduser()) if parsed.unseen else []
             return ({"eval_episodes": len(self._unseen)} if self._unseen else {}) | rest
@@ -50,7 +50,7 @@ class Evolver(Trainer):
         for name in _FIXED:
             if name in self._given and getattr(parsed, name) != stored.get(name):
                 raise InputError(f"A resume cannot change {name}. Start a new run, with init_from.")
-        self._given, self._unseen = stored | self._given, read_levels(resumed.levels.unseen)
+        self._given, self._unseen = stored | self._given, read_levels(resumed.levels.unseen, unwrap=False)
         return rest
 
     def _new_evaluator(self) -> Examiner:
@@ -72,6 +72,8 @@ class Evolver(Trainer):
             except CorralError as error:
                 raise InputError(f"Unseen level {number} does not load: {str(error).splitlines()[0]}") from None
         self._coach = agent.teacher = Coach(agent, settings, levels)
+        if self._unseen and not self._is_resumed:
+            self._coach.examiner.check_starts()
         return self._coach.examiner
 
     def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 
+from corral.core.errors import CorralError, InputError
 from corral.curricula.space import load_levels, takes_separate_levels
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
@@ -20,6 +21,23 @@ class Examiner(Evaluator):
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         check_evaluation(episodes, self.agent.config.seed)
         return self.score(list(itertools.islice(itertools.cycle(self.unseen), episodes)), deterministic, after_step)
+
+    def check_starts(self) -> None:
+        """Many envs read a level only at their reset, and a resume could not replace a bad one."""
+        if self.borrows:
+            return
+        envs = self._own_envs()
+        try:
+            width = envs.num_envs if takes_separate_levels(envs, self.unseen[0]) else 1
+            for first in range(0, len(self.unseen), width):
+                load_levels(envs, self.unseen[first : first + width])
+                envs.reset_in_place([0] * envs.num_envs)
+        except BaseException as error:
+            self.close()
+            if not isinstance(error, CorralError):
+                raise
+            cause = str(error).splitlines()[0]
+            raise InputError(f"An unseen level does not start. Is there one on each line? {cause}") from None
 
     def score(self, levels: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None) -> Evaluation:
         """One episode on each level."""

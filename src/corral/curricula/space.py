@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -47,6 +47,11 @@ def _plain(value: Any) -> Any:
     raise TypeError(f"it holds a {type(value).__name__}")
 
 
+def _identity(level: str) -> str:
+    """The same for 1 and 1.0, since a file of levels may write either."""
+    return f"{level},".replace(".0,", ",").replace(".0]", "]").replace(".0}", "}")
+
+
 def shares(envs: int, levels: int) -> list[range]:
     """The envs of each level."""
     return [range(index * envs // levels, (index + 1) * envs // levels) for index in range(levels)]
@@ -85,12 +90,14 @@ class Levels:
         for method in ("generate", "mutate"):
             if not callable(getattr(self._space, method, None)):
                 raise InputError(f"The level_space of {envs.name} has no {method} method.")
-        self.defaults = dict(getattr(self._space, "defaults", {}))
+        self.defaults = getattr(self._space, "defaults", {})
+        if not isinstance(self.defaults, Mapping) or "unseen" in self.defaults:
+            raise InputError("level_space.defaults must be a dict of the curriculum's settings, other than unseen.")
         self.unseen: list[str] = []
         self._barred: set[str] = set()
 
     def set_aside(self, levels: list[str]) -> None:
-        self.unseen, self._barred = levels, set(levels)
+        self.unseen, self._barred = levels, set(map(_identity, levels))
 
     def fixed_set(self, count: int) -> list[str]:
         """The same levels for every run, so that their scores compare."""
@@ -98,7 +105,7 @@ class Levels:
 
     def simplest(self) -> str:
         level = to_text(self._ask("simplest")) if hasattr(self._space, "simplest") else None
-        return self.generate() if level is None or level in self._barred else level
+        return self.generate() if level is None or _identity(level) in self._barred else level
 
     def generate(self) -> str:
         if level := self._first_allowed(lambda: self._ask("generate", self._seed())):
@@ -110,9 +117,9 @@ class Levels:
 
     def mutate(self, level: str, edits: int = 1) -> str:
         def edited() -> Any:
-            child = json.loads(level)
-            for _ in range(edits):
-                child = self._ask("mutate", child, self._seed())
+            child = self._ask("mutate", json.loads(level), self._seed())
+            for _ in range(edits - 1):  # each edit gets a copy, as JSON gives it
+                child = self._ask("mutate", json.loads(to_text(child)), self._seed())
             return child
 
         return self._first_allowed(edited) or level
@@ -141,7 +148,7 @@ class Levels:
 
     def _first_allowed(self, make: Callable[[], Any]) -> str | None:
         levels = (to_text(make()) for _ in range(_TRIES))
-        return next((level for level in levels if level not in self._barred), None)
+        return next((level for level in levels if _identity(level) not in self._barred), None)
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         try:
