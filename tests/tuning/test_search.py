@@ -299,3 +299,37 @@ def test_without_optuna_the_command_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(MissingExtraError, match=r"\[search\]"):
         build_app()(["search", "CartPole-v1"], standalone_mode=False)
+
+
+def test_the_configs_of_a_foreign_search_need_trust(search, tmp_path, monkeypatch):
+    search(ANY_PAY, {"wandb": "theirs"}, trials=1, objective="pareto")
+    configs = tmp_path / "out" / "best.yaml", tmp_path / "out" / "front" / "trial-0.yaml"
+    assert [read_config_file(path)["env"] for path in configs] == [PAID] * 2
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path / "someone-else"))
+    for path in configs:
+        with pytest.raises(InputError, match="names code to run"):
+            read_config_file(path)
+        assert read_config_file(path, trust=True)["env"] == PAID
+    resume_search(tmp_path / "out", {}, trusted=True)
+    with pytest.raises(InputError, match="W&B project"):
+        read_config_file(configs[0])
+
+
+def test_the_default_space_keeps_the_network_of_init_from(trained, tmp_path):
+    with Trainer(PAID, **TINY, verbose=False) as trainer:
+        given = {"env": PAID, **TINY, "init_from": str(trainer.save(tmp_path / "parent.safetensors"))}
+    study = new_search(tmp_path / "out", {"trials": 2, "fresh_seeds": 0}, given)
+    assert not {"net_arch", "activation"} & study.plan.space.keys()
+    assert len(complete(study.trials)) == 2
+
+
+@pytest.mark.parametrize(
+    ("space", "message"),
+    [
+        ({"memory_size": [8, 16]}, "does nothing without memory"),
+        ({"env_kwargs": {"a.b": [1, 2], "a": {"b": [3, 4, 5]}}}, "one name twice"),
+    ],
+)
+def test_a_space_that_would_not_be_searched_as_written_is_refused(search, space, message):
+    with pytest.raises(InputError, match=message):
+        search(space)

@@ -35,7 +35,9 @@ def read_config_file(
         if any(is_entry(value) and tidy_name(key) not in Config.model_fields for key, value in data.items()):
             return zoo_settings(data, path, env, algo, env_kwargs or {})
     settings = without_version(with_tidy_names(data, path) if isinstance(data, dict) else data, path)
-    if is_of_run and not trust:
+    search = path.parent.parent if path.parent.name == "front" else path.parent
+    is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
+    if (is_of_run or is_of_search) and not trust:
         check_trusted(settings, settings | ({"env": None} if env else {}), folder.path)
     if env is not None:
         settings["env"] = env

@@ -19,7 +19,7 @@ from corral.tuning.space_files import REACHING_OUT, parse_space
 
 VERSION = 1
 _VERSION_KEY = "search_version"
-_OF_MEMORY = ("memory_size", "critic_memory", "sequence_length")
+OF_MEMORY = ("memory_size", "critic_memory", "sequence_length")
 
 
 class Budget(Settings):
@@ -54,7 +54,7 @@ class Plan(Budget, Method):
         """The searched settings, less those without effect, so that two equal trainings look equal."""
         values = self.tree.build("", genes)
         if str(values.get("memory", self.config.memory)).lower() == "none":
-            return {name: value for name, value in values.items() if name not in _OF_MEMORY}
+            return {name: value for name, value in values.items() if name not in OF_MEMORY}
         return values
 
     def settings_with(self, candidate: Mapping[str, Any]) -> dict[str, Any]:

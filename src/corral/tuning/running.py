@@ -10,6 +10,7 @@ from corral.core.cores import available_cores
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
+from corral.policy.settings import PolicySettings
 from corral.runs import stored_config, trust
 from corral.runs.config import Config
 from corral.runs.presets import preset_for
@@ -17,7 +18,7 @@ from corral.runs.signals import deferring_signals
 from corral.tuning import summaries
 from corral.tuning.fitting import SHAPING_THE_ENV, EnvFacts
 from corral.tuning.page import write_report
-from corral.tuning.plan import Budget, Method, Plan, SearchFolder
+from corral.tuning.plan import OF_MEMORY, Budget, Method, Plan, SearchFolder
 from corral.tuning.pool import Pool
 from corral.tuning.search import Search
 from corral.tuning.space_files import default_space, parse_space, read_space
@@ -51,16 +52,21 @@ def new_search(
         space = read_space(space_file)
         parse_space(space, config.algo, str(space_file))
         _check_no_overlap(space, given, space_file)
+        for name in OF_MEMORY:
+            if name in space and "memory" not in space and config.memory == "none":
+                raise InputError(f"{space_file}: {name} does nothing without memory. Add `memory: [gru, lstm]`.")
     else:
         env = EnvFacts.of(config)
         space = default_space(config.algo, env.has_images(config), env.continuous)
-        if not (space := {name: value for name, value in space.items() if name not in values}):
+        fixed = {*values, *(PolicySettings.model_fields if config.init_from else ())}
+        if not (space := {name: value for name, value in space.items() if name not in fixed}):
             raise InputError("Every setting of the default space is already given. Say what to search with --space.")
     settings = {name: value for name, value in stored_config.to_data(config).items() if name in values}
     settings["total_steps"] = config.total_steps or preset_for(config).steps // 4
     limit = {} if "trials" in options or "time" in options else {"trials": DEFAULT_TRIALS}
     plan, folder = Plan.parse({**limit, **options, "settings": settings, "space": space}), SearchFolder(out)
     trust.remember(plan.for_trust())
+    trust.remember(plan.settings)
     if folder.plan.exists():  # the same command again, as a scheduler gives it
         stored = folder.read_plan()
         for name in (*Method.model_fields, "settings", "space"):
@@ -158,6 +164,8 @@ def _write_findings(folder: SearchFolder, study: Study) -> Trial | None:
                 path.unlink(missing_ok=True)
     for path, trial in (configs | ({folder.best: best} if best else {})).items():
         heading = f"# Trial {trial.number} of a search: {summaries.point_text(trial.last)}.\n"
-        write_atomically(path, (heading + stored_config.to_yaml(study.plan.settings_with(trial.settings))).encode())
+        settings = study.plan.settings_with(trial.settings)
+        trust.remember(settings | {"wandb": None})  # its code has run, but trials upload nothing
+        write_atomically(path, (heading + stored_config.to_yaml(settings)).encode())
     write_report(study, folder.path.name, folder.report)
     return best

@@ -53,6 +53,8 @@ def parse_space(data: Mapping[str, Any], algo: str, origin: str) -> Fields:
                 _check_layers(example, origin)
     if not 0 < _count_genes(Fields(nodes)) <= MAX_GENES:
         raise InputError(f"{origin} must leave from 1 to {MAX_GENES} values to search: give a list or a range.")
+    if len(Fields(nodes).distributions()) < _count_genes(Fields(nodes)):
+        raise InputError(f"{origin} searches one name twice, as `a.b` and as `b` within `a`. Drop one.")
     return Fields(nodes)
 
 
