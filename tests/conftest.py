@@ -18,6 +18,13 @@ os.environ.update(  # Ray stays on loopback and reports nothing. It reads these 
 REPOSITORY = Path(__file__).parent.parent
 
 
+def pytest_ignore_collect(collection_path, config):
+    """The second environment lacks most extras, so it imports only the files that have tests for it."""
+    if config.option.markexpr == "legacy" and collection_path.match("test_*.py"):
+        return "mark.legacy" not in collection_path.read_text(encoding="utf-8") or None
+    return None
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_trust_store(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))

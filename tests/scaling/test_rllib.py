@@ -57,7 +57,7 @@ class Screen(gymnasium.Env):
 
 @pytest.fixture
 def ppo(cluster):
-    pytest.importorskip("tree", reason="RLlib is in the second environment")
+    pytest.importorskip("ormsgpack", reason="ray[rllib] is installed only in the second environment")
     from ray.rllib.algorithms.ppo import PPOConfig
 
     return PPOConfig().debugging(seed=0).training(train_batch_size_per_learner=96, minibatch_size=48, num_epochs=2)
