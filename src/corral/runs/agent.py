@@ -164,10 +164,10 @@ class Agent:
 
         Otherwise they end as truncated: the rollout has already bootstrapped from its last observation.
         """
-        state = self._env_state()
+        state, restarts = self._env_state(), self.envs.restarts
         self.in_episodes = False
         yield self.envs
-        if state is not None:
+        if state is not None and self.envs.restarts == restarts:  # a new Ray worker lacks the frames and the memory
             self.envs.set_state(state)
             self.in_episodes = True
 

@@ -30,6 +30,7 @@ class Loop:
         self.agent, self.evaluator, self.progress, self.records = agent, evaluator, progress, records
         self.emit, self.has_listeners = emit, has_listeners
         self.stop_reason: str | None = None
+        self._restarts = agent.envs.restarts  # those that `progress` has counted
 
     def run(self) -> None:
         """Train up to `progress.goal`."""
@@ -71,7 +72,6 @@ class Loop:
 
     def _iterate(self, deadline: float) -> None:
         agent, progress, envs = self.agent, self.progress, self.agent.envs
-        restarts = envs.restarts
         try:
             with self._saving_on(SimulatorError, KeyboardInterrupt, SystemExit), progress.timing("acting"):
                 collected = agent.collect()
@@ -84,7 +84,8 @@ class Loop:
         progress.steps = agent.policy.steps = progress.steps + collected
         trained |= agent.learner.explore(progress.steps / (agent.config.total_steps or 1))
         progress.updates += 1
-        progress.restarts += envs.restarts - restarts
+        progress.restarts += envs.restarts - self._restarts
+        self._restarts = envs.restarts
         episodes = envs.pop_episodes()
         progress.episodes += len(episodes)
         if self.records:

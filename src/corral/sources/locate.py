@@ -17,6 +17,7 @@ from corral.core.errors import CorralError, InputError, suggestion
 from corral.vector.block import fault_from
 
 _importing: set[tuple[int, str]] = set()  # by thread
+ORIGINALS: dict[Path, Path] = {}  # of files sent from another machine, so that their classes keep their names
 
 
 def locate_env(name: str) -> Any:
@@ -83,7 +84,7 @@ def _load_file(path: Path) -> ModuleType:
     if not path.is_file():
         hint = suggestion(path.name, (other.name for other in path.parent.glob("*.py")))
         raise InputError(f"There is no file {path}.{hint}")
-    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(path)).hexdigest()[:8]}"
+    name = f"{path.stem.replace('.', '_')}_{hashlib.sha256(bytes(ORIGINALS.get(path, path))).hexdigest()[:8]}"
     if name not in sys.modules:
         if str(path.parent) not in sys.path:  # so that it can import its neighbours
             sys.path.append(str(path.parent))

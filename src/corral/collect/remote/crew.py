@@ -1,6 +1,7 @@
 """The workers as Ray actors: starts them, asks them, and replaces those that are lost."""
 
 import os
+import pickle
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
@@ -14,6 +15,7 @@ from corral.collect.remote.settings import RaySettings
 from corral.core.cores import worker_environment
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
+from corral.sources.locate import anchor, locate_env
 
 Arguments = Mapping[int, tuple[Any, ...]]  # by worker
 _POLL_SECONDS = 0.2
@@ -34,12 +36,16 @@ class Job:
 
 
 class Crew:
-    def __init__(self, cluster: Cluster, settings: RaySettings, opening: Callable[[int], tuple[Any, ...]]) -> None:
+    def __init__(
+        self, cluster: Cluster, settings: RaySettings, env: Any, opening: Callable[[int], tuple[Any, ...]]
+    ) -> None:
         """`opening` gives the arguments that put a worker's sampler, first or replacement, where the run stands."""
         self.ray, self.cluster, self.settings, self._opening = cluster.ray, cluster, settings, opening
         self.workers = range(settings.ray_workers)
         self.losses: Counter[int] = Counter()
         self.openings = 0
+        self._env_name = anchor(env) if isinstance(env, str) else None
+        self._sampling: list[Any] = []  # the promises of the latest rollout
         self._actors: dict[int, Any] = {}
         self._awaited: dict[int, tuple[Any, Any]] = {}  # new actors, and the promise of their first answer
         variables = worker_environment(max(1, int(settings.ray_cpus)))
@@ -74,7 +80,10 @@ class Crew:
     def send(self, method: str, arguments: Arguments) -> Job:
         if not self._actors:
             raise InputError("These envs are closed, or all their Ray workers are lost.")
-        return Job(method, arguments, {worker: self._ticket(worker, method, own) for worker, own in arguments.items()})
+        tickets = {worker: self._ticket(worker, method, own) for worker, own in arguments.items()}
+        if method == "sample":
+            self._sampling = [promise for _, promise in tickets.values()]
+        return Job(method, arguments, tickets)
 
     def gather(self, job: Job, while_waiting: Callable[[], None] = lambda: None) -> dict[int, Any]:
         """Each worker's answer. A worker that is lost is replaced, and its replacement is asked."""
@@ -124,7 +133,19 @@ class Crew:
             return _LOST
         if isinstance(answer, Failure):
             raise answer.kind(f"Ray worker {worker}: {answer.message}")
-        return answer
+        return self._unpickled(answer) if isinstance(answer, bytes) else answer
+
+    def _unpickled(self, answer: bytes) -> Any:
+        """The env's code is imported here only if an answer needs it, as it may run on the nodes alone."""
+        try:
+            return pickle.loads(answer)
+        except ImportError as error:
+            if not (name := self._env_name):
+                raise InputError(f"An env's answer holds an object that cannot be read here: {error}.") from None
+        self._env_name = None
+        with suppress(InputError):
+            locate_env(name)
+        return self._unpickled(answer)
 
     def _request_actors(self, workers: Iterable[int]) -> None:
         for worker in workers:
@@ -200,6 +221,8 @@ class Crew:
         if not self.ray.is_initialized():
             return
         with suppress(self.ray.exceptions.RayError):
+            for promise in self._sampling:  # or a long rollout would keep the envs from closing
+                self.ray.cancel(promise)
             if working:
                 self.ray.wait([actor.close.remote() for actor in working], num_returns=len(working), timeout=seconds)
             for actor in (*working, *awaited):

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from types import SimpleNamespace
 from typing import Any, cast
 
+import cloudpickle
 import numpy as np
 
 from corral.collect.remote.cluster import Cluster
@@ -62,7 +63,7 @@ class RayEngine:
             cluster = resources.enter_context(Cluster.using(settings))
             parcel = parcel if cluster.is_local else Parcel.pack(options, settings.ray_files)
             self._parcel = cluster.ray.put(parcel)
-            self.crew = Crew(cluster, settings, self._opening)
+            self.crew = Crew(cluster, settings, options["env"], self._opening)
             resources.callback(self.crew.close)
             name, description, plan, counts = _agreed(self.crew.start())
             self.close = resources.pop_all().close
@@ -95,7 +96,8 @@ class RayEngine:
             requests += [("start_afresh", (seeds,))]
         # For simulators that are seeded when they are built.
         seed = derive_seeds(self._seed, Stream.RAY_WORKERS, worker + 1, 2 * generation)[-1]
-        return self._parcel, self._opener, self._counts[worker], self._is_exact, seed, requests
+        pickled = cloudpickle.dumps(requests)  # they may hold objects of classes that only opening the envs imports
+        return self._parcel, self._opener, self._counts[worker], self._is_exact, seed, pickled
 
     @property
     def restarts(self) -> int:

@@ -8,6 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
+
 from corral.core.errors import CorralError, InputError, MissingExtraError, SimulatorError, TrainingError
 
 if TYPE_CHECKING:
@@ -33,8 +35,9 @@ class Host:
         """A method's result. An error is returned, not raised, or Ray would bury its message in two tracebacks."""
         try:
             if method == "open":
-                return self._open(worker, *arguments)
-            return getattr(self._samplers[worker], method)(*arguments)
+                return _pickled(self._open(worker, *arguments))
+            result = getattr(self._samplers[worker], method)(*arguments)
+            return result if method == "sample" else _pickled(result)
         except (CorralError, AttributeError) as error:
             return Failure(error)
         except Exception as error:
@@ -56,6 +59,14 @@ class Host:
         with self._folder:
             for worker in list(self._samplers):
                 self.release(worker)
+
+
+def _pickled(result: Any) -> bytes:
+    """The learner unpickles it itself, since it may first have to import the env's file."""
+    try:
+        return bytes(cloudpickle.dumps(result))
+    except Exception as error:
+        raise InputError(f"The env's answer cannot be sent to the learner: {error}.") from None
 
 
 class Failure:

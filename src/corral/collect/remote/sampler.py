@@ -1,15 +1,19 @@
 """One worker's part of a run: Corral's own engine, a copy of the policy, and a local collector between them."""
 
-from collections.abc import Mapping, Sequence
+import copy
+import pickle
+import time
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import ray
 import torch
 
 from corral.collect.actors import choose_actor
 from corral.collect.experience import Experience, record_experience
-from corral.collect.local import LocalCollector
-from corral.collect.remote.envs import Opener, Request
+from corral.collect.local import LocalCollector, RolloutAbandonedError
+from corral.collect.remote.envs import Opener
 from corral.collect.remote.fragments import Fragment
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores
@@ -22,6 +26,7 @@ from corral.vector.buffers import Episode, StepBuffers
 
 Tally = tuple[list[Episode], int]  # the episodes and the simulators' restarts since the last answer
 _FOR_THE_POLICY = ("encoder", "encoder_kwargs")
+_POLL_SECONDS = 0.2
 
 
 class Sampler:
@@ -32,7 +37,7 @@ class Sampler:
         count: int,
         is_exact: bool,
         seed: int,
-        requests: Sequence[Request],
+        requests: bytes,
     ) -> None:
         """Unless `is_exact`, a simulator may bring its own count. `requests` bring a replacement up to date."""
         torch.set_num_threads(available_cores())
@@ -40,10 +45,10 @@ class Sampler:
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
         self.envs = opener(for_envs | {"n_envs": count if is_exact else None, "seed": seed}, count)
         self._rollout: Rollout | None = None
-        self._restarts = 0
+        self._restarts, self._next_poll = 0, 0.0
         self.collector: LocalCollector | None = None
         try:
-            for method, arguments in requests:
+            for method, arguments in pickle.loads(requests):
                 getattr(self, method)(*arguments)
         except BaseException:
             self.envs.close()
@@ -76,8 +81,15 @@ class Sampler:
         collector = self._with(weights)
         if not self._rollout or (self._rollout.steps, self._rollout.sequence_length) != (len(noise), sequence_length):
             self._rollout = Rollout(collector.policy, len(noise), self.envs.num_envs, sequence_length)
-        collector.fill(self._rollout, noise=noise.copy())  # Ray's arrays are read-only, which kernels do not take
+        # Ray's arrays are read-only, which neither kernels nor envs expect.
+        collector.fill(self._rollout, self._leave_if_cancelled, noise.copy())
         return Fragment.of(self._rollout), collector.pop_env_seconds(), self._tally()
+
+    def _leave_if_cancelled(self) -> None:
+        if (now := time.monotonic()) > self._next_poll:
+            self._next_poll = now + _POLL_SECONDS
+            if getattr(ray.get_runtime_context(), "is_canceled", bool)():  # older Rays cannot tell
+                raise RolloutAbandonedError
 
     def record(self, weights: State, noise: Array) -> Experience:
         experience = record_experience(collector := self._with(weights), len(noise), noise.copy())
@@ -106,11 +118,11 @@ class Sampler:
         return self.envs.buffers, self.envs.engine.step(with_info) or {}, self._tally()
 
     def on_envs(self, indices: list[int], method: str, *arguments: Any) -> tuple[Any, ...]:
-        engine = self.envs.engine
+        engine, arguments = self.envs.engine, copy.deepcopy(arguments)
         return engine.call(indices, *arguments) if method == "call" else engine.on_envs(indices, method, *arguments)
 
     def set_attr(self, name: str, values: dict[int, Any]) -> None:
-        self.envs.engine.set_attr(name, values)
+        self.envs.engine.set_attr(name, copy.deepcopy(values))
 
     def get_state(self) -> State | None:
         return self.envs.get_state()

@@ -19,6 +19,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from corral.collect.remote.finding import Finder, absolute
 from corral.core.errors import InputError
 from corral.sources.adapters import NAME_HOOKS
+from corral.sources.locate import ORIGINALS
 from corral.sources.resolve import is_instance, name_of, registered_here
 
 _CODE = ("env", "wrappers", "encoder")
@@ -69,6 +70,7 @@ class Parcel:
             (file := copy_of(name)).parent.mkdir(parents=True, exist_ok=True)
             file.write_bytes(content)
             file.chmod(permissions)
+            ORIGINALS[file.resolve()] = Path(name)
         if copy_of(self.working_folder).is_dir():
             os.chdir(copy_of(self.working_folder))
         roots = [str(copy_of(folder)) for folder in self.import_roots]
