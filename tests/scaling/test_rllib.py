@@ -1,3 +1,4 @@
+import os
 import sys
 
 import gymnasium
@@ -5,6 +6,8 @@ import numpy as np
 import pytest
 
 import corral
+from corral.bridges.rllib import _Creator
+from corral.collect.remote.shipping import Parcel
 from corral.core.errors import InputError
 
 pytestmark = pytest.mark.legacy
@@ -127,6 +130,24 @@ def test_a_game_process_with_pictures_feeds_rllibs_own_network(ppo, tmp_path):
     for episode in episodes:
         np.testing.assert_allclose(np.array(episode.get_observations())[:, 0, 0, 0], [0, 0.2, 0.4])
     assert [episode.is_truncated for episode in episodes] == [True, True]
+
+
+class Context(dict):
+    """As RLlib's `EnvContext`."""
+
+    def __init__(self, worker_index):
+        self.worker_index = worker_index
+
+
+def test_envs_that_are_built_one_by_one_share_no_seed_between_runners(monkeypatch):
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    create, starts = _Creator(Parcel.pack({"env": "CartPole-v1", "backend": "inline"}, []), True), set()
+    for runner in (1, 2):
+        envs = gymnasium.vector.SyncVectorEnv([lambda runner=runner: create(Context(runner))] * 3)
+        starts |= set(envs.reset(seed=7 + runner)[0][:, 0].tolist())
+        envs.close()
+    assert len(starts) == 6
 
 
 def test_mistakes_show_at_registration():

@@ -74,20 +74,19 @@ class _Creator:
         options, arguments = _options[self.key], dict(context)
         count = arguments.pop("num_envs", None)
         options = options | {"env_kwargs": {**(options.get("env_kwargs") or {}), **arguments}}
-        envs = BatchedEnv(make(**options, n_envs=count or 1, autoreset="next_step"), self.float_images)
+        # For simulators that are seeded when they are built. With a seed, RLlib has seeded NumPy for this runner.
+        seed = int(np.random.randint(2**31))
+        made = make(**options, n_envs=count or 1, seed=seed, autoreset="next_step")
+        envs = BatchedEnv(made, self.float_images, getattr(context, "worker_index", 0))
         return SingleEnv(envs) if count is None else envs
-
-
-def _spread(seed: int | None, count: int) -> list[int] | None:
-    """RLlib seeds runner k with seed + k, so the usual seed + i would give neighbouring runners the same episodes."""
-    return None if seed is None else derive_seeds(seed, Stream.TRAINING_ENVS, count)
 
 
 class BatchedEnv(VectorWrapper):
     """Next-step resets, and infos that hold one entry for each env under every key: RLlib assumes both."""
 
-    def __init__(self, envs: Envs, float_images: bool) -> None:
+    def __init__(self, envs: Envs, float_images: bool, runner: int) -> None:
         super().__init__(envs)
+        self._runner = runner
         self.env: Envs = envs
         space = envs.single_observation_space
         self._scales = float_images and isinstance(space, Box) and space.dtype == np.uint8 and len(space.shape) == 3
@@ -96,7 +95,9 @@ class BatchedEnv(VectorWrapper):
             self.observation_space = batch_space(self.single_observation_space, envs.num_envs)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        observations, info = self.env.reset(seed=_spread(seed, self.num_envs), options=options)
+        """RLlib gives env i of runner k the seed + k + i, so neighbouring runners would play the same episodes."""
+        seeds = None if seed is None else derive_seeds(seed, Stream.TRAINING_ENVS, self.num_envs, self._runner)
+        observations, info = self.env.reset(seed=seeds, options=options)
         return self._shown(observations), self._regular(info)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
