@@ -22,6 +22,8 @@ def command(
     """Time a simulator on each backend, and name the best setting. With --set collector=..., time sampling."""
     options, env_kwargs = parse_pairs(settings, "--set"), parse_pairs(env_args, "--env-arg")
     if "collector" in options:
+        if "env_kwargs" in options:
+            raise InputError("corral bench takes the env's arguments as --env-arg KEY=VALUE.")
         _time_sampling(env, seconds, {**options, "env_kwargs": env_kwargs})
     else:
         _time_backends(env, seconds, options, env_kwargs)
