@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", SDL_VIDEO
 os.environ.update(  # Ray stays on loopback and reports nothing. It reads these when it is imported.
     RAY_USAGE_STATS_ENABLED="0", RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/", RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0"
 )
+# A shell's background jobs ignore Ctrl-C, and so would every process that the tests send one to.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 REPOSITORY = Path(__file__).parent.parent
 

@@ -85,6 +85,8 @@ def test_a_hundred_raw_observations_give_the_same_actions(tmp_path, case):
     prefix = "" if case == "masked" else "observation."
     for step in range(100):
         batch, starts = batches.sample(), np.arange(3) == step % 17
+        if policy.preprocessor.mask_leaf:
+            batch["action_mask"][policy.coding.without_a_choice(batch["action_mask"] != 0)] = 1
         feed = {
             f"{prefix}{leaf.name}".rstrip("."): np.asarray(leaf.pick(batch), leaf.dtype)
             for leaf in policy.preprocessor.layout.leaves

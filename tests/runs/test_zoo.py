@@ -28,6 +28,13 @@ def zoo():
     return Path(spec.origin).parent / "hyperparams"
 
 
+@pytest.fixture(autouse=True)
+def undo_the_zoos_patches(monkeypatch):
+    """Importing rl_zoo3 replaces Gymnasium's TimeLimit, under the other tests' feet."""
+    for module in (gymnasium.wrappers, gymnasium.wrappers.common, gymnasium.envs.registration):
+        monkeypatch.setattr(module, "TimeLimit", gymnasium.wrappers.TimeLimit, raising=False)
+
+
 def translate(entry, name="ppo.yml", env="CartPole-v1", algo=None):
     return zoo_settings({env: {"policy": "MlpPolicy", **entry}}, Path(name), env, algo, {})
 

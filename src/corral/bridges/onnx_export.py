@@ -158,6 +158,9 @@ def _check(graph: _Graph, session: Any) -> None:
         state, packed = None, [np.zeros((rows, sum(graph.widths)), np.float32)] * bool(graph.parts)
         for _ in range(policy.settings.frame_stack + _CHECKED_STEPS):
             batches = {leaf.name: _sample(leaf, rows, generator) for leaf in graph.leaves}
+            if mask := policy.preprocessor.mask_leaf:
+                allowed = batches[mask.name].reshape(rows, -1)
+                allowed[policy.coding.without_a_choice(allowed != 0)] = 1
             found = session.run(None, dict(zip(graph.inputs, [*batches.values(), *packed], strict=True)))
             observation = layout.unflatten([batches.get(leaf.name) for leaf in layout.leaves])
             action, state = policy.predict(observation, state)
