@@ -82,11 +82,11 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=["tiles", "racer"])
     parser.add_argument("--only", nargs="+", choices=[*WITHOUT_CURRICULUM, *CURRICULA])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", help="by default 3M for tiles, and 4M for the racer")
+    parser.add_argument("--steps", help="by default 3M for tiles, and 12M for the racer")
     parser.add_argument("--unseen", type=Path, default=UNSEEN, help="other tile levels, to tune on")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     given = parser.parse_args()
-    steps = parse_count(given.steps or {"tiles": "3M", "racer": "4M"}[given.task], "--steps")
+    steps = parse_count(given.steps or {"tiles": "3M", "racer": "12M"}[given.task], "--steps")
     settings = parse_pairs(given.set, "--set")
     if given.task == "tiles":
         names = given.only or [*WITHOUT_CURRICULUM, *CURRICULA]
