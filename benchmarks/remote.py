@@ -14,6 +14,7 @@ from dm_env_rpc.v1 import connection, dm_env_adaptor
 
 import corral
 from benchmarks.measure import alternate, print_table
+from benchmarks.stepping import in_place
 from benchmarks.stepping_envs import Sleeper, random_batches, timed
 from benchmarks.tiles_learning import ENV, EPISODES, TASKS, random_success
 
@@ -39,7 +40,7 @@ def waiting(seconds: float, rounds: int) -> None:
             return [adaptor.step({"action": action}) for adaptor, action in zip(adaptors, actions, strict=True)]
 
         batches = random_batches(Sleeper, COUNT)
-        steps = {"corral": envs.step, "loop": loop}
+        steps = {"corral": in_place(envs), "loop": loop}
         rates = alternate({key: partial(timed, step, batches, COUNT, seconds) for key, step in steps.items()}, rounds)
     ours, theirs, ideal = rates["corral"], rates["loop"], COUNT / WAIT_SECONDS
     header = "Corral, steps/s", "Of ideal (target: 85%)", "Loop over DmEnvAdaptor", "Ratio (target: 3x)"

@@ -2,16 +2,19 @@
 
 Both use PPO and TPE, with pruning off, one process for each core, and the same steps and evaluation episodes for each
 trial. A trial counts if it is complete within the time, from the command's start. Each searches its own default
-space, and the zoo's holds slower settings, so --zoo-ranges adds Corral on the zoo's ranges.
+space, and the zoo's holds slower settings, so --zoo-ranges adds Corral on the zoo's ranges. With --side-by-side the
+searches run at the same time, each pinned to an equal share of the cores.
 """
 
 import argparse
+import itertools
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -99,6 +102,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=STEPS, help="for each trial")
     parser.add_argument("--zoo-ranges", action="store_true")
+    parser.add_argument("--side-by-side", action="store_true")
     options = parser.parse_args()
     optuna.logging.set_verbosity(optuna.logging.WARNING)
     contenders = {"RL Zoo": zoo, "Corral": corral}
@@ -107,13 +111,21 @@ def main() -> None:
     subprocess.run([sys.executable, "-c", compiling], check=True, env=os.environ | worker_environment())
 
     searches: dict[str, list[list[float]]] = {name: [] for name in contenders}
+    cores, at_once = sorted(os.sched_getaffinity(0)), len(contenders) if options.side_by_side else 1
+    if len(cores) % at_once:
+        parser.error(f"{len(cores)} cores do not divide among {at_once} searches")
+
+    def search(index: int, name: str, seed: int) -> None:
+        os.sched_setaffinity(0, cores[index % at_once :: at_once])  # of this thread, and of what it starts
+        with tempfile.TemporaryDirectory() as folder:
+            scores = contenders[name](Path(folder), options.minutes * 60, options.steps, seed)
+        searches[name].append(scores)
+        best = f"{max(scores):.1f}" if scores else "none"
+        print(f"{name}, seed {seed}: {len(scores)} trials, best {best}", file=sys.stderr, flush=True)
+
     for seed in range(options.seeds):
-        for name, contender in contenders.items():
-            with tempfile.TemporaryDirectory() as folder:
-                scores = contender(Path(folder), options.minutes * 60, options.steps, seed)
-            searches[name].append(scores)
-            best = f"{max(scores):.1f}" if scores else "none"
-            print(f"{name}, seed {seed}: {len(scores)} trials, best {best}", file=sys.stderr, flush=True)
+        with ThreadPoolExecutor(at_once) as threads:
+            list(threads.map(search, itertools.count(), contenders, itertools.repeat(seed)))
 
     peer = statistics.median(map(len, searches["RL Zoo"]))
     rows = []
