@@ -77,7 +77,7 @@ class _Creator:
         # For simulators that are seeded when they are built. With a seed, RLlib has seeded NumPy for this runner.
         seed = int(np.random.randint(2**31))
         made = make(**options, n_envs=count or 1, seed=seed, autoreset="next_step")
-        envs = BatchedEnv(made, self.float_images, getattr(context, "worker_index", 0))
+        envs = BatchedEnv(made, self.float_images, getattr(context, "worker_index", None) or 0)
         return SingleEnv(envs) if count is None else envs
 
 
