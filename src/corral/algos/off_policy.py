@@ -22,7 +22,7 @@ from corral.core.memory import check_fits
 from corral.core.notices import notice
 from corral.core.settings import Count
 from corral.core.spaces import Array
-from corral.kernels.off_policy.replay import FINAL, FUTURE, NO_GOALS, Recipe
+from corral.kernels.off_policy.replay import FINAL, FUTURE, NO_GOALS, NONE, Recipe
 from corral.policy.file import from_arrays, to_arrays
 from corral.policy.flat import FlatParameters
 from corral.policy.policy import Policy
@@ -206,7 +206,7 @@ class OffPolicyLearner(Learner):
         return lines + [f"hindsight, with {settings.hindsight} goals"] * bool(self.hindsight)
 
     def break_episodes(self) -> None:
-        self.replay.latest[:] = -1
+        self.replay.latest[:] = NONE
 
     def state(self) -> tuple[dict[str, Any], Groups]:
         header, groups = super().state()

@@ -9,7 +9,7 @@ from dm_env_rpc.v1 import tensor_spec_utils, tensor_utils
 from gymnasium import spaces
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array, Layout, LeafSpace
+from corral.core.spaces import Array, Layout, LeafSpace, bounds_of
 from corral.sources.rpc.tensors import TensorError, read_flat, read_tensor, wire_type
 
 _SMALL_BYTES, _MOST_SEEN = 32, 256
@@ -21,7 +21,7 @@ class Field:
     def __init__(self, name: str, space: LeafSpace) -> None:
         self.name, self.shape = name, tuple(space.shape or ())
         self.dtype = np.dtype(bool) if isinstance(space, spaces.MultiBinary) else wire_type(np.dtype(space.dtype))
-        self._low, self._high = (np.asarray(bound, self.dtype) for bound in _bounds(space))
+        self._low, self._high = (np.asarray(bound, self.dtype) for bound in bounds_of(space))
         self.idle = np.zeros(self.shape, self.dtype).clip(self._low, self._high)  # for an action that is left out
         self._seen: dict[bytes, Array] = {}
 
@@ -52,14 +52,6 @@ class Field:
         if not ((self._low <= values) & (values <= self._high)).all():
             raise InputError(f"The action {self.name!r} is outside its bounds.")
         return values
-
-
-def _bounds(space: LeafSpace) -> tuple[Any, Any]:
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.MultiBinary):
-        return 0, 1
-    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
 
 
 def _compact(bound: Array) -> Any:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -24,6 +25,9 @@ EnvArgs = Annotated[
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps, such as 500000, 1e6 or 2M.")]
 TimeLimit = Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")]
+Algo = Annotated[str | None, typer.Option(help="ppo (the default), a2c, dqn or sac.")]
+Seed = Annotated[int | None, typer.Option(help="Fixes the whole run. 0 by default.")]
+Out = Annotated[Path | None, typer.Option(help="The run folder. By default a new one under runs/.")]
 OtherEnv = Annotated[str | None, typer.Option(help="Another env than the one that the policy records.")]
 Stochastic = Annotated[bool, typer.Option("--stochastic", help="Sample actions as in training.")]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that someone else's run names.")]

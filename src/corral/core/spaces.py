@@ -103,3 +103,12 @@ def describe(space: Space) -> str:
         bounds = f" in [{float(space.low.min()):g}, {float(space.high.max()):g}]" if bounded else ""
         return f"Box({'x'.join(map(str, space.shape)) or 'scalar'} {space.dtype}{bounds})"
     return " ".join(str(space).split())
+
+
+def bounds_of(space: LeafSpace) -> tuple[Any, Any]:
+    """The lowest and the highest values, which broadcast to the space's shape."""
+    if isinstance(space, spaces.Box):
+        return space.low, space.high
+    if isinstance(space, spaces.MultiBinary):
+        return 0, 1
+    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array, Layout, Leaf, describe
+from corral.core.spaces import Array, Layout, Leaf, bounds_of, describe
 from corral.policy.settings import MAX_TABLE, PolicySettings
 
 UNBOUNDED = 1e6  # a range this wide only stands for "no limit"
@@ -22,10 +22,8 @@ def choice_sizes(leaf: Leaf) -> Array:
 
 def bounds(leaf: Leaf) -> tuple[Array, Array]:
     """The lowest and the highest value of each entry."""
-    if isinstance(leaf.space, spaces.Box):
-        return leaf.space.low.ravel().astype(np.float64), leaf.space.high.ravel().astype(np.float64)
-    low = np.broadcast_to(getattr(leaf.space, "start", 0), leaf.shape).ravel().astype(np.float64)
-    return low, low + choice_sizes(leaf) - 1
+    low, high = (np.broadcast_to(bound, leaf.shape).ravel().astype(np.float64) for bound in bounds_of(leaf.space))
+    return low, high
 
 
 def _is_bounded(leaf: Leaf) -> bool:

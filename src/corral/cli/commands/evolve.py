@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, Settings, Steps, TimeLimit, Trust
+from corral.cli.options import Algo, EnvArgs, Out, Seed, Settings, Steps, TimeLimit, Trust
 from corral.cli.starting import start_run
 
 
@@ -14,11 +14,11 @@ def command(
     ] = None,
     curriculum: Annotated[str | None, typer.Option(help="accel (the default), plr, threshold or random.")] = None,
     unseen: Annotated[Path | None, typer.Option(metavar="FILE", help="Levels to score on, one on each line.")] = None,
-    algo: Annotated[str | None, typer.Option(help="ppo (the default), a2c, dqn or sac.")] = None,
+    algo: Algo = None,
     steps: Steps = None,
     time: TimeLimit = None,
-    seed: Annotated[int | None, typer.Option(help="Fixes the whole run. 0 by default.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The run folder. By default a new one under runs/.")] = None,
+    seed: Seed = None,
+    out: Out = None,
     config: Annotated[Path | None, typer.Option(help="Settings of training and of the curriculum, as YAML.")] = None,
     settings: Settings = None,
     env_args: EnvArgs = None,

@@ -6,7 +6,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from corral.core.errors import InputError, suggestion
+from corral.core.errors import InputError
+from corral.sims.arguments import as_settings
 
 STEPS_PER_SECOND = 60
 
@@ -71,13 +72,7 @@ class RacerSettings(BaseModel):
     @classmethod
     def parse(cls, given: Mapping[str, Any]) -> Self:
         """Settings from an env's keyword arguments, or an error that names the bad one."""
-        values = dict(given)
-        limit = values.pop("max_episode_steps", None)
-        if limit is not None and values.setdefault("max_steps", limit) != limit:
-            raise InputError("max_steps and max_episode_steps are one setting; give only one of them.")
-        for name in sorted(values.keys() - cls.model_fields.keys()):
-            hint = suggestion(name, [*cls.model_fields, "map", "centerline", "direction", "free_thresh"])
-            raise InputError(f"The racer has no setting {name!r}.{hint}")
+        values = as_settings(given, cls.model_fields, ["map", "centerline", "direction", "free_thresh"], "The racer")
         try:
             settings = cls(**values)
         except ValidationError as error:

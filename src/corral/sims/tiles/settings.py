@@ -6,8 +6,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field
 
-from corral.core.errors import InputError, suggestion
 from corral.core.settings import Settings
+from corral.sims.arguments import as_settings
 from corral.sims.tiles.scratch import MAX_AGENTS
 from corral.sims.tiles.tile_set import MAX_SIZE, MIN_SIZE
 
@@ -29,11 +29,5 @@ class TilesSettings(Settings):
 
     @classmethod
     def from_arguments(cls, given: Mapping[str, Any]) -> Self:
-        values = dict(given)
-        limit = values.pop("max_episode_steps", None)
-        if limit is not None and values.setdefault("max_steps", limit) != limit:
-            raise InputError("max_steps and max_episode_steps are one setting; give only one of them.")
-        for name in sorted(values.keys() - cls.model_fields.keys()):
-            hint = suggestion(name, [*cls.model_fields, "level", "starts", "foods"])
-            raise InputError(f"The tile world has no setting {name!r}.{hint}")
+        values = as_settings(given, cls.model_fields, ["level", "starts", "foods"], "The tile world")
         return cls.parse(values)

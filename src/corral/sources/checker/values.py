@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from corral.core.spaces import Array, Layout, Leaf
+from corral.core.spaces import Array, Layout, Leaf, bounds_of
 from corral.sources.checker.findings import Finding, UncheckableError
 
 _ROUNDING = 1e-5
@@ -39,7 +39,7 @@ def judge_leaf(leaf: Leaf, array: Array, when: str) -> Iterator[Finding]:
         yield Finding("dtype", f"{_name(leaf)} is {array.dtype} {when}, but its space says {leaf.dtype}.")
     if not (finite := np.isfinite(array)).all():
         yield Finding("nan", f"{_name(leaf)} has {_first(array, ~finite)} {when}.")
-    low, high = _bounds(leaf)
+    low, high = bounds_of(leaf.space)
     outside = finite & ((array < low) | (array > high))
     if not outside.any():
         return
@@ -53,15 +53,6 @@ def judge_leaf(leaf: Leaf, array: Array, when: str) -> Iterator[Finding]:
         limits = f"[{low[shown][0]:g}, {high[shown][0]:g}]"
         problem = f"{_name(leaf)} has {_first(array, shown)} {when}, outside {limits}."
         yield Finding("bounds", problem, is_fault=bool(far.any()))
-
-
-def _bounds(leaf: Leaf) -> tuple[Any, Any]:
-    space = leaf.space
-    if isinstance(space, spaces.Box):
-        return space.low, space.high
-    if isinstance(space, spaces.MultiBinary):
-        return 0, 1
-    return space.start, space.start + (space.n if isinstance(space, spaces.Discrete) else space.nvec) - 1
 
 
 def _name(leaf: Leaf) -> str:
