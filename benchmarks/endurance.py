@@ -17,7 +17,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import corral
 from benchmarks.measure import print_table
-from corral.runs.logs import STEPS, read_progress
+from corral.runs.storage.logs import STEPS, read_progress
 
 KILLS = 100
 RACER = "corral/Racer-v0"

@@ -8,7 +8,7 @@ import numpy as np
 import corral
 from benchmarks.measure import print_table
 from benchmarks.workloads import PONG
-from corral.runs.logs import read_progress
+from corral.runs.storage.logs import read_progress
 
 STARPILOT = "envpool:StarpilotEasy-v0"
 

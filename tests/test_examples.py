@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from corral.runs.logs import STEPS, read_progress
+from corral.runs.storage.logs import STEPS, read_progress
 from tests.conftest import REPOSITORY
 from tests.runs.test_wandb import offline  # noqa: F401
 from tests.sims.racer.tracks.hard_maps import ring, write_map

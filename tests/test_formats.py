@@ -10,8 +10,8 @@ import pytest
 from gymnasium import spaces
 
 import corral
-from corral.runs.config_files import read_config_file
-from corral.runs.logs import STEPS, read_progress
+from corral.runs.config_files.reading import read_config_file
+from corral.runs.storage.logs import STEPS, read_progress
 from tests.conftest import REPOSITORY
 
 FIXTURES = REPOSITORY / "tests" / "fixtures"

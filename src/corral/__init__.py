@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from corral.policy.policy import Policy
     from corral.runs.callbacks import Callback
     from corral.runs.evaluation import Evaluation, evaluate
-    from corral.runs.loading import load
+    from corral.runs.storage.loading import load
     from corral.runs.trainer import Trainer
     from corral.sources.make import make
 
@@ -40,7 +40,7 @@ _HOMES = {
     "Policy": "corral.policy.policy",
     "Trainer": "corral.runs.trainer",
     "evaluate": "corral.runs.evaluation",
-    "load": "corral.runs.loading",
+    "load": "corral.runs.storage.loading",
     "make": "corral.sources.make",
     "to_rllib": "corral.bridges.rllib",
     "to_sb3": "corral.bridges.sb3_env",

@@ -9,7 +9,7 @@ import pytest
 from corral.cli.app import main
 from corral.cli.options import parse_count, parse_pairs
 from corral.core.errors import InputError
-from corral.runs.folder import unused_folder
+from corral.runs.storage.folder import unused_folder
 from tests.tasks import trainer_for
 
 SIMULATOR = """

@@ -9,8 +9,8 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, SimulatorError
-from corral.runs.stored_config import env_as_data
-from corral.runs.trust import check_trusted, remember
+from corral.runs.storage.stored_config import env_as_data
+from corral.runs.storage.trust import check_trusted, remember
 from corral.sims.tiles import Level
 from tests.conftest import REPOSITORY
 from tests.rpc.conftest import eventually, running

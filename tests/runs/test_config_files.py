@@ -4,8 +4,8 @@ import pytest
 import corral
 from corral.core.errors import InputError
 from corral.policy.file import to_arrays
-from corral.runs.config_files import read_config_file
-from corral.runs.stored_config import to_yaml
+from corral.runs.config_files.reading import read_config_file
+from corral.runs.storage.stored_config import to_yaml
 
 
 def read(tmp_path, text, *arguments):

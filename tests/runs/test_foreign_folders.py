@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from corral.core.errors import InputError
-from corral.runs.config_files import read_config_file
+from corral.runs.config_files.reading import read_config_file
 from corral.runs.report.page import page
 from corral.runs.report.reading import read_groups
 from tests.envs import Counter

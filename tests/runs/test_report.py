@@ -19,7 +19,7 @@ from corral.runs.report import reporter
 from corral.runs.report.charts import Curve, short_number, ticks
 from corral.runs.report.page import page
 from corral.runs.report.reading import read_groups
-from corral.runs.video_files import write_video
+from corral.runs.viewing.video_files import write_video
 from tests.runs.test_video import QUICK, Lamp, flat
 
 MARKUP = "\"'><img src=x onerror=alert(1)><script>"

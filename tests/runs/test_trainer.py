@@ -9,7 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import corral
 from corral.core.errors import InputError
-from corral.runs.logs import read_progress
+from corral.runs.storage.logs import read_progress
 from tests.envs import Counter, RandomWalk
 from tests.tasks import trainer_for, weights
 

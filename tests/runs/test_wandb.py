@@ -11,8 +11,8 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, MissingExtraError
-from corral.runs import wandb_link
-from corral.runs.logs import STEPS, read_progress
+from corral.runs.storage.logs import STEPS, read_progress
+from corral.runs.tracking import wandb_link
 from tests.runs.test_video import QUICK, Lamp
 
 Record = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record

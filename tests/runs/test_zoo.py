@@ -15,9 +15,9 @@ import corral
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.runs.config import Config
-from corral.runs.config_files import read_config_file
-from corral.runs.zoo import zoo_settings
-from corral.runs.zoo_expressions import parse_expression
+from corral.runs.config_files.reading import read_config_file
+from corral.runs.config_files.zoo import zoo_settings
+from corral.runs.config_files.zoo_expressions import parse_expression
 
 
 @pytest.fixture(scope="module")

@@ -20,7 +20,7 @@ from corral.core.errors import CorralError, InputError, import_extra
 from corral.core.files import write_atomically
 from corral.core.spaces import Array, Leaf
 from corral.policy.policy import Policy
-from corral.runs.loading import load
+from corral.runs.storage.loading import load
 
 OPSET = 18
 _TOLERANCE = 1e-4  # of the largest value; the two runtimes add in different orders

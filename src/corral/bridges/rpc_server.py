@@ -17,7 +17,7 @@ from corral.bridges.rpc_service import Service
 from corral.bridges.rpc_world import World
 from corral.core.errors import InputError
 from corral.core.notices import notice
-from corral.runs.pictures import RENDER_MODE, drawing
+from corral.runs.viewing.pictures import RENDER_MODE, drawing
 from corral.sources.make import make
 from corral.sources.resolve import name_of
 from corral.sources.rpc.link import join_address, read_key_pair, read_pem

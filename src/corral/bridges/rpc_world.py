@@ -10,7 +10,7 @@ from gymnasium import spaces
 from corral.bridges.rpc_fields import Field, fields_of, one_number, read_settings, specs_of
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.runs.pictures import render
+from corral.runs.viewing.pictures import render
 from corral.sources.rpc.env import DISCOUNT, INTERRUPTED, RENDER, REWARD, RUNNING, TERMINATED
 from corral.sources.rpc.tensors import write_tensor
 from corral.vector.envs import Envs

@@ -21,9 +21,9 @@ from corral.policy.layers import ACTIVATIONS
 from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
-from corral.runs import stored_config
 from corral.runs.config import Config
-from corral.runs.zoo_entry import is_sb3_image
+from corral.runs.config_files.zoo_entry import is_sb3_image
+from corral.runs.storage import stored_config
 from corral.sources.make import make
 
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")

@@ -27,9 +27,9 @@ def start_run(
         raise InputError(f"Name an env to train on, as in: {example}")
 
     from corral.runs.config import Config
-    from corral.runs.config_files import read_config_file
-    from corral.runs.folder import unused_folder
+    from corral.runs.config_files.reading import read_config_file
     from corral.runs.presets import preset_for
+    from corral.runs.storage.folder import unused_folder
     from corral.runs.trainer import Trainer
 
     values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs, trust) if config else {}

@@ -16,7 +16,7 @@ from corral.core.files import write_atomically, writing
 from corral.core.spaces import Array
 from corral.core.yaml_files import read_text
 from corral.curricula.space import to_text
-from corral.runs.level_folder import LevelFolder
+from corral.runs.storage.level_folder import LevelFolder
 
 MAX_LEVEL_FILE_BYTES = 50_000_000
 _NOT_BLANK = re.compile(r"\S")

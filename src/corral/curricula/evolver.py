@@ -13,9 +13,9 @@ from corral.curricula.coach import CURRICULA, Coach
 from corral.curricula.exams import Examiner
 from corral.curricula.settings import CurriculumSettings, with_defaults
 from corral.curricula.space import Levels, load_levels, takes_separate_levels
-from corral.runs.checkpoints import Checkpoint
 from corral.runs.config import Config
-from corral.runs.folder import RunFolder
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.folder import RunFolder
 from corral.runs.trainer import Trainer
 
 _FIXED = ("curriculum", "unseen")

@@ -33,9 +33,9 @@ from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
 from corral.runs import presets
-from corral.runs.checkpoints import Checkpoint
 from corral.runs.config import Config
-from corral.runs.stored_config import TRAINING_RECIPE, same_recipe
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
 from corral.runs.teaching import Teacher
 from corral.vector.envs import Envs
 

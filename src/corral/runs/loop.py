@@ -11,7 +11,7 @@ from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation
 from corral.runs.evaluator import Evaluator
 from corral.runs.progress import Progress, evaluation_metrics, is_due
-from corral.runs.records import Records
+from corral.runs.storage.records import Records
 
 _SECONDS_TO_FINISH_A_ROLLOUT = 5  # after a signal or the time limit
 

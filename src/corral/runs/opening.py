@@ -9,8 +9,8 @@ from corral.core.errors import InputError, suggestion
 from corral.policy.policy import Policy
 from corral.runs import presets
 from corral.runs.config import Config, EnvSettings
-from corral.runs.stored_config import check_saved, env_as_data, is_saved, with_tuples
-from corral.runs.trust import named_code, untrusted
+from corral.runs.storage.stored_config import check_saved, env_as_data, is_saved, with_tuples
+from corral.runs.storage.trust import named_code, untrusted
 from corral.sources.make import is_instance, make
 from corral.sources.masks import ExposeActionMask
 from corral.sources.rpc.names import is_server

@@ -14,21 +14,22 @@ from corral.core.notices import notice
 from corral.policy.file import write_policy
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
-from corral.runs import presets, resuming, stored_config
+from corral.runs import presets
 from corral.runs.agent import Agent, choose_device
 from corral.runs.callbacks import Callback
-from corral.runs.checkpoints import Checkpoint
 from corral.runs.config import Config
 from corral.runs.display import Display
 from corral.runs.evaluation import Evaluation
 from corral.runs.evaluator import Evaluator
-from corral.runs.folder import RunFolder
-from corral.runs.loading import load
 from corral.runs.loop import Loop
 from corral.runs.opening import open_training_envs
 from corral.runs.progress import Progress
-from corral.runs.records import Records
 from corral.runs.signals import deferring_signals
+from corral.runs.storage import resuming, stored_config
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.loading import load
+from corral.runs.storage.records import Records
 from corral.runs.watchers import watchers_for
 from corral.vector.envs import Envs
 

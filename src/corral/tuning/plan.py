@@ -11,9 +11,9 @@ from corral.core.errors import InputError
 from corral.core.files import write_atomically
 from corral.core.settings import Seconds, Settings
 from corral.core.yaml_files import format_yaml, read_yaml
-from corral.runs import trust
 from corral.runs.config import Config
-from corral.runs.folder import RunFolder
+from corral.runs.storage import trust
+from corral.runs.storage.folder import RunFolder
 from corral.tuning.space import Fields, Genes
 from corral.tuning.space_files import REACHING_OUT, parse_space
 

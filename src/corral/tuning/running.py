@@ -11,10 +11,10 @@ from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
 from corral.policy.settings import PolicySettings
-from corral.runs import stored_config, trust
 from corral.runs.config import Config
 from corral.runs.presets import preset_for
 from corral.runs.signals import deferring_signals
+from corral.runs.storage import stored_config, trust
 from corral.tuning import summaries
 from corral.tuning.fitting import SHAPING_THE_ENV, EnvFacts
 from corral.tuning.page import write_report

@@ -10,7 +10,7 @@ from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.policy.layers import Layer
 from corral.runs.config import Config
-from corral.runs.config_keys import Keys, tidy_name, with_tidy_names
+from corral.runs.config_files.keys import Keys, tidy_name, with_tidy_names
 from corral.tuning.space import Choice, Constant, Fields, Node, Range, Stack
 
 MAX_GENES = 500

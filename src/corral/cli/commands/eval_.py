@@ -39,12 +39,12 @@ def command(
     env_kwargs = parse_pairs(env_args, "--env-arg")
 
     from corral.runs.evaluation import evaluate
-    from corral.runs.loading import load
+    from corral.runs.storage.loading import load
 
     with _output_to_stderr():  # a talkative simulator must not spoil the JSON
         policy = load(run, trust)
         if watch:
-            from corral.runs.watching import watch_episodes
+            from corral.runs.viewing.watching import watch_episodes
 
             result = watch_episodes(policy, env, episodes, seed, not stochastic, env_kwargs)
         else:

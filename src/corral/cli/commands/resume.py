@@ -22,7 +22,7 @@ def command(
 
     from corral.curricula import Evolver
     from corral.runs.config import Config
-    from corral.runs.folder import RunFolder
+    from corral.runs.storage.folder import RunFolder
     from corral.runs.trainer import Trainer
 
     evolves = RunFolder(run).levels.exists()

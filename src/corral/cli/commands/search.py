@@ -55,8 +55,8 @@ def command(
     import_extra("optuna", "search")
 
     from corral.runs.config import Config
-    from corral.runs.config_files import read_config_file
-    from corral.runs.folder import unused_folder
+    from corral.runs.config_files.reading import read_config_file
+    from corral.runs.storage.folder import unused_folder
     from corral.tuning.running import new_search, resume_search
 
     if is_search(env):

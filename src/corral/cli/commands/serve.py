@@ -36,7 +36,7 @@ def command(
 
     import_extra("dm_env_rpc", "rpc")
     from corral.bridges.rpc_server import Server, tls_credentials
-    from corral.runs.pictures import lacks_display
+    from corral.runs.viewing.pictures import lacks_display
 
     if render and lacks_display():
         os.environ["SDL_VIDEODRIVER"] = "dummy"

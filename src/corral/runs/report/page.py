@@ -6,7 +6,6 @@ from html import escape
 from pathlib import Path
 
 from corral.core.files import write_atomically
-from corral.runs.logs import STEPS
 from corral.runs.progress import PHASES
 from corral.runs.report.charts import Curve, line_chart, short_number, style_of
 from corral.runs.report.levels import level_sections
@@ -24,6 +23,7 @@ from corral.runs.report.markup import (
     tiles,
 )
 from corral.runs.report.reading import Group, Run
+from corral.runs.storage.logs import STEPS
 
 MAX_VIDEO_BYTES = 10_000_000  # for the whole page
 _MAX_CHARTS = 36  # in one section

@@ -11,8 +11,8 @@ import numpy as np
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.runs.folder import RunFolder
-from corral.runs.logs import STEPS, read_progress
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.logs import STEPS, read_progress
 
 MAX_LOG_BYTES = 200_000_000
 _LARGEST_VALUE = 1e100

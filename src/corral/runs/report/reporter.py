@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from corral.core.notices import notice
 from corral.runs.callbacks import Callback
-from corral.runs.folder import RunFolder
 from corral.runs.report.page import write_report
 from corral.runs.report.reading import read_groups
+from corral.runs.storage.folder import RunFolder
 
 if TYPE_CHECKING:
     from corral.runs.trainer import Trainer

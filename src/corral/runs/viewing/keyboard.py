@@ -10,8 +10,8 @@ import gymnasium
 import numpy as np
 
 from corral.core.errors import InputError, suggestion
-from corral.runs.pictures import RENDER_MODE
-from corral.runs.window import Window
+from corral.runs.viewing.pictures import RENDER_MODE
+from corral.runs.viewing.window import Window
 
 Info = Mapping[str, Any]
 

@@ -11,12 +11,12 @@ from corral.core.notices import notice
 from corral.policy import file as policy_file
 from corral.policy.file import read_score, write_policy
 from corral.policy.tensor_files import read_tensors
-from corral.runs import checkpoints, stored_config, trust
 from corral.runs.agent import Agent
-from corral.runs.checkpoints import Checkpoint
-from corral.runs.folder import RunFolder
-from corral.runs.logs import RunLogs
 from corral.runs.progress import Progress, is_due
+from corral.runs.storage import checkpoints, stored_config, trust
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.logs import RunLogs
 
 _SECONDS_BETWEEN_CHECKPOINTS = 60
 _SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be gigabytes

@@ -13,7 +13,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from corral.core.files import write_atomically, writing
-from corral.runs.folder import RunFolder
+from corral.runs.storage.folder import RunFolder
 from corral.vector.buffers import Episode
 
 STEPS = "time/total_timesteps"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
 
 from corral.core.errors import InputError, suggestion
-from corral.runs.zoo_expressions import parse_expression
+from corral.runs.config_files.zoo_expressions import parse_expression
 
 
 def tidy_name(name: Any) -> str:

@@ -14,7 +14,7 @@ from typing import Any
 
 from corral.core.errors import InputError
 from corral.policy.encoders import code_named_by
-from corral.runs.stored_config import is_saved
+from corral.runs.storage.stored_config import is_saved
 
 _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
 _UPLOADS = ("wandb", "wandb_kwargs")

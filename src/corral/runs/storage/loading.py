@@ -8,8 +8,8 @@ from corral.core.notices import notice
 from corral.policy.file import read_policy
 from corral.policy.policy import Policy
 from corral.policy.tensor_files import DamagedFileError
-from corral.runs.folder import RunFolder
-from corral.runs.trust import made_here
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.trust import made_here
 
 
 def load(path: str | Path, trust: bool = False, *, encoder: Any = None) -> Policy:

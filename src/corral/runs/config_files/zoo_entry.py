@@ -11,8 +11,8 @@ from corral.core.notices import notice
 from corral.core.spaces import Layout, Space
 from corral.policy.layers import ACTIVATIONS
 from corral.runs.config import Config
-from corral.runs.config_keys import Keys
-from corral.runs.zoo_defaults import ARGUMENTS, IMPLIED, KEYS, RECURRENT_PPO
+from corral.runs.config_files.keys import Keys
+from corral.runs.config_files.zoo_defaults import ARGUMENTS, IMPLIED, KEYS, RECURRENT_PPO
 from corral.sources.atari import is_atari
 from corral.sources.make import make
 

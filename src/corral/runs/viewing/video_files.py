@@ -17,7 +17,7 @@ from corral.core.cores import available_cores
 from corral.core.errors import InputError
 from corral.core.files import StorageError, partial_name, writing
 from corral.core.spaces import Array
-from corral.runs.pictures import enlarged, resized
+from corral.runs.viewing.pictures import enlarged, resized
 
 _BT601 = 6  # the matrix that FFmpeg converts with; untagged, browsers guess another for large pictures
 _GIF_TICK = Fraction(1, 100)

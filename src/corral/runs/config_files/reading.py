@@ -7,11 +7,11 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.runs.config import Config
-from corral.runs.config_keys import tidy_name, with_tidy_names
-from corral.runs.folder import RunFolder
-from corral.runs.stored_config import check_saved, without_version
-from corral.runs.trust import check_trusted
-from corral.runs.zoo import is_entry, zoo_settings
+from corral.runs.config_files.keys import tidy_name, with_tidy_names
+from corral.runs.config_files.zoo import is_entry, zoo_settings
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.stored_config import check_saved, without_version
+from corral.runs.storage.trust import check_trusted
 
 
 def read_config_file(

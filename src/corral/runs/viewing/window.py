@@ -6,7 +6,7 @@ from typing import Self
 
 from corral.core.errors import InputError, import_extra
 from corral.core.spaces import Array
-from corral.runs.pictures import enlarged, lacks_display
+from corral.runs.viewing.pictures import enlarged, lacks_display
 
 _UNSEEN_DRIVERS = ("dummy", "offscreen")  # what SDL falls back to without a display
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from corral.core.errors import InputError, suggestion
 from corral.core.notices import notice
-from corral.runs.config_keys import tidy_name, with_tidy_names
-from corral.runs.zoo_defaults import KEYS
-from corral.runs.zoo_entry import ZooEntry
+from corral.runs.config_files.keys import tidy_name, with_tidy_names
+from corral.runs.config_files.zoo_defaults import KEYS
+from corral.runs.config_files.zoo_entry import ZooEntry
 from corral.sources.atari import is_atari
 
 _OTHER_ALGORITHMS = ("ars", "crossq", "ddpg", "her", "qrdqn", "td3", "tqc", "trpo")

@@ -7,8 +7,8 @@ from corral.core.notices import notice
 from corral.policy.policy import Policy
 from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
 from corral.runs.opening import open_envs_for
-from corral.runs.pictures import RENDER_MODE, drawing, frame_rate, render
-from corral.runs.window import Window
+from corral.runs.viewing.pictures import RENDER_MODE, drawing, frame_rate, render
+from corral.runs.viewing.window import Window
 
 _MOST_DRAWS_PER_SECOND = 60
 

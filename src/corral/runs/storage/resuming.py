@@ -6,13 +6,13 @@ from typing import Any
 from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
 from corral.core.notices import notice
-from corral.runs import checkpoints
-from corral.runs.checkpoints import Checkpoint
 from corral.runs.config import Config
-from corral.runs.folder import RunFolder
-from corral.runs.logs import read_progress
-from corral.runs.stored_config import check_saved
-from corral.runs.trust import check_trusted
+from corral.runs.storage import checkpoints
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.logs import read_progress
+from corral.runs.storage.stored_config import check_saved
+from corral.runs.storage.trust import check_trusted
 
 # The checkpoint would load under other values, and then mean something else.
 _FIXED = ("algo", "optimizer", "activation", "scale_actions", "action_grid", "action_list", "use_expln")

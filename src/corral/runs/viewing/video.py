@@ -20,12 +20,12 @@ from corral.policy.policy import Policy
 from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.evaluation import MAX_EPISODE_STEPS
-from corral.runs.folder import RunFolder
 from corral.runs.opening import borrows_envs, evaluation_options, open_envs, open_envs_for, training_options
-from corral.runs.pictures import RENDER_MODE, drawing, frame_rate, grid, render
 from corral.runs.playing import Player
 from corral.runs.progress import is_due
-from corral.runs.video_files import video_format, write_video
+from corral.runs.storage.folder import RunFolder
+from corral.runs.viewing.pictures import RENDER_MODE, drawing, frame_rate, grid, render
+from corral.runs.viewing.video_files import video_format, write_video
 from corral.vector.envs import Envs
 
 if TYPE_CHECKING:

@@ -13,8 +13,8 @@ import filelock
 from corral.core.errors import InputError
 from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
 from corral.core.yaml_files import read_yaml
-from corral.runs.level_folder import LevelFolder
-from corral.runs.stored_config import to_yaml, without_version
+from corral.runs.storage.level_folder import LevelFolder
+from corral.runs.storage.stored_config import to_yaml, without_version
 
 
 class RunFolder:

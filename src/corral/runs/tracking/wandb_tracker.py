@@ -21,12 +21,12 @@ from corral.core.files import write_atomically
 from corral.core.notices import notice
 from corral.policy.file import write_policy
 from corral.policy.policy import Policy
-from corral.runs import stored_config
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
-from corral.runs.folder import RunFolder
-from corral.runs.logs import STEPS
-from corral.runs.wandb_link import Link
+from corral.runs.storage import stored_config
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.logs import STEPS
+from corral.runs.tracking.wandb_link import Link
 
 if TYPE_CHECKING:
     from corral.runs.trainer import Trainer

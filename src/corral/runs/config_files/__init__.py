@@ -1,0 +1,1 @@
+"""The file behind `--config`: Corral's own YAML, or an RL Zoo file."""

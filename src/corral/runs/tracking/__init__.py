@@ -1,0 +1,1 @@
+"""Weights & Biases, from a process of its own."""

@@ -1,0 +1,1 @@
+"""Envs as pictures: videos, a live window, and play by keyboard."""
