@@ -3,10 +3,11 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from corral.algos.ppo import DeviceRollout, masked_mean
+from corral.algos.ppo import masked_mean
 from corral.algos.schedules import value_at
+from corral.algos.sequences import DeviceRollout
 from corral.core.errors import TrainingError
-from corral.kernels.ppo import Objective
+from corral.kernels.ppo import ACTION, LOG_PROB, VALUE
 from corral.runs.agent import Agent
 from corral.runs.config import Config
 from tests.envs import Counter
@@ -41,12 +42,12 @@ def test_ratios_are_one_before_the_first_gradient_step(settings):
     with trainer_for(lambda: Sampler(EVERYTHING, Mixed.action_space, 7), memory_size=12, **settings) as trainer:
         rollout, network = fill(trainer.learn(64)), trainer.policy.network
         data = DeviceRollout(trainer.policy, rollout, trainer._agent.learner.targets(rollout))
-        rows, state, keep, _ = data.minibatch(torch.arange(64 // rollout.sequence_length))
+        inputs, _, state, keep, targets = data.minibatch(torch.arange(64 // rollout.sequence_length))
         with torch.no_grad():
-            latent, values = network(network.encoder(data.inputs(rows)), state, keep)
-            log_probs = network.head(latent, None).log_prob(torch.tensor(rollout.actions).flatten(0, 1)[rows])
-    np.testing.assert_allclose(np.exp(log_probs.numpy() - rollout.log_probs.ravel()[rows]), 1, atol=1e-5)
-    np.testing.assert_allclose(values, rollout.values.ravel()[rows], atol=1e-5)
+            latent, values = network(network.encoder(inputs), state, keep)
+            log_probs = network.head(latent, None).log_prob(targets[:, ACTION:])
+    np.testing.assert_allclose((log_probs - targets[:, LOG_PROB]).exp(), 1, atol=1e-5)
+    np.testing.assert_allclose(values, targets[:, VALUE], atol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -62,9 +63,8 @@ def test_a_gradient_step_never_reads_a_tensors_value_on_the_host(env, settings):
         rollout = fill(trainer)
         agent = Agent(trainer.config, trainer.envs, torch.device("meta"))
         data = DeviceRollout(agent.policy, rollout, trainer._agent.learner.targets(rollout))
-    sequences, rate = torch.zeros(2, dtype=torch.long, device="meta"), torch.ones((), device="meta")
-    objective = Objective(0.2, 0.2, 0.01, 0.5, 0.015, True)
-    record = agent.learner.minibatch_step(data, sequences, objective, rate, rate.bool())
+    minibatch = data.minibatch(torch.zeros(2, dtype=torch.long, device="meta"))
+    record = agent.learner.step(minibatch, torch.ones(6, device="meta"))
     assert (record.shape, record.device.type) == ((7,), "meta")
 
 

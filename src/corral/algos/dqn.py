@@ -17,6 +17,7 @@ from corral.collect.replay import Batch
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
 from corral.policy.flat import FlatParameters
+from corral.policy.graphs import Graph
 from corral.policy.policy import Policy
 from corral.policy.q_network import QNetwork, best_allowed
 
@@ -56,6 +57,7 @@ class DQN(OffPolicyLearner):
         self.settings, self.network = settings, cast(QNetwork, policy.network)
         self.optimizer = self.add_optimizer("optimizer", flat)
         self.target = Target(self.network, flat)
+        self.graph = Graph(self.step, self.network, settings.kernels)
 
     def explore(self, progress: float) -> dict[str, float]:
         settings = self.settings
@@ -73,7 +75,7 @@ class DQN(OffPolicyLearner):
     def descend(self, batch: Batch, learning_rate: float, progress: float) -> Array:
         rate = torch.tensor(learning_rate, device=self.policy.device)
         with self.training(self.updates):
-            return torch.stack([self.step(minibatch, rate) for minibatch in self.minibatches(batch)]).cpu().numpy()
+            return torch.stack([self.graph(minibatch, rate) for minibatch in self.minibatches(batch)]).cpu().numpy()
 
     def step(self, minibatch: Minibatch, learning_rate: Tensor) -> Tensor:
         """One gradient step on the Huber loss, with fixed shapes and no host sync."""

@@ -1,7 +1,8 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347). A2C is its one-step special case.
 
 This file defines the algorithm through autograd, for any policy and device. For MLPs on the CPU,
-`ppo_kernels` replaces `PPO.descend` with the same maths in Numba.
+`ppo_kernels` replaces `PPO.descend` with the same maths in Numba. On a GPU, `PPO.step` is replayed
+as a CUDA graph.
 """
 
 import math
@@ -14,13 +15,14 @@ from torch import Tensor
 
 from corral.algos.learner import Learner, LearnerSettings, not_finite
 from corral.algos.schedules import Schedule, value_at
-from corral.collect.gather import InputGatherer
+from corral.algos.sequences import DeviceRollout, Minibatch
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
 from corral.kernels.ppo import ACTION, ADVANTAGE, LOG_PROB, RETURN, VALUE, WEIGHT, Objective
 from corral.kernels.returns import generalized_advantages
 from corral.policy.actor_critic import ActorCritic
 from corral.policy.flat import FlatParameters
+from corral.policy.graphs import Graph
 from corral.policy.policy import Policy
 
 
@@ -96,6 +98,8 @@ class PPO(Learner):
         super().__init__(policy, settings, envs, generator)
         self.settings, self.network = settings, cast(ActorCritic, policy.network)
         self.optimizer = self.add_optimizer("optimizer", flat)
+        self.running = torch.ones((), dtype=torch.bool, device=flat.device)
+        self.graph = Graph(self.step, self.network, settings.kernels)
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
         settings = self.settings
@@ -151,33 +155,30 @@ class PPO(Learner):
         learning_rate: float,
     ) -> Array:
         """Step through the minibatches. Returns the `Losses` and the gradient norm of each that was reached."""
-        data = DeviceRollout(self.policy, rollout, targets)
-        device = self.policy.device
+        data, device = DeviceRollout(self.policy, rollout, targets), self.policy.device
         # The last minibatch is padded with -1, so that shapes never change.
         padded = np.pad(order, ((0, 0), (0, -order.shape[1] % per_batch)), constant_values=-1)
-        rate = torch.tensor(learning_rate, device=device)
-        running, history = torch.ones((), dtype=torch.bool, device=device), []
+        # As a tensor, since a CUDA graph would keep the Python numbers that it was recorded with.
+        numbers = torch.tensor([learning_rate, *objective[:-1]], device=device)
+        # Looking at `running` waits for a GPU, so there it happens only once an epoch.
+        look_every = 1 if device.type == "cpu" else padded.shape[1] // per_batch
+        history = []
+        self.running.fill_(True)
         with self.training(int(order[0] @ np.arange(order.shape[1])) + self.updates):
             for sequences in torch.from_numpy(padded).to(device).view(-1, per_batch):
-                history.append(self.minibatch_step(data, sequences, objective, rate, running))
-                if device.type == "cpu" and not running:
+                history.append(self.graph(data.minibatch(sequences), numbers))
+                if len(history) % look_every == 0 and not self.running:
                     break
         table = torch.stack(history).cpu().numpy()
         return table[table[:, -1] > 0, :-1]
 
-    def minibatch_step(
-        self,
-        data: "DeviceRollout",
-        sequences: Tensor,
-        objective: Objective,
-        learning_rate: Tensor,
-        running: Tensor,
-    ) -> Tensor:
+    def step(self, minibatch: Minibatch, numbers: Tensor) -> Tensor:
         """One gradient step, with fixed shapes and no host sync. Clears `running` at the KL limit or a NaN."""
-        network, gradients = self.network, self.optimizer.flat.gradients
-        rows, state, keep, targets = data.minibatch(sequences)
-        latent, values = network(network.encoder(data.inputs(rows)), state, keep)
-        distribution = network.head(latent, None if data.masks is None else data.masks[rows])
+        network, gradients, running = self.network, self.optimizer.flat.gradients, self.running
+        inputs, mask, state, keep, targets = minibatch
+        learning_rate, objective = numbers[0], Objective._make([*numbers[1:], self.settings.normalize_advantage])
+        latent, values = network(network.encoder(inputs), state, keep)
+        distribution = network.head(latent, mask)
         log_probs = distribution.log_prob(targets[:, ACTION:])
         losses = ppo_losses(log_probs, distribution.entropy(), values, targets, objective)
 
@@ -218,26 +219,3 @@ class PPO(Learner):
         if self.policy.coding.gaussians:
             metrics["std"] = float(self.network.head.log_std.detach().exp().mean())
         return metrics
-
-
-class DeviceRollout:
-    """A rollout on the policy's device, cut into sequences. Sequence `part * envs + env` is part of one env."""
-
-    def __init__(self, policy: Policy, rollout: Rollout, targets: Array) -> None:
-        def rows_of(array: Array) -> Tensor:
-            return torch.from_numpy(array).flatten(0, 1).to(policy.device)
-
-        self.envs, self.length = rollout.envs, rollout.sequence_length
-        self.inputs = InputGatherer(policy.preprocessor, rollout)
-        self.targets = torch.from_numpy(targets).to(policy.device)
-        self.masks = rows_of(rollout.current(rollout.masks)) if rollout.masks.size else None
-        self.states, self.keep = rows_of(rollout.states), rows_of((rollout.ages > 0).astype(np.float32))
-        self.step_offsets = torch.arange(self.length, device=policy.device)[:, None] * self.envs
-
-    def minibatch(self, sequences: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The rows step by step, the first states, the keep mask and the targets. Sequence -1 is padding."""
-        real, sequences = sequences >= 0, sequences.clamp(min=0)
-        rows = sequences + sequences // self.envs * (self.envs * (self.length - 1)) + self.step_offsets
-        targets = self.targets[rows]
-        targets[..., WEIGHT] *= real
-        return rows.flatten(), self.states[sequences], self.keep[rows], targets.flatten(0, 1)

@@ -20,6 +20,7 @@ from corral.collect.replay import Batch
 from corral.core.spaces import Array
 from corral.policy.file import from_arrays, to_arrays
 from corral.policy.flat import FlatParameters
+from corral.policy.graphs import Graph
 from corral.policy.policy import Policy
 from corral.policy.soft_actor_critic import SoftActorCritic
 
@@ -52,6 +53,7 @@ class SAC(OffPolicyLearner):
         self.actor_optimizer = self.add_optimizer("actor_optimizer", of_actor)
         self.critic_optimizer = self.add_optimizer("critic_optimizer", of_critic)
         self.target = Target(self.network.critic, of_critic)
+        self.graph = Graph(self.step, self.network, settings.kernels)
 
         start = settings.ent_coef.partition("_")[2] if isinstance(settings.ent_coef, str) else ""
         self.log_temperature = nn.Parameter(torch.tensor([math.log(float(start or 1))], device=flat.device))
@@ -80,7 +82,7 @@ class SAC(OffPolicyLearner):
         noises = torch.from_numpy(self.prepare(batch, progress)).to(device).chunk(count, dim=1)
         with self.training(self.updates):
             for index, (minibatch, noise) in enumerate(zip(self.minibatches(batch), noises, strict=True)):
-                history.append(self.step(minibatch, noise, rate))
+                history.append(self.graph(minibatch, noise, rate))
                 if (self.updates + index) % self.settings.target_update_interval == 0:
                     self.target.follow(self.settings.tau)
         return torch.stack(history).cpu().numpy()

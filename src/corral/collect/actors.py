@@ -1,4 +1,4 @@
-"""The ways to run a policy during a rollout: in kernels, or in PyTorch. Given the same noise, they fill it alike."""
+"""The ways to run a policy during a rollout: in kernels, in PyTorch or on a GPU. The same noise fills it alike."""
 
 from typing import Protocol, cast
 
@@ -13,6 +13,7 @@ from corral.kernels import acting
 from corral.kernels.off_policy import dqn, sac
 from corral.policy.actor_critic import ActorCritic
 from corral.policy.flat import FlatParameters, KernelView, kernel_mlp, why_no_kernels
+from corral.policy.graphs import Graph
 from corral.policy.policy import Policy
 
 
@@ -30,6 +31,8 @@ class Actor(Protocol):
 
 
 def choose_actor(policy: Policy, flat: FlatParameters, envs: int, kernels: bool) -> Actor:
+    if policy.device.type != "cpu":
+        return GraphActor(policy, envs, kernels)
     if kernels and not why_no_kernels(policy.network):
         return (KernelReplayActor if policy.settings.off_policy else KernelActor)(policy, flat, envs)
     return (TorchReplayActor if policy.settings.off_policy else TorchActor)(policy, envs)
@@ -84,28 +87,20 @@ class KernelReplayActor:
 
 class _TorchInputs:
     def __init__(self, policy: Policy, envs: int) -> None:
-        self.policy, self.device = policy, policy.device
+        self.policy = policy
         self.state = np.zeros((envs, policy.network.state_size), np.float32)
         self.all_envs = np.arange(envs)
 
     def begin(self, rollout: Rollout) -> None:
         self.rollout = rollout
-        self.gather = InputGatherer(self.policy.preprocessor, rollout) if self.device.type == "cpu" else None
-
-    def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        self.gather = InputGatherer(self.policy.preprocessor, rollout)
 
     def _mask(self, step: int) -> Tensor | None:
         rollout = self.rollout
-        return self._tensor(rollout.masks[step + rollout.stack - 1]) if rollout.masks.size else None
+        return torch.from_numpy(rollout.masks[step + rollout.stack - 1]) if rollout.masks.size else None
 
     def _features(self, step: int, envs: Array) -> Tensor:
-        rollout, ages = self.rollout, self.rollout.ages[step, envs]
-        if self.gather:
-            inputs = self.gather(torch.from_numpy(step * rollout.envs + envs))
-        else:
-            stacks = [self._tensor(frames[step : step + rollout.stack, envs]) for frames in rollout.frames]
-            inputs = self.policy.preprocessor.to_inputs([stack.transpose(0, 1) for stack in stacks], self._tensor(ages))
+        inputs = self.gather(torch.from_numpy(step * self.rollout.envs + envs))
         return cast(Tensor, self.policy.network.encoder(inputs))
 
 
@@ -113,8 +108,8 @@ class TorchReplayActor(_TorchInputs):
     @torch.inference_mode()
     def act(self, step: int, noise: Array) -> None:
         features = self._features(step, self.all_envs)
-        actions = self.policy.network.act(features, features, self._mask(step), self._tensor(noise))[0]
-        self.rollout.actions[step] = actions.cpu().numpy()
+        actions = self.policy.network.act(features, features, self._mask(step), torch.from_numpy(noise))[0]
+        self.rollout.actions[step] = actions.numpy()
 
     def appraise(self, step: int, envs: Array) -> None:
         pass
@@ -127,7 +122,7 @@ class TorchActor(_TorchInputs):
 
     def _run(self, step: int, envs: Array) -> tuple[Tensor, Tensor, Tensor]:
         state = self.state[envs] * (self.rollout.ages[step, envs] > 0)[:, None]
-        return self.network.step(self._features(step, envs), self._tensor(state))
+        return self.network.step(self._features(step, envs), torch.from_numpy(state))
 
     @torch.inference_mode()
     def act(self, step: int, noise: Array) -> None:
@@ -136,12 +131,56 @@ class TorchActor(_TorchInputs):
             rollout.states[step // rollout.sequence_length] = self.state
         latent, values, state = self._run(step, self.all_envs)
         distribution = head(latent, self._mask(step))
-        actions = head.sample(distribution, latent, self._tensor(noise))
-        rollout.actions[step] = actions.cpu().numpy()
-        rollout.log_probs[step] = distribution.log_prob(actions).cpu().numpy()
-        rollout.values[step] = values.cpu().numpy()
-        self.state = state.cpu().numpy()
+        actions = head.sample(distribution, latent, torch.from_numpy(noise))
+        rollout.actions[step] = actions.numpy()
+        rollout.log_probs[step] = distribution.log_prob(actions).numpy()
+        rollout.values[step] = values.numpy()
+        self.state = state.numpy()
 
     @torch.inference_mode()
     def appraise(self, step: int, envs: Array) -> None:
-        self.rollout.values[step, envs] = self._run(step, envs)[1].cpu().numpy()
+        self.rollout.values[step, envs] = self._run(step, envs)[1].numpy()
+
+
+class GraphActor:
+    """For a GPU: a step's raw frames go over, one graph runs, and one matrix comes back."""
+
+    def __init__(self, policy: Policy, envs: int, graphs: bool) -> None:
+        self.policy, self.graph = policy, Graph(self._step, policy.network, graphs)
+        self.state = np.zeros((envs, policy.network.state_size), np.float32)
+
+    def begin(self, rollout: Rollout) -> None:
+        self.rollout = rollout
+
+    def act(self, step: int, noise: Array) -> None:
+        rollout, width, self.noise = self.rollout, self.policy.coding.width, noise
+        found = self._run(step)
+        rollout.actions[step] = found[:, :width]
+        if not self.policy.settings.off_policy:
+            if step % rollout.sequence_length == 0:
+                rollout.states[step // rollout.sequence_length] = self.state
+            rollout.log_probs[step], rollout.values[step] = found[:, width], found[:, width + 1]
+            self.state = found[:, width + 2 :].copy()
+
+    def appraise(self, step: int, envs: Array) -> None:
+        """Through the same graph, with the latest noise: the action is dropped."""
+        if not self.policy.settings.off_policy:
+            self.rollout.values[step, envs] = self._run(step)[envs, self.policy.coding.width + 1]
+
+    @torch.inference_mode()
+    def _run(self, step: int) -> Array:
+        rollout, end = self.rollout, step + self.rollout.stack
+        stacks = [frames[step:end] for frames in rollout.frames]
+        arrays = rollout.ages[step], rollout.masks[end - 1], self.state, self.noise, *stacks
+        return self.graph(*map(torch.from_numpy, arrays)).cpu().numpy()
+
+    def _step(self, ages: Tensor, masks: Tensor, state: Tensor, noise: Tensor, *stacks: Tensor) -> Tensor:
+        """The actions, and for PPO beside them the log-probability, the value and the new state."""
+        network, mask = self.policy.network, masks if masks.numel() else None
+        features = network.encoder(self.policy.preprocessor.to_inputs([part.transpose(0, 1) for part in stacks], ages))
+        if not isinstance(network, ActorCritic):
+            return network.act(features, features, mask, noise)[0]
+        latent, values, state = network.step(features, state * (ages > 0)[:, None])
+        distribution = network.head(latent, mask)
+        actions = network.head.sample(distribution, latent, noise)
+        return torch.cat([actions, distribution.log_prob(actions)[:, None], values[:, None], state], dim=1)

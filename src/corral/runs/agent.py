@@ -32,7 +32,7 @@ from corral.policy.flat import FlatParameters, why_no_kernels
 from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
-from corral.runs import presets
+from corral.runs import devices, presets
 from corral.runs.config import Config
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
@@ -45,24 +45,13 @@ _WARM_UP_LENGTH = 32  # the least for each env
 _MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
 
 
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    kind, _, index = name.lower().partition(":")
-    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
-        raise InputError(f"Setting device={name!r}: should be auto, cpu, cuda or cuda:N.")
-    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
-        raise InputError(f"Setting device={name!r}: PyTorch finds {torch.cuda.device_count()} CUDA devices.")
-    return torch.device(name.lower() if kind == "cuda" else kind)
-
-
 class Agent:
     def __init__(self, given: Config, envs: Envs, device: torch.device, parent: Policy | None = None) -> None:
         """`given` need not be complete. `parent` is a policy to start from."""
         observations, actions, count = envs.single_observation_space, envs.single_action_space, envs.num_envs
         images = bool(Preprocessor(observations, given).images)
         continuous = any(isinstance(leaf.space, spaces.Box) for leaf in envs.action_layout.leaves)
-        config = presets.with_defaults(given, count, images, continuous, device.type == "cuda")
+        config = presets.with_defaults(given, count, images, continuous, images and device.type == "cuda")
         self.config, self.envs = config, envs
 
         with torch.random.fork_rng(devices=[]), torch_threads(1):
@@ -73,7 +62,8 @@ class Agent:
         if parent:
             _inherit(policy, parent)
         policy.generator, policy.trusted = derive_generator(config.seed, Stream.WEIGHTS), True
-        flat = FlatParameters(policy.to(device).network)
+        self.gpu_is_idle = devices.leaves_gpu_idle(device, config, policy.network)
+        flat = FlatParameters(policy.to("cpu" if self.gpu_is_idle else device).network)
 
         self.obstacle = why_no_kernels(policy.network) if config.kernels else "kernels=false"
         self.learner, cores = self._choose_learner(flat), available_cores()
@@ -226,7 +216,7 @@ class Agent:
         config, envs, policy = self.config, self.envs, self.policy
         preset, table = presets.preset_for(config).name, policy.coding.table
         threads = self.update_threads if self.obstacle else self.learner.threads
-        path = f"PyTorch autograd on {policy.device} ({self.obstacle})" if self.obstacle else "Numba kernels on cpu"
+        path, *why = devices.describe_path(policy, config.kernels, threads, self.gpu_is_idle)
         first, *more = self.learner.describe(self.rollout)
         limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
         rewards = (
@@ -245,7 +235,8 @@ class Agent:
             ("network", policy.network.describe()),
             (config.algo.upper(), first + f"; {preset} preset" * bool(preset)),
             *(("", line) for line in more),
-            ("path", f"{path}, {threads} thread{'s' * (threads > 1)}"),
+            ("path", path),
+            *(("", line) for line in why),
         ]
 
 

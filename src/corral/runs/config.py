@@ -44,7 +44,7 @@ class RunSettings(Settings):
     total_steps: Count | None = Field(None, ge=1)
     """The horizon of schedules. By default the count of the first `learn` call."""
     device: str = "auto"
-    """`cpu`, `cuda`, `cuda:1`; `auto` takes CUDA where there is one."""
+    """`cpu`, `cuda`, `cuda:1`; `auto` takes a GPU if there is one, except for a small MLP, which is faster without."""
     init_from: str | None = None
     """A run or a policy file whose weights and statistics this run starts from."""
 

@@ -8,8 +8,9 @@ from corral.collect.remote.fragments import Fragment
 from corral.core.cores import single_threaded_blas
 from corral.policy.file import to_arrays
 from corral.runs import presets
-from corral.runs.agent import Agent, choose_device
+from corral.runs.agent import Agent
 from corral.runs.config import Config
+from corral.runs.devices import choose_device
 from corral.runs.opening import open_training_envs
 
 

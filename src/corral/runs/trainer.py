@@ -15,9 +15,10 @@ from corral.policy.file import write_policy
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
 from corral.runs import presets
-from corral.runs.agent import Agent, choose_device
+from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
+from corral.runs.devices import choose_device
 from corral.runs.display import Display
 from corral.runs.evaluation import Evaluation
 from corral.runs.evaluator import Evaluator

@@ -1,0 +1,43 @@
+"""Which device trains a policy, by which path, and why."""
+
+import torch
+
+from corral.core.errors import InputError
+from corral.policy.flat import why_no_kernels
+from corral.policy.graphs import why_no_graphs
+from corral.policy.network import Network
+from corral.policy.policy import Policy
+from corral.runs.config import Config
+
+# Parameters times a minibatch's rows, from which a gradient step is quicker on a GPU than in the kernels.
+_WORTH_A_GPU = 20_000_000
+
+
+def choose_device(name: str) -> torch.device:
+    """The device that the setting offers. `auto` may still turn a GPU down, once the network is known."""
+    if name == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    kind, _, index = name.lower().partition(":")
+    if kind not in ("cpu", "cuda") or not (index or "0").isdecimal():
+        raise InputError(f"Setting device={name!r}: should be auto, cpu, cuda or cuda:N.")
+    if kind == "cuda" and int(index or 0) >= torch.cuda.device_count():
+        raise InputError(f"Setting device={name!r}: PyTorch finds {torch.cuda.device_count()} CUDA devices.")
+    return torch.device(name.lower() if kind == "cuda" else kind)
+
+
+def leaves_gpu_idle(offered: torch.device, config: Config, network: Network) -> bool:
+    """Whether `auto` keeps this network, which is still on the CPU, there for speed."""
+    if offered.type != "cuda" or config.device != "auto" or not config.kernels or why_no_kernels(network):
+        return False
+    rows = config.batch_size if config.off_policy else min(config.batch_size, config.n_steps * (config.n_envs or 1))
+    return rows * sum(parameter.numel() for parameter in network.parameters()) < _WORTH_A_GPU
+
+
+def describe_path(policy: Policy, kernels: bool, threads: int, gpu_is_idle: bool) -> list[str]:
+    """Lines for the plan."""
+    on_gpu = policy.device.type == "cuda"
+    obstacle = (why_no_graphs if on_gpu else why_no_kernels)(policy.network) if kernels else "kernels=false"
+    fast = "CUDA graphs" if on_gpu else "Numba kernels"
+    path = f"PyTorch autograd on {policy.device} ({obstacle})" if obstacle else f"{fast} on {policy.device}"
+    means = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' * (threads > 1)}"
+    return [f"{path}, {means}"] + ["a network this small is slower on the GPU; device=cuda insists"] * gpu_is_idle
