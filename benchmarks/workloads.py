@@ -71,14 +71,15 @@ def corral_trainer(workload: Workload, own_racer: bool = False, **more):
     return corral.Trainer(env, n_envs=workload.n_envs, verbose=False, **settings | more)
 
 
-def peer_model(workload: Workload, library: str):
+def peer_model(workload: Workload, library: str, device: str = "cpu", workers: bool = False):
     from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-    from stable_baselines3.common.vec_env import VecFrameStack, VecNormalize
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 
     if workload.env == PONG:
         import ale_py  # noqa: F401 (registers the games)
 
-        envs = VecFrameStack(make_atari_env(PONG, workload.n_envs, seed=0), 4)
+        stepping = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if workers else {}
+        envs = VecFrameStack(make_atari_env(PONG, workload.n_envs, seed=0, **stepping), 4)
     elif workload.env == "Rustoracer":
         envs = rustoracer_for_sb3(workload.n_envs)
     else:
@@ -92,7 +93,7 @@ def peer_model(workload: Workload, library: str):
         )
         known = inspect.signature(algorithm).parameters
         settings = {name: value for name, value in ARGUMENTS[workload.algo].items() if name in known}
-        return algorithm("MlpPolicy", envs, policy_kwargs=options, seed=0, device="cpu", **settings)
+        return algorithm("MlpPolicy", envs, policy_kwargs=options, seed=0, device=device, **settings)
     if workload.lstm:
         from sb3_contrib import RecurrentPPO as Algorithm
 
@@ -102,7 +103,7 @@ def peer_model(workload: Workload, library: str):
     else:
         from stable_baselines3 import PPO as Algorithm  # noqa: N811
     settings = {**SB3_DEFAULTS, **workload.settings}
-    return Algorithm(f"{policy}Policy", envs, policy_kwargs=options, seed=0, device="cpu", **settings)
+    return Algorithm(f"{policy}Policy", envs, policy_kwargs=options, seed=0, device=device, **settings)
 
 
 def rustoracer_for_sb3(count: int):
