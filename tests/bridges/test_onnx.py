@@ -10,9 +10,9 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import batch_space
 
 import corral
-from corral.bridges.onnx_export import ExportError, export_onnx
+from corral.bridges.onnx_export import export_onnx
 from corral.core.cores import torch_threads
-from corral.core.errors import InputError
+from corral.core.errors import ExportError, InputError
 from corral.policy.file import write_policy
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings

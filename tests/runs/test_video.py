@@ -10,8 +10,7 @@ import torch
 from PIL import Image, ImageSequence
 
 import corral
-from corral.core.errors import InputError
-from corral.core.files import StorageError
+from corral.core.errors import InputError, StorageError
 from corral.runs.callbacks import Callback
 from corral.runs.viewing.pictures import grid, to_rgb
 from corral.runs.viewing.video import record_video

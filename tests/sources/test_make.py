@@ -7,7 +7,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import corral
 from corral.core.errors import InputError, SimulatorError
-from corral.sources.make import is_instance
+from corral.sources.resolve import is_instance
 from tests.envs import Counter
 
 

@@ -16,7 +16,7 @@ from gymnasium import spaces
 from torch import Tensor, nn
 
 from corral.core.cores import torch_threads
-from corral.core.errors import CorralError, InputError, import_extra
+from corral.core.errors import ExportError, InputError, import_extra
 from corral.core.files import write_atomically
 from corral.core.spaces import Array, Leaf
 from corral.policy.policy import Policy
@@ -27,10 +27,6 @@ _TOLERANCE = 1e-4  # of the largest value; the two runtimes add in different ord
 _TIES = 0.02  # the share of choices and resized pixels that may fall on the other side of a tie
 _CHECKED_BATCHES = (1, 5)
 _CHECKED_STEPS = 25  # beyond those that fill the frame stack
-
-
-class ExportError(CorralError):
-    """The policy has no ONNX form, or that form acts differently."""
 
 
 def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = False) -> Path:

@@ -59,7 +59,7 @@ class Server:
         is_private = _check_address(host, port)
         with drawing(), contextlib.closing(self._open_world()) as trial:  # a mistake should show now
             trial.envs.reset_in_place()  # and kernels should compile before any client's deadline runs
-            self.max_worlds = 1 if trial.envs.engine.fleet.source.borrowed else max_worlds
+            self.max_worlds = 1 if trial.envs.engine.borrowed else max_worlds
             service = Service(self._open_world, self.max_worlds, trial.seed_setting)
 
         streams = self.max_worlds + _SPARE_STREAMS

@@ -132,7 +132,7 @@ class World:
             return
         self.envs.pop_episodes()
         self._state = TERMINATED if buffers.terminated[0] else INTERRUPTED
-        self._at_start = self.envs.engine.fleet.description.batch_size is None or not buffers.may_await_reset(0)
+        self._at_start = self.envs.engine.description.batch_size is None or not buffers.may_await_reset(0)
         if buffers.has_final[0]:
             self._shown = [leaf[0].copy() for leaf in buffers.final_observations]
 

@@ -1,13 +1,14 @@
 """Experience in the env's own terms, for users' code."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from corral.collect.local import LocalCollector
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
+from corral.vector.envs import Envs
 
 
 @dataclass(frozen=True)
@@ -29,9 +30,9 @@ class Experience:
         return int(np.count_nonzero(self.valid))
 
 
-def record_experience(collector: LocalCollector, steps: int, noise: Array | None = None) -> Experience:
-    envs, buffers = collector.envs, collector.envs.buffers
-    rollout = Rollout(collector.policy, steps, envs.num_envs)
+def record_experience(envs: Envs, rollout: Rollout, fill: Callable[[Callable[[], None]], None]) -> Experience:
+    """`fill(after_step)` fills the rollout. That holds frames, so the raw values are copied after each step."""
+    buffers, steps = envs.buffers, rollout.steps
     seen = envs.observation_layout.allocate(steps + 1, envs.num_envs)
     following = envs.observation_layout.allocate(steps, envs.num_envs)
     actions = envs.action_layout.allocate(steps, envs.num_envs)
@@ -51,7 +52,7 @@ def record_experience(collector: LocalCollector, steps: int, noise: Array | None
             following[leaf][step, ended] = final[ended]
             following[leaf][step, ~has_final[step]] = seen[leaf][step, ~has_final[step]]
 
-    collector.fill(rollout, record, noise)
+    fill(record)
     return Experience(
         observations=envs.observation_layout.unflatten([array[:-1] for array in seen]),
         actions=envs.action_layout.unflatten(actions),

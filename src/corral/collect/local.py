@@ -1,12 +1,13 @@
 """Fills rollouts from envs in this process or its workers."""
 
-import math
 import time
 from collections.abc import Callable
 
 import numpy as np
 
 from corral.collect.actors import Actor
+from corral.collect.collector import Collector, RolloutAbandonedError
+from corral.collect.experience import Experience, record_experience
 from corral.collect.frames import FrameWriter
 from corral.collect.rollout import Frames, Rollout
 from corral.core.errors import SimulatorError, TrainingError
@@ -16,13 +17,10 @@ from corral.policy.policy import Policy
 from corral.vector.envs import Envs
 
 
-class RolloutAbandonedError(Exception):
-    """The collector's deadline passed in mid-rollout."""
-
-
-class LocalCollector:
+class LocalCollector(Collector):
     def __init__(self, envs: Envs, policy: Policy, actor: Actor, generator: np.random.Generator) -> None:
-        self.envs, self.policy, self.actor, self.generator = envs, policy, actor, generator
+        super().__init__(envs, policy, generator)
+        self.actor = actor
         buffers, coding = envs.buffers, policy.coding
         self.writer = FrameWriter(policy.preprocessor, buffers.observations)
         self.final_writer = FrameWriter(policy.preprocessor, buffers.final_observations)
@@ -33,11 +31,8 @@ class LocalCollector:
         ]
         self.tail = Frames(policy, 0, envs.num_envs).tail()
         self.env_steps = 0  # that each env has taken; errors quote it
-        self.env_seconds = 0.0
-        self.deadline = math.inf  # on the monotonic clock
 
     def reset(self, seeds: list[int] | None = None) -> None:
-        """Start new episodes everywhere."""
         self.envs.reset_in_place(seeds)
         self.envs.pop_episodes()
         self.writer.check(self.env_steps)
@@ -50,7 +45,7 @@ class LocalCollector:
         self.env_steps = 0
 
     def fill(self, rollout: Rollout, after_step: Callable[[], None] | None = None, noise: Array | None = None) -> None:
-        """Act for `rollout.steps` steps, going on from where the last rollout ended. `noise` replaces its own."""
+        """`noise`, a row for each step and env, takes the place of the generator's."""
         envs, actor, writer, buffers = self.envs, self.actor, self.writer, self.envs.buffers
         outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
         stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
@@ -86,6 +81,10 @@ class LocalCollector:
                 after_step()
         actor.appraise(rollout.steps, np.arange(rollout.envs))
         self.tail = [part.copy() for part in rollout.tail()]
+
+    def record(self, steps: int, noise: Array | None = None) -> Experience:
+        rollout = Rollout(self.policy, steps, self.envs.num_envs)
+        return record_experience(self.envs, rollout, lambda after_step: self.fill(rollout, after_step, noise))
 
     def _keep_finals(self, rollout: Rollout, finals: Frames, step: int) -> None:
         buffers = self.envs.buffers
@@ -123,11 +122,6 @@ class LocalCollector:
         for env in self.policy.coding.without_a_choice(masks):
             if not self.envs.buffers.may_await_reset(env):
                 raise SimulatorError(f"Env {env} allows no action: its mask is empty at step {self.env_steps}.")
-
-    def pop_env_seconds(self) -> float:
-        """The time that the envs took since the last call."""
-        seconds, self.env_seconds = self.env_seconds, 0.0
-        return seconds
 
     def state(self) -> dict[str, Array]:
         tail = {f"tail.{index}": part for index, part in enumerate(self.tail)}

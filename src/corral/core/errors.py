@@ -25,6 +25,14 @@ class TrainingError(CorralError, RuntimeError):
     """Training cannot go on, for instance because the loss is no longer finite."""
 
 
+class StorageError(CorralError, OSError):
+    """A file could not be written, most often because the disk is full."""
+
+
+class ExportError(CorralError):
+    """The policy has no ONNX form, or that form acts differently."""
+
+
 class MissingExtraError(CorralError, ImportError):
     """An optional dependency is not installed."""
 

@@ -5,13 +5,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from corral.core.errors import CorralError
+from corral.core.errors import StorageError
 
 PARTIAL_SUFFIX = ".partial"
-
-
-class StorageError(CorralError, OSError):
-    """A file could not be written, most often because the disk is full."""
 
 
 @contextmanager

@@ -50,6 +50,11 @@ class Settings(BaseModel):
         return value.item() if isinstance(value, np.generic) else value
 
     @classmethod
+    def values_in(cls, settings: "Settings") -> dict[str, Any]:
+        """This group's part of a larger one."""
+        return {name: getattr(settings, name) for name in cls.model_fields}
+
+    @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Validate, and report the first fault in one line."""
         for name in values:

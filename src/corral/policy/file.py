@@ -27,11 +27,10 @@ def from_arrays(module: torch.nn.Module, arrays: Mapping[str, Array]) -> None:
 
 
 def write_policy(path: Path, policy: Policy, score: float | None = None) -> None:
-    settings = {name: getattr(policy.settings, name) for name in PolicySettings.model_fields}
     header = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
-        "settings": {**settings, "encoder": named(policy.settings.encoder)},
+        "settings": PolicySettings.values_in(policy.settings) | {"encoder": named(policy.settings.encoder)},
         "env": policy.env,
         "steps": policy.steps,
         "score": score,

@@ -1,7 +1,7 @@
 """All of a network's parameters as one vector, which PyTorch and the kernels share."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Self
 
 import numpy as np
@@ -58,10 +58,6 @@ class FlatParameters:
         part.offsets = {value: self.offsets[value] - start for value in part.named.values()}
         part.size, part.values, part.gradients = stop - start, self.values[start:stop], self.gradients[start:stop]
         return part
-
-    def fill(self, vector: Tensor, parts: Mapping[str, Tensor]) -> None:
-        for name, view in self.split(vector).items():
-            view.copy_(parts[name])
 
 
 def why_no_kernels(network: Network) -> str | None:

@@ -76,7 +76,7 @@ class Policy(nn.Module):
             state["memory"] = np.zeros((rows, self.network.actor_state_size), np.float32)
         return {name: torch.from_numpy(value).to(self.device) for name, value in state.items()}
 
-    def encode(self, observation: dict[str, Tensor], state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def _encode(self, observation: dict[str, Tensor], state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         """The encoder's output, and the state with these frames added."""
         state = dict(state)
         stacks = [frame[:, None] for frame in self.preprocessor.to_frames(observation)]
@@ -102,7 +102,7 @@ class Policy(nn.Module):
                 name: value * (~episode_start).reshape(-1, *[1] * (value.ndim - 1)).to(value.dtype)
                 for name, value in state.items()
             }
-        features, state = self.encode(observation, state)
+        features, state = self._encode(observation, state)
         mask_leaf = self.preprocessor.mask_leaf
         mask = observation[mask_leaf.name].reshape(-1, mask_leaf.size).bool() if mask_leaf else None
         actions, memory = self.network.act(features, state.get("memory", features), mask, noise)
@@ -157,7 +157,7 @@ class Policy(nn.Module):
     def features(self, observation: Any, state: State | None = None) -> Array:
         """The encoder's output for one observation or a batch. `state` supplies the earlier frames."""
         tensors, rows, single = self._read(observation)
-        features = self.encode(tensors, self._read_state(state, rows))[0].cpu().numpy().copy()
+        features = self._encode(tensors, self._read_state(state, rows))[0].cpu().numpy().copy()
         return features[0] if single else features
 
     def _read(self, observation: Any) -> tuple[dict[str, Tensor], int, bool]:

@@ -17,10 +17,10 @@ from corral.algos.ppo_kernels import KernelPPO
 from corral.algos.sac import SAC
 from corral.algos.schedules import value_at
 from corral.collect.actors import choose_actor
-from corral.collect.experience import Experience, record_experience
+from corral.collect.collector import Collector
+from corral.collect.experience import Experience
 from corral.collect.local import LocalCollector
 from corral.collect.remote.collector import RayCollector
-from corral.collect.remote.envs import RayEnvs
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError, SimulatorError
@@ -92,10 +92,10 @@ class Agent:
             return (SAC if self.obstacle else KernelSAC)(*parts, self._compute_reward)
         return (PPO if self.obstacle else KernelPPO)(*parts)
 
-    def _choose_collector(self, flat: FlatParameters) -> LocalCollector | RayCollector:
+    def _choose_collector(self, flat: FlatParameters) -> Collector:
         envs, policy, kernels = self.envs, self.policy, self.config.kernels
         exploration = derive_generator(self.config.seed, Stream.EXPLORATION)
-        if isinstance(envs, RayEnvs):
+        if self.config.collector == "ray":
             return RayCollector(envs, policy, exploration, kernels)
         return LocalCollector(envs, policy, choose_actor(policy, flat, envs.num_envs, kernels), exploration)
 
@@ -128,8 +128,7 @@ class Agent:
         self.in_episodes = False
         with torch_threads(self.acting_threads):
             self.collector.fill(self.rollout)
-        if self.config.ray_overlap and isinstance(self.collector, RayCollector):
-            self.collector.start_next(self.rollout)
+        self.collector.work_ahead(self.rollout)
         self.in_episodes = True
         return int(np.count_nonzero(self.rollout.valid))
 
@@ -139,10 +138,7 @@ class Agent:
         self.in_episodes = False
         self.learner.break_episodes()
         with torch_threads(self.acting_threads):
-            collector = self.collector
-            experience = (
-                collector.record(steps) if isinstance(collector, RayCollector) else record_experience(collector, steps)
-            )
+            experience = self.collector.record(steps)
         self.in_episodes = True
         self.collector.pop_env_seconds()
         self.envs.pop_episodes()

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-from corral.collect.local import RolloutAbandonedError
+from corral.collect.collector import RolloutAbandonedError
 from corral.core.errors import SimulatorError
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation

@@ -4,15 +4,16 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from corral.collect.remote.envs import RayEnvs
+from corral.collect.remote.engine import RayEngine
 from corral.core.errors import InputError, suggestion
 from corral.policy.policy import Policy
 from corral.runs import presets
 from corral.runs.config import Config, EnvSettings
 from corral.runs.storage.stored_config import check_saved, env_as_data, is_saved, with_tuples
 from corral.runs.storage.trust import named_code, untrusted
-from corral.sources.make import is_instance, make
+from corral.sources.make import make
 from corral.sources.masks import ExposeActionMask
+from corral.sources.resolve import is_instance
 from corral.sources.rpc.names import is_server
 from corral.vector.envs import Envs
 from corral.vector.fleet import EnvCountError
@@ -42,11 +43,7 @@ def open_training_envs(given: Config) -> Envs:
     if given.collector == "local":
         return open_envs(options, given.action_mask, count)
     options |= {"encoder": given.encoder, "encoder_kwargs": given.encoder_kwargs}
-    return RayEnvs(given, options, functools.partial(_open_share, given.action_mask), count)
-
-
-def _open_share(action_mask: str, options: Mapping[str, Any], default_count: int) -> Envs:
-    return open_envs(options, action_mask, default_count)
+    return RayEngine(given, options, functools.partial(open_envs, action_mask=given.action_mask), count).as_envs()
 
 
 def borrows_envs(config: Config) -> bool:
@@ -57,7 +54,7 @@ def borrows_envs(config: Config) -> bool:
 
 
 def training_options(config: Config) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in EnvSettings.model_fields}
+    return EnvSettings.values_in(config)
 
 
 def evaluation_options(training: Mapping[str, Any], eval_env: Any, eval_kwargs: Mapping[str, Any]) -> dict[str, Any]:

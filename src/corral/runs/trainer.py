@@ -36,7 +36,7 @@ from corral.vector.envs import Envs
 
 
 class Trainer:
-    """Trains one policy on one env. `settings` are those of `corral.runs.config.Config`.
+    """Trains one policy on one env. docs/settings.md lists the `settings`.
 
     `algo` is `ppo`, `a2c`, `dqn` or `sac`: by default that of `init_from`, or else `ppo`.
     With `out`, the run's logs, policies and checkpoints go to that folder; without, nothing is written.
@@ -65,8 +65,7 @@ class Trainer:
             folder.check_vacant()
         if given.init_from:
             parent = load(given.init_from, trust, encoder=given.encoder if isinstance(given.encoder, type) else None)
-            inherited = {name: getattr(parent.settings, name) for name in PolicySettings.model_fields}
-            given = Config.parse(inherited | given.given())
+            given = Config.parse(PolicySettings.values_in(parent.settings) | given.given())
         with ExitStack() as resources:
             self._assemble(given, parent, folder, callbacks, verbose, resources)
             if folder:

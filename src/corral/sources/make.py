@@ -6,13 +6,11 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
 from corral.sources.contract import Request
-from corral.sources.resolve import Wrapper, as_list, is_instance, name_of, resolve
+from corral.sources.resolve import Wrapper, as_list, name_of, resolve
 from corral.vector.engine import Engine
 from corral.vector.envs import Envs
 from corral.vector.fleet import EngineOptions, require_count
 from corral.vector.reset_rules import reset_rule
-
-__all__ = ["is_instance", "make"]
 
 
 def make(

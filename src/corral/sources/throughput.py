@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from corral.core.cores import available_cores
 from corral.sources.make import make
+from corral.vector.engine import Engine
 from corral.vector.envs import Envs
 
 _ACTION_BATCHES = 32
@@ -44,6 +45,7 @@ def try_backends(env: Any, n_envs: int | None, seconds: float, **options: Any) -
 
     trial, envs = run(backend="auto")
     yield trial
+    assert isinstance(envs.engine, Engine)
     fleet, cores = envs.engine.fleet, available_cores()
     guarded = options.get("step_timeout") or options.get("max_restarts")
     if fleet.source.borrowed:

@@ -10,6 +10,8 @@ from corral.core.errors import CorralError, InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
 from corral.core.spaces import Array
+from corral.vector.base_engine import BaseEngine
+from corral.vector.batched import BatchedBlock
 from corral.vector.block import Block, FaultError, Info, Report, Seeds, Source, State
 from corral.vector.channel import STEP, STEP_WITH_INFO
 from corral.vector.episodes import EpisodeTracker
@@ -20,31 +22,38 @@ from corral.vector.worker import Worker
 Part = Block | Worker
 
 
-class Engine:
+class Engine(BaseEngine):
     """`seed` and `stream` seed each env's first reset, unless that reset brings a seed of its own."""
 
     def __init__(
         self, source: Source, count: int | None, options: EngineOptions, seed: int | None, stream: Stream
     ) -> None:
+        self._max_restarts = 0 if source.borrowed else options.max_restarts
+        super().__init__(may_restart=self._max_restarts > 0)
         self.fleet = Fleet(source, count, options)
         self._finalizer = weakref.finalize(self, self.fleet.close)
+        self.name, self.borrowed, self.description = source.name, source.borrowed, self.fleet.description
         self.count, self.buffers = self.fleet.count, self.fleet.buffers
-        self.episodes = EpisodeTracker(self.buffers, self.fleet.description.whole_games)
-        self.restarts = 0
-        self._max_restarts = 0 if source.borrowed else options.max_restarts
-        self.may_restart = self._max_restarts > 0
+        self.episodes = EpisodeTracker(self.buffers, self.description.whole_games)
+        self.finished = self.episodes.finished
         self._first_fault: FaultError | None = None
         self._first_seeds = [None] * self.count if seed is None else derive_seeds(seed, stream, self.count)
         self._restart_seed = seed
         self._was_reset = np.zeros(self.count, bool)
         self._can_step = False
-        self._attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, for replacements
-        self._levels: dict[int, tuple[Any, ...]] = {}  # and the arguments of each env's last `load_level`
         self._replaced: list[Part] = []  # between two steps; the next step must end their episodes
+
+    @property
+    def plan(self) -> list[str]:
+        return [str(self.fleet.placement), *self.description.plan]
+
+    @property
+    def batched_env(self) -> Any | None:
+        return block.env if isinstance(block := self.fleet.local, BatchedBlock) else None
 
     def _parts(self) -> list[Part]:
         if not self._finalizer.alive:
-            raise InputError(f"{self.fleet.source.name} is closed.")
+            raise InputError(f"{self.name} is closed.")
         self.fleet.finish_booting()
         return [*filter(None, [self.fleet.local]), *self.fleet.workers]
 
@@ -72,12 +81,12 @@ class Engine:
         try:
             return worker.receive()
         except FaultError as fault:
-            if self.restarts >= self._max_restarts:  # do not wait for the others, which may hang too
+            if self._restarts >= self._max_restarts:  # do not wait for the others, which may hang too
                 raise self._last_straw(fault) from fault.__cause__
             return Report(faults=[fault])
 
     def _conclude_step(self, reports: list[Report], with_info: bool) -> Info | None:
-        parts, buffers = self._parts(), self.buffers
+        parts = self._parts()
         lost = []
         for part, report in zip(parts, reports, strict=True):
             lost += [self._replace(part, fault) for fault in report.faults]
@@ -87,9 +96,7 @@ class Engine:
                 self._replace(part, fault)
             lost.append(part.rows)
         for rows in lost:
-            buffers.rewards[rows] = buffers.terminated[rows] = 0
-            buffers.valid[rows] = buffers.has_final[rows] = False
-            buffers.truncated[rows] = True
+            self._mark_lost(rows)
         self.episodes.record({row: found for report in reports for row, found in report.metrics.items()})
         return _join_infos(parts, reports) if with_info else None
 
@@ -120,22 +127,21 @@ class Engine:
         """Build and reset new simulators for those that a fault took, and return their rows."""
         rows = fault.rows or part.rows
         while True:
-            if self.restarts >= self._max_restarts:
+            if self._restarts >= self._max_restarts:
                 raise self._last_straw(fault) from fault.__cause__
-            self.restarts += 1
+            self._restarts += 1
             self._first_fault = self._first_fault or fault
-            notice(f"Restart {self.restarts} of {self._max_restarts}: {str(fault).splitlines()[0]}")
+            notice(f"Restart {self._restarts} of {self._max_restarts}: {str(fault).splitlines()[0]}")
             try:
                 if isinstance(part, Worker) and not part.alive:
                     rows = part.rows
                     self.fleet.respawn(part)
                 else:
                     _run(part, "rebuild", rows)
-                for name, values in self._attributes.items():
-                    if indices := [index for index in rows if index in values]:
-                        _run(part, "set_attr", indices, name, values)
-                for level in {id(self._levels[i]): self._levels[i] for i in rows if i in self._levels}.values():
-                    _run(part, "call", [i for i in rows if self._levels.get(i) is level], "load_level", *level)
+                for name, values in self._attributes_of(rows):
+                    _run(part, "set_attr", list(values), name, values)
+                for indices, level in self._levels_of(rows):
+                    _run(part, "call", indices, "load_level", *level)
                 if not (faults := self._reset_rows(part, rows, seeds, options)):
                     return rows
                 fault = faults[0]
@@ -146,7 +152,7 @@ class Engine:
 
     def _reset_rows(self, part: Part, rows: range, seeds: Seeds | None, options: Info | None) -> list[FaultError]:
         if seeds is None and self._restart_seed is not None:
-            seeds = derive_seeds(self._restart_seed, Stream.RESTARTS, self.count, self.restarts)
+            seeds = derive_seeds(self._restart_seed, Stream.RESTARTS, self.count, self._restarts)
         mask = np.zeros(self.count, bool)
         mask[rows] = True
         try:
@@ -159,11 +165,10 @@ class Engine:
         self._can_step = False
         if self._first_fault is None:
             return SimulatorError(str(fault))
-        restarts = f"{self.restarts} restart{'' if self.restarts == 1 else 's'}"
+        restarts = f"{self._restarts} restart{'' if self._restarts == 1 else 's'}"
         return SimulatorError(f"Gave up after {restarts}. The first cause: {self._first_fault}")
 
     def on_envs(self, indices: list[int], method: str, *arguments: Any) -> tuple[Any, ...]:
-        """Run a method of the blocks on chosen envs, and return one result for each."""
         chosen = {part: [i for i in dict.fromkeys(indices) if i in part.rows] for part in self._parts()}
         answers = self._on_parts(method, {part: (own, *arguments) for part, own in chosen.items() if own})
         results = {i: x for part, xs in answers.items() for i, x in zip(chosen[part], xs, strict=True)}
@@ -185,16 +190,8 @@ class Engine:
                 answers[part] = part.ask(method, *own)
         return answers
 
-    def call(self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: Info) -> tuple[Any, ...]:
-        results = self.on_envs(indices, "call", name, args, kwargs)
-        if self._max_restarts and name == "load_level":
-            self._levels.update(dict.fromkeys(indices, (args, kwargs)))
-        return results
-
-    def set_attr(self, name: str, values: dict[int, Any]) -> None:
+    def _set_attr(self, name: str, values: dict[int, Any]) -> None:
         self.on_envs(list(values), "set_attr", name, values)
-        if self._max_restarts:
-            self._attributes.setdefault(name, {}).update(values)
 
     def get_state(self) -> State | None:
         could_step = self._can_step
@@ -215,7 +212,7 @@ class Engine:
     def set_state(self, state: State) -> None:
         leaves = {f"observations/{i}": leaf for i, leaf in enumerate(self.buffers.observations)}
         if any(key not in state or state[key].shape != leaf.shape for key, leaf in leaves.items()):
-            raise InputError(f"The saved state is not that of {self.count} envs of {self.fleet.source.name}.")
+            raise InputError(f"The saved state is not that of {self.count} envs of {self.name}.")
         # Many simulators finish setting themselves up in their first reset.
         self.reset([None] * self.count, None, np.ones(self.count, bool))
         self._on_parts("set_state", dict.fromkeys(self._parts(), (state,)))

@@ -10,10 +10,9 @@ from gymnasium.vector.utils import batch_space
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array, Layout
-from corral.vector.batched import BatchedBlock
+from corral.vector.base_engine import BaseEngine
 from corral.vector.block import Info, Seeds, State, owner_of
 from corral.vector.buffers import Episode
-from corral.vector.engine import Engine
 from corral.vector.infos import choose_infos
 
 Indices = int | Iterable[int] | None
@@ -27,10 +26,10 @@ class Envs(VectorEnv):
     `buffers`, and always reset in the step that ends an episode.
     """
 
-    def __init__(self, engine: Engine, next_step: bool = False, owner: "Envs | None" = None) -> None:
-        description = engine.fleet.description
+    def __init__(self, engine: BaseEngine, next_step: bool = False, owner: "Envs | None" = None) -> None:
+        description = engine.description
         self.engine = engine
-        self.name = engine.fleet.source.name
+        self.name = engine.name
         self.num_envs = engine.count
         self.buffers = engine.buffers
         self.single_observation_space = description.observation_space
@@ -54,8 +53,7 @@ class Envs(VectorEnv):
     @property
     def plan(self) -> list[str]:
         """Short lines on how the envs are stepped, and on anything that was assumed."""
-        fleet = self.engine.fleet
-        return [str(fleet.placement), *fleet.description.plan]
+        return self.engine.plan
 
     @property
     def restarts(self) -> int:
@@ -73,7 +71,8 @@ class Envs(VectorEnv):
 
     def pop_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call. One cut off by a crash or a reset is left out."""
-        finished, self.engine.episodes.finished = self.engine.episodes.finished, []
+        finished = self.engine.finished.copy()
+        self.engine.finished.clear()
         return finished
 
     def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> tuple[Any, Info]:
@@ -109,8 +108,8 @@ class Envs(VectorEnv):
         before = [leaf.copy() for leaf in buffers.observations] if self._may_lack_final else None
         holding = self._next_step and self._held.any()
         info = self.engine.step(True, self._held if holding else None) or {}
-        if len(self.engine.episodes.finished) > 2 * _MAX_UNREAD_EPISODES:
-            del self.engine.episodes.finished[:-_MAX_UNREAD_EPISODES]
+        if len(self.engine.finished) > 2 * _MAX_UNREAD_EPISODES:
+            del self.engine.finished[:-_MAX_UNREAD_EPISODES]
 
         observations = [leaf.copy() for leaf in buffers.observations]
         ended = buffers.terminated | buffers.truncated
@@ -155,7 +154,7 @@ class Envs(VectorEnv):
         final_info = info.pop("final_info", {})
         info.pop("_final_info", None)
         shown = choose_infos(ended, final_info, info) if finals and (info or final_info) else info
-        if self._held_info and self._held.any() and self.engine.fleet.description.batch_size is None:
+        if self._held_info and self._held.any() and self.engine.description.batch_size is None:
             shown = choose_infos(self._held, self._held_info, shown)
         self._held, self._held_info = ended, info
         return shown
@@ -207,10 +206,9 @@ class Envs(VectorEnv):
 
     def __getattr__(self, name: str) -> Any:
         """The attributes of a batched simulator in this process, such as a race track's centreline."""
-        if not name.startswith("_") and "engine" in vars(self):
-            block = self.engine.fleet.local
-            if isinstance(block, BatchedBlock) and hasattr(owner := owner_of(block.env, name), name):
-                return getattr(owner, name)
+        env = self.engine.batched_env if not name.startswith("_") and "engine" in vars(self) else None
+        if env is not None and hasattr(owner := owner_of(env, name), name):
+            return getattr(owner, name)
         raise AttributeError(f"Envs has no attribute {name!r}; get_attr({name!r}) asks each env for it.")
 
     def __enter__(self) -> Self:

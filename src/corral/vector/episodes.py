@@ -60,4 +60,4 @@ class EpisodeTracker:
     def set_state(self, state: State) -> None:
         self._returns[:] = state["returns"]
         self._starts = (self._clock - state["lengths"]).tolist()
-        self.finished = []
+        self.finished.clear()

@@ -4,39 +4,38 @@ The noise is drawn here and sent along, and the statistics are updated here. So 
 nothing in a run, and a checkpoint needs nothing from any one of them.
 """
 
-import math
 import time
 from typing import Any
 
 import numpy as np
 
+from corral.collect.collector import Collector, RolloutAbandonedError
 from corral.collect.experience import Experience
-from corral.collect.local import RolloutAbandonedError
 from corral.collect.remote.crew import Job
-from corral.collect.remote.envs import RayEnvs
+from corral.collect.remote.engine import RayEngine
 from corral.collect.remote.fragments import join_experience, join_fragments
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
 from corral.policy.file import to_arrays
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
+from corral.vector.envs import Envs
 
 
-class RayCollector:
-    def __init__(self, envs: RayEnvs, policy: Policy, generator: np.random.Generator, kernels: bool) -> None:
-        self.envs, self.policy, self.generator = envs, policy, generator
-        self.engine, self.crew = envs.remote, envs.remote.crew
-        self.deadline = math.inf  # on the monotonic clock
-        self._env_seconds = 0.0
+class RayCollector(Collector):
+    def __init__(self, envs: Envs, policy: Policy, generator: np.random.Generator, kernels: bool) -> None:
+        super().__init__(envs, policy, generator)
+        assert isinstance(envs.engine, RayEngine)
+        self.engine, self.crew = envs.engine, envs.engine.crew
         self._ahead: Job | None = None
         # The encoder may be a user's class, which travels with the envs' files.
-        settings = {name: getattr(policy.settings, name) for name in PolicySettings.model_fields if name != "encoder"}
+        settings = PolicySettings.values_in(policy.settings)
+        del settings["encoder"]
         arguments = settings, kernels, policy.device.type == "cuda" and self.crew.settings.ray_gpus > 0
         self.engine.outfit = "equip", arguments
         self.crew.ask("equip", dict.fromkeys(self.crew.workers, arguments))
 
     def reset(self, seeds: list[int]) -> None:
-        """Start new episodes everywhere."""
         self._ahead = None
         shares = enumerate(self.engine.shares)
         self.crew.ask("start_afresh", {w: (seeds[rows.start : rows.stop],) for w, rows in shares})
@@ -47,18 +46,17 @@ class RayCollector:
         self.envs.pop_episodes()
 
     def fill(self, rollout: Rollout) -> None:
-        """Act for `rollout.steps` steps, going on from where the last rollout ended."""
         started = time.monotonic()
         job, self._ahead = self._ahead or self._send("sample", rollout.steps, rollout.sequence_length), None
         answers = self.crew.gather(job, self._check_deadline)
         join_fragments(rollout, [fragment for fragment, _, _ in answers.values()], self.engine.shares)
         self.engine.add_episodes({worker: tally for worker, (_, _, tally) in answers.items()})
         in_envs = sum(seconds for _, seconds, _ in answers.values()) / len(answers)
-        self._env_seconds += min(in_envs, time.monotonic() - started)
+        self.env_seconds += min(in_envs, time.monotonic() - started)
 
-    def start_next(self, rollout: Rollout) -> None:
-        """Have the workers begin what the next `fill` takes, with the weights as they are now."""
-        self._ahead = self._send("sample", rollout.steps, rollout.sequence_length)
+    def work_ahead(self, rollout: Rollout) -> None:
+        if self.crew.settings.ray_overlap:
+            self._ahead = self._send("sample", rollout.steps, rollout.sequence_length)
 
     def record(self, steps: int) -> Experience:
         self._ahead = None
@@ -74,11 +72,6 @@ class RayCollector:
     def _check_deadline(self) -> None:
         if time.monotonic() > self.deadline:
             raise RolloutAbandonedError
-
-    def pop_env_seconds(self) -> float:
-        """The time that the learner waited for the envs since the last call."""
-        seconds, self._env_seconds = self._env_seconds, 0.0
-        return seconds
 
     def state(self) -> dict[str, Array] | None:
         """None where a worker is lost, or the envs have gone on past what the learner has seen."""

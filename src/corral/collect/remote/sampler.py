@@ -11,9 +11,10 @@ import ray
 import torch
 
 from corral.collect.actors import choose_actor
-from corral.collect.experience import Experience, record_experience
-from corral.collect.local import LocalCollector, RolloutAbandonedError
-from corral.collect.remote.envs import Opener
+from corral.collect.collector import RolloutAbandonedError
+from corral.collect.experience import Experience
+from corral.collect.local import LocalCollector
+from corral.collect.remote.engine import Opener
 from corral.collect.remote.fragments import Fragment
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores
@@ -43,7 +44,7 @@ class Sampler:
         torch.set_num_threads(available_cores())
         self._encoder = {name: options[name] for name in _FOR_THE_POLICY}
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
-        self.envs = opener(for_envs | {"n_envs": count if is_exact else None, "seed": seed}, count)
+        self.envs = opener(for_envs | {"n_envs": count if is_exact else None, "seed": seed}, default_count=count)
         self._rollout: Rollout | None = None
         self._restarts, self._next_poll = 0, 0.0
         self.collector: LocalCollector | None = None
@@ -55,7 +56,7 @@ class Sampler:
             raise
 
     def describe(self) -> tuple[str, Description, list[str], int]:
-        return self.envs.name, self.envs.engine.fleet.description, self.envs.plan, self.envs.num_envs
+        return self.envs.name, self.envs.engine.description, self.envs.plan, self.envs.num_envs
 
     def equip(self, settings: Mapping[str, Any], kernels: bool, may_use_gpu: bool) -> None:
         envs = self.envs
@@ -92,7 +93,8 @@ class Sampler:
                 raise RolloutAbandonedError
 
     def record(self, weights: State, noise: Array) -> Experience:
-        experience = record_experience(collector := self._with(weights), len(noise), noise.copy())
+        collector = self._with(weights)
+        experience = collector.record(len(noise), noise.copy())
         collector.pop_env_seconds()
         self.envs.pop_episodes()
         return experience

@@ -14,8 +14,8 @@ from av.video.stream import VideoStream
 from PIL import Image
 
 from corral.core.cores import available_cores
-from corral.core.errors import InputError
-from corral.core.files import StorageError, partial_name, writing
+from corral.core.errors import InputError, StorageError
+from corral.core.files import partial_name, writing
 from corral.core.spaces import Array
 from corral.runs.viewing.pictures import enlarged, resized
 

@@ -14,7 +14,8 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.sims.racer.lidar import QUADRANTS, fill_free_squares
 from corral.sims.racer.records import MAP
-from corral.sims.racer.tracks import Direction, Track, curves, generate_track, load_track
+from corral.sims.racer.tracks import Track, curves, generate_track, load_track
+from corral.sims.racer.tracks.curves import Direction
 from corral.sims.racer.tracks.ros_map import source_files
 
 FilePath: TypeAlias = str | os.PathLike[str]

@@ -17,7 +17,8 @@ from corral.sims.racer.fleet import Fleet
 from corral.sims.racer.level_space import Circuits, track_of
 from corral.sims.racer.records import REPORTED_STATE
 from corral.sims.racer.settings import STEPS_PER_SECOND, RacerSettings
-from corral.sims.racer.tracks import Direction, Track
+from corral.sims.racer.tracks import Track
+from corral.sims.racer.tracks.curves import Direction
 from corral.vector.buffers import StepBuffers
 
 Info = dict[str, Any]

@@ -1,11 +1,10 @@
-"""The envs of all Ray workers as one vector env, with the same calls as local ones."""
+"""The engines of all Ray workers as one, so that their envs take the same calls as local ones."""
 
 import itertools
 import weakref
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -17,33 +16,21 @@ from corral.collect.remote.shipping import Parcel
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
 from corral.core.spaces import Array, Layout
+from corral.vector.base_engine import BaseEngine
 from corral.vector.block import Info, Seeds, State
 from corral.vector.buffers import Episode, StepBuffers, carve, select_rows
-from corral.vector.engine import Engine
 from corral.vector.envs import Envs
 from corral.vector.infos import join_infos
 from corral.vector.placement import Placement
 
-Opener = Callable[[Mapping[str, Any], int], Envs]  # from the options of `make` and a default count
+Opener = Callable[..., Envs]  # from the options of `make`, and `default_count`
 Request = tuple[str, tuple[Any, ...]]  # a sampler's method, and its arguments
 
 
-class RayEnvs(Envs):
+class RayEngine(BaseEngine):
     def __init__(self, settings: RaySettings, options: Mapping[str, Any], opener: Opener, default_count: int) -> None:
         """`options` are those of `make`, with the count for all workers together, and the policy's encoder."""
-        self.remote = RayEngine(settings, options, opener, default_count)
-        weakref.finalize(self, self.remote.close)
-        super().__init__(cast(Engine, self.remote))
-
-    @property
-    def plan(self) -> list[str]:
-        return self.remote.plan
-
-
-class RayEngine:
-    """What `Envs` asks of an `Engine`, passed on to the engines of the workers."""
-
-    def __init__(self, settings: RaySettings, options: Mapping[str, Any], opener: Opener, default_count: int) -> None:
+        super().__init__(may_restart=True)
         workers, asked = settings.ray_workers, options.get("n_envs")
         if asked and asked < workers:
             raise InputError(f"n_envs counts the envs of all workers, so {asked} is too few for ray_workers={workers}.")
@@ -52,12 +39,7 @@ class RayEngine:
         self._opener, self._is_exact, self._seed = opener, bool(asked), options["seed"]
         self.shares: list[range] = []
         self.outfit: Request | None = None  # how a sampler gets its policy
-        self._attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, for replacements
-        self._levels: dict[int, tuple[Any, ...]] = {}  # and the arguments of each env's last `load_level`
-        self._own_restarts = 0  # of simulators, by their workers
-        self.episodes = SimpleNamespace(finished=[])
-        self.may_restart = True
-
+        self.finished = []
         parcel = Parcel.pack(options, False)  # a mistake here should not wait for Ray to start
         with ExitStack() as resources:
             cluster = resources.enter_context(Cluster.using(settings))
@@ -66,17 +48,17 @@ class RayEngine:
             self.crew = Crew(cluster, settings, options["env"], self._opening)
             resources.callback(self.crew.close)
             name, description, plan, counts = _agreed(self.crew.start())
-            self.close = resources.pop_all().close
+            self._resources = resources.pop_all()
 
         self._counts = counts
         self.shares = [range(*edges) for edges in itertools.pairwise([0, *itertools.accumulate(counts)])]
         self.count = sum(counts)
         self.buffers = carve(Layout(description.observation_space), Layout(description.action_space), self.count)
-        self.fleet = SimpleNamespace(description=description, source=SimpleNamespace(name=name), local=None)
+        self.name, self.description = name, description
         each = " or ".join(map(str, sorted(set(counts))))
         sent = f"; {len(parcel.files)} file{'s' * (len(parcel.files) > 1)} sent" if parcel.files else ""
         overlap = ", sampling during updates" if settings.ray_overlap else ""
-        self.plan = [
+        self._plan = [
             f"{workers} worker{'s' * (workers > 1)} on {cluster} with {each} each{overlap}{sent}",
             f"on each worker, {plan[0]}",
             *plan[1:],
@@ -86,12 +68,10 @@ class RayEngine:
         generation, requests = self.crew.openings, [self.outfit] if self.outfit else []
         if self.shares:  # a replacement
             rows = self.shares[worker]
-            for name, values in self._attributes.items():
-                if own := {env - rows.start: values[env] for env in rows if env in values}:
-                    requests += [("set_attr", (name, own))]
-            for level in {id(self._levels[env]): self._levels[env] for env in rows if env in self._levels}.values():
-                envs = [env - rows.start for env in rows if self._levels.get(env) is level]
-                requests += [("on_envs", (envs, "call", "load_level", *level))]
+            for name, values in self._attributes_of(rows):
+                requests += [("set_attr", (name, {env - rows.start: value for env, value in values.items()}))]
+            for envs, level in self._levels_of(rows):
+                requests += [("on_envs", ([env - rows.start for env in envs], "call", "load_level", *level))]
             seeds = derive_seeds(self._seed, Stream.RAY_WORKERS, rows.stop, 2 * generation + 1)[rows.start :]
             requests += [("start_afresh", (seeds,))]
         # For simulators that are seeded when they are built.
@@ -99,18 +79,28 @@ class RayEngine:
         pickled = cloudpickle.dumps(requests)  # they may hold objects of classes that only opening the envs imports
         return self._parcel, self._opener, self._counts[worker], self._is_exact, seed, pickled
 
+    def as_envs(self) -> Envs:
+        """The workers end with these envs. Nothing would collect the engine, since its crew refers to it."""
+        envs = Envs(self)
+        weakref.finalize(envs, self.close)
+        return envs
+
+    @property
+    def plan(self) -> list[str]:
+        return self._plan
+
     @property
     def restarts(self) -> int:
-        return self.crew.losses.total() + self._own_restarts
+        return self.crew.losses.total() + self._restarts
 
     def add_episodes(self, answers: Mapping[int, tuple[list[Episode], int]]) -> None:
         """Take each worker's episodes and restart count. The lists are woven together, so that the last are recent."""
         placed = []
         for worker, (episodes, restarts) in answers.items():
-            self._own_restarts += restarts
+            self._restarts += restarts
             first = self.shares[worker].start
             placed += [(n / len(episodes), one._replace(env=first + one.env)) for n, one in enumerate(episodes, 1)]
-        self.episodes.finished += [episode for _, episode in sorted(placed, key=lambda pair: pair[0])]
+        self.finished += [episode for _, episode in sorted(placed, key=lambda pair: pair[0])]
 
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Info:
         parts = {worker: slice(rows.start, rows.stop) for worker, rows in enumerate(self.shares)}
@@ -122,9 +112,7 @@ class RayEngine:
         actions = {worker: select_rows(self.buffers, rows).actions for worker, rows in enumerate(self.shares)}
         info = self._absorb(self.crew.ask("step", {worker: (own, with_info) for worker, own in actions.items()}))
         for worker in self.crew.losses - before:
-            lost = select_rows(self.buffers, self.shares[worker])
-            lost.rewards[:] = lost.terminated[:] = lost.valid[:] = lost.has_final[:] = 0
-            lost.truncated[:] = True
+            self._mark_lost(self.shares[worker])
         return info
 
     def _absorb(self, answers: Mapping[int, tuple[StepBuffers, Info, tuple[list[Episode], int]]]) -> Info:
@@ -153,16 +141,9 @@ class RayEngine:
         results = {i: x for worker, own in chosen.items() for i, x in zip(own, answers[worker], strict=True)}
         return tuple(results[index] for index in indices)
 
-    def call(self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: Info) -> tuple[Any, ...]:
-        results = self.on_envs(indices, "call", name, args, kwargs)
-        if name == "load_level":
-            self._levels.update(dict.fromkeys(indices, (args, kwargs)))
-        return results
-
-    def set_attr(self, name: str, values: dict[int, Any]) -> None:
+    def _set_attr(self, name: str, values: dict[int, Any]) -> None:
         chosen = self._by_worker(values).items()
         self.crew.ask("set_attr", {w: (name, {i - self.shares[w].start: values[i] for i in own}) for w, own in chosen})
-        self._attributes.setdefault(name, {}).update(values)
 
     def get_state(self) -> State | None:
         states = self.crew.try_asking("get_state")
@@ -172,6 +153,9 @@ class RayEngine:
 
     def set_state(self, state: State) -> None:
         self.crew.ask("set_state", self.split(state))
+
+    def close(self) -> None:
+        self._resources.close()
 
     def joined(self, states: list[State]) -> State:
         return {f"{worker}/{key}": array for worker, state in enumerate(states) for key, array in state.items()}
