@@ -20,6 +20,7 @@ from corral.core.spaces import Array
 from corral.policy.file import from_arrays, to_arrays
 from corral.policy.flat import FlatParameters
 from corral.policy.policy import Policy
+from corral.policy.settings import STOCHASTIC
 
 Groups = dict[str, dict[str, Array]]
 
@@ -42,7 +43,7 @@ class LearnerSettings(Settings):
     """A number, `lin_X` for a fall from X to 0, or a list of values to pass through."""
     gamma: float = Field(0.99, ge=0, le=1)
     """The discount."""
-    ent_coef: Annotated[float | list[float] | str, BeforeValidator(_read_entropy_weight)] = 0.0
+    ent_coef: Annotated[float | list[float] | str, BeforeValidator(_read_entropy_weight), STOCHASTIC] = 0.0
     """The weight of the entropy bonus. Takes a schedule. SAC tunes it with `auto`, or `auto_X` to start from X."""
     max_grad_norm: float | None = Field(0.5, gt=0)
     """Longer gradients are scaled down to this."""

@@ -1,13 +1,20 @@
-"""Writes that leave either the old file or the new one, whatever happens to the process or the disk."""
+"""Stored files: their versions, and writes that leave the old file or the new one, whatever happens."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from corral.core.errors import StorageError
+from corral.core.errors import InputError, StorageError
 
 PARTIAL_SUFFIX = ".partial"
+
+
+def check_version(origin: object, kind: str, version: object, newest: int) -> None:
+    """Every stored format has a version. All up to the newest must open, for ever."""
+    if not isinstance(version, int) or version > newest:
+        advice = " Upgrade Corral." * isinstance(version, int)
+        raise InputError(f"{origin} has {kind} format {version!r:.40}, and this Corral reads up to {newest}.{advice}")
 
 
 @contextmanager

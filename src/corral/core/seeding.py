@@ -4,6 +4,8 @@ from enum import IntEnum
 
 import numpy as np
 
+SPLIT_MIX_STEP = np.uint64(0x9E3779B97F4A7C15)
+
 
 class Stream(IntEnum):
     TRAINING_ENVS = 0
@@ -15,6 +17,16 @@ class Stream(IntEnum):
     VIDEO = 6
     LEVELS = 10
     RAY_WORKERS = 20
+
+
+def split_mix(bits: np.uint64) -> np.uint64:
+    """The output function of SplitMix64 (Steele, Lea and Flood 2014), whose state grows by `SPLIT_MIX_STEP`.
+
+    Kernels compile it for streams whose whole state is one number. Seeded results rest on it, so it never changes.
+    """
+    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> np.uint64(31))
 
 
 def derive_seeds(seed: int, stream: Stream, count: int, generation: int = 0) -> list[int]:

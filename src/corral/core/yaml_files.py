@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from corral.core.errors import InputError
+from corral.core.files import check_version
 
 MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
@@ -89,6 +90,14 @@ def read_yaml(path: Path) -> Any:
     # Text copied from a web page has no-break spaces, which YAML takes for letters.
     text = re.sub(r"(?m)(?:^|[:,-])[ \xa0]+", lambda gap: gap[0].replace("\xa0", " "), read_text(path))
     return parse_yaml(text, str(path))
+
+
+def without_version(data: Any, origin: Path, kind: str, newest: int) -> dict[str, Any]:
+    """The settings in a file of ours, less its key `{kind}_version`. One written by hand needs no version."""
+    if not isinstance(data, dict):
+        raise InputError(f"{origin} should hold settings, one `name: value` on each line.")
+    check_version(origin, kind, data.get(f"{kind}_version", 1), newest)
+    return {str(name): value for name, value in data.items() if name != f"{kind}_version"}
 
 
 def parse_yaml(text: str, origin: str) -> Any:

@@ -72,10 +72,12 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: A
     return policy
 
 
-def read_score(path: Path) -> float | None:
-    """The evaluation's mean return that a best policy was saved with."""
-    score = read_tensors(path, "policy", VERSION)[0].get("score")
-    return score if isinstance(score, float) else None
+def read_header(path: Path) -> dict[str, Any]:
+    """What `write_policy` put beside the weights. Empty if the file is missing or damaged."""
+    try:
+        return read_tensors(path, "policy", VERSION)[0] if path.is_file() else {}
+    except DamagedFileError:
+        return {}
 
 
 def shape_mismatch(policy: Policy, arrays: Mapping[str, Array]) -> str | None:

@@ -6,11 +6,12 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from corral.core.settings import Settings
+from corral.core.settings import OnlyFor, Settings
 
 MAX_TABLE = 4096  # actions
 Width = Annotated[int, Field(ge=1, le=65_536, strict=True)]
 Widths = Annotated[list[Width], Field(max_length=256)]
+STOCHASTIC = OnlyFor(("ppo", "a2c", "sac"))  # the algorithms whose policy is a distribution
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 
 
@@ -21,7 +22,7 @@ class PolicySettings(Settings):
     """Hidden widths of the actor and of the critic, or `{pi: [...], vf: [...]}`; `qf` stands for `vf`."""
     activation: Literal["tanh", "relu", "gelu", "elu", "silu"] = "tanh"
     """Between those layers. The kernels run `tanh` and `relu`."""
-    dueling: bool = False
+    dueling: Annotated[bool, OnlyFor(("dqn",))] = False
     """DQN's last layer gives the state's value and each action's advantage."""
     ortho_init: bool = True
     """Orthogonal initial weights, with a small last layer for the actor."""
@@ -29,7 +30,7 @@ class PolicySettings(Settings):
     """`auto`, `mlp`, `small`, `nature`, `impala`, a list of layers, a module class, or one for each key."""
     encoder_kwargs: dict[str, Any] = {}
     """Arguments for your own encoder class. The built-in CNNs take `features_dim`."""
-    memory: Literal["none", "lstm", "gru"] = "none"
+    memory: Annotated[Literal["none", "lstm", "gru"], OnlyFor(("ppo", "a2c"))] = "none"
     """A recurrent layer between the encoder and the hidden layers."""
     memory_size: Width = 128
     """Its width."""
@@ -63,7 +64,7 @@ class PolicySettings(Settings):
     """Offer only these actions, each written as the env takes it."""
     log_std_init: float = Field(0.0, ge=-20, le=5)
     """The logarithm of the first standard deviation of continuous actions."""
-    use_sde: bool = False
+    use_sde: Annotated[bool, STOCHASTIC] = False
     """Explore with generalised state-dependent noise (gSDE)."""
     sde_sample_freq: int = Field(-1, ge=-1)
     """Steps between draws of that noise; -1 for once a rollout."""

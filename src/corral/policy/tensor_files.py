@@ -10,7 +10,7 @@ import numpy as np
 import safetensors
 
 from corral.core.errors import InputError
-from corral.core.files import write_atomically
+from corral.core.files import check_version, write_atomically
 from corral.core.spaces import Array
 
 _TYPES = {"BOOL": np.dtype(bool)} | {
@@ -79,11 +79,7 @@ def read_tensors(path: Path, kind: str, newest_version: int) -> tuple[dict[str, 
             metadata = file.metadata() or {}
             if metadata.get("format") != f"corral-{kind}":
                 raise DamagedFileError(f"{path} is not a Corral {kind} file.")
-            if int(metadata["version"]) > newest_version:
-                raise InputError(
-                    f"{path} has {kind} format {metadata['version']}, and this Corral reads up to "
-                    f"{newest_version}. Upgrade Corral."
-                )
+            check_version(path, kind, int(metadata["version"]), newest_version)
         arrays = _read_arrays(path)
         if _checksum(metadata["header"], arrays) != metadata["crc32"]:
             raise DamagedFileError(f"{path} is damaged: its checksum does not match.")

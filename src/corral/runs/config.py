@@ -1,5 +1,6 @@
 """The one typed config behind Python, YAML and flags."""
 
+from collections.abc import Sequence
 from typing import Any, Literal
 
 from pydantic import Field, field_validator
@@ -9,7 +10,7 @@ from corral.algos.ppo import PPOSettings
 from corral.algos.sac import SACSettings
 from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
-from corral.core.settings import Count, Seconds, Settings
+from corral.core.settings import Count, OnlyFor, Seconds, Settings
 from corral.policy.settings import PolicySettings
 
 
@@ -105,16 +106,19 @@ class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RaySettings,
         names = {name for group in _LEARNERS.values() for name in group.model_fields}
         return names - _LEARNERS[self.algo].model_fields.keys()
 
+    def _takers(self, name: str) -> Sequence[str]:
+        """The algorithms that heed this setting, with its present value."""
+        if name == "ent_coef" and isinstance(self.ent_coef, str):
+            return ["sac"]
+        for mark in Config.model_fields[name].metadata:
+            if isinstance(mark, OnlyFor):
+                return mark.algos
+        return [algo for algo, group in _LEARNERS.items() if name in group.model_fields] or list(_LEARNERS)
+
     def check_algorithm(self) -> None:
         """Refuse a setting that the algorithm would ignore."""
-        owners = {
-            name: [algo for algo, group in _LEARNERS.items() if name in group.model_fields]
-            for name in self.of_other_algorithms()
-        }
-        explorers = ["ppo", "a2c", "sac"]
-        owners |= {"dueling": ["dqn"], "memory": ["ppo", "a2c"], "use_sde": explorers, "ent_coef": explorers}
-        owners |= {"ent_coef": ["sac"]} if isinstance(self.ent_coef, str) else {}
-        for name, algos in sorted(owners.items()):
+        for name in sorted(Config.model_fields):
+            algos = self._takers(name)
             if self.algo not in algos and (value := getattr(self, name)) != Config.model_fields[name].default:
                 hint = " frame_stack works with every algorithm." * (name == "memory")
                 raise InputError(f"Setting {name}={value!r} is for algo={' or '.join(algos)}, not {self.algo}.{hint}")

@@ -10,7 +10,7 @@ from pydantic import Field
 from corral.core.errors import InputError
 from corral.core.files import write_atomically
 from corral.core.settings import Seconds, Settings
-from corral.core.yaml_files import format_yaml, read_yaml
+from corral.core.yaml_files import format_yaml, read_yaml, without_version
 from corral.runs.config import Config
 from corral.runs.storage import trust
 from corral.runs.storage.folder import RunFolder
@@ -94,11 +94,9 @@ class SearchFolder:
     def read_plan(self) -> Plan:
         self.check_no_links()
         data = read_yaml(self.plan)
-        version = data.pop(_VERSION_KEY, None) if isinstance(data, dict) else None
-        if version is None:
+        if not isinstance(data, dict) or data.get(_VERSION_KEY) is None:
             raise InputError(f"{self.plan} was not written by corral search: it has no {_VERSION_KEY}.")
-        if not isinstance(version, int) or version > VERSION:
-            raise InputError(f"{self.plan} has search format {version}, and this Corral reads up to {VERSION}.")
+        data = without_version(data, self.plan, "search", VERSION)
         try:
             return Plan.parse(data)
         except InputError as error:

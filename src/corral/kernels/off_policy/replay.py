@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from corral.core.jit import inline, lean_kernel
+from corral.core.seeding import SPLIT_MIX_STEP, split_mix
 from corral.core.spaces import Array
 from corral.kernels.matrices import clamp, window
 
@@ -16,6 +17,7 @@ NONE = -1
 OLDEST, WRITTEN, RANDOM = range(3)  # of `Ring.counters`
 NO_GOALS, FUTURE, FINAL = range(3)
 _TRIES = 100_000
+_mix = inline(split_mix)
 
 
 class Ring(NamedTuple):
@@ -107,12 +109,10 @@ def copy_frames(store: Array, frames: Array, finals: Array, sources: Array, firs
 
 @inline
 def _random_below(ring: Ring, limit: int) -> int:
-    """SplitMix64 (Steele et al. 2014), whose whole state is a counter that checkpoints can hold."""
+    """The stream's whole state is a counter, which checkpoints can hold."""
     ring.counters[RANDOM] += 1
-    bits = np.uint64(ring.counters[RANDOM]) * np.uint64(0x9E3779B97F4A7C15)
-    bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return np.int64((bits ^ (bits >> np.uint64(31))) % np.uint64(limit))  # type: ignore[return-value]
+    bits = _mix(np.uint64(ring.counters[RANDOM]) * SPLIT_MIX_STEP)
+    return np.int64(bits % np.uint64(limit))  # type: ignore[return-value]
 
 
 @inline

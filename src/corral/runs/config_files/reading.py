@@ -10,7 +10,7 @@ from corral.runs.config import Config
 from corral.runs.config_files.keys import tidy_name, with_tidy_names
 from corral.runs.config_files.zoo import is_entry, zoo_settings
 from corral.runs.storage.folder import RunFolder
-from corral.runs.storage.stored_config import check_saved, without_version
+from corral.runs.storage.stored_config import check_saved, settings_in
 from corral.runs.storage.trust import check_trusted
 
 
@@ -34,7 +34,7 @@ def read_config_file(
             data = {"default": data}
         if any(is_entry(value) and tidy_name(key) not in Config.model_fields for key, value in data.items()):
             return zoo_settings(data, path, env, algo, env_kwargs or {})
-    settings = without_version(with_tidy_names(data, path) if isinstance(data, dict) else data, path)
+    settings = settings_in(with_tidy_names(data, path) if isinstance(data, dict) else data, path)
     search = path.parent.parent if path.parent.name == "front" else path.parent
     is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
     if (is_of_run or is_of_search) and not trust:

@@ -14,7 +14,7 @@ from corral.core.errors import InputError
 from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
 from corral.core.yaml_files import read_yaml
 from corral.runs.storage.level_folder import LevelFolder
-from corral.runs.storage.stored_config import to_yaml, without_version
+from corral.runs.storage.stored_config import settings_in, to_yaml
 
 
 class RunFolder:
@@ -70,7 +70,7 @@ class RunFolder:
     def read_config(self) -> dict[str, Any]:
         if not self.config.is_file():
             raise InputError(f"{self.path} is no run folder: it has no config.yaml.")
-        return without_version(read_yaml(self.config), self.config)
+        return settings_in(read_yaml(self.config), self.config)
 
     def write_config(self, data: dict[str, Any]) -> None:
         write_atomically(self.config, to_yaml(data).encode())

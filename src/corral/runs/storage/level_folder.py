@@ -5,12 +5,10 @@ from typing import Any
 
 import yaml
 
-from corral.core.errors import InputError
 from corral.core.files import write_atomically
-from corral.core.yaml_files import read_yaml
+from corral.core.yaml_files import read_yaml, without_version
 
 VERSION = 1
-_VERSION_KEY = "levels_version"
 
 
 class LevelFolder:
@@ -30,12 +28,9 @@ class LevelFolder:
         return self.pictures / f"{level_id:d}.png"
 
     def read_settings(self) -> dict[str, Any]:
-        data = read_yaml(self.settings)
-        if not isinstance(data, dict):
-            raise InputError(f"{self.settings} should hold settings, one `name: value` on each line.")
-        if (version := data.pop(_VERSION_KEY, VERSION)) != VERSION:
-            raise InputError(f"{self.path} has format {version}, and this Corral reads up to {VERSION}.")
-        return {str(name): value for name, value in data.items()}
+        return without_version(read_yaml(self.settings), self.settings, "levels", VERSION)
 
     def write_settings(self, settings: dict[str, Any]) -> None:
-        write_atomically(self.settings, yaml.safe_dump({_VERSION_KEY: VERSION, **settings}, sort_keys=False).encode())
+        write_atomically(
+            self.settings, yaml.safe_dump({"levels_version": VERSION, **settings}, sort_keys=False).encode()
+        )

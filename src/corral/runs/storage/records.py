@@ -3,14 +3,11 @@
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from corral.core.errors import CorralError, InputError, TrainingError
+from corral.core.errors import CorralError, TrainingError
 from corral.core.files import writing
 from corral.core.notices import notice
-from corral.policy import file as policy_file
-from corral.policy.file import read_score, write_policy
-from corral.policy.tensor_files import read_tensors
+from corral.policy.file import read_header, write_policy
 from corral.runs.agent import Agent
 from corral.runs.progress import Progress, is_due
 from corral.runs.storage import checkpoints, stored_config, trust
@@ -22,14 +19,6 @@ _SECONDS_BETWEEN_CHECKPOINTS = 60
 _SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be gigabytes
 
 
-def _header(path: Path) -> dict[str, Any]:
-    """That of a policy file; empty if it is missing or damaged."""
-    try:
-        return read_tensors(path, "policy", policy_file.VERSION)[0]
-    except InputError:
-        return {}
-
-
 class Records:
     def __init__(self, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None) -> None:
         self.folder, self.agent, self.progress = folder, agent, progress
@@ -39,15 +28,15 @@ class Records:
         # Not `progress.best`: the file may be newer than the checkpoint, and must not give way to a worse one.
         self.best_score: float | None = None
         self.outdated_best: Path | None = None  # where the file goes if its score is from another env
-        if best := _header(folder.best):
+        if best := read_header(folder.best):
             if stored_config.same_recipe(best["env"], agent.policy.env, stored_config.RECIPE):
-                self.best_score = read_score(folder.best)
+                self.best_score = best["score"] if isinstance(best.get("score"), float) else None
             else:
                 self.outdated_best = folder.best.with_stem(f"best-at-{int(best['steps'])}")
                 progress.best, progress.evaluations_since_best = None, 0
         self.write_config()
         self.logs = RunLogs(folder, agent.envs.name, checkpoint.header["logs"] if checkpoint else None)
-        if checkpoint and _header(folder.policy).get("steps", -1) < progress.steps:  # killed between the two files
+        if checkpoint and read_header(folder.policy).get("steps", -1) < progress.steps:  # killed between the two files
             write_policy(folder.policy, agent.policy)
 
     @property

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from corral.core.errors import InputError
-from corral.core.yaml_files import format_yaml
+from corral.core.yaml_files import format_yaml, without_version
 from corral.policy.encoders import named
 from corral.runs.config import Config
 from corral.sources.rpc.names import anchor_program, is_program
 
 VERSION = 1
-VERSION_KEY = "config_version"
 _UNSAVED = "<not saved: "
 _MAX_TEXT = 30_000
 _TUPLE = "<tuple>"  # the one key of a mapping that stands for a tuple, on which some envs and wrappers insist
@@ -107,17 +106,12 @@ def to_data(config: Config) -> dict[str, Any]:
 
 
 def to_yaml(data: Mapping[str, Any]) -> str:
-    return format_yaml({VERSION_KEY: VERSION, **data})
+    return format_yaml({"config_version": VERSION, **data})
 
 
-def without_version(data: Any, origin: Path) -> dict[str, Any]:
-    """The settings of a Corral config file. One written by hand needs no version."""
-    if not isinstance(data, dict):
-        raise InputError(f"{origin} should hold settings, one `name: value` on each line.")
-    version = data.get(VERSION_KEY, VERSION)
-    if not isinstance(version, int) or version > VERSION:
-        raise InputError(f"{origin} has config format {version}, and this Corral reads up to {VERSION}.")
-    return {name: value for name, value in data.items() if name != VERSION_KEY}
+def settings_in(data: Any, origin: Path) -> dict[str, Any]:
+    """The settings of a config file that has been read."""
+    return without_version(data, origin, "config", VERSION)
 
 
 def is_saved(value: Any) -> bool:

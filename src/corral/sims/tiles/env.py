@@ -5,21 +5,19 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
-from corral.sims.tiles.level import Level, whole
+from corral.sims.arguments import checked_render_mode, checked_seed, whole
+from corral.sims.tiles.level import Level
 from corral.sims.tiles.level_space import Tasks
 from corral.sims.tiles.moving import MOVES, STAND
 from corral.sims.tiles.plans import Cells, LevelLike, make_plan
 from corral.sims.tiles.records import NO_ID, POSE
 from corral.sims.tiles.settings import STEPS_PER_SECOND, TilesSettings
 from corral.sims.tiles.worlds import Worlds
+from corral.sims.vector_env import BuiltInVectorEnv, Info, Seed, with_masks
 from corral.vector.buffers import StepBuffers
-
-Info = dict[str, Any]
 
 MAX_ENVS = 2**16
 MAX_PIXELS = 2**29  # in one batch of observations
@@ -33,8 +31,6 @@ class _Tiles:
     render_mode: str | None
 
     def _open(self, count: int, level: LevelLike, starts: Cells, foods: Cells, given: Info, autoreset: bool) -> None:
-        if self.render_mode not in (None, "rgb_array"):
-            raise InputError(f"The tile world's render_mode is 'rgb_array' or None, not {self.render_mode!r}.")
         settings = TilesSettings.from_arguments(given)
         if settings.obs == "pixels" and count * settings.resolution**2 > MAX_PIXELS:
             raise InputError(f"{count:,} envs at resolution {settings.resolution} are over {MAX_PIXELS:,} pixels.")
@@ -69,6 +65,7 @@ class _Tiles:
         foods: Cells = None,
         level_id: int | None = None,
     ) -> None:
+        """A level that is loaded for one agent is loaded for its whole world."""
         self._worlds.plan(rows, make_plan(level, self.settings.size, starts, foods, level_id))
 
     def _set_actions(self, actions: Any, shape: tuple[int, ...]) -> None:
@@ -92,6 +89,9 @@ class _Tiles:
         metrics = {name: np.where(ended, endings["agent"][name], np.nan) for name in names}
         return metrics | {"level_id": np.where(ended & (endings["level_id"] != NO_ID), endings["level_id"], np.nan)}
 
+    def _frames(self, rows: Iterable[int]) -> list[Array]:
+        return [self._frame(row) for row in rows]
+
     def _frame(self, row: int) -> Array:
         from corral.sims.tiles.pictures import draw_frame
 
@@ -102,7 +102,7 @@ class _Tiles:
         )
 
 
-class TilesVectorEnv(_Tiles, VectorEnv[Array, Array, Array]):
+class TilesVectorEnv(_Tiles, BuiltInVectorEnv):
     """One row for each agent. `settings` are the fields of `TilesSettings`.
 
     As with Gymnasium's vector envs, `call("load_level", ...)` and `get_attr("level")` reach those of `TilesEnv`.
@@ -118,50 +118,28 @@ class TilesVectorEnv(_Tiles, VectorEnv[Array, Array, Array]):
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
-        self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_ENVS), render_mode
-        self.metadata = {**TilesEnv.metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
+        self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_ENVS), checked_render_mode(render_mode)
         self._open(self.num_envs, level, starts, foods, settings, autoreset=True)
-        self.single_observation_space = self._worlds.observation_space
-        self.single_action_space = self._worlds.action_space
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
-        self.action_space = batch_space(self.single_action_space, self.num_envs)
+        self._declare(self._worlds.observation_space, self._worlds.action_space, TilesEnv.metadata)
 
-    def reset(
-        self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None
-    ) -> tuple[Array, Info]:
-        """Env i gets `seed + i`, or the list's entry. The one option is `reset_mask`."""
-        count = self.num_envs
-        if isinstance(seed, Iterable):
-            seeds = [_checked_seed(entry) for entry in seed]
-        else:
-            first = _checked_seed(seed)
-            seeds = [None if first is None else first + index for index in range(count)]
-        if len(seeds) != count:
-            raise InputError(f"{count} envs need {count} seeds, not {len(seeds)}.")
-        mask = np.asarray(_checked_options(options).get("reset_mask", np.ones(count, bool)))
-        if mask.shape != (count,) or mask.dtype != bool:
-            raise InputError(f"reset_mask must be a boolean array of shape ({count},).")
-        return self._worlds.reset(seeds, mask), _with_masks(self._info(), np.ones(count, bool))
+    def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Array, Info]:
+        """The one option is `reset_mask`."""
+        _check_options(options)
+        observations = self._worlds.reset(*self._seeds_and_mask(seed, options))
+        return observations, with_masks(self._info(), np.ones(self.num_envs, bool))
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, Info]:
-        buffers, endings = self._worlds.buffers, self._worlds.endings
+        buffers, endings, final_info = self._worlds.buffers, self._worlds.endings, None
         self._set_actions(actions, buffers.actions[0].shape)
-        metrics = self.step_into(buffers)
-        info = _with_masks(self._info(), buffers.valid)
-        if metrics is not None:
-            ended = buffers.terminated | buffers.truncated
-            final_observations = np.full(self.num_envs, None, object)
-            for index in np.flatnonzero(ended):
-                final_observations[index] = buffers.final_observations[0][index].copy()
-            final = {"pose": _poses(endings["agent"]), "food": endings["food"].copy()}
-            final_info = {
-                **final,
+        if (metrics := self.step_into(buffers)) is not None:
+            final = {
+                "pose": _poses(endings["agent"]),
+                "food": endings["food"].copy(),
                 "is_success": metrics.pop("is_success") == 1,
                 "episode_metrics": metrics | {f"_{name}": ~np.isnan(values) for name, values in metrics.items()},
             }
-            info |= _with_masks({"final_obs": final_observations, "final_info": _with_masks(final_info, ended)}, ended)
-        observations, rewards = buffers.observations[0].copy(), buffers.rewards.copy()
-        return observations, rewards, buffers.terminated.copy(), buffers.truncated.copy(), info
+            final_info = with_masks(final, buffers.terminated | buffers.truncated)
+        return self._outcome(buffers, with_masks(self._info(), buffers.valid), final_info)
 
     def step_into(self, buffers: StepBuffers) -> dict[str, Array] | None:
         """Step in place, with no infos. If any episode ended, return the metrics. An unknown move does nothing."""
@@ -173,13 +151,6 @@ class TilesVectorEnv(_Tiles, VectorEnv[Array, Array, Array]):
     def get_attr(self, name: str) -> tuple[Any, ...]:
         return tuple(self.get_envs_attr(range(self.num_envs), name))
 
-    def call_envs(self, indices: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
-        """`call`, for some of the envs. A level that is loaded for one agent is loaded for its whole world."""
-        if name != "load_level":
-            return self.get_envs_attr(indices, name)
-        self._load_level(indices, *args, **kwargs)
-        return [None] * len(indices)
-
     def get_envs_attr(self, indices: Sequence[int], name: str) -> list[Any]:
         if name not in _ATTRIBUTES:
             raise AttributeError(f"The tile world has no {name!r}.{suggestion(name, [*_ATTRIBUTES, 'load_level'])}")
@@ -187,15 +158,6 @@ class TilesVectorEnv(_Tiles, VectorEnv[Array, Array, Array]):
 
     def set_envs_attr(self, indices: Sequence[int], name: str, values: Sequence[Any]) -> None:
         raise InputError(f"The tile world's {name!r} cannot be set. call('load_level', ...) changes its level.")
-
-    def render(self) -> tuple[Any, ...] | None:
-        return tuple(self.render_envs(range(self.num_envs))) if self.render_mode else None
-
-    def render_envs(self, indices: Iterable[int]) -> list[Array]:
-        """An RGB frame for each of these agents."""
-        if self.render_mode is None:
-            raise InputError('To render the tile world, make it with render_mode="rgb_array".')
-        return [self._frame(index) for index in indices]
 
     def close_extras(self, **_: Any) -> None:
         if hasattr(self, "_worlds"):  # Gymnasium also closes an env whose constructor raised
@@ -216,7 +178,7 @@ class TilesEnv(_Tiles, gymnasium.Env[Array, Any]):
         render_mode: str | None = None,
         **settings: Any,
     ) -> None:
-        self.render_mode = render_mode
+        self.render_mode = checked_render_mode(render_mode)
         self._open(1, level, starts, foods, settings, autoreset=False)
         self.observation_space, self.action_space = self._worlds.observation_space, self._worlds.action_space
 
@@ -236,8 +198,8 @@ class TilesEnv(_Tiles, gymnasium.Env[Array, Any]):
         self._load_level([0], level, starts=starts, foods=foods, level_id=level_id)
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Array, Info]:
-        _checked_options(options)
-        super().reset(seed=_checked_seed(seed))
+        _check_options(options)
+        super().reset(seed=checked_seed(seed))
         return self._worlds.reset([seed], np.ones(1, bool))[0], self._own_info()
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, Info]:
@@ -262,16 +224,7 @@ def _poses(agents: Array) -> Array:
     return np.column_stack([agents[name] for name in POSE])
 
 
-def _with_masks(info: Info, present: Array) -> Info:
-    return info | {f"_{name}": present.copy() for name in info}
-
-
-def _checked_seed(seed: Any) -> int | None:
-    return None if seed is None else whole(seed, "A seed", 0)
-
-
-def _checked_options(options: Info | None) -> Info:
+def _check_options(options: Info | None) -> None:
     """A wrapper may pass on options of its own, but these would be lost in silence."""
     for name in (options or {}).keys() & {"level", "starts", "foods"}:
         raise InputError(f"The tile world has no reset option {name!r}. Call load_level before the reset.")
-    return options or {}

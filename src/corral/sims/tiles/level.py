@@ -14,6 +14,7 @@ import numpy as np
 from corral.core.errors import InputError
 from corral.core.files import write_atomically
 from corral.core.spaces import Array
+from corral.sims.arguments import whole
 from corral.sims.chance import stream_from_seed
 from corral.sims.tiles import collapse, encodings, routes
 from corral.sims.tiles.scratch import new_scratch
@@ -161,15 +162,6 @@ def read_level_file(path: str | os.PathLike[str]) -> dict[str, Any]:
 
 def _expanded(path: str | os.PathLike[str]) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
-
-
-def whole(value: Any, name: str, least: int, most: int | None = None) -> int:
-    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
-        number = int(value)
-        if least <= number and (most is None or number <= most):
-            return number
-    limits = f", {least} or more" if most is None else f" from {least} to {most:,}"
-    raise InputError(f"{name} must be a whole number{limits}, not {value!r:.60}.")
 
 
 def _seeded(seed: int) -> Array:

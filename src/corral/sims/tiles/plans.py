@@ -10,8 +10,9 @@ import numpy as np
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
+from corral.sims.arguments import whole
 from corral.sims.tiles import routes
-from corral.sims.tiles.level import Level, read_level_file, whole
+from corral.sims.tiles.level import Level, read_level_file
 from corral.sims.tiles.level_space import terrain_of
 from corral.sims.tiles.records import FOOD, NO_ID, PLAN, START
 from corral.sims.tiles.scratch import new_scratch

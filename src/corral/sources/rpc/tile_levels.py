@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from corral.sims.arguments import whole
 from corral.sims.tiles import Level
-from corral.sims.tiles.level import whole
 from corral.sims.tiles.plans import make_plan
 from corral.sims.tiles.records import FOOD, START
 from corral.sims.tiles.tile_set import Table
