@@ -1,6 +1,7 @@
 """What users have stored must open in every later release. These fixtures are never made anew."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import corral
-from corral.runs.config_files.reading import read_config_file
+from corral.policy.tensor_files import read_tensors, write_tensors
 from corral.runs.storage.logs import STEPS, read_progress
 from tests.conftest import REPOSITORY
 
@@ -35,11 +36,43 @@ def test_a_stored_run_resumes_and_its_config_starts_another(name, tmp_path):
     shutil.copytree(FIXTURES / name, tmp_path / name)
     with corral.Trainer.resume(tmp_path / name, verbose=False) as trainer:
         assert trainer.steps == 32
+        assert trainer._agent.in_episodes == trainer.config.env.startswith("corral/")  # those save their state
         assert not trainer.config.off_policy or len(trainer._agent.learner.replay) == 32
         trainer.learn(16)
     assert [row[STEPS] for row in read_progress(tmp_path / name / "progress.csv")] == [16, 32, 48]
-    with corral.Trainer(verbose=False, **read_config_file(FIXTURES / name)) as again:
+    with corral.Trainer(verbose=False, **corral.read_config_file(FIXTURES / name)) as again:
         assert again.config.net_arch == trainer.config.net_arch == [4]
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern", "kind"),
+    [
+        ("run-ppo-1", "config.yaml", "config"),
+        ("run-ppo-1", "policy.safetensors", "policy"),
+        ("run-ppo-1", "checkpoints/*", "checkpoint"),
+        ("evolve-1", "levels/curriculum.yaml", "levels"),
+    ],
+)
+def test_a_newer_format_is_refused_and_stays_as_it_is(name, pattern, kind, tmp_path):
+    (path,) = shutil.copytree(FIXTURES / name, tmp_path / name).glob(pattern)
+    if path.suffix == ".yaml":
+        path.write_text(path.read_text().replace("_version: 1", "_version: 2"))
+    else:
+        write_tensors(path, kind, 2, *read_tensors(path, kind, 1))
+    before, trainer = path.read_bytes(), corral.curricula.Evolver if kind == "levels" else corral.Trainer
+    with pytest.raises(corral.InputError, match=f"{kind} format 2, and this Corral reads up to 1. Upgrade"):
+        trainer.resume(tmp_path / name, verbose=False)
+    assert path.read_bytes() == before
+
+
+def test_a_run_stores_no_name_of_a_module_of_ours(tmp_path):
+    settings = {"curriculum": "random", "n_envs": 2, "n_steps": 8, "eval_episodes": 1, "eval_every": 16}
+    env_kwargs = {"obs": "rays", "max_steps": 4}
+    with corral.curricula.Evolver("corral/Tiles-v0", env_kwargs=env_kwargs, out=tmp_path, **settings) as evolver:
+        evolver.learn(32)
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert {"best.safetensors", "curriculum.yaml", "kept.jsonl"} <= {path.name for path in files}
+    assert [path.name for path in files if re.search(rb"corral\.[a-z]+\.", path.read_bytes())] == []
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on memory")
