@@ -46,13 +46,20 @@ def subroutine(function: Function) -> Function:
 
     Without an allocator there is no reference counting, which threads would contend for.
     """
-    return cast(Function, numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS)(function))
+    return _callee(function)
 
 
 def inline(function: Function) -> Function:
     """A small subroutine that is always inlined, so that the loop around it can be vectorised."""
-    options = {**_OPTIONS, "forceinline": True, "no_cpython_wrapper": True, "_nrt": False}
-    return cast(Function, numba.njit(**options)(function))
+    return _callee(function, forceinline=True)
+
+
+def _callee(function: Function, **options: Any) -> Function:
+    dispatcher = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS, **options)(function)
+    resolve = dispatcher.get_call_template
+    # Numba would compile the function again for each constant that it is called with.
+    dispatcher.get_call_template = lambda types, named: resolve(tuple(map(numba.types.unliteral, types)), named)
+    return cast(Function, dispatcher)
 
 
 def view(function: Function) -> Function:

@@ -48,9 +48,13 @@ def await_both_sides(board: Array, turn: int) -> None:
     atomics.wait_for(board, _DONE, turn + 1, 10 * _SPINS)
 
 
+def new_board() -> Array:
+    return np.zeros(_BOARD_SIZE, np.int64)
+
+
 def run(kernel: Callable[..., int], arguments: tuple[Any, ...], two_threads: bool) -> int:
     """The result of `kernel(leading, board, *arguments)`."""
-    board = np.zeros(_BOARD_SIZE, np.int64)
+    board = new_board()
     helper = threading.Thread(target=kernel, args=(False, board, *arguments), daemon=True) if two_threads else None
     try:
         if helper:

@@ -5,7 +5,6 @@ import re
 from pathlib import Path
 
 import numpy as np
-from scipy.interpolate import CubicSpline
 from scipy.spatial import KDTree
 
 from corral.core.errors import InputError
@@ -36,6 +35,8 @@ def read_line_file(path: Path) -> Floats:
         raise InputError(f"{path}: the line is {steps.sum():.3g} m long; it must be 1 to {MAX_LENGTH:,} m.")
     if steps[-1] > max(3 * steps[:-1].max(), 0.05 * steps.sum()):
         raise InputError(f"{path} is not a loop: it ends {steps[-1]:.1f} m from where it starts.")
+    from scipy.interpolate import CubicSpline  # slow to import, and few runs have a line file
+
     along = np.append(0, np.cumsum(steps))
     spline = CubicSpline(along, np.vstack([points, points[0]]), bc_type="periodic")
     line = curves.resample(spline(np.arange(0, along[-1], curves.SPACING / 2)))

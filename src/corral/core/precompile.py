@@ -1,0 +1,45 @@
+"""Compiles a kernel on another core, ahead of its first call. Numba itself compiles on only one thread at a time."""
+
+import atexit
+import os
+import pickle
+import subprocess
+import sys
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numba
+
+from corral.core.cores import available_cores
+
+_PROGRAM = """
+import gc, importlib, pickle, sys
+gc.disable()
+sys.path[:], module, name = pickle.load(sys.stdin.buffer)
+getattr(importlib.import_module(module), name).compile(pickle.load(sys.stdin.buffer))
+"""
+
+
+def compile_ahead(kernel: Any, arguments: tuple[Any, ...]) -> Callable[[], None]:
+    """Start to fill the disk cache for arguments of these types, and return a function that waits for that.
+
+    If anything goes wrong, the kernel's first call compiles it as usual.
+    """
+    function, folder = kernel.py_func, kernel.stats.cache_path
+    index = f"{Path(function.__code__.co_filename).stem}.{function.__name__}-*.nbi"
+    if kernel.signatures or folder is None or any(Path(folder).glob(index)) or available_cores() < 2:
+        return lambda: None
+    request = pickle.dumps((sys.path, function.__module__, function.__name__))
+    request += pickle.dumps(tuple(map(numba.typeof, arguments)))
+    quiet = subprocess.DEVNULL
+    try:
+        child = subprocess.Popen([sys.executable, "-P", "-c", _PROGRAM], stdin=subprocess.PIPE, stderr=quiet)
+    except OSError:
+        return lambda: None
+    owner = os.getpid()
+    atexit.register(lambda: child.kill() if os.getpid() == owner else None)
+    waiter = threading.Thread(target=child.communicate, args=(request,), name="corral-compile", daemon=True)
+    waiter.start()
+    return waiter.join
