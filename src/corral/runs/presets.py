@@ -5,7 +5,7 @@ A setting that the user gives always wins. Falling schedules end above zero, so 
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -24,12 +24,20 @@ class Preset:
     on_cuda: Mapping[str, Any] = field(default_factory=dict)  # where updates are cheap
     training_kwargs: Mapping[str, Any] = field(default_factory=dict)
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    only_with: Mapping[str, str] = field(default_factory=dict)  # constructor arguments that the run must have
+    suits: Callable[[Config], bool] = lambda config: True  # beside the name
     algos: tuple[str, ...] = ("ppo", "a2c")
 
-    def fits(self, name: str, env_kwargs: Mapping[str, Any]) -> bool:
-        given = {key: str(env_kwargs.get(key)).strip().lower() for key in self.only_with}
-        return given == self.only_with and re.fullmatch(self.pattern, name) is not None
+    def fits(self, name: str, config: Config) -> bool:
+        return config.algo in self.algos and re.fullmatch(self.pattern, name) is not None and self.suits(config)
+
+
+def _argument(config: Config, name: str, default: object = None) -> str:
+    return str(config.env_kwargs.get(name, default)).strip().lower()
+
+
+def _may_hold_actions(config: Config) -> bool:
+    """A policy with a sense of time must be trained at the rate at which it will drive."""
+    return config.memory == "none" and config.frame_stack == 1 and _argument(config, "action_repeat", 3) == "3"
 
 
 _ATARI = r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)"
@@ -39,6 +47,20 @@ _CONTINUOUS = {"log_std_init": -0.5}
 _MEMORY = {"net_arch": [64], "n_epochs": 8}
 _IMAGES = {"net_arch": [], "activation": "relu", "n_epochs": 3, "learning_rate": 5e-4, "ent_coef": 0.01}
 _TILE_EVALUATION = {"eval_episodes": 64, "eval_deterministic": False}  # a greedy walker can stay stuck on a wall
+_RACER = r"corral/Racer-v\d"
+_RACING = {
+    "n_envs": 128,
+    "batch_size": 512,
+    "n_epochs": 4,
+    "learning_rate": [1e-3, 7e-4, 3e-5],
+    "log_std_init": 0.0,
+    "clip_reward": [2, 10, 20, 20],  # a crash is cheap at first, or the car learns to stand still
+    "eval_episodes": 64,
+}
+# Without a wandering centreline, a policy trusts the map more than its lidar and crashes anywhere else.
+# Training episodes are also short, or one that has stopped crashing would never practise a standing start.
+_PRACTICE = {"centerline_noise": 0.2, "start_angle": 0.4}
+_ONE_LAP = {"max_steps": 10_000, "max_idle_steps": 300, "laps": 1, "centerline_noise": 0.0, "start_angle": 0.0}
 _A2C = {
     "n_steps": 5,
     "n_epochs": 1,
@@ -123,26 +145,23 @@ PRESETS = (
         1_000_000,
         {"n_steps": 256, "gamma": 0.995, "learning_rate": [1e-3, 2e-5]},
     ),
+    # At 20 Hz a policy learns from a third of the steps. At 60 Hz it then has time in hand, and rarely crashes.
     Preset(
         "racer",
-        r"corral/Racer-v\d",
+        _RACER,
+        1_500_000,
+        {**_RACING, "n_steps": 32, "gamma": 0.99, "gae_lambda": 0.9},
+        training_kwargs={**_PRACTICE, "max_steps": 200, "action_repeat": 3},
+        evaluation_kwargs={**_ONE_LAP, "action_repeat": 1},
+        suits=_may_hold_actions,
+    ),
+    Preset(
+        "fixed-rate racer",
+        _RACER,
         5_000_000,
-        {
-            "n_envs": 128,
-            "n_steps": 64,
-            "batch_size": 512,
-            "n_epochs": 4,
-            "gamma": 0.997,
-            "learning_rate": [1e-3, 7e-4, 3e-5],
-            "log_std_init": 0.0,
-            # A crash is cheap at first, or the car learns to stand still.
-            "clip_reward": [2, 10, 20, 20],
-            "eval_episodes": 64,
-        },
-        # Short episodes, or a policy that has stopped crashing would never practise a standing start.
-        # A wandering centreline, or it would trust the map more than its lidar and crash anywhere else.
-        training_kwargs={"max_steps": 600, "centerline_noise": 0.2, "start_angle": 0.4},
-        evaluation_kwargs={"max_steps": 10_000, "laps": 1, "centerline_noise": 0.0, "start_angle": 0.0},
+        {**_RACING, "n_steps": 64, "gamma": 0.997},
+        training_kwargs={**_PRACTICE, "max_steps": 600},
+        evaluation_kwargs=_ONE_LAP,
     ),
     Preset(
         "tile rays",
@@ -158,7 +177,7 @@ PRESETS = (
             "learning_rate": [1e-3, 1e-4],
             **_TILE_EVALUATION,
         },
-        only_with={"obs": "rays"},
+        suits=lambda config: _argument(config, "obs") == "rays",
     ),
     Preset(
         "tile pixels",
@@ -220,8 +239,7 @@ def preset_for(config: Config) -> Preset:
     name = config.env if config.preset and isinstance(config.env, str) else ""
     if is_remote(name) and asks_for_tile_game(config.env_kwargs):
         name = "corral/Tiles-v0"
-    fitting = (preset for preset in PRESETS if config.algo in preset.algos and preset.fits(name, config.env_kwargs))
-    return next(fitting, _ANY_ENV)
+    return next((preset for preset in PRESETS if preset.fits(name, config)), _ANY_ENV)
 
 
 def default_env_count(given: Config) -> int:

@@ -214,3 +214,34 @@ def test_a_noisy_centerline_changes_what_the_car_sees_of_it_and_nothing_else():
 def test_cars_start_turned_by_up_to_the_start_angle():
     turned = RacerVectorEnv(400, start_angle=0.3).reset(seed=0)[0][:, 111]
     assert (turned.min(), turned.max()) == pytest.approx((-0.3, 0.3), abs=0.01)
+
+
+@pytest.mark.parametrize("delay", [0, 4])
+def test_a_repeated_action_equals_that_many_single_steps(delay):
+    settings = {"map": 1, "action_delay": delay}
+    envs, actions = RacerVectorEnv(5, action_repeat=3, **settings), actions_for(200, 5)
+    envs.reset(seed=0)
+    steps = [envs.step(action) for action in actions]
+    assert envs.metadata["render_fps"] == 20
+    crash_ticks = set()
+    for car in range(5):
+        plain = RacerEnv(**settings)
+        plain.reset(seed=car)
+        for action, (observations, rewards, terminated, _, info) in zip(actions, steps, strict=True):
+            total, crashed, ticks = 0, False, 0
+            while ticks < 3 and not crashed:
+                observation, reward, crashed, _, _ = plain.step(action[car])
+                total, ticks = total + reward, ticks + 1
+            assert (rewards[car], terminated[car]) == (pytest.approx(total), crashed)
+            np.testing.assert_equal(info["final_obs"][car] if crashed else observations[car], observation)
+            if crashed:
+                crash_ticks.add(ticks)
+                plain.reset()
+    assert crash_ticks == {1, 2, 3}
+
+
+def test_a_car_that_gains_no_ground_is_truncated():
+    envs = RacerVectorEnv(2, max_idle_steps=60, randomization=0)
+    envs.reset(seed=0)
+    truncated = history(envs, np.tile([[0, 0], [0, 1]], (70, 1, 1)))[..., -1]
+    assert np.argwhere(truncated).tolist() == [[59, 0]]

@@ -5,7 +5,7 @@ import math
 from corral.core.jit import inline, subroutine
 from corral.core.spaces import Array
 from corral.sims.racer.records import Record
-from corral.sims.racer.settings import STEPS_PER_SECOND
+from corral.sims.racer.settings import TICKS_PER_SECOND
 from corral.sims.racer.walls import wrap_angle
 
 
@@ -68,9 +68,11 @@ def follow(car: Record, area: Record, points: Array) -> float:
 def count_laps(car: Record, area: Record, gained: float) -> None:
     """A lap ends when progress first reaches another whole length, so rocking over the line earns none."""
     car.progress += gained
+    if car.progress >= car.furthest + 1:
+        car.furthest, car.furthest_at = int(car.progress), car.steps
     beyond = car.progress - (car.laps + 1) * area.length
     if beyond >= 0 and gained > 0 and not car.crashed:
-        crossed = (car.steps - min(beyond / gained, 1.0)) / STEPS_PER_SECOND
+        crossed = (car.ticks - min(beyond / gained, 1.0)) / TICKS_PER_SECOND
         car.last_lap_time, car.lap_started = crossed - car.lap_started, crossed
         if car.laps == 0:
             car.first_lap_time = car.best_lap_time = car.last_lap_time

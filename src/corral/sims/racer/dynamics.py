@@ -11,7 +11,7 @@ from corral.core.spaces import Array
 from corral.sims.racer.lane_maths import arctan, cos, logistic, sin, wrap
 from corral.sims.racer.lanes import Lanes, absolute, load, maximum, minimum, spread, sqrt, store, where
 from corral.sims.racer.records import Record
-from corral.sims.racer.settings import STEPS_PER_SECOND
+from corral.sims.racer.settings import TICKS_PER_SECOND
 
 SUBSTEPS = 6
 GRAVITY = 9.81
@@ -46,7 +46,7 @@ class Motion(NamedTuple):
 
 
 class Chassis(NamedTuple):
-    """What holds through a step."""
+    """What holds through a tick."""
 
     front_axle: Lanes
     rear_axle: Lanes
@@ -194,7 +194,7 @@ def _within_limits(now: Motion, rules: Record) -> Motion:
 
 @subroutine
 def drive(cars: Array, first: int, rules: Record) -> None:
-    """Integrate one step for the sixteen cars from `first`.
+    """Integrate one tick for the sixteen cars from `first`.
 
     The pose is left to the caller, which has walls to mind, and the change in it is stored instead. That
     also keeps positions in float64, so a car is as exact far from the origin as near it.
@@ -225,7 +225,7 @@ def drive(cars: Array, first: int, rules: Record) -> None:
         load(cars["front_spin"], first),
         load(cars["rear_spin"], first),
     )
-    seconds = 1 / (STEPS_PER_SECOND * SUBSTEPS)
+    seconds = 1 / (TICKS_PER_SECOND * SUBSTEPS)
     probe = result = now
     for evaluation in range(4 * SUBSTEPS):  # one loop, so that the model is compiled once
         stage = evaluation % 4

@@ -14,7 +14,7 @@ from corral.sims.racer.atlas import Centerlines, Maps, open_tracks
 from corral.sims.racer.fleet import Fleet
 from corral.sims.racer.level_space import Circuits, track_of
 from corral.sims.racer.records import REPORTED_STATE
-from corral.sims.racer.settings import STEPS_PER_SECOND, RacerSettings
+from corral.sims.racer.settings import TICKS_PER_SECOND, RacerSettings
 from corral.sims.racer.tracks import Track
 from corral.sims.racer.tracks.curves import Direction
 from corral.sims.vector_env import BuiltInVectorEnv, Info, Seed, with_masks
@@ -110,7 +110,7 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
         self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_CARS), checked_render_mode(render_mode)
         parsed, tracks = RacerSettings.parse(settings), open_tracks(map, centerline, direction, free_thresh)
         self._fleet = Fleet(self.num_envs, tracks, parsed, autoreset=True, trails=render_mode is not None)
-        self._declare(self._fleet.observation_space, Box(-1, 1, (2,), np.float32), RacerEnv.metadata)
+        self._declare(self._fleet.observation_space, Box(-1, 1, (2,), np.float32), _metadata(parsed))
 
     def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Array, Info]:
         """The options are `reset_mask` and `pose`."""
@@ -147,7 +147,7 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
 class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
     """One car. With the same seed and actions, it drives exactly as a car of the vector env does."""
 
-    metadata = {"render_modes": ["rgb_array"], "render_fps": STEPS_PER_SECOND}
+    metadata = {"render_modes": ["rgb_array"], "render_fps": TICKS_PER_SECOND}
 
     def __init__(
         self,
@@ -161,6 +161,7 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
     ) -> None:
         self.render_mode = checked_render_mode(render_mode)
         parsed, tracks = RacerSettings.parse(settings), open_tracks(map, centerline, direction, free_thresh)
+        self.metadata = _metadata(parsed)
         self._fleet = Fleet(1, tracks, parsed, autoreset=False, trails=render_mode is not None)
         self.observation_space = self._fleet.observation_space
         self.action_space = Box(-1, 1, (2,), np.float32)
@@ -216,3 +217,7 @@ def _finite_array(values: Any, name: str) -> Array:
     if not np.isfinite(array).all():
         raise InputError(f"The racer was given NaN or infinity in its {name}.")
     return array
+
+
+def _metadata(settings: RacerSettings) -> Info:
+    return {**RacerEnv.metadata, "render_fps": TICKS_PER_SECOND / settings.action_repeat}

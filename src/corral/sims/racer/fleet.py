@@ -161,9 +161,9 @@ class Fleet:
         cars = np.zeros(self.count, CAR)
         for name in _FIELDS:
             cars[name] = state[name]
-        in_range = (cars["map"] >= 0) & (cars["map"] < len(lengths)) & (cars["steps"] >= 0)
+        in_range = (cars["map"] >= 0) & (cars["map"] < len(lengths)) & (cars["steps"] >= 0) & (cars["ticks"] >= 0)
         if not (in_range.all() and (cars["station"] == cars["station"].clip(0, lengths[cars["map"]])).all()):
-            raise InputError("The state's 'map', 'steps' or 'station' is out of range.")
+            raise InputError("The state's 'map', 'steps', 'ticks' or 'station' is out of range.")
         self._use_new_tracks()
         self.cars[:], self._delayed[:], self._started = cars, state["delayed_actions"], True
         if self._trails is not None:

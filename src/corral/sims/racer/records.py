@@ -25,14 +25,17 @@ CAR = np.dtype(
     [
         *_fields(np.float64, *REPORTED_STATE, "front_spin", "rear_spin"),
         *_fields(np.float32, *RANDOMIZED),
-        *_fields(np.float32, "steer", "throttle"),  # the action that reaches the car in this step
+        *_fields(np.float32, "steer", "throttle"),  # the action that reaches the car in this tick
         *_fields(np.float32, "moved_x", "moved_y", "turned"),  # and what came of it
         ("crashed", np.bool_),
         ("station", np.float64),  # metres along the centreline from its first point
         ("offset", np.float64),  # metres to the left of the centreline
         ("progress", np.float64),  # metres along the centreline since the start; going back takes away
         *_fields(np.float64, "lap_started", "first_lap_time", "last_lap_time", "best_lap_time"),
-        *_fields(np.int64, "map", "steps", "laps"),
+        *_fields(np.int64, "map", "steps", "ticks", "laps"),
+        *_fields(
+            np.int64, "furthest", "furthest_at"
+        ),  # the most whole metres of progress, and the step that reached them
         ("random_state", np.uint64),
     ],
     align=True,
@@ -48,7 +51,7 @@ MAP = np.dtype(
     align=True,
 )
 
-_WHOLE_NUMBERS = ("max_steps", "laps", "action_delay", "beams", "lookahead_points")
+_WHOLE_NUMBERS = ("max_steps", "laps", "max_idle_steps", "action_repeat", "action_delay", "beams", "lookahead_points")
 RULES = np.dtype(
     [
         *((name, np.int64 if name in _WHOLE_NUMBERS else np.float64) for name in RacerSettings.model_fields),
@@ -60,7 +63,8 @@ RULES = np.dtype(
 
 def pack_rules(settings: RacerSettings, autoreset: bool) -> Array:
     """The settings as an array of one record."""
-    values = {**settings.model_dump(), "autoreset": autoreset, "laps": settings.laps or 2**62}
+    values = {**settings.model_dump(), "autoreset": autoreset}
+    values |= {limit: values[limit] or 2**62 for limit in ("laps", "max_idle_steps")}
     if settings.lidar_offset is None:
         values["lidar_offset"] = np.nan
     return np.array([tuple(values.values())], RULES)

@@ -13,7 +13,7 @@ from corral.core.jit import kernel
 from corral.core.spaces import Array
 from corral.sims.racer.lidar import beam_directions
 from corral.sims.racer.records import Record
-from corral.sims.racer.settings import STEPS_PER_SECOND, RacerSettings
+from corral.sims.racer.settings import TICKS_PER_SECOND, RacerSettings
 from corral.sims.racer.tracks import Track
 
 FRAME_WIDTH, FRAME_HEIGHT = 864, 480
@@ -118,7 +118,7 @@ def _font(size: int) -> ImageFont.FreeTypeFont | ImageFont.ImageFont:
 
 
 def _write_readings(pen: ImageDraw.ImageDraw, car: Record) -> None:
-    left, seconds = _PANEL[0] + MARGIN, car["steps"] / STEPS_PER_SECOND - car["lap_started"]
+    left, seconds = _PANEL[0] + MARGIN, car["ticks"] / TICKS_PER_SECOND - car["lap_started"]
     pen.text((left + 27, 226), str(car["laps"] + 1), MUTED, _font(12))
     pen.text((left, 242), f"{seconds:.2f} s", BODY, _font(28))
     pen.text((left, 310), f"{car['best_lap_time']:.2f} s" if car["laps"] else "-", BODY, _font(28))

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from corral.core.errors import InputError
 from corral.sims.arguments import as_settings
 
-STEPS_PER_SECOND = 60
+TICKS_PER_SECOND = 60  # a step is `action_repeat` ticks
 
 Positive = Annotated[float, Field(ge=1e-6, le=1e6)]
 NotNegative = Annotated[float, Field(ge=0, le=1e6)]
@@ -23,9 +23,11 @@ class RacerSettings(BaseModel):
     # Episodes
     max_steps: Count = 10_000
     laps: Count | None = None
+    max_idle_steps: Count | None = None
     randomization: Annotated[float, Field(ge=0, le=0.9)] = 0.2
     start_angle: Annotated[float, Field(ge=0, le=math.pi)] = 0.0
-    action_delay: Annotated[int, Field(ge=0, le=600)] = 0  # steps
+    action_repeat: Annotated[int, Field(ge=1, le=60)] = 1
+    action_delay: Annotated[int, Field(ge=0, le=600)] = 0  # ticks
 
     # Sensors
     beams: Annotated[int, Field(ge=1, le=8192)] = 108

@@ -38,7 +38,7 @@ def _restart(car: Record, choice: Array, areas: Array, points: Array, starts: Ar
     car.steer = car.throttle = car.moved_x = car.moved_y = car.turned = 0.0
     car.offset = car.progress = car.lap_started = 0.0
     car.first_lap_time = car.last_lap_time = car.best_lap_time = math.nan
-    car.steps = car.laps = 0
+    car.steps = car.ticks = car.laps = car.furthest = car.furthest_at = 0
     car.crashed = False
     car.front_axle = rules.front_axle * _vary(car, rules)
     car.rear_axle = rules.rear_axle * _vary(car, rules)
@@ -65,7 +65,7 @@ def _take_action(car: Record, action: Array, delayed: Array) -> None:
     """`delayed` is a ring of the actions that are on their way to the car."""
     car.steer, car.throttle = _control(action[0]), _control(action[1])
     if len(delayed):
-        slot, arrived = delayed[car.steps % len(delayed)], car.steps >= len(delayed)
+        slot, arrived = delayed[car.ticks % len(delayed)], car.ticks >= len(delayed)
         steer, throttle = (_control(slot[0]), _control(slot[1])) if arrived else (0.0, 0.0)
         slot[0], slot[1] = car.steer, car.throttle
         car.steer, car.throttle = steer, throttle
@@ -74,7 +74,7 @@ def _take_action(car: Record, action: Array, delayed: Array) -> None:
 @inline
 def _advance(car: Record, area: Record, clearance: Array, points: Array, rules: Record) -> float:
     """Move a car that has been driven, and return its reward."""
-    car.steps += 1
+    car.ticks += 1
     car.crashed = move(car, area, clearance, rules)
     gained = follow(car, area, points)
     count_laps(car, area, gained)
@@ -82,6 +82,44 @@ def _advance(car: Record, area: Record, clearance: Array, points: Array, rules: 
     nearness = rules.wall_penalty * math.exp(-rules.wall_decay * wall_distance(car, area, clearance))
     reward: float = progress - nearness - rules.crash_penalty * car.crashed
     return reward
+
+
+@inline
+def _step(
+    cars: Array,
+    first: int,
+    last: int,
+    actions: Array,
+    rewards: Array,
+    delayed: Array,
+    finished: Array,
+    rules: Record,
+    areas: Array,
+    clearance: Array,
+    points: Array,
+) -> None:
+    """Hold the actions of up to sixteen cars for a step's ticks, and sum their rewards."""
+    for index in range(first, last):
+        cars[index].steps += 1
+        rewards[index] = 0
+    for tick in range(rules.action_repeat):
+        for index in range(first, last):
+            _take_action(cars[index], actions[index], delayed[index])
+        drive(cars, first, rules)
+        for index in range(first, last):
+            car = cars[index]
+            if tick and car.crashed:  # its lane was driven on with the others
+                cars[index] = finished[index]
+                continue
+            rewards[index] += _advance(car, areas[car.map], clearance, points, rules)
+            if car.crashed:
+                finished[index] = car
+
+
+@inline
+def _is_at_a_limit(car: Record, rules: Record) -> bool:
+    idle = car.steps - car.furthest_at
+    return bool(car.steps >= rules.max_steps or car.laps >= rules.laps or idle >= rules.max_idle_steps)
 
 
 @subroutine
@@ -154,14 +192,10 @@ def run(
             break
         last, endings = min(first + WIDTH, count), 0
         if stepping:
+            _step(cars, first, last, actions, rewards, delayed, finished, rules, areas, clearance, points)
             for index in range(first, last):
-                _take_action(cars[index], actions[index], delayed[index])
-            drive(cars, first, rules)
-            for index in range(first, last):
-                car = cars[index]
-                rewards[index] = _advance(car, areas[car.map], clearance, points, rules)
-                terminated[index] = car.crashed
-                truncated[index] = not car.crashed and (car.steps >= rules.max_steps or car.laps >= rules.laps)
+                terminated[index] = cars[index].crashed
+                truncated[index] = not cars[index].crashed and _is_at_a_limit(cars[index], rules)
                 valid[index] = has_final[index] = True
         _observe(observations, cars, first, last, rules, areas, squares, points, directions, fans)
 

@@ -7,7 +7,7 @@ from corral.core.spaces import Array
 from corral.sims.racer.records import Record, to_grid
 
 _DIAGONAL = math.sqrt(2)
-_IMPOSSIBLE_TRAVEL = 10.0  # metres in one step
+_IMPOSSIBLE_TRAVEL = 10.0  # metres in one tick
 
 
 @inline
@@ -52,7 +52,7 @@ def _touches_wall(car: Record, area: Record, clearance: Array, rules: Record) ->
 
 @subroutine
 def move(car: Record, area: Record, clearance: Array, rules: Record) -> bool:
-    """Apply the step's change of pose, stopping at the first touch of a wall. Say whether there was one.
+    """Apply the tick's change of pose, stopping at the first touch of a wall. Say whether there was one.
 
     Near a wall the car goes a cell at a time, so no speed carries it through.
     """
