@@ -10,6 +10,16 @@ from corral.core.errors import InputError, StorageError
 PARTIAL_SUFFIX = ".partial"
 
 
+def expand_home(path: str | os.PathLike[str]) -> Path:
+    """`Path.expanduser` raises for an unknown user, and where there is no home. This leaves the name alone."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def data_folder() -> Path:
+    """For what Corral keeps for this user, outside any run."""
+    return Path(os.environ.get("XDG_DATA_HOME") or expand_home("~/.local/share"), "corral")
+
+
 def check_version(origin: object, kind: str, version: object, newest: int) -> None:
     """Every stored format has a version. All up to the newest must open, for ever."""
     if not isinstance(version, int) or version > newest:

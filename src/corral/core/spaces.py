@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
 from numpy.typing import NDArray
 
 from corral.core.errors import InputError
@@ -90,6 +92,13 @@ def _nest(space: Space, parts: Iterator[Any]) -> Any:
     if isinstance(space, spaces.Tuple):
         return tuple(_nest(child, parts) for child in space.spaces)
     return next(parts)
+
+
+def set_spaces(envs: VectorEnv, observations: Space, actions: Space) -> None:
+    """Give a vector env its four spaces, from those of one env."""
+    envs.single_observation_space, envs.single_action_space = observations, actions
+    envs.observation_space = batch_space(observations, envs.num_envs)
+    envs.action_space = batch_space(actions, envs.num_envs)
 
 
 def describe(space: Space) -> str:

@@ -12,25 +12,36 @@ Inbox: TypeAlias = "queue.SimpleQueue[tuple[Array, tuple[Any, ...]] | None]"
 
 
 class Crew:
-    """Has one thread for each piece of working memory call `work(job, memory, *arguments)`."""
+    """Up to `size` threads, which start with the first job. Each has working memory of its own."""
 
-    def __init__(self, work: Callable[..., object], memories: list[Array]) -> None:
-        self._inboxes: list[Inbox] = [queue.SimpleQueue() for _ in memories]
-        self._threads = [
-            threading.Thread(target=_serve, args=(work, memory, inbox), name="corral-sim", daemon=True)
-            for memory, inbox in zip(memories, self._inboxes, strict=True)
-        ]
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._inboxes: list[Inbox] = []
+        self._threads: list[threading.Thread] = []
         self._dismiss = weakref.finalize(self, _dismiss, self._inboxes)
-        for thread in self._threads:
-            thread.start()
 
-    def offer(self, job: Array, arguments: tuple[Any, ...]) -> None:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Crew, (self._size,)
+
+    def offer(
+        self, work: Callable[..., object], job: Array, new_memory: Callable[[], Array], arguments: tuple[Any, ...]
+    ) -> None:
+        """Have each thread call `work(job, memory, *arguments)`."""
+        while len(self._threads) < self._size:
+            inbox: Inbox = queue.SimpleQueue()
+            self._inboxes.append(inbox)
+            thread = threading.Thread(target=_serve, args=(work, new_memory(), inbox), name="corral-sim", daemon=True)
+            self._threads.append(thread)
+            thread.start()
         for inbox in self._inboxes:
             if inbox.empty():  # else its thread has no core, or was left behind by a fork
                 inbox.put((job, arguments))
 
     def close(self) -> None:
+        """Later jobs are left to the caller."""
+        self._size = 0
         self._dismiss()
+        self._inboxes.clear()
         for thread in self._threads:
             thread.join()
 

@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array, Space
+from corral.core.spaces import Array, Space, set_spaces
 from corral.sims.arguments import checked_seed
 from corral.vector.buffers import StepBuffers
 
@@ -32,9 +31,7 @@ class BuiltInVectorEnv(VectorEnv[Array, Array, Array], ABC):
     def _declare(self, observations: Space, actions: Space, metadata: Mapping[str, Any]) -> None:
         """From the spaces and the metadata of a single env."""
         self.metadata = {**metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
-        self.single_observation_space, self.single_action_space = observations, actions
-        self.observation_space = batch_space(observations, self.num_envs)
-        self.action_space = batch_space(actions, self.num_envs)
+        set_spaces(self, observations, actions)
 
     def _seeds_and_mask(self, seed: Seed, options: Info | None) -> tuple[list[int | None], Array]:
         """Env i gets `seed + i`, or the list's entry."""

@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array, Space
+from corral.core.spaces import Array, Space, set_spaces
 from corral.sources.foreign import descends_from
 from corral.vector.infos import batch_infos
 
@@ -42,10 +41,7 @@ class Gym3(VectorEnv):
 
     def __init__(self, env: Any) -> None:
         self.foreign, self.num_envs = env, env.num
-        self.single_observation_space = convert_type(env.ob_space, is_action=False)
-        self.single_action_space = convert_type(env.ac_space, is_action=True)
-        self.observation_space = batch_space(self.single_observation_space, env.num)
-        self.action_space = batch_space(self.single_action_space, env.num)
+        set_spaces(self, convert_type(env.ob_space, is_action=False), convert_type(env.ac_space, is_action=True))
         self.render_mode = "rgb_array" if "rgb" in env.get_info()[0] else None
         self.metadata = {
             "autoreset_mode": AutoresetMode.SAME_STEP,

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from corral.core.cores import available_cores
 from corral.core.errors import InputError, MissingExtraError, import_extra, suggestion
-from corral.core.spaces import Array
+from corral.core.spaces import Array, set_spaces
 from corral.sources.contract import Request
 from corral.sources.foreign import descends_from
 
@@ -94,12 +93,7 @@ class Pool(VectorEnv):
         self.pool, self.num_envs, self.render_mode = pool, len(pool), pool.render_mode
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's bounds are float64
-            self.single_observation_space, self.single_action_space = (
-                pool.observation_space,
-                pool.action_space,
-            )
-        self.observation_space = batch_space(pool.observation_space, self.num_envs)
-        self.action_space = batch_space(pool.action_space, self.num_envs)
+            set_spaces(self, pool.observation_space, pool.action_space)
         self._unused = unused
         self._is_procgen = "start_level" in config
         self._keeps_score = bool(config.get("episodic_life") or config.get("reward_clip"))

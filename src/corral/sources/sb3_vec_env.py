@@ -5,9 +5,8 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
-from corral.core.spaces import Array
+from corral.core.spaces import Array, set_spaces
 from corral.sources.foreign import descends_from
 from corral.sources.legacy_gym import convert_space
 from corral.vector.infos import batch_infos
@@ -22,10 +21,7 @@ class FromVecEnv(VectorEnv):
 
     def __init__(self, env: Any) -> None:
         self.foreign, self.num_envs, self.render_mode = env, env.num_envs, getattr(env, "render_mode", None)
-        self.single_observation_space = convert_space(env.observation_space)
-        self.single_action_space = convert_space(env.action_space)
-        self.observation_space = batch_space(self.single_observation_space, env.num_envs)
-        self.action_space = batch_space(self.single_action_space, env.num_envs)
+        set_spaces(self, convert_space(env.observation_space), convert_space(env.action_space))
         vec_env, monitor = (import_module(f"stable_baselines3.common.{name}") for name in ("vec_env", "monitor"))
         monitored = vec_env.is_vecenv_wrapped(env, vec_env.VecMonitor) or all(env.env_is_wrapped(monitor.Monitor))
         self._has_lives = env.has_attr("was_real_done")  # SB3's EpisodicLifeEnv

@@ -15,6 +15,7 @@ from corral.runs.config import Config
 from corral.runs.presets import preset_for
 from corral.runs.signals import deferring_signals
 from corral.runs.storage import stored_config, trust
+from corral.sources.rpc.names import is_server
 from corral.tuning import summaries
 from corral.tuning.fitting import SHAPING_THE_ENV, EnvFacts
 from corral.tuning.page import write_report
@@ -108,7 +109,7 @@ def report_search(path: str | Path, out: Path | None = None) -> Path:
 
 
 def _pool_size(plan: Plan, asked: int | None) -> int:
-    is_one_server = any(str(env).startswith("rpc://") for env in (plan.config.env, plan.config.eval_env))
+    is_one_server = is_server(plan.config.env) or is_server(plan.config.eval_env)
     cores = available_cores()
     if asked and asked > cores:
         notice(f"The budget is {cores} core{'s' * (cores > 1)}, so that many trials run at once, and not {asked}.")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout
 
 _CACHE_LINE = 64
@@ -29,6 +30,14 @@ class StepBuffers:
     truncated: Array
     valid: Array  # false on a next-step source's filler step and on a step lost to a crash
     has_final: Array  # false where an episode ended and the source hid its last observation
+
+    def check_like(self, model: "StepBuffers") -> None:
+        """For a simulator of one leaf each way whose kernel checks no bounds."""
+        for name, wanted in vars(model).items():
+            given = getattr(self, name)
+            given, wanted = (given[0], wanted[0]) if isinstance(wanted, list) else (given, wanted)
+            if given.shape != wanted.shape or given.dtype != wanted.dtype or not given.flags.c_contiguous:
+                raise InputError(f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}.")
 
     def may_await_reset(self, env: int) -> bool:
         """Whether this env still shows the end of its episode, as a next-step source does before its filler step."""

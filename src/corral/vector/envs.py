@@ -5,11 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError
 from corral.core.notices import notice
-from corral.core.spaces import Array, Layout
+from corral.core.spaces import Array, Layout, set_spaces
 from corral.vector.base_engine import BaseEngine
 from corral.vector.block import Info, Seeds, State, owner_of
 from corral.vector.buffers import Episode
@@ -32,10 +31,7 @@ class Envs(VectorEnv):
         self.name = engine.name
         self.num_envs = engine.count
         self.buffers = engine.buffers
-        self.single_observation_space = description.observation_space
-        self.single_action_space = description.action_space
-        self.observation_space = batch_space(description.observation_space, engine.count)
-        self.action_space = batch_space(description.action_space, engine.count)
+        set_spaces(self, description.observation_space, description.action_space)
         self.observation_layout = Layout(description.observation_space)
         self.action_layout = Layout(description.action_space)
         self.autoreset_mode = AutoresetMode.NEXT_STEP if next_step else AutoresetMode.SAME_STEP

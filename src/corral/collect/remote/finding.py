@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import InputError
+from corral.core.files import expand_home
 from corral.core.notices import notice
 from corral.core.yaml_files import read_yaml
 
@@ -25,7 +26,7 @@ _LIBRARIES = (".so", ".pyd", ".dylib")
 
 def absolute(path: str | os.PathLike[str]) -> Path:
     """Links stay as they are, so that a file's neighbours stay the ones that its user sees."""
-    return Path(os.path.abspath(os.path.expanduser(path)))  # noqa: PTH100, PTH111 (`resolve` follows links)
+    return Path(os.path.abspath(expand_home(path)))  # noqa: PTH100 (`resolve` follows links)
 
 
 class Finder:

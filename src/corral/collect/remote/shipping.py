@@ -18,12 +18,13 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from corral.collect.remote.finding import Finder, absolute
 from corral.core.errors import InputError
+from corral.core.files import expand_home
 from corral.sources.adapters import NAME_HOOKS
 from corral.sources.locate import ORIGINALS
 from corral.sources.resolve import is_instance, name_of, registered_here
+from corral.sources.rpc.names import PROGRAM
 
 _CODE = ("env", "wrappers", "encoder")
-_PROGRAM = "exec:"
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ class Parcel:
             if not isinstance(value, str | Path):
                 return value
             before, path, after = _around_path(str(value))
-            full = os.path.normpath(Path(self.working_folder, os.path.expanduser(path)))  # noqa: PTH111
+            full = os.path.normpath(Path(self.working_folder, expand_home(path)))
             is_sent = full in self.files or full in self.folders
             if not is_sent or not (before or after or path.startswith(("/", "~"))):
                 return value
@@ -103,8 +104,8 @@ class Parcel:
 
 def _around_path(text: str) -> tuple[str, str, str]:
     """Splits `exec:path` and `file.py:Name` into the path and what stands before and after it."""
-    if text.startswith(_PROGRAM):
-        return _PROGRAM, text.removeprefix(_PROGRAM), ""
+    if text.startswith(PROGRAM):
+        return PROGRAM, text.removeprefix(PROGRAM), ""
     place, _, member = text.rpartition(":")
     return ("", place, f":{member}") if place.endswith(".py") else ("", text, "")
 

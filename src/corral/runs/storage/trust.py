@@ -6,13 +6,13 @@ that was edited, has no such digest, wherever it lies and whoever owns its files
 
 import hashlib
 import json
-import os
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from corral.core.errors import InputError
+from corral.core.files import data_folder
 from corral.policy.encoders import code_named_by
 from corral.runs.storage.stored_config import is_saved
 
@@ -39,8 +39,7 @@ def named_code(data: Mapping[str, Any]) -> list[str]:
 
 def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
     text = json.dumps([data.get(name) for name in names], sort_keys=True, default=str)
-    root = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
-    return Path(root, "corral", "trusted", hashlib.sha256(text.encode()).hexdigest())
+    return data_folder() / "trusted" / hashlib.sha256(text.encode()).hexdigest()
 
 
 def remember(data: Mapping[str, Any]) -> None:

@@ -1,7 +1,6 @@
 """The cars of one env and their state. The Gymnasium classes are thin faces on this."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
@@ -49,12 +48,8 @@ class Fleet:
         self._own_tracks: list[Track | None] = [None] * count
         self._choices = self._list_choices()
         self._checked_buffers: StepBuffers | None = None
-        self._helpers = min(available_cores(), count // CARS_PER_THREAD) - 1
-        self._crew: Crew | None = None
+        self._crew = Crew(min(available_cores(), count // CARS_PER_THREAD) - 1)
         self._started = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_crew": None}
 
     @property
     def cars(self) -> Array:
@@ -171,9 +166,7 @@ class Fleet:
             self._trails[:] = state["trails"] if np.shape(state.get("trails", ())) == self._trails.shape else here
 
     def close(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
-        self._crew, self._helpers = None, 0
+        self._crew.close()
 
     def _run(self, buffers: StepBuffers, rules: Array, is_reset: bool = False) -> int:
         job = np.zeros(stepping.JOB_SIZE, np.int64)  # a new one, so that a late thread finds its own finished
@@ -197,10 +190,8 @@ class Fleet:
         )
         if is_reset:
             job[stepping.IS_RESET] = 1
-        elif self._helpers > 0:
-            if self._crew is None:
-                self._crew = Crew(stepping.run, [new_fans(self._directions) for _ in range(self._helpers)])
-            self._crew.offer(job, arguments)
+        else:
+            self._crew.offer(stepping.run, job, lambda: new_fans(self._directions), arguments)
         return stepping.run(job, self._fans, *arguments)
 
     def _step_onto_new_tracks(self, buffers: StepBuffers) -> dict[str, Array]:
@@ -235,11 +226,7 @@ class Fleet:
         """The kernel checks no bounds, so each new set of buffers is looked over once."""
         if not self._started:
             raise ResetNeeded("Reset the racer before stepping it.")
-        for name, wanted in vars(self.buffers).items():
-            given = getattr(buffers, name)
-            given, wanted = (given[0], wanted[0]) if isinstance(wanted, list) else (given, wanted)
-            if given.shape != wanted.shape or given.dtype != wanted.dtype or not given.flags.c_contiguous:
-                raise InputError(f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}.")
+        buffers.check_like(self.buffers)
         self._checked_buffers = buffers
 
 

@@ -6,13 +6,12 @@ import numbers
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from corral.core.errors import InputError
-from corral.core.files import write_atomically
+from corral.core.files import expand_home, write_atomically
 from corral.core.spaces import Array
 from corral.sims.arguments import whole
 from corral.sims.chance import stream_from_seed
@@ -132,7 +131,7 @@ class Level:
         return cls(encodings.from_data(data).tobytes())
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        write_atomically(_expanded(path), json.dumps(self.to_data()).encode() + b"\n")
+        write_atomically(expand_home(path), json.dumps(self.to_data()).encode() + b"\n")
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:
@@ -146,7 +145,7 @@ class Level:
 def read_level_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The fields of a file that holds a sound level, with their names in lower case."""
     try:
-        with _expanded(path).open("rb") as file:
+        with expand_home(path).open("rb") as file:
             text = file.read(MAX_FILE_BYTES + 1)
         if len(text) > MAX_FILE_BYTES:
             raise InputError(f"A level file has at most {MAX_FILE_BYTES:,} bytes.")
@@ -158,10 +157,6 @@ def read_level_file(path: str | os.PathLike[str]) -> dict[str, Any]:
     except (ValueError, RecursionError) as error:
         raise InputError(f"The level {path} is not JSON: {error}.") from None
     return {name.lower(): value for name, value in data.items()}
-
-
-def _expanded(path: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
 
 
 def _seeded(seed: int) -> Array:

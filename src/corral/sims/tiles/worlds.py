@@ -41,13 +41,12 @@ class Worlds:
         self._rules = pack_rules(settings, autoreset)
         self._memory = new_scratch()
         self._bound: tuple[StepBuffers, tuple[Array, ...]] | None = None
-        self._helpers = min(available_cores(), len(self.worlds), count // _ROWS_PER_THREAD[settings.obs]) - 1
+        self._crew = Crew(min(available_cores(), len(self.worlds), count // _ROWS_PER_THREAD[settings.obs]) - 1)
         self._block = max(1, _ROWS_IN_BLOCK[settings.obs] // settings.agents)
-        self._crew: Crew | None = None
         self._started = False
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_crew": None, "_bound": None}
+        return {**self.__dict__, "_bound": None}
 
     def plan(self, rows: Iterable[int], plan: Array) -> None:
         self._plans[self.world_of[list(rows)]] = plan
@@ -115,9 +114,7 @@ class Worlds:
         self._started = True
 
     def close(self) -> None:
-        if self._crew is not None:
-            self._crew.close()
-        self._crew, self._helpers = None, 0
+        self._crew.close()
 
     def _fields(self) -> dict[str, Array]:
         groups = {"world": self.worlds, "plan": self._plans, "agent": self.agents}
@@ -128,11 +125,7 @@ class Worlds:
             raise ResetNeeded(f"Reset the tile world before {doing}.")
 
     def _arguments(self, buffers: StepBuffers) -> tuple[Array, ...]:
-        for name, wanted in vars(self.buffers).items():
-            given = getattr(buffers, name)
-            given, wanted = (given[0], wanted[0]) if isinstance(wanted, list) else (given, wanted)
-            if given.shape != wanted.shape or given.dtype != wanted.dtype or not given.flags.c_contiguous:
-                raise InputError(f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}.")
+        buffers.check_like(self.buffers)
         shape = (self.count, self.settings.resolution, -1) if self.settings.obs == "pixels" else (self.count, -1)
         return (
             buffers.actions[0].reshape(self.count, -1),
@@ -145,9 +138,7 @@ class Worlds:
     def _run(self, arguments: tuple[Array, ...], is_reset: bool) -> bool:
         job = np.zeros(stepping.JOB_SIZE, np.int64)  # a new one, so that a late thread finds its own finished
         job[stepping.IS_RESET], job[stepping.WORLDS_IN_BLOCK] = is_reset, self._block
-        if self._helpers > 0 and not is_reset:
-            if self._crew is None:
-                self._crew = Crew(stepping.run, [new_scratch() for _ in range(self._helpers)])
-            self._crew.offer(job, arguments)
+        if not is_reset:
+            self._crew.offer(stepping.run, job, new_scratch, arguments)
         stepping.run(job, self._memory, *arguments)
         return bool(job[stepping.ANY_ENDED])

@@ -14,9 +14,9 @@ from pathlib import Path
 import psutil
 
 from corral.core.errors import InputError
-from corral.core.files import writing
+from corral.core.files import data_folder, expand_home, writing
 from corral.sources.rpc.names import TILE_GAME
-from corral.sources.rpc.options import RemoteOptions, expand_home
+from corral.sources.rpc.options import RemoteOptions
 
 HOST = "127.0.0.1"
 _FLAGS = "--Port {port} --TimeScale {time_scale}"
@@ -145,8 +145,7 @@ def _fill_flags(options: RemoteOptions, port: int) -> list[str]:
 
 def _default_log_folder() -> Path:
     """Only here are old logs removed."""
-    root = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")  # noqa: PTH111
-    folder = Path(root, "corral", "game-logs")
+    folder = data_folder() / "game-logs"
     with contextlib.suppress(OSError):  # another game may be doing the same
         for old in sorted(folder.glob("*.log"), key=lambda log: log.stat().st_mtime)[:-_KEPT_LOGS]:
             old.unlink()

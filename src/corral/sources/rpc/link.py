@@ -13,9 +13,10 @@ import grpc
 from dm_env_rpc.v1 import dm_env_rpc_pb2_grpc
 
 from corral.core.errors import InputError, SimulatorError
+from corral.core.files import expand_home
 from corral.core.yaml_files import read_text
 from corral.sources.rpc.game import Game
-from corral.sources.rpc.options import RemoteOptions, expand_home
+from corral.sources.rpc.options import RemoteOptions
 
 SEED_HEADER = "corral-seed-setting"  # in which `corral serve` names the Reset setting that seeds it
 _CHANNEL_OPTIONS = (

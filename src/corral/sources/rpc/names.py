@@ -1,6 +1,5 @@
 """`rpc://host:port` and `exec:path`."""
 
-import os
 import re
 import shutil
 import sys
@@ -9,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.errors import InputError, import_extra, suggestion
+from corral.core.files import expand_home
 from corral.sources.contract import Request
 
 TILE_GAME = "unity-tiles"  # a profile
-_SERVER, _PROGRAM = "rpc://", "exec:"
+_SERVER, PROGRAM = "rpc://", "exec:"
 _DEFAULT_GAMES = 4
 
 
@@ -21,7 +21,7 @@ def is_server(env: Any) -> bool:
 
 
 def is_program(env: Any) -> bool:
-    return isinstance(env, str) and env.startswith(_PROGRAM)
+    return isinstance(env, str) and env.startswith(PROGRAM)
 
 
 def is_remote(env: Any) -> bool:
@@ -49,17 +49,17 @@ def address_of(name: str) -> tuple[str, int]:
 
 def anchor_program(name: str) -> str:
     """The same name from any working folder. Links stay, since a program may look for its data beside one."""
-    text = name.removeprefix(_PROGRAM)
-    path = Path(os.path.expanduser(text))  # noqa: PTH111 (it leaves an unknown user's name alone)
+    text = name.removeprefix(PROGRAM)
+    path = expand_home(text)
     if "/" not in text and not path.is_file():
         # A virtual environment's commands lie beside its Python, also when it is not active.
         path = Path(shutil.which(text) or shutil.which(text, path=Path(sys.executable).parent) or text)
-    return f"{_PROGRAM}{path.absolute()}"
+    return f"{PROGRAM}{path.absolute()}"
 
 
 def program_of(name: str) -> Path:
     """A file, or else a command on the PATH."""
-    path = Path(anchor_program(name).removeprefix(_PROGRAM))
+    path = Path(anchor_program(name).removeprefix(PROGRAM))
     if path.is_dir():
         raise InputError(f"{name} names a folder. Name the program itself, as in exec:build/Game.x86_64.")
     if not path.exists():

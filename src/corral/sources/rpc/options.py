@@ -1,12 +1,12 @@
 """The `env_kwargs` of a server or a game."""
 
-import os
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from corral.core.errors import InputError, suggestion
+from corral.core.files import expand_home
 from corral.core.settings import Settings
 from corral.core.yaml_files import read_yaml
 
@@ -96,7 +96,3 @@ def _overlay(stored: Any, given: Any) -> Any:
     if not (isinstance(stored, dict) and isinstance(given, dict)):
         return given
     return stored | {name: _overlay(stored.get(name), value) for name, value in given.items()}
-
-
-def expand_home(path: Path) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (Path.expanduser raises on an unknown user)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from corral.core.errors import InputError
+from corral.core.files import expand_home
 from corral.core.notices import notice
 from corral.sims.racer.tracks import curves
 from corral.sims.racer.tracks.cleaning import keep_reachable, remove_speckle
@@ -68,7 +69,7 @@ def load_track(
 def _as_path(value: object, name: str) -> Path:
     if not isinstance(value, str | os.PathLike):
         raise InputError(f"{name} must be the path of a file, not {value!r:.60}.")
-    return Path(os.path.expanduser(value))  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    return expand_home(value)
 
 
 def _choose_start(line: Floats) -> Floats:
