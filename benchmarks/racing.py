@@ -42,16 +42,18 @@ def run(seed: int):
     with tempfile.TemporaryDirectory() as folder:
         arguments = "train", "corral/Racer-v0", "--env-arg", f"map={BERLIN}", "--seed", str(seed), "--out", folder
         start = time.perf_counter()
-        subprocess.run([sys.executable, "-m", "corral", *arguments], check=True, stdout=subprocess.DEVNULL)
+        with subprocess.Popen([sys.executable, "-u", "-m", "corral", *arguments], stdout=subprocess.PIPE) as command:
+            # Only an evaluation with a clean lap has a lap time.
+            laps = [time.perf_counter() - start for line in command.stdout if b"lap_time" in line and b"eval" in line]
         seconds, policy = time.perf_counter() - start, corral.load(folder)
     ours = corral.evaluate(policy, episodes=STARTS, seed=1000).metrics
     clean, lap_time = laps_in_rustoracer(policy, STARTS)
     here = round(STARTS * ours["clean_lap"]), f"{ours.get('lap_time', np.nan):.2f}"
-    return seed, f"{seconds:.0f}", *here, clean, f"{lap_time:.2f}"
+    return seed, f"{min(laps, default=np.nan):.0f}", f"{seconds:.0f}", *here, clean, f"{lap_time:.2f}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    header = "Seed", "Command, s", "Clean laps (95)", "Lap, s (12)", "Clean in Rustoracer (90)", "Lap there, s"
-    print_table(header, map(run, parser.parse_args().seeds))
+    header = "Seed", "First clean lap, s", "Command, s (45)", "Clean laps (95)", "Lap, s (12)"
+    print_table((*header, "Clean in Rustoracer (90)", "Lap there, s"), map(run, parser.parse_args().seeds))

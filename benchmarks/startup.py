@@ -1,13 +1,14 @@
-"""Whole processes, from the command to CartPole's first score of 500, and memory: python -m benchmarks.startup"""
+"""Whole processes: to the first update, to CartPole's first score of 500, and memory: python -m benchmarks.startup"""
 
 import functools
 import json
+import os
 import subprocess
 import sys
 import tempfile
 import time
 
-from benchmarks.measure import alternate, in_new_process, peak_megabytes, print_table
+from benchmarks.measure import BERLIN, alternate, in_new_process, peak_megabytes, print_table
 from benchmarks.workloads import WORKLOADS, corral_trainer
 
 # RL Zoo's settings for CartPole-v1.
@@ -29,10 +30,32 @@ assert evaluation.best_mean_reward == 500
 """
 
 
-def seconds(*arguments: str) -> float:
+SB3_FIRST_UPDATE = 'from stable_baselines3 import PPO; PPO("MlpPolicy", "CartPole-v1", n_steps=64).learn(1)'
+
+
+def seconds(*arguments: str, **variables: str) -> float:
     start = time.perf_counter()
-    subprocess.run([sys.executable, *arguments], check=True, stdout=subprocess.DEVNULL)
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    subprocess.run([sys.executable, *arguments], check=True, env=os.environ | variables, **quiet)
     return time.perf_counter() - start
+
+
+def first_update(env: list[str], cold: bool) -> float:
+    """A command that takes one rollout and one update, saves and ends."""
+    with tempfile.TemporaryDirectory() as folder:
+        command = "-m", "corral", "train", *env, "--steps", "1", "--set", "eval_every=0", "--out", f"{folder}/run"
+        return seconds(*command, **({"CORRAL_CACHE": folder} if cold else {}))
+
+
+def first_update_rows():
+    envs = {"CartPole": ["CartPole-v1"], "the racer on berlin": ["corral/Racer-v0", "--env-arg", f"map={BERLIN}"]}
+    for env in envs.values():
+        first_update(env, cold=False)  # warms the kernel cache
+    turns = {(name, cold): functools.partial(first_update, envs[name], cold) for name in envs for cold in (True, False)}
+    times = alternate({**turns, "sb3": functools.partial(seconds, "-c", SB3_FIRST_UPDATE)}, rounds=3)
+    for name, cold in turns:
+        sb3 = f"{times['sb3']:.1f} s" if name == "CartPole" else ""
+        yield f"One update of {name}, {'cold' if cold else 'warm'} cache", f"{times[name, cold]:.1f} s", sb3
 
 
 def ours(seeds) -> float:
@@ -52,11 +75,11 @@ def memory_over_time() -> dict:
 
 
 def main() -> None:
-    ours(iter([0]))  # warms the kernel cache
+    rows = list(first_update_rows())
     contenders = {threads: functools.partial(theirs, iter(range(5)), threads) for threads in (1, 2)}
     times = alternate({"corral": functools.partial(ours, iter(range(5))), **contenders}, rounds=5)
     sb3 = min(times[1], times[2])
-    rows = [("To the first 500, median of five seeds", f"{times['corral']:.1f} s", f"{sb3:.1f} s")]
+    rows.append(("To the first 500, median of five seeds", f"{times['corral']:.1f} s", f"{sb3:.1f} s"))
     for steps, megabytes in in_new_process("benchmarks.startup", "memory").items():
         rows.append((f"Peak memory after {int(steps):,} small-batch steps", f"{megabytes:.0f} MB", ""))
     print_table(("What", "Corral", "SB3"), rows)

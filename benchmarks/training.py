@@ -50,6 +50,8 @@ class Contender:
 
 
 def compare(name: str, rounds: int):
+    from benchmarks.arithmetic import operations_per_step, peak  # here, to keep Numba out of the peers' processes
+
     workload = WORKLOADS[name]
     with ExitStack() as stack:
         processes = {library: Contender(name, library, CORES, stack) for library in (*workload.targets, "sb3")}
@@ -58,7 +60,8 @@ def compare(name: str, rounds: int):
             turns[f"sb3 {threads}"] = functools.partial(processes["sb3"].sample, threads)
             if workload.sbx:
                 turns[f"sbx {threads}"] = functools.partial(Contender(name, "sbx", threads, stack).sample, 1)
-        rates = alternate(turns, rounds)
+        peak(CORES)  # compiles
+        rates = alternate({**turns, "peak": functools.partial(peak, CORES)}, rounds)
     sb3, sbx = (max((rate for key, rate in rates.items() if peer in key), default=0) for peer in ("sb3", "sbx"))
     for library, target in workload.targets.items():
         title, ours = workload.title, rates[library]
@@ -66,7 +69,8 @@ def compare(name: str, rounds: int):
             title += ", our racer (peers on Rustoracer)" if library == "racer" else ", Rustoracer"
         memory = f"{processes[library].megabytes:.0f} / {processes['sb3'].megabytes:.0f}"
         ratios = f"**{ours / sb3:.1f}x**", f"{target}x", f"{ours / sbx:.1f}x" if sbx else ""
-        yield title, f"{ours:,.0f}", f"{sb3:,.0f}", f"{sbx:,.0f}" if sbx else "", *ratios, memory
+        share = f"{ours * operations_per_step(workload) / rates['peak']:.0%} of {rates['peak'] / 1e9:.0f} GFLOP/s"
+        yield title, f"{ours:,.0f}", f"{sb3:,.0f}", *ratios, memory, share
 
 
 def main() -> None:
@@ -77,7 +81,7 @@ def main() -> None:
     options = parser.parse_args()
     if options.serve:
         return serve(WORKLOADS[options.workloads[0]], options.serve[0], int(options.serve[1]))
-    header = "Workload", "Corral", "SB3", "SBX", "Over SB3", "Target", "Over SBX", "Peak MB, Corral / SB3"
+    header = "Workload", "Corral", "SB3", "Over SB3", "Target", "Over SBX", "Peak MB, Corral / SB3", "Share of peak"
     rows = (row for name in options.workloads or WORKLOADS for row in compare(name, options.rounds))
     return print_table(header, rows)
 

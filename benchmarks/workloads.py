@@ -40,7 +40,7 @@ class Workload:
 WORKLOADS = {
     "small-cartpole": Workload("small-batch PPO, CartPole", "CartPole-v1", 16, SMALL, {"corral": 10}, sbx=True),
     "large-cartpole": Workload("large-batch PPO, CartPole", "CartPole-v1", 16, LARGE, {"corral": 3}, 12),
-    "small-racer": Workload("small-batch PPO", "Rustoracer", 16, SMALL, {"corral": 8, "racer": 12}, sbx=True),
+    "small-racer": Workload("small-batch PPO", "Rustoracer", 16, SMALL, {"corral": 8, "racer": 20}, sbx=True),
     "large-racer": Workload("large-batch PPO", "Rustoracer", 256, LARGE_RACER, {"racer": 4}, 2, normalize=True),
     "recurrent": Workload("recurrent PPO, CartPole", "CartPole-v1", 8, MEDIUM, {"corral": 5}, 3, lstm=64),
     "pixel": Workload("pixel PPO, Pong", PONG, 8, MEDIUM, {"corral": 2}, net_arch=[]),
