@@ -69,3 +69,16 @@ def test_an_empty_mask_stops_an_evaluation():
         pytest.raises(SimulatorError, match="empty action mask at step 2"),
     ):
         corral.evaluate(trainer.policy, FewLegal(5, empty_at=2))
+
+
+def test_only_a_light_env_is_opened_more_often_for_evaluation_than_for_training():
+    opened = []
+
+    def heavy():
+        opened.append(gymnasium.make("CartPole-v1"))
+        return opened[-1]
+
+    settings = {"algo": "dqn", "backend": "inline", "verbose": False}
+    with corral.Trainer(heavy, **settings) as own, corral.Trainer("CartPole-v1", preset=False, **settings) as light:
+        assert own.evaluate(6).returns == light.evaluate(6).returns
+        assert (len(opened), light._evaluator.envs.num_envs) == (2, 10)

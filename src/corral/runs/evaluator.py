@@ -2,11 +2,19 @@
 
 from collections.abc import Callable
 
+import gymnasium
+
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation, check_evaluation, default_env_count, play_episodes
 from corral.runs.opening import borrows_envs, evaluation_options, open_envs, training_options
 from corral.runs.playing import Player
 from corral.vector.envs import Envs
+
+
+def _is_light(env: object) -> bool:
+    """Whether more copies are known to cost little. A user may train on few because the machine holds no more."""
+    spec = gymnasium.registry.get(env) if isinstance(env, str) else None
+    return spec is not None and str(spec.entry_point).startswith(("gymnasium.", "corral."))
 
 
 class Evaluator:
@@ -27,7 +35,8 @@ class Evaluator:
             config = self.agent.config
             options = evaluation_options(training_options(config), config.eval_env, config.eval_env_kwargs)
             count = default_env_count(options["env"], config.eval_episodes)
-            count = min(count, self.agent.envs.num_envs)
+            if not _is_light(options["env"]):
+                count = min(count, self.agent.envs.num_envs)
             self.envs = open_envs({**options, "seed": config.seed}, config.action_mask, count)
         return self.envs
 
