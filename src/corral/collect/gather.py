@@ -5,8 +5,13 @@ import torch
 from torch import Tensor
 
 from corral.collect.rollout import Frames
+from corral.core.spaces import Array
 from corral.kernels.acting import Encoding
+from corral.kernels.convolution.memory import empty
+from corral.kernels.convolution.passes import shards
+from corral.kernels.convolution.threads import share
 from corral.kernels.pixels import Scaling, gather_pixels
+from corral.policy.convolutions import kernel_threads
 from corral.policy.images import ImageInput
 from corral.policy.preprocessing import Preprocessor
 
@@ -36,24 +41,31 @@ class InputGatherer:
         self.ages = torch.from_numpy(rollout.ages).flatten().to(self.device)
         self.slots = torch.arange(rollout.stack, device=self.device) * rollout.envs
         self.normalization = preprocessor.normalization()
-        self.pixels: dict[int, Tensor] = {}
         self.scalings = [_scaling(image) for image in preprocessor.images if self.device.type == "cpu"]
 
     def __call__(self, rows: Tensor) -> dict[str, Tensor]:
-        """The inputs, which stay valid until the next call."""
-        preprocessor, slots = self.preprocessor, rows[:, None] + self.slots
-        present = preprocessor.recency <= self.ages[rows, None] if preprocessor.stack > 1 else None
+        preprocessor, on_cpu = self.preprocessor, bool(self.scalings)
         inputs = {}
+        if preprocessor.vectors or not on_cpu:
+            slots = rows[:, None] + self.slots
+            present = preprocessor.recency <= self.ages[rows, None] if preprocessor.stack > 1 else None
         if preprocessor.vectors:
             inputs = preprocessor.vector_inputs(self.frames[0][slots], present, self.normalization)
         for index, image in enumerate(preprocessor.images, start=1):
-            if self.device.type != "cpu":
+            if on_cpu:
+                inputs[image.leaf.name] = self._pixels(index, rows.numpy())
+            else:
                 inputs[image.leaf.name] = image.to_input(self.frames[index][slots], present)
-                continue
-            # One pass into a reused buffer, where PyTorch would take four and fault in fresh pages for each.
-            if len(self.pixels.get(index, ())) < len(rows):
-                self.pixels[index] = torch.empty(len(rows), *image.size, preprocessor.stack * image.shape[2])
-            pixels, stored = self.pixels[index][: len(rows)], self.rollout.frames[index]
-            gather_pixels(pixels.numpy(), stored, self.rollout.ages, rows.numpy(), self.scalings[index - 1])
-            inputs[image.leaf.name] = pixels.permute(0, 3, 1, 2)
         return inputs
+
+    def _pixels(self, index: int, rows: Array) -> Tensor:
+        """One pass into reused memory, where PyTorch would take four and fault in fresh pages for each."""
+        rollout, stored, scaling = self.rollout, self.rollout.frames[index], self.scalings[index - 1]
+        *_, height, width, channels = stored.shape
+        pixels = empty(len(rows), height, width, rollout.stack * channels)
+
+        def fill(part: slice) -> None:
+            gather_pixels(pixels[part], stored, rollout.ages, rows[part], scaling)
+
+        share(fill, shards(pixels), kernel_threads.get())
+        return torch.from_numpy(pixels.transpose(0, 3, 1, 2))

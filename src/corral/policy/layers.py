@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from corral.core.errors import InputError
 from corral.core.settings import Settings
+from corral.policy.convolutions import KernelCnn, kernel_threads, suit_kernels
 
 ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU, "elu": nn.ELU, "silu": nn.SiLU}
 Shape = tuple[int, ...]
@@ -35,9 +36,14 @@ class ImageNetwork(nn.Sequential):
     """A Sequential that, on the CPU, takes a batch of images up to its Flatten a few at a time.
 
     The temporaries then stay in cache, and are small enough for the allocator to reuse without page faults.
+    In training, `kernel_cnn` takes its place where there is one.
     """
 
+    kernel_cnn: KernelCnn | None = None
+
     def forward(self, inputs: Tensor) -> Tensor:
+        if self.kernel_cnn and kernel_threads.get():
+            return self.kernel_cnn(inputs)
         layers = list(self)
         if inputs.ndim == 4 and inputs.is_cpu and torch.is_grad_enabled():
             first_flat = next(index for index, layer in enumerate(layers) if isinstance(layer, nn.Flatten))
@@ -68,8 +74,7 @@ class Layer(Settings):
 
 def from_layer_list(shape: Shape, entries: Sequence[Any]) -> tuple[nn.Sequential, int]:
     """The network and its output width. A ReLU follows each conv and linear; vectors get 1-D convolutions."""
-    network = ImageNetwork()
-    flat = False
+    network, input_shape, flat = ImageNetwork(), shape, False
     for position, entry in enumerate(entries, start=1):
         if not isinstance(entry, Mapping) or len({"conv", "pool", "linear"} & entry.keys()) != 1:
             raise InputError(
@@ -78,7 +83,7 @@ def from_layer_list(shape: Shape, entries: Sequence[Any]) -> tuple[nn.Sequential
             )
         layer = Layer.parse(entry)
         if layer.linear:
-            network.extend([nn.Flatten(), nn.Linear(math.prod(shape), layer.linear), nn.ReLU(inplace=True)])
+            network.extend([nn.Flatten(), dense(math.prod(shape), layer.linear), nn.ReLU(inplace=True)])
             shape, flat = (layer.linear,), True
             continue
         if flat or len(shape) > 3:
@@ -101,6 +106,8 @@ def from_layer_list(shape: Shape, entries: Sequence[Any]) -> tuple[nn.Sequential
         else:
             network.append((nn.MaxPool2d if len(sizes) == 2 else nn.MaxPool1d)(kernel, stride, layer.padding))
         shape = (layer.conv or shape[0], *sizes)
+    if suit_kernels(network):
+        network.kernel_cnn = KernelCnn(network, input_shape)
     return network.append(nn.Flatten()), math.prod(shape)
 
 
