@@ -74,7 +74,7 @@ def commands():
         yield f"command {name}"
         for parameter in command.params:
             if parameter.param_type_name == "option":
-                yield from (f"command {name} {flag}" for flag in parameter.opts)
+                yield from (f"command {name} {flag}" for flag in parameter.opts + parameter.secondary_opts)
 
 
 def choices(annotation):

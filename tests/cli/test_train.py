@@ -1,11 +1,16 @@
 import json
 import os
+import pkgutil
 import pty
+import re
+import signal
 import subprocess
 import sys
 
 import pytest
 
+import corral
+from corral.cli import commands
 from corral.cli.app import main
 from corral.cli.options import parse_count, parse_pairs
 from corral.core.errors import InputError
@@ -47,16 +52,36 @@ def test_train_resume_and_eval_from_another_folder(command, tmp_path, monkeypatc
 
     monkeypatch.chdir(run)
     assert "complete at 2,048" in command("resume", run)[1]
-    assert "Done: 4,096" in command("resume", run, "--steps", "4e3")[1]
+    assert re.search(r"Done: 2,048 steps in \S+ 4,096 in all", command("resume", run, "--steps", "4e3")[1])
     result = json.loads(command("eval", run, "--episodes", 3, "--json")[1])
     assert [result[key] for key in ("mean", "std", "returns", "lengths")] == [7, 0, [7] * 3, [7] * 3]
+    assert f"such as {run}." in command("eval", run.parent)[2]
+
+
+def test_a_run_that_time_stops_says_how_to_go_on(command, tmp_path):
+    out = command("train", "tests.envs:Counter", "--time", "0.001", "--set", "n_steps=8", "--out", "my run")[1]
+    assert out.endswith(f"To go on: corral resume '{tmp_path}/my run'\n")
+
+
+def test_eval_acts_as_the_runs_own_evaluations_did_and_as_python_does(command):
+    command("train", "CartPole-v1", "--steps", 1, "--set", "eval_deterministic=false", "--out", "run")
+    scores = {}
+    for flag, deterministic in (("--json", False), ("--stochastic", False), ("--deterministic", True)):
+        scores[flag] = json.loads(command("eval", "run", "--json", flag)[1])["returns"]
+        assert scores[flag] == corral.evaluate(corral.load("run"), deterministic=deterministic).returns
+    assert scores["--stochastic"] != scores["--deterministic"]
+
+
+def test_the_help_lists_every_command(command):
+    listed = re.findall(r"^  (\w+)  +[A-Z].*[^.]\.$", command("-h")[1], re.MULTILINE)
+    assert sorted(listed) == [module.name.rstrip("_") for module in pkgutil.iter_modules(commands.__path__)]
 
 
 def test_a_run_that_met_its_stop_condition_is_complete(command):
     tiny = ["--set", "n_envs=1", "--set", "n_steps=64", "--set", "eval_every=64", "--set", "stop_reward=3"]
     assert "Stopped (reached" in command("train", "tests.envs:Counter", "--steps", 128, "--out", "run", *tiny)[1]
     assert "complete at 64 steps: reached a return of 3" in command("resume", "run")[1]
-    assert "Done: 128" in command("resume", "run", "--set", "stop_reward=null")[1]
+    assert "128 in all" in command("resume", "run", "--set", "stop_reward=null")[1]
 
 
 def test_commands_that_start_together_get_a_folder_each(tmp_path):
@@ -81,6 +106,12 @@ def test_a_simulator_that_writes_to_the_descriptor_does_not_spoil_the_json(tmp_p
     [
         ("train CartPol-v1", "CartPole"),
         ("train CartPole-v1 --set gama=0.9", "Did you mean 'gamma'"),
+        ("train racer", "Did you mean 'corral/Racer-v0'"),
+        ("train Maze-v5", "write package:Maze-v5"),
+        ("train CartPole-v1 --set lr=0.1", "Did you mean 'learning_rate'"),
+        ("train CartPole-v1 --lr 0.1", "--set learning_rate=VALUE"),
+        ("train CartPole-v1 --n-envs=4", "--set n_envs=VALUE"),
+        ("train --env CartPole-v1", "needs no flag"),
         ("train CartPole-v1 --set gamma", "KEY=VALUE"),
         ("train CartPole-v1 --set out=x", "Unknown setting 'out'"),
         ("train CartPole-v1 --steps lots", "positive count"),
@@ -109,18 +140,21 @@ def test_help_imports_neither_pytorch_nor_numba(run_corral):
     assert not {"torch", "numba"} & imported
 
 
-def test_a_terminal_gets_a_live_bar(tmp_path):
+def test_a_terminal_gets_a_live_bar_that_answers_ctrl_c(tmp_path):
     reader, writer = pty.openpty()
-    arguments = [sys.executable, "-m", "corral", "train", "CartPole-v1", "--steps", "2000"]
+    arguments = [sys.executable, "-m", "corral", "train", "CartPole-v1", "--steps", "1e9", "--time", "2m"]
     variables = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(arguments, stdout=writer, cwd=tmp_path, env=variables) as process:
         os.close(writer)
         shown = b""
-        while b"Done" not in shown:
+        while b"left" not in shown:
+            shown += os.read(reader, 4096)
+        process.send_signal(signal.SIGINT)
+        while b"corral resume" not in shown:
             shown += os.read(reader, 4096)
     os.close(reader)
-    assert process.returncode == 0
-    assert all(word.encode() in shown for word in ("━", "steps/s", "return", "left"))
+    assert process.returncode == 130
+    assert all(word.encode() in shown for word in ("━", "steps/s", "return", "then stopping", "Stopped (interrupted)"))
 
 
 def test_kernels_say_when_they_compile_are_cached_and_run_with_nowhere_to_write(tmp_path):

@@ -4,6 +4,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import corral
 from corral.core.errors import InputError, SimulatorError
+from corral.runs.evaluator import Evaluator
 from tests.envs import Counter, RandomWalk
 from tests.tasks import FewLegal, trainer_for
 
@@ -82,3 +83,18 @@ def test_only_a_light_env_is_opened_more_often_for_evaluation_than_for_training(
     with corral.Trainer(heavy, **settings) as own, corral.Trainer("CartPole-v1", preset=False, **settings) as light:
         assert own.evaluate(6).returns == light.evaluate(6).returns
         assert (len(opened), light._evaluator.envs.num_envs) == (2, 10)
+
+
+@pytest.mark.parametrize(("every", "expected"), [(None, [10_000, 40_000, 50_000]), (25_000, [25_000, 50_000])])
+def test_by_default_evaluation_takes_no_more_steps_than_training(monkeypatch, every, expected):
+    evaluated = []
+
+    class Note(corral.Callback):
+        def on_evaluation(self, trainer, result):
+            evaluated.append(trainer.steps)
+
+    monkeypatch.setattr(Evaluator, "run", lambda *_: corral.Evaluation([0.0, 0.0], [1, 15_000], {}, 0))
+    settings = {"n_envs": 10, "n_steps": 500, "n_epochs": 1, "batch_size": 1000, "eval_every": every}
+    with corral.Trainer(Counter, callbacks=[Note()], verbose=False, backend="inline", **settings) as trainer:
+        trainer.learn(50_000)
+    assert evaluated == expected

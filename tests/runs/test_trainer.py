@@ -94,6 +94,7 @@ def test_an_instance_is_borrowed_for_evaluation_and_then_starts_a_new_episode():
     with trainer_for(Counter(limit=10), n_envs=None) as trainer:
         assert trainer.learn(16).evaluate(3).returns == [10] * 3
         assert trainer.collect(3).observations.ravel().tolist() == [0, 1, 2]
+        assert repr(trainer.collect(3)) == "Experience(steps=3, envs=1)"
 
 
 def test_the_host_programs_settings_are_left_as_they_were():

@@ -151,7 +151,7 @@ def test_any_picture_becomes_rgb(frame):
 
 def test_grid_places_tiles_in_rows_and_fits_a_screen():
     picture = grid([flat(value, 4, 6) for value in (10, 20, 30)])
-    assert picture[::9, ::13, 0].tolist() == [[10, 20], [30, 0]]
+    assert picture[::9, ::13, 0].tolist() == [[10, 20], [30, 96]]
     assert max(grid([flat(1, 480, 640)] * 64).shape) <= 2048
 
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import corral
+from corral.collect.remote import crew
 from corral.core.errors import InputError, SimulatorError
 from corral.curricula.evolver import Evolver
 from tests.envs import Counter, RandomWalk
@@ -39,7 +40,7 @@ class TestPPO:
         assert torch.equal(weights(local), weights(ray))
         assert local.progress.episodes == ray.progress.episodes > 0
         assert sorted(one[:3] for one in local.progress.recent) == sorted(one[:3] for one in ray.progress.recent)
-        assert "2 workers on Ray with 2 or 3 each" in ray.plan
+        assert "2 workers on Ray with 2 or 3 envs each" in ray.plan
 
     def test_collect_gives_the_workers_batches(self, pair):
         local, ray = (vars(trainer.collect(100)) for trainer in pair)
@@ -227,3 +228,14 @@ def test_six_workers_on_two_cpus_are_refused_with_both_numbers():
         corral.Trainer("CartPole-v1", collector="ray", ray_workers=2, ray_gpus=1)
     with pytest.raises(InputError, match=r"asks for 2 CPUs, .* with room for 0 workers"):
         corral.Trainer("CartPole-v1", collector="ray", ray_workers=1, ray_cpus=2, ray_wait="0.5s")
+
+
+@pytest.mark.parametrize(("fault", "reason"), [(lambda: 1 / 0, "division by zero"), (lambda: os._exit(1), "died")])
+def test_a_worker_that_cannot_start_is_given_up_with_its_reason(monkeypatch, fault, reason):
+    class Broken(crew.Host):
+        def __init__(self, variables):
+            fault()
+
+    monkeypatch.setattr(crew, "Host", Broken)
+    with pytest.raises(SimulatorError, match=f"worker 0 failed to start 3 times: .*{reason}"):
+        corral.Trainer("CartPole-v1", collector="ray", ray_workers=1)

@@ -35,7 +35,7 @@ def test_the_example_samples_a_served_game_and_leaves_nothing_running(tmp_path):
 def test_bench_joins_the_cluster_that_the_variable_names(cluster, run_corral):
     settings = ["--set", "collector=ray", "--set", "ray_workers=1", "--set", "n_steps=10"]
     result = run_corral("bench", "CartPole-v1", *settings, "--seconds", 0.1, RAY_ADDRESS=cluster.address)
-    assert f"1 worker on Ray at {cluster.address} with 8 each" in result.stdout, result.stderr
+    assert f"1 worker on Ray at {cluster.address} with 8 envs each" in result.stdout, result.stderr
     assert "rollouts of 80 steps" in result.stdout
     assert float(result.stdout.partition("steps/s")[0].split()[-1].replace(",", "")) > 0
 

@@ -118,6 +118,7 @@ def test_crashes_and_hangs_are_findings(flaw, words):
     (finding,) = check(Flawed, env_kwargs={"flaw": flaw}, seconds=1, step_timeout=4).findings
     assert finding.is_fault
     assert words in finding.problem
+    assert ("step_timeout" in finding.cure) == (flaw == "hang")
 
 
 def test_a_mistake_in_the_request_is_not_blamed_on_the_simulator():

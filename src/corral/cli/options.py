@@ -2,21 +2,17 @@
 
 import math
 import re
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from corral.core.errors import InputError
+from corral.core.errors import InputError, suggestion
 from corral.core.yaml_files import parse_yaml
 
-EnvArgument = Annotated[
-    str,
-    typer.Argument(
-        metavar="ENV",
-        help="A Gymnasium id, package.module:factory, file.py:Factory, envpool:Id, rpc://host:port or exec:path.",
-    ),
-]
+ENV_FORMS = "A Gymnasium id, package.module:factory, file.py:Factory, envpool:Id, rpc://host:port or exec:path."
+EnvArgument = Annotated[str, typer.Argument(metavar="ENV", help=ENV_FORMS)]
 RunArgument = Annotated[str, typer.Argument(metavar="RUN", help="A run folder or a policy file.")]
 EnvArgs = Annotated[
     list[str] | None,
@@ -25,12 +21,48 @@ EnvArgs = Annotated[
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps, such as 500000, 1e6 or 2M.")]
 TimeLimit = Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")]
-Algo = Annotated[str | None, typer.Option(help="ppo (the default), a2c, dqn or sac.")]
-Seed = Annotated[int | None, typer.Option(help="Fixes the whole run. 0 by default.")]
-Out = Annotated[Path | None, typer.Option(help="The run folder. By default a new one under runs/.")]
-OtherEnv = Annotated[str | None, typer.Option(help="Another env than the one that the policy records.")]
-Stochastic = Annotated[bool, typer.Option("--stochastic", help="Sample actions as in training.")]
+Algo = Annotated[str | None, typer.Option(metavar="NAME", help="ppo (the default), a2c, dqn or sac.")]
+Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the whole run. 0 by default.")]
+Out = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The run folder. By default a new one under runs/.")]
+OtherEnv = Annotated[str | None, typer.Option(metavar="ENV", help="Another env than the one that the policy records.")]
+Stochastic = Annotated[
+    bool | None,
+    typer.Option(
+        "--stochastic/--deterministic",
+        help="Sample actions, or take the most likely. By default as the run's own evaluations did.",
+        show_default=False,
+    ),
+]
 Trust = Annotated[bool, typer.Option("--trust", help="Run the code that someone else's run names.")]
+
+
+def check_names(names: Iterable[str], known: Collection[str], command: str, kind: str = "setting") -> None:
+    for name in names:
+        if name not in known:
+            hint = suggestion(name, known) or f" It has {', '.join(known)}."
+            raise InputError(f"corral {command} has no {kind} {name!r}.{hint}")
+
+
+def is_deterministic(run: str, stochastic: bool | None) -> bool:
+    """Without a flag a run acts as in its own evaluations, since a greedy policy gets stuck in some envs."""
+    from corral.runs.storage.folder import RunFolder
+
+    if stochastic is not None:
+        return not stochastic
+    try:
+        return RunFolder(run).read_config().get("eval_deterministic") is not False
+    except InputError:  # a policy file, or a folder that has lost its settings
+        return True
+
+
+def is_search(path: str) -> bool:
+    return Path(path, "search.yaml").expanduser().is_file()
+
+
+def unless_taken(default: Path) -> Path:
+    if default.exists():
+        raise InputError(f"{default} exists. To replace it, name it with --out.")
+    return default
 
 
 def parse_pairs(pairs: list[str] | None, flag: str) -> dict[str, Any]:

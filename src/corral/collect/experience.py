@@ -29,6 +29,9 @@ class Experience:
     def __len__(self) -> int:
         return int(np.count_nonzero(self.valid))
 
+    def __repr__(self) -> str:
+        return "Experience(steps={}, envs={})".format(*self.valid.shape)
+
 
 def record_experience(envs: Envs, rollout: Rollout, fill: Callable[[Callable[[], None]], None]) -> Experience:
     """`fill(after_step)` fills the rollout. That holds frames, so the raw values are copied after each step."""

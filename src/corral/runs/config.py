@@ -1,7 +1,7 @@
 """The one typed config behind Python, YAML and flags."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator
 
@@ -50,7 +50,7 @@ class RunSettings(Settings):
     """A run or a policy file whose weights and statistics this run starts from."""
 
     eval_every: Count | None = Field(None, ge=0)
-    """Env steps between evaluations; 0 for none. By default a tenth of `total_steps`, and at least 10,000."""
+    """Env steps between evaluations; 0 for none. By default [about ten a run](training.md#evaluation)."""
     eval_episodes: int = Field(10, ge=1)
     """Episodes in each."""
     eval_deterministic: bool = True
@@ -92,11 +92,30 @@ class RunSettings(Settings):
         return value if value is None else str(value)
 
 
+# What other libraries call a setting, where the spelling alone would not suggest ours. Only hints use these.
+OTHER_NAMES = {
+    "lr": "learning_rate",
+    "steps": "total_steps",
+    "timesteps": "total_steps",
+    "n_timesteps": "total_steps",
+    "total_timesteps": "total_steps",
+    "num_envs": "n_envs",
+    "eval_freq": "eval_every",
+    "save_freq": "checkpoint_every",
+    "n_stack": "frame_stack",
+    "reward_threshold": "stop_reward",
+}
 _LEARNERS: dict[str, type[Settings]] = {"ppo": PPOSettings, "a2c": PPOSettings, "dqn": DQNSettings, "sac": SACSettings}
 
 
 class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RaySettings, RunSettings, EnvSettings):
     """Every setting of a run."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        for name in values.keys() & OTHER_NAMES.keys():
+            raise InputError(f"Unknown setting {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
+        return super().parse(values)
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed in, as opposed to left at their defaults."""

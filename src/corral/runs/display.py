@@ -1,11 +1,14 @@
 """The plan, then a live progress bar; plain lines where the output is no terminal."""
 
+import shlex
 import sys
 import time
 from typing import TYPE_CHECKING
 
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TextColumn
+from rich.progress import BarColumn, Progress, ProgressColumn, Task
+from rich.table import Column
+from rich.text import Text
 
 from corral.runs.callbacks import Callback
 from corral.runs.evaluation import Evaluation
@@ -19,6 +22,20 @@ _SECONDS_BETWEEN_LINES = 10
 def _clock(seconds: float) -> str:
     minutes, seconds = divmod(round(seconds), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+class _Status(ProgressColumn):
+    """The bar's own thread asks for it, so it can say why the numbers stand still."""
+
+    def __init__(self, trainer: "Trainer") -> None:
+        super().__init__(Column(no_wrap=True))
+        self.trainer = trainer
+
+    def render(self, task: Task) -> Text:
+        if self.trainer.stop_reason == "interrupted":
+            return Text("saving, then stopping; Ctrl-C again stops at once")
+        doing = {"evaluation": "  evaluating", "video": "  filming"}.get(self.trainer.progress.phase, "")
+        return Text(task.description + doing)
 
 
 class Display(Callback):
@@ -43,7 +60,7 @@ class Display(Callback):
         self.rate_from: tuple[float, int] | None = None
         console = Console()
         if console.is_terminal and not console.is_dumb_terminal:
-            columns = BarColumn(bar_width=None), TextColumn("{task.description}", markup=False)
+            columns = BarColumn(bar_width=None), _Status(trainer)
             self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
             self.task = self.bar.add_task("starting", total=trainer.progress.goal, completed=trainer.steps)
             self.bar.start()
@@ -80,8 +97,12 @@ class Display(Callback):
         if self.bar:
             self.bar.stop()
             self.bar = None
-        if trainer.steps > self.first_step:
-            mean = trainer.progress.recent_return
-            summary = f"{trainer.steps:,} steps in {_clock(time.monotonic() - self.started)}"
-            summary += f", {self._rate(trainer):,.0f} steps/s" + ("" if mean is None else f", return {mean:,.1f}")
-            self._say(f"Stopped ({trainer.stop_reason}): {summary}" if trainer.stop_reason else f"Done: {summary}")
+        steps, reason, mean = trainer.steps - self.first_step, trainer.stop_reason, trainer.progress.recent_return
+        if steps or reason not in (None, "failed"):
+            parts = [f"{steps:,} steps in {_clock(time.monotonic() - self.started)}"]
+            parts += [f"{trainer.steps:,} in all"] * (self.first_step > 0)
+            parts += [f"{self._rate(trainer):,.0f} steps/s"] * (steps > 0)
+            parts += [] if mean is None else [f"return {mean:,.1f}"]
+            self._say(f"{f'Stopped ({reason})' if reason else 'Done'}: {', '.join(parts)}")
+        if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:
+            self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}")

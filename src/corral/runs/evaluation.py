@@ -69,7 +69,7 @@ def evaluate(
     policy: Policy,
     env: Any = None,
     episodes: int = 10,
-    seed: int = 0,
+    seed: int = 1,  # a run with the default seed chose its best policy on the episodes of 0
     deterministic: bool = True,
     *,
     max_episode_steps: int = MAX_EPISODE_STEPS,

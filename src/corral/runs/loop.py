@@ -116,6 +116,9 @@ class Loop:
         if every is None:
             is_used = self.records or self.has_listeners or config.stop_reward is not None or config.stop_plateau
             every = max(self._length // 10, min(self._length, 10_000)) if is_used else 0
+            # An untrained policy may dawdle to the time limit, and a short run would then be nearly all evaluation.
+            if progress.steps - progress.evaluated_at < progress.evaluation_steps and not self._is_finished:
+                return False
         if not every or self.stop_reason == "interrupted":
             return False
         # Once there is a best policy, the last one must get its chance to replace it.
@@ -131,6 +134,7 @@ class Loop:
         except RolloutAbandonedError:
             return None
         progress.add_evaluation(result.mean)
+        progress.evaluation_steps = max(result.lengths) * len(result.lengths)
         if self.records:
             self.records.save_if_best(result.mean)
         if reason := progress.reason_to_stop(config, result.mean):

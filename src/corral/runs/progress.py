@@ -26,6 +26,7 @@ class Progress:
     best: float | None = None
     evaluations_since_best: int = 0
     evaluated_at: int = 0
+    evaluation_steps: int = 0  # about what the latest one took, over all its envs
     logged_at: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=_RECENT))

@@ -1,9 +1,11 @@
 """Finds what a name stands for: an object in a module or a file, or an entry in Gymnasium's registry."""
 
+import difflib
 import functools
 import hashlib
 import importlib
 import importlib.util
+import re
 import sys
 import threading
 from pathlib import Path
@@ -119,6 +121,14 @@ def _find_spec(name: str) -> EnvSpec:
         return versions[-1]
     if others := _versions(name.rpartition("-v")[0]):
         hint = f" Did you mean {others[-1].id!r}?"
-    else:
-        hint = suggestion(name, reversed(gymnasium.registry))
-    raise InputError(f"There is no env {name!r}.{hint or f' If a package registers it, write package:{name}.'}")
+    else:  # without namespace and version, which would make any two short names look alike
+        own_last = sorted(gymnasium.registry, key=lambda key: key.rpartition("/")[0] == name.rpartition("/")[0])
+        ids = {_bare(key): key for key in own_last}
+        near = difflib.get_close_matches(_bare(name), ids, 1, cutoff=0.7)
+        hint = f" Did you mean {ids[near[0]]!r}?" if near else ""
+    hint = hint or f" If a package registers it, write package:{name}. Atari ids look like ALE/Pong-v5."
+    raise InputError(f"There is no env {name!r}.{hint}")
+
+
+def _bare(env_id: str) -> str:
+    return re.sub(r"^.*/|-v\d+$", "", env_id.lower())

@@ -1,12 +1,10 @@
-"""corral bench"""
-
 import itertools
 from typing import Annotated, Any
 
 import typer
 
-from corral.cli.options import EnvArgs, EnvArgument, Settings, parse_pairs
-from corral.core.errors import InputError, suggestion
+from corral.cli.options import EnvArgs, EnvArgument, Settings, check_names, parse_pairs
+from corral.core.errors import InputError
 
 _SETTINGS = ("n_envs", "step_timeout", "max_restarts", "wrappers", "source_autoreset", "vector_entry_point")
 _DEFAULT_ENVS = 16
@@ -17,9 +15,14 @@ def command(
     env: EnvArgument,
     env_args: EnvArgs = None,
     settings: Settings = None,
-    seconds: Annotated[float, typer.Option(min=0.01, max=600, help="How long to time each backend.")] = 1.0,
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=600, metavar="N", help="How long to time each backend.")
+    ] = 1.0,
 ) -> None:
-    """Time a simulator on each backend, and name the best setting. With --set collector=..., time sampling."""
+    """Time a simulator on each backend, and name the best setting.
+
+    With --set collector=local or ray, time sampling by an untrained policy instead.
+    """
     options, env_kwargs = parse_pairs(settings, "--set"), parse_pairs(env_args, "--env-arg")
     if "collector" in options:
         if "env_kwargs" in options:
@@ -44,11 +47,9 @@ def _time_backends(env: str, seconds: float, options: dict[str, Any], env_kwargs
     from corral.vector.fleet import EnvCountError
 
     for key in options:
-        if key not in _SETTINGS:
-            if key.startswith("ray_"):
-                raise InputError(f"Setting {key} needs --set collector=ray.")
-            hint = suggestion(key, [*_SETTINGS, "collector"]) or f" It takes {', '.join(_SETTINGS)}."
-            raise InputError(f"corral bench has no setting {key!r}.{hint}")
+        if key.startswith("ray_"):
+            raise InputError(f"Setting {key} needs --set collector=ray.")
+    check_names(options, (*_SETTINGS, "collector"), "bench")
     options["env_kwargs"] = env_kwargs
     asked = options.pop("n_envs", None)
     n_envs = _DEFAULT_ENVS if asked is None else asked

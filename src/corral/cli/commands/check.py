@@ -1,12 +1,9 @@
-"""corral check"""
-
 import textwrap
 from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, EnvArgument, Settings, parse_pairs
-from corral.core.errors import InputError, suggestion
+from corral.cli.options import EnvArgs, EnvArgument, Settings, check_names, parse_pairs
 
 _SETTINGS = ("n_envs", "step_timeout", "wrappers", "source_autoreset", "vector_entry_point")
 
@@ -15,21 +12,23 @@ def command(
     env: EnvArgument,
     env_args: EnvArgs = None,
     settings: Settings = None,
-    seconds: Annotated[float, typer.Option(min=0.1, max=3600, help="The longest time to play for.")] = 10.0,
+    seconds: Annotated[
+        float, typer.Option(min=0.1, max=3600, metavar="N", help="The longest time to play for.")
+    ] = 10.0,
     allow: Annotated[
         list[str] | None, typer.Option(metavar="NAME", help="A fault that is meant, such as time-limit.")
     ] = None,
 ) -> None:
-    """Say what is wrong with a simulator, and how to mend it. A fault makes the exit status 1."""
+    """Say what is wrong with a simulator, and how to mend it.
+
+    A fault makes the exit status 1.
+    """
     from corral.sources.checker.check import check
     from corral.sources.checker.findings import CURES
 
     options, allowed = parse_pairs(settings, "--set"), allow or []
-    for kind, given, known in (("setting", options, _SETTINGS), ("finding", allowed, CURES)):
-        for name in given:
-            if name not in known:
-                hint = suggestion(name, known) or f" It has {', '.join(known)}."
-                raise InputError(f"corral check has no {kind} {name!r}.{hint}")
+    check_names(options, _SETTINGS, "check")
+    check_names(allowed, CURES, "check", "finding")
 
     verdict = check(env, seconds=seconds, env_kwargs=parse_pairs(env_args, "--env-arg"), **options)
     findings = [finding for finding in verdict.findings if finding.name not in allowed]

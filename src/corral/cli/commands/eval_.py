@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, parse_pairs
+from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
 
 
 @contextmanager
@@ -26,11 +26,11 @@ def _output_to_stderr() -> Iterator[None]:
 
 def command(
     run: RunArgument,
-    episodes: Annotated[int, typer.Option(min=1, help="How many episodes to play.")] = 10,
+    episodes: Annotated[int, typer.Option(min=1, metavar="N", help="How many episodes to play.")] = 10,
     env: OtherEnv = None,
     env_args: EnvArgs = None,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes.")] = 1,
-    stochastic: Stochastic = False,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Fixes the episodes.")] = 1,
+    stochastic: Stochastic = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Show the episodes live.")] = False,
     trust: Trust = False,
@@ -42,11 +42,11 @@ def command(
     from corral.runs.storage.loading import load
 
     with _output_to_stderr():  # a talkative simulator must not spoil the JSON
-        policy = load(run, trust)
+        policy, deterministic = load(run, trust), is_deterministic(run, stochastic)
         if watch:
             from corral.runs.viewing.watching import watch_episodes
 
-            result = watch_episodes(policy, env, episodes, seed, not stochastic, env_kwargs)
+            result = watch_episodes(policy, env, episodes, seed, deterministic, env_kwargs)
         else:
-            result = evaluate(policy, env, episodes, seed, not stochastic, env_kwargs=env_kwargs)
+            result = evaluate(policy, env, episodes, seed, deterministic, env_kwargs=env_kwargs)
     print(json.dumps({"mean": result.mean, "std": result.std, **asdict(result)}) if as_json else result)

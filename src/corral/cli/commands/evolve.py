@@ -12,14 +12,18 @@ def command(
         str | None,
         typer.Argument(metavar="ENV", help="corral/Tiles-v0, corral/Racer-v0, the tile game, or your own with levels."),
     ] = None,
-    curriculum: Annotated[str | None, typer.Option(help="accel (the default), plr, threshold or random.")] = None,
+    curriculum: Annotated[
+        str | None, typer.Option(metavar="NAME", help="accel (the default), plr, threshold or random.")
+    ] = None,
     unseen: Annotated[Path | None, typer.Option(metavar="FILE", help="Levels to score on, one on each line.")] = None,
     algo: Algo = None,
     steps: Steps = None,
     time: TimeLimit = None,
     seed: Seed = None,
     out: Out = None,
-    config: Annotated[Path | None, typer.Option(help="Settings of training and of the curriculum, as YAML.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings of training and of the curriculum, as YAML.")
+    ] = None,
     settings: Settings = None,
     env_args: EnvArgs = None,
     trust: Trust = False,

@@ -3,26 +3,26 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, parse_pairs
-from corral.core.errors import InputError
+from corral.cli.options import EnvArgs, parse_pairs, unless_taken
 
 
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.zip", help="A PPO, A2C or RecurrentPPO model.")],
-    vecnormalize: Annotated[Path | None, typer.Option(help="The saved VecNormalize, if it had one.")] = None,
-    env: Annotated[str | None, typer.Option(help="The env to record, for corral eval.")] = None,
+    model: Annotated[Path, typer.Argument(metavar="MODEL.zip", help="A PPO, A2C, RecurrentPPO, DQN or SAC model.")],
+    vecnormalize: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The saved VecNormalize, if it had one.")
+    ] = None,
+    env: Annotated[str | None, typer.Option(metavar="ENV", help="The env to record, for corral eval.")] = None,
     env_args: EnvArgs = None,
     frame_stack: Annotated[
-        int | None, typer.Option(min=1, help="VecFrameStack's count. It also follows from --env.")
+        int | None, typer.Option(min=1, metavar="N", help="VecFrameStack's count. It also follows from --env.")
     ] = None,
-    out: Annotated[Path | None, typer.Option(help="The policy file. By default beside the model.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The policy file. By default beside the model.")
+    ] = None,
 ) -> None:
     """Turn a Stable-Baselines3 model into a policy file."""
     env_kwargs = parse_pairs(env_args, "--env-arg")
-    if out is None:
-        out = model.expanduser().parent / f"{model.name.removesuffix('.zip')}.safetensors"
-        if out.exists():
-            raise InputError(f"{out} exists. To replace it, name it with --out.")
+    out = out or unless_taken(model.expanduser().parent / f"{model.name.removesuffix('.zip')}.safetensors")
 
     from corral.bridges.sb3_import import import_sb3
 

@@ -8,7 +8,7 @@ from corral.cli.options import EnvArgs, parse_pairs
 def command(
     env: Annotated[str, typer.Argument(metavar="ENV", help="corral/Tiles-v0 or corral/Racer-v0; tiles or racer.")],
     env_args: EnvArgs = None,
-    seed: Annotated[int | None, typer.Option(min=0, help="Fixes the episodes.")] = None,
+    seed: Annotated[int | None, typer.Option(min=0, metavar="N", help="Fixes the episodes.")] = None,
 ) -> None:
     """Drive a built-in simulator from the keyboard."""
     env_kwargs = parse_pairs(env_args, "--env-arg")

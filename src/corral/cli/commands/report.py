@@ -3,13 +3,13 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.commands.search import is_search
+from corral.cli.options import is_search
 from corral.core.errors import InputError, import_extra
 from corral.core.notices import notice
 
 
 def command(
-    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run folders, a folder of them, or a search.")],
+    runs: Annotated[list[str], typer.Argument(metavar="RUN", help="Run folders, a folder of them, or a search.")],
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="By default report.html: in the run, or here if there are several."),

@@ -2,8 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.cli.commands.search import is_search
-from corral.cli.options import Settings, TimeLimit, Trust, parse_count, parse_pairs
+from corral.cli.options import Settings, TimeLimit, Trust, is_search, parse_count, parse_pairs
 from corral.core.errors import InputError
 
 

@@ -1,21 +1,14 @@
-import sys
 from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from corral.cli.options import EnvArgs, Settings, Trust, parse_count, parse_pairs
+from corral.cli.options import EnvArgs, Settings, Trust, is_search, parse_count, parse_pairs
 from corral.core.errors import InputError, import_extra
 
-
-def is_search(path: str) -> bool:
-    return Path(path, "search.yaml").expanduser().is_file()
-
-
-def _say(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "replace").decode(encoding), flush=True)
+_say = partial(print, flush=True)
 
 
 def _given(**values: Any) -> dict[str, Any]:
@@ -24,7 +17,7 @@ def _given(**values: Any) -> dict[str, Any]:
 
 def command(
     env: Annotated[str, typer.Argument(metavar="ENV", help="An env, as for train; or a search's folder, to go on.")],
-    algo: Annotated[str | None, typer.Option(help="As for train.")] = None,
+    algo: Annotated[str | None, typer.Option(metavar="NAME", help="As for train.")] = None,
     space: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Ranges as YAML, or else the default ones.")
     ] = None,
@@ -32,14 +25,20 @@ def command(
     time: Annotated[str | None, typer.Option(metavar="TIME", help="For all trials, such as 20m or 2h.")] = None,
     steps: Annotated[str | None, typer.Option(metavar="N", help="Env steps for each trial.")] = None,
     trial_time: Annotated[str | None, typer.Option(metavar="TIME", help="Training time for each trial.")] = None,
-    objective: Annotated[str | None, typer.Option(help="score (the default), or pareto: score against time.")] = None,
-    sampler: Annotated[str | None, typer.Option(help="tpe (the default), nsga2 or random.")] = None,
+    objective: Annotated[
+        str | None, typer.Option(metavar="NAME", help="score (the default), or pareto: score against time.")
+    ] = None,
+    sampler: Annotated[str | None, typer.Option(metavar="NAME", help="tpe (the default), nsga2 or random.")] = None,
     no_prune: Annotated[bool, typer.Option("--no-prune", help="Let weak trials finish.")] = False,
     jobs: Annotated[int | None, typer.Option(min=1, metavar="N", help="Trials at once; one for each core.")] = None,
     fresh_seeds: Annotated[int | None, typer.Option(metavar="N", help="Seeds to check the winner on; 3.")] = None,
-    seed: Annotated[int | None, typer.Option(help="For the sampler and the trials. 0 by default.")] = None,
-    out: Annotated[Path | None, typer.Option(help="The search's folder. By default a new one under runs/.")] = None,
-    config: Annotated[Path | None, typer.Option(help="Settings that the trials share, as for train.")] = None,
+    seed: Annotated[int | None, typer.Option(metavar="N", help="For the sampler and the trials. 0 by default.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="The search's folder. By default a new one under runs/.")
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings that the trials share, as for train.")
+    ] = None,
     settings: Settings = None,
     env_args: EnvArgs = None,
     trust: Trust = False,

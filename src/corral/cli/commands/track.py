@@ -1,5 +1,3 @@
-"""corral track: inspect a race map."""
-
 from pathlib import Path
 from typing import Annotated
 
@@ -17,10 +15,10 @@ def command(
         typer.Option(metavar="PNG", help="Where to draw it.", show_default="NAME-track.png"),
     ] = None,
     centerline: Annotated[Path | None, typer.Option(metavar="CSV", help="A centreline or raceline to follow.")] = None,
-    direction: Annotated[str | None, typer.Option(help="clockwise or anticlockwise.")] = None,
-    free_thresh: Annotated[float | None, typer.Option(help="Takes the place of the YAML's.")] = None,
+    direction: Annotated[str | None, typer.Option(metavar="NAME", help="clockwise or anticlockwise.")] = None,
+    free_thresh: Annotated[float | None, typer.Option(metavar="N", help="Takes the place of the YAML's.")] = None,
 ) -> None:
-    """Print a track's length and narrowest width, and draw its walls, centreline and start."""
+    """Measure a race map, and draw its walls, centreline and start."""
     from corral.sims.racer.tracks import generate_track, load_track
     from corral.sims.racer.tracks.curves import parse_direction
     from corral.sims.racer.tracks.picture import save_picture

@@ -3,21 +3,20 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import Algo, EnvArgs, Out, Seed, Settings, Steps, TimeLimit, Trust
+from corral.cli.options import ENV_FORMS, Algo, EnvArgs, Out, Seed, Settings, Steps, TimeLimit, Trust
 from corral.cli.starting import start_run
 
 
 def command(
-    env: Annotated[
-        str | None,
-        typer.Argument(metavar="ENV", help="A Gymnasium id, package.module:factory, file.py:Factory or envpool:Id."),
-    ] = None,
+    env: Annotated[str | None, typer.Argument(metavar="ENV", help=ENV_FORMS)] = None,
     algo: Algo = None,
     steps: Steps = None,
     time: TimeLimit = None,
     seed: Seed = None,
     out: Out = None,
-    config: Annotated[Path | None, typer.Option(help="Settings as YAML: Corral's own, or an RL Zoo file.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Settings as YAML: Corral's own, or an RL Zoo file.")
+    ] = None,
     settings: Settings = None,
     env_args: EnvArgs = None,
     trust: Trust = False,

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, parse_pairs
+from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
 
 
 def command(
@@ -13,14 +13,17 @@ def command(
         typer.Option(metavar="FILE", help="An .mp4 or .gif file. By default a new one in the run's videos/."),
     ] = None,
     episodes: Annotated[
-        int | None, typer.Option(min=1, max=10_000, help="How many episodes each env plays. By default one.")
+        int | None,
+        typer.Option(min=1, max=10_000, metavar="N", help="How many episodes each env plays. By default one."),
     ] = None,
-    length: Annotated[int | None, typer.Option(min=1, max=10**9, help="Stop after this many frames.")] = None,
-    envs: Annotated[int, typer.Option(min=1, max=64, help="How many envs to show, as a grid.")] = 1,
+    length: Annotated[
+        int | None, typer.Option(min=1, max=10**9, metavar="N", help="Stop after this many frames.")
+    ] = None,
+    envs: Annotated[int, typer.Option(min=1, max=64, metavar="N", help="How many envs to show, as a grid.")] = 1,
     env: OtherEnv = None,
     env_args: EnvArgs = None,
-    seed: Annotated[int, typer.Option(min=0, help="Fixes the episodes, as in corral eval.")] = 1,
-    stochastic: Stochastic = False,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="Fixes the episodes, as in corral eval.")] = 1,
+    stochastic: Stochastic = None,
     trust: Trust = False,
 ) -> None:
     """Film a policy."""
@@ -51,7 +54,7 @@ def command(
         length=length,
         tiles=envs,
         seed=seed,
-        deterministic=not stochastic,
+        deterministic=is_deterministic(run, stochastic),
         env_kwargs=env_kwargs,
         overwrite=names_file,
     )

@@ -3,7 +3,7 @@
 import os
 import pickle
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,6 +44,7 @@ class Crew:
         self.workers = range(settings.ray_workers)
         self.losses: Counter[int] = Counter()
         self.openings = 0
+        self._failed_starts: defaultdict[int, list[str]] = defaultdict(list)  # the reasons, by worker
         self._env_name = anchor(env) if isinstance(env, str) else None
         self._sampling: list[Any] = []  # the promises of the latest rollout
         self._actors: dict[int, Any] = {}
@@ -63,14 +64,19 @@ class Crew:
         self._request_actors(self.workers)
         started = progressed = time.monotonic()
         while self._awaited:
-            if self._take_arrivals(_POLL_SECONDS):
+            arrived = self._take_arrivals(_POLL_SECONDS)
+            for worker, reasons in self._failed_starts.items():
+                if len(reasons) >= _MAX_LOSSES:
+                    raise SimulatorError(f"Ray worker {worker} failed to start {len(reasons)} times: {reasons[-1]}")
+            if arrived:
                 progressed = time.monotonic()
             elif patience and time.monotonic() > started + patience and (why := self.cluster.shortfall(self.settings)):
                 raise InputError(why)
             elif time.monotonic() > progressed + max(patience, _STARTING_SECONDS):
                 raise InputError(
                     f"Ray has started {len(self._actors)} of {len(self.workers)} workers, and no more in "
-                    f"{time.monotonic() - progressed:.0f} s. Other jobs may hold the CPUs or GPUs: see `ray status`."
+                    f"{time.monotonic() - progressed:.0f} s. `ray status` shows whether other jobs hold the CPUs or "
+                    "GPUs. If not, a node's raylet.err says why its workers do not start."
                 )
         return list(self.ask("open", {worker: self._opening(worker) for worker in self.workers}).values())
 
@@ -163,7 +169,9 @@ class Crew:
             except self.ray.exceptions.RayError as error:
                 if "No module named" in (reason := str(error).strip().splitlines()[-1]):
                     raise InputError(f"A Ray node cannot load Corral: {reason}. Install it on every node.") from None
-                self._request_actors([worker])  # its node went down meanwhile
+                died = "worker process has died" in str(error)  # then the last line only says that it never ran
+                self._failed_starts[worker].append("its process died. Is memory short?" if died else reason)
+                self._request_actors([worker])  # its node may have gone down meanwhile
                 continue
             if version != VERSION:
                 raise InputError(f"A Ray node has Corral {version}, and this machine has {VERSION}.")

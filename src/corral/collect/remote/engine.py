@@ -55,7 +55,7 @@ class RayEngine(BaseEngine):
         self.count = sum(counts)
         self.buffers = carve(Layout(description.observation_space), Layout(description.action_space), self.count)
         self.name, self.description = name, description
-        each = " or ".join(map(str, sorted(set(counts))))
+        each = " or ".join(map(str, sorted(set(counts)))) + (" envs" if max(counts) > 1 else " env")
         sent = f"; {len(parcel.files)} file{'s' * (len(parcel.files) > 1)} sent" if parcel.files else ""
         overlap = ", sampling during updates" if settings.ray_overlap else ""
         self._plan = [

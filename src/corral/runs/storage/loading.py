@@ -36,5 +36,7 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None) -> Polic
                 raise
             notice(f"{error} Using the latest policy.")
     if not folder.policy.exists():
-        raise InputError(f"{path} holds neither {folder.best.name} nor {folder.policy.name}.")
+        inside = sorted(path.glob(f"*/{folder.policy.name}"))
+        hint = f" Name one of the runs in it, such as {inside[0].parent}." if inside else ""
+        raise InputError(f"{path} holds neither {folder.best.name} nor {folder.policy.name}.{hint}")
     return read(folder.policy)

@@ -20,7 +20,7 @@ _ADVICE = f'It must return pictures when made with render_mode="{RENDER_MODE}".'
 _DEFAULT_FRAME_RATE = 30.0
 _SMALL = 320  # a picture whose longer side is below this is enlarged
 _LARGEST_GRID = 2048
-_GAP = 2
+_GAP, _GAP_GREY = 2, 96  # on black, dark tiles would run together
 
 
 def lacks_display() -> bool:
@@ -101,7 +101,7 @@ def grid(frames: Sequence[Array]) -> Array:
     height, width = frames[0].shape[:2]
     scale = min(1, (_LARGEST_GRID // columns - _GAP) / max(height, width))
     height, width = max(1, int(height * scale)), max(1, int(width * scale))
-    picture = np.zeros((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), np.uint8)
+    picture = np.full((rows * (height + _GAP) - _GAP, columns * (width + _GAP) - _GAP, 3), _GAP_GREY, np.uint8)
     for index, frame in enumerate(frames):
         top, left = index // columns * (height + _GAP), index % columns * (width + _GAP)
         picture[top : top + height, left : left + width] = resized(frame, height, width)

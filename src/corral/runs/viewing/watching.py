@@ -17,7 +17,7 @@ def watch_episodes(
     policy: Policy,
     env: Any = None,
     episodes: int = 10,
-    seed: int = 0,
+    seed: int = 1,
     deterministic: bool = True,
     env_kwargs: dict[str, Any] | None = None,
 ) -> Evaluation:

@@ -55,8 +55,9 @@ def check(
                 played, findings, go_on = inspector.call(trial)[0]
             except SimulatorError as error:  # the worker is gone
                 name = "render" if trial == "draw" else "error"
-                what = f"hung for {limit:g} s" if "step_timeout" in str(error) else _how_it_died(error)
-                findings[name] = Finding(name, f"It {what}, while {_DOING[trial]}.")
+                hung = "step_timeout" in str(error)
+                what = f"hung for {limit:g} s" if hung else _how_it_died(error)
+                findings[name] = Finding(name, f"It {what}, while {_DOING[trial]}.", True, _SLOW if hung else None)
                 break
             if isinstance(go_on, InputError):
                 raise go_on
@@ -66,6 +67,7 @@ def check(
 
 
 _DOING = {"start": "being built", "play": "playing", "replay": "playing from a seed", "draw": "rendering"}
+_SLOW = "If it was only slow, as when it compiles, raise --set step_timeout. Nothing after this was checked."
 
 
 def _how_it_died(error: SimulatorError) -> str:

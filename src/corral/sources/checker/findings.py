@@ -14,7 +14,8 @@ CURES = {
     "reused-arrays": "Return a copy. Corral makes its own, but other tools store what they are given.",
     "seed": "Call super().reset(seed=seed), draw only from self.np_random, and reset all state in reset.",
     "never-ends": "Return truncated=True at a time limit, or add gymnasium.wrappers.TimeLimit.",
-    "time-limit": "At a time limit, return terminated=False and truncated=True. Learners then bootstrap.",
+    "time-limit": "At a time limit, return terminated=False and truncated=True. Learners then bootstrap. "
+    "If the task truly ends there, pass --allow time-limit.",
     "reset-rule": 'Set metadata["autoreset_mode"] to its rule, or give Corral source_autoreset.',
     "final-observation": 'Put each ending episode\'s last observation in info["final_obs"].',
     "action-bounds": "Give the action space finite bounds, so that actions can be scaled to it.",
