@@ -44,7 +44,7 @@ class InputGatherer:
         self.scalings = [_scaling(image) for image in preprocessor.images if self.device.type == "cpu"]
 
     def __call__(self, rows: Tensor) -> dict[str, Tensor]:
-        preprocessor, on_cpu = self.preprocessor, bool(self.scalings)
+        preprocessor, on_cpu = self.preprocessor, self.device.type == "cpu"
         inputs = {}
         if preprocessor.vectors or not on_cpu:
             slots = rows[:, None] + self.slots

@@ -21,7 +21,7 @@ from corral.kernels.convolution.tile import STRIP
 from corral.kernels.tile import LANES
 
 kernel_threads = ContextVar("kernel_threads", default=0)  # with none, PyTorch does the work
-_MANY_PARAMETERS = 500_000
+_MANY_PARAMETERS = 500_000  # outside the CNNs, from which PyTorch keeps its threads for them
 
 
 def suit_kernels(modules: nn.Sequential) -> bool:

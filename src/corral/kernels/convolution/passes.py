@@ -10,7 +10,7 @@ from corral.kernels.convolution.memory import empty
 from corral.kernels.convolution.products import transpose_each
 from corral.kernels.convolution.threads import share
 
-MOST_THREADS = 4
+MOST_THREADS = 4  # a linear layer of 512 makes no more jobs; with more cores, PyTorch does the work
 _SHARD_VALUES = 16 * 84 * 84 * 4  # of the images that pass the convolutions together
 
 

@@ -67,7 +67,7 @@ def multiply(
 
 @inline
 def _comes_in_strips(table: Array) -> bool:
-    """Of a table that ascends."""
+    """Whether an ascending table is all runs of a strip, which can be read as vectors."""
     found = len(table) % STRIP == 0
     for first in range(0, len(table) - STRIP + 1, STRIP):
         found &= table[first + STRIP - 1] - table[first] == STRIP - 1
@@ -77,6 +77,7 @@ def _comes_in_strips(table: Array) -> bool:
 @kernel
 def _multiply(out: Matrix, a: Matrix, b: Matrix, block: int, start: Array, floor: float, sifts: bool) -> None:
     height, depth, width = len(a.rows), len(b.rows), len(b.columns)
+    # A tile skips the zeros of `a` by getting shorter tables, which `sift` fills.
     kept = np.empty(block, np.int64), np.empty(block, np.int64)
     in_strips = _comes_in_strips(a.columns)
     a_used = Matrix(a.values, a.rows, kept[0] if sifts else a.columns)
