@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium import spaces
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
@@ -12,6 +13,7 @@ from corral.kernels.convolution.threads import share
 from corral.kernels.tile import LANES
 from corral.policy import layers
 from corral.policy.convolutions import CnnThreads
+from tests.tasks import Sampler, replaying, trainer_for, weights
 
 pytestmark = pytest.mark.skipif(LANES < 8, reason="the kernels need AVX")
 
@@ -113,6 +115,26 @@ def test_a_nan_is_not_skipped():
 def test_pytorch_runs_the_rest(entries, options):
     network, images = built(lambda shape: layers.from_layer_list(shape, entries), (3, 8, 8), 2)
     assert not ran_in_kernels(outputs_of(network, images, **options))
+
+
+@pytest.mark.parametrize("algo", ["ppo", "dqn", "sac"])
+def test_a_run_learns_alike_with_and_without_the_kernels(algo, monkeypatch):
+    retraced, backward = [], passes.Pass.backward
+    monkeypatch.setattr(passes.Pass, "backward", lambda *arguments: retraced.append(1) or backward(*arguments))
+    monkeypatch.setenv("CORRAL_CORES", "1")
+
+    def env():
+        actions = spaces.Box(-1, 1, (2,)) if algo == "sac" else spaces.Discrete(3)
+        return Sampler(spaces.Box(0, 255, (12, 10, 3), np.uint8), actions)
+
+    found = []
+    for kernels in (False, True):
+        settings = {"kernels": kernels, "frame_stack": 2, "encoder": "small", "learning_rate": 1e-4}
+        with trainer_for(env, **settings) if algo == "ppo" else replaying(env, algo, **settings) as trainer:
+            before = weights(trainer)
+            found.append(weights(trainer.learn(60)) - before)
+            assert ("Numba" in trainer.plan) == bool(retraced) == kernels
+    assert (found[1] - found[0]).norm() < 0.01 * found[0].norm()
 
 
 def test_memory_is_used_again_only_when_no_view_or_tensor_is_left():

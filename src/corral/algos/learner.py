@@ -54,7 +54,7 @@ class LearnerSettings(Settings):
     optimizer_eps: float = Field(1e-5, gt=0)
     """The optimiser's epsilon."""
     kernels: bool = True
-    """Run MLP policies and the optimiser through Numba on the CPU, and CUDA graphs on a GPU. Else plain PyTorch."""
+    """Run MLPs, CNNs and the optimiser through Numba on the CPU, and CUDA graphs on a GPU. Else plain PyTorch."""
 
 
 class Learner(ABC):

@@ -27,6 +27,7 @@ from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator, derive_seeds
 from corral.core.spaces import Array, describe
+from corral.policy.convolutions import CnnThreads
 from corral.policy.file import from_arrays, shape_mismatch, to_arrays
 from corral.policy.flat import FlatParameters, why_no_kernels
 from corral.policy.observations import check_spaces
@@ -79,6 +80,7 @@ class Agent:
         heavy = flat.size > _MANY_PARAMETERS or inputs * config.batch_size > _MANY_INPUTS
         self.update_threads = cores if heavy and self.obstacle and device.type == "cpu" else 1
         self.acting_threads = self.update_threads if inputs * count > _MANY_INPUTS else 1
+        self.threads = CnnThreads(policy.network, config.kernels)
         self.in_episodes = False  # whether the envs stand where the collector left them
         self.fresh_starts = 0
         self.teacher = Teacher()
@@ -116,7 +118,7 @@ class Agent:
         if preprocessor.lacks_statistics and not self.config.off_policy:  # those start with random steps anyway
             steps = min(self.config.n_steps, math.ceil(_WARM_UP_STEPS / count))
             warm_up = Rollout(self.policy, max(steps, _WARM_UP_LENGTH), count)
-            with torch_threads(self.acting_threads):
+            with self.threads.using(self.acting_threads):
                 self.collector.fill(warm_up)
             preprocessor.observe([warm_up.current(frames) for frames in warm_up.frames], warm_up.valid)
             self.collector.forget_warm_up()
@@ -126,7 +128,7 @@ class Agent:
         """Fill the rollout, and return how many of its steps count."""
         self.begin_episodes()
         self.in_episodes = False
-        with torch_threads(self.acting_threads):
+        with self.threads.using(self.acting_threads):
             self.collector.fill(self.rollout)
         self.collector.work_ahead(self.rollout)
         self.in_episodes = True
@@ -137,7 +139,7 @@ class Agent:
         self.begin_episodes()
         self.in_episodes = False
         self.learner.break_episodes()
-        with torch_threads(self.acting_threads):
+        with self.threads.using(self.acting_threads):
             experience = self.collector.record(steps)
         self.in_episodes = True
         self.collector.pop_env_seconds()
@@ -168,7 +170,7 @@ class Agent:
         if not self.teacher.learns:
             self.learner.break_episodes()
             return {}
-        with torch_threads(self.update_threads):
+        with self.threads.using(self.update_threads):
             return self.learner.update(self.rollout, progress)
 
     def checkpoint(self) -> Checkpoint:
@@ -232,6 +234,7 @@ class Agent:
             (config.algo.upper(), first + f"; {preset} preset" * bool(preset)),
             *(("", line) for line in more),
             ("path", path),
+            *[("", "its CNN runs in Numba kernels")] * self.threads.go_to_kernels(self.update_threads),
             *(("", line) for line in why),
         ]
 

@@ -19,6 +19,7 @@ from corral.collect.remote.fragments import Fragment
 from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores
 from corral.core.spaces import Array
+from corral.policy.convolutions import CnnThreads
 from corral.policy.flat import FlatParameters
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
@@ -63,7 +64,7 @@ class Sampler:
         spaces = envs.single_observation_space, envs.single_action_space
         policy = Policy(*spaces, PolicySettings.parse({**settings, **self._encoder}))
         flat = FlatParameters(policy.to("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu").network)
-        self._weights = policy.state_dict()
+        self._weights, self._threads = policy.state_dict(), CnnThreads(policy.network, kernels)
         actor = choose_actor(policy, flat, envs.num_envs, kernels)
         self.collector = LocalCollector(envs, policy, actor, np.random.default_rng(0))  # the learner sends the noise
 
@@ -83,7 +84,8 @@ class Sampler:
         if not self._rollout or (self._rollout.steps, self._rollout.sequence_length) != (len(noise), sequence_length):
             self._rollout = Rollout(collector.policy, len(noise), self.envs.num_envs, sequence_length)
         # Ray's arrays are read-only, which neither kernels nor envs expect.
-        collector.fill(self._rollout, self._leave_if_cancelled, noise.copy())
+        with self._threads.using(torch.get_num_threads()):
+            collector.fill(self._rollout, self._leave_if_cancelled, noise.copy())
         return Fragment.of(self._rollout), collector.pop_env_seconds(), self._tally()
 
     def _leave_if_cancelled(self) -> None:
@@ -94,7 +96,8 @@ class Sampler:
 
     def record(self, weights: State, noise: Array) -> Experience:
         collector = self._with(weights)
-        experience = collector.record(len(noise), noise.copy())
+        with self._threads.using(torch.get_num_threads()):
+            experience = collector.record(len(noise), noise.copy())
         collector.pop_env_seconds()
         self.envs.pop_episodes()
         return experience
