@@ -21,8 +21,9 @@ TILES, RACER = "corral/Tiles-v0", "corral/Racer-v0"
 UNSEEN = Path(__file__).with_name("unseen_tiles.jsonl")
 CURRICULA = ["random", "threshold", "plr", "accel"]
 WITHOUT_CURRICULUM = {"flat": "flat", "each-episode": "random"}  # `corral train`, and its `level`
-# The reward peaks at 5 m/s, the centreline is true, and starts are askew. For the racer's preset: --set env_kwargs={}
-CAREFUL = {"speed_bonus": -0.1, "centerline_noise": 0.0, "start_angle": 1.2}
+# The reward peaks at 5 m/s but outweighs the fear of a crash, the centreline is true, and starts are askew.
+# For the racer's preset: --set env_kwargs={}
+CAREFUL = {"speed_bonus": -0.1, "progress_reward": 300, "centerline_noise": 0.0, "start_angle": 1.2}
 EPISODES, STARTS = 1000, 100  # on the unseen levels together; on each map
 
 
@@ -82,11 +83,11 @@ if __name__ == "__main__":
     parser.add_argument("task", choices=["tiles", "racer"])
     parser.add_argument("--only", nargs="+", choices=[*WITHOUT_CURRICULUM, *CURRICULA])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", help="by default 3M for tiles, and 12M for the racer")
+    parser.add_argument("--steps", default="3M")
     parser.add_argument("--unseen", type=Path, default=UNSEEN, help="other tile levels, to tune on")
     parser.add_argument("--set", action="append", metavar="KEY=VALUE")
     given = parser.parse_args()
-    steps = parse_count(given.steps or {"tiles": "3M", "racer": "12M"}[given.task], "--steps")
+    steps = parse_count(given.steps, "--steps")
     settings = parse_pairs(given.set, "--set")
     if given.task == "tiles":
         names = given.only or [*WITHOUT_CURRICULUM, *CURRICULA]

@@ -14,7 +14,7 @@ MOVES = (-1, 0), (0, 1), (1, 0), (0, -1)
 class Mazes:
     """A level is a grid with 1 for a wall. Only `generate` and `mutate` are required."""
 
-    defaults = {"threshold": 0.5, "levels_at_once": 8}
+    defaults = {"threshold": 0.5}
 
     def generate(self, seed):
         walls = np.random.default_rng(seed).random((SIZE, SIZE)) < 0.2

@@ -32,8 +32,10 @@ class Ladder(gymnasium.Env):
     observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
     action_space = spaces.Discrete(2)
 
-    def __init__(self, count=10**6, simplest=None):
+    def __init__(self, count=10**6, simplest=None, continuous=False):
         self.level_space = Rungs(count)
+        if continuous:
+            self.action_space = spaces.Box(-1, 1, (1,))
         if simplest is not None:
             self.level_space.simplest = lambda: {"rung": simplest}
         self.loaded, self.played = None, []

@@ -6,6 +6,7 @@ import pytest
 import corral
 from corral.curricula.replay import draw_replays
 from corral.curricula.rounds import Entry, Tally, positive_value_loss
+from corral.curricula.settings import with_defaults
 from corral.vector.buffers import Episode
 from tests.curricula.helpers import CURRICULA, evolver, lines, weights
 from tests.curricula.ladder import Ladder, OneLadderForAll, payout
@@ -69,8 +70,8 @@ def test_threshold_says_once_that_it_finds_nothing_harder_and_goes_on(tmp_path, 
     assert [one["level"]["rung"] for one in lines(tmp_path)][:3] == [16, 21, 26]
 
 
-@pytest.mark.parametrize("robust", [True, False])
-def test_robust_replay_learns_from_kept_levels_alone(robust, tmp_path):
+def rollouts_of(curriculum, out, **settings):
+    """For each: how many of the envs replay a kept level, and whether the weights changed."""
     rollouts = []
 
     class Watch(corral.Callback):
@@ -81,13 +82,43 @@ def test_robust_replay_learns_from_kept_levels_alone(robust, tmp_path):
             rollouts.append((trainer.steps, self.rungs, weights(trainer) != self.weights))
             self.on_start(trainer)
 
-    with evolver("plr", out=tmp_path, robust=robust, callbacks=[Watch()]) as run:
+    with evolver(curriculum, out=out, callbacks=[Watch()], level_buffer=1000, **settings) as run:
         run.learn(640)
-    kept_at = {one["level"]["rung"]: one["steps"] for one in lines(tmp_path)}
-    is_replay = [all(kept_at.get(rung, steps) < steps for rung in rungs) for steps, rungs, _ in rollouts]
+    kept_at = {one["level"]["rung"]: one["steps"] for one in lines(out)}
+    return [(sum(kept_at.get(rung, now) < now for rung in rungs), learned) for now, rungs, learned in rollouts]
+
+
+def test_robust_replay_learns_from_kept_levels_alone(tmp_path):
+    rollouts = rollouts_of("plr", tmp_path, robust=True)
     assert len(rollouts) == 40  # trials count as steps
-    assert 0 < sum(is_replay) < 40
-    assert [learned for _, _, learned in rollouts] == (is_replay if robust else [True] * 40)
+    assert set(rollouts) == {(0, False), (4, True)}
+
+
+@pytest.mark.parametrize("curriculum", ["plr", "accel"])
+def test_plain_replay_blends_kept_and_new_levels_and_learns_from_all(curriculum, tmp_path):
+    replays, learned = zip(*rollouts_of(curriculum, tmp_path, levels_at_once=None), strict=True)
+    assert all(learned)
+    assert {1, 2} <= set(replays)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({}, (8, 0.3, 0.3)),
+        ({"curriculum": "plr", "robust": True}, (8, 0.5, 0.1)),
+        ({"curriculum": "accel", "robust": True, "temperature": 1, "levels_at_once": 99}, (8, 0.8, 1)),
+    ],
+)
+def test_robust_replay_has_the_published_settings(given, expected):
+    settings = with_defaults(given, {}, 8)
+    assert (settings.levels_at_once, settings.replay_rate, settings.temperature) == expected
+
+
+def test_only_a_round_of_training_lasts_for_round_steps(tmp_path):
+    learned = "".join(str(int(one)) for _, one in rollouts_of("plr", tmp_path, robust=True, round_steps=16))
+    assert lines(tmp_path)[0]["steps"] <= 32  # the first trial ends with its episodes
+    assert "1111" in learned
+    assert {len(run) % 4 for run in learned.split("0")[:-1]} == {0}
 
 
 def test_a_full_buffer_takes_only_levels_of_more_regret():
@@ -164,9 +195,11 @@ def test_a_batch_that_loads_one_level_for_all_plays_one_at_a_time(tmp_path, capl
     assert all(one["reward"] == pytest.approx(payout(one["level"])) for one in lines(tmp_path))
 
 
-def test_dqn_climbs_a_threshold_curriculum_too(tmp_path):
-    settings = {"algo": "dqn", "n_envs": 4, "net_arch": [4], "learning_starts": 16, "buffer_size": 1000}
+@pytest.mark.parametrize("algo", ["dqn", "sac"])
+def test_off_policy_learners_climb_a_threshold_curriculum_too(algo, tmp_path):
+    settings = {"algo": algo, "n_envs": 4, "net_arch": [4], "learning_starts": 16, "buffer_size": 1000}
     levels = {"curriculum": "threshold", "threshold": 0.3, "stage_steps": 32, "env_kwargs": {"simplest": 16}}
+    levels["env_kwargs"]["continuous"] = algo == "sac"
     with corral.curricula.Evolver(Ladder, out=tmp_path, verbose=False, **settings, **levels) as run:
         run.learn(600)
     assert [one["level"]["rung"] for one in lines(tmp_path)] == [16, 19]

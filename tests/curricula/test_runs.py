@@ -29,10 +29,10 @@ def ladder_with(**methods):
     return build
 
 
-@pytest.mark.parametrize("curriculum", CURRICULA)
-def test_a_killed_run_resumes_to_the_weights_and_levels_of_a_straight_one(curriculum, tmp_path):
+@pytest.mark.parametrize(("curriculum", "robust"), [*((name, False) for name in CURRICULA), ("accel", True)])
+def test_a_killed_run_resumes_to_the_weights_and_levels_of_a_straight_one(curriculum, robust, tmp_path):
     settings = {"env_kwargs": {"simplest": 16}, "eval_every": 160, "checkpoint_every": 16, "keep_checkpoints": 99}
-    with evolver(curriculum, out=tmp_path / "straight", **settings) as straight:
+    with evolver(curriculum, out=tmp_path / "straight", robust=robust, **settings) as straight:
         straight.learn(320)
     for last in (3, 4, 11):  # within rounds and between them
         killed = shutil.copytree(tmp_path / "straight", tmp_path / str(last))
@@ -115,7 +115,7 @@ class Unloadable(gymnasium.Env):
         (LADDER, {"curriculum": "threshold"}, "--set threshold="),
         (LADDER, {"curriculum": "acel"}, "'plr' or 'accel'"),
         (LADDER, {"replay_rat": 1}, "Did you mean 'replay_rate'"),
-        (LADDER, {"algo": "dqn"}, "choose random or threshold"),
+        (LADDER, {"algo": "dqn", "curriculum": "plr"}, "choose random or threshold"),
         (LADDER, {"unseen": "absent.jsonl"}, "Cannot read"),
         ("corral/Tiles-v0", {"env_kwargs": {"agents": 2, "obs": "rays"}}, "agents=1"),
     ],
@@ -171,10 +171,12 @@ def test_a_stored_run_reports_and_resumes(tmp_path):
 
 
 def test_the_command_evolves_the_example_then_resumes_it(run_corral, tmp_path):
-    (tmp_path / "small.yaml").write_text("n_steps: 16\nn_epochs: 1\nmax_round_steps: 16\nReplay-Rate: 1\n")
+    (tmp_path / "small.yaml").write_text(
+        "n_steps: 16\nn_epochs: 1\nmax_round_steps: 16\nReplay-Rate: 1\ncurriculum: accel\n"
+    )
     maze = f"{REPOSITORY}/examples/own_levels.py:Maze"
     first = run_corral("evolve", maze, "--config", "small.yaml", "--set", "backend=inline", "--steps", 768)
-    assert "accel: 8 at a time, 100% replays" in first.stdout, first.stderr
+    assert "accel: 16 at a time, 100% replays" in first.stdout, first.stderr
     count = len(lines(run := tmp_path / "runs" / "Maze"))
     second = run_corral("resume", run, "--steps", 1536, "--set", "max_edits=2")
     assert "up to 2 edits" in second.stdout, second.stderr

@@ -58,7 +58,7 @@ class Coach(Teacher):
             if played:
                 tally.add(self.agent.rollout, episodes, self._value_loss() if self.curriculum.needs_regret else None)
                 is_over = None not in tally.episodes or tally.steps >= settings.max_round_steps
-                if not is_over or tally.steps < settings.round_steps:
+                if not is_over or (played.learns and tally.steps < settings.round_steps):
                     return []
                 self.round = None  # a checkpoint after a failure must not count it again
                 self._finish(played)

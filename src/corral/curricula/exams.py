@@ -16,7 +16,7 @@ class Examiner(Evaluator):
         """`reload_round` gives borrowed training envs their own levels again."""
         super().__init__(agent)
         self.unseen, self.reload_round = unseen, reload_round
-        self.width = 0  # how many levels the envs can play at once
+        self._width = 0
 
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         check_evaluation(episodes, self.agent.config.seed)
@@ -28,7 +28,7 @@ class Examiner(Evaluator):
             return
         envs = self._own_envs()
         try:
-            width = envs.num_envs if takes_separate_levels(envs, self.unseen[0]) else 1
+            width = self._width_of(envs)
             for first in range(0, len(self.unseen), width):
                 load_levels(envs, self.unseen[first : first + width])
                 envs.reset_in_place([0] * envs.num_envs)
@@ -49,13 +49,18 @@ class Examiner(Evaluator):
             finally:
                 self.reload_round()
 
+    def _width_of(self, envs: Envs) -> int:
+        """How many levels they can play at once."""
+        self._width = self._width or (envs.num_envs if takes_separate_levels(envs, self.unseen[0]) else 1)
+        return self._width
+
     def _play(
         self, envs: Envs, levels: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None
     ) -> Evaluation:
-        self.width = self.width or (envs.num_envs if takes_separate_levels(envs, levels[0]) else 1)
+        width = self._width_of(envs)
 
         def load_next(done: int) -> int:
-            chosen = levels[done : done + self.width]
+            chosen = levels[done : done + width]
             # Spare envs share the last level, so that env i plays level i.
             last = len(chosen) - 1
             load_levels(envs, chosen, [*(range(env, env + 1) for env in range(last)), range(last, envs.num_envs)])

@@ -1,5 +1,5 @@
-"""Robust prioritised level replay (Jiang et al. 2021, arXiv:2110.02439) and ACCEL (Parker-Holder et al. 2022,
-arXiv:2203.01302). Both try new levels with no update, hold those of most regret, and learn by replaying them.
+"""Prioritised level replay (Jiang et al. 2021, arXiv:2010.03934, and its robust form, arXiv:2110.02439) and ACCEL
+(Parker-Holder et al. 2022, arXiv:2203.01302). Both hold the levels of most regret, and replay them.
 """
 
 import heapq
@@ -46,25 +46,34 @@ class PrioritizedReplay(Curriculum):
         self.replayed: list[Entry] = []  # in the last round
 
     def plan(self) -> Round:
-        settings = self.settings
-        if not self.buffer or self.generator.random() >= settings.replay_rate:
-            return self._trial([Entry(self.levels.generate()) for _ in range(self.width)])
+        settings, mutations = self.settings, self._mutations()
+        room = self.width - len(mutations)
+        if not settings.robust:  # a blend in every round teaches far better than rounds of one kind in turn
+            replays = self._replays(self.generator.binomial(room, settings.replay_rate))
+            return Round(mutations + replays + self._generated(room - len(replays)), learns=True)
+        if not mutations and self.buffer and self.generator.random() < settings.replay_rate:
+            return Round(self._replays(room), learns=True)
+        return Round(mutations or self._generated(room), learns=False)
+
+    def _generated(self, count: int) -> list[Entry]:
+        return [Entry(self.levels.generate()) for _ in range(count)]
+
+    def _mutations(self) -> list[Entry]:
+        return []
+
+    def _replays(self, most: int) -> list[Entry]:
+        settings, count = self.settings, min(most, len(self.buffer))
         regrets = np.array([entry.regret for entry in self.buffer], float)
         ages = self.rounds + 1 - np.array([entry.played_in for entry in self.buffer])
-        count = min(self.width, len(self.buffer))
         chosen = draw_replays(self.generator, regrets, ages, count, settings.temperature, settings.staleness)
-        return Round([self.buffer[index] for index in chosen], learns=True)
-
-    def _trial(self, entries: list[Entry]) -> Round:
-        return Round(entries, learns=not self.settings.robust)
+        return [self.buffer[index] for index in chosen]
 
     def review(self, played: Round, steps: int) -> None:
         self.rounds += 1
         for entry in played.entries:
             entry.played_in = self.rounds
         self.replayed = [entry for entry in played.entries if entry.id is not None]
-        if not self.replayed:
-            self._admit(played.entries)
+        self._admit([entry for entry in played.entries if entry.id is None])
 
     def _admit(self, entries: list[Entry]) -> None:
         """A full buffer takes a level only in place of one with less regret."""
@@ -79,21 +88,21 @@ class PrioritizedReplay(Curriculum):
 
     def describe(self) -> str:
         settings = self.settings
-        return f"{self.width} at a time, {settings.replay_rate:.0%} replays, a buffer of {settings.level_buffer:,}"
+        replays = f"{settings.replay_rate:.0%} replays" + " (robust)" * settings.robust
+        return f"{self.width} at a time, {replays}, a buffer of {settings.level_buffer:,}"
 
     def metrics(self) -> dict[str, float]:
         return {"buffer": len(self.buffer)}
 
 
 class Accel(PrioritizedReplay):
-    """After each replay, also tries a mutation of every replayed level."""
+    """Each replayed level is followed, in the next round, by a mutation of it."""
 
-    def plan(self) -> Round:
-        if not (parents := self.replayed[: self.width]):
-            return super().plan()
+    def _mutations(self) -> list[Entry]:
+        parents = self.replayed[: self.width]
         edits = self.generator.integers(1, self.settings.max_edits + 1, len(parents)).tolist()
         pairs = zip(parents, edits, strict=True)
-        return self._trial([parent.child(self.levels.mutate(parent.level, count)) for parent, count in pairs])
+        return [parent.child(self.levels.mutate(parent.level, count)) for parent, count in pairs]
 
     def describe(self) -> str:
         return f"{super().describe()}, up to {self.settings.max_edits} edits"

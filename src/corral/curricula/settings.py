@@ -8,14 +8,16 @@ from pydantic import Field, field_validator
 from corral.core.errors import InputError
 from corral.core.settings import Count, Settings
 
+_OF_THE_PAPERS = {"plr": {"replay_rate": 0.5, "temperature": 0.1}, "accel": {"replay_rate": 0.8, "temperature": 0.3}}
+
 
 class CurriculumSettings(Settings):
-    curriculum: Literal["random", "threshold", "plr", "accel"] = "accel"
+    curriculum: Literal["random", "threshold", "plr", "accel"] = "random"
     """How levels are chosen."""
     levels_at_once: int | None = Field(None, ge=1)
-    """Levels in a round, which share the envs. By default one for every four envs."""
+    """Levels in a round, which share the envs. By default one for each env."""
     round_steps: Count = Field(1, ge=1)
-    """The least steps that each env takes in a round. It goes on until each has also ended an episode."""
+    """The least steps that each env takes in a round of training. It goes on until each has also ended an episode."""
     max_round_steps: Count = Field(2048, ge=1)
     """Where a round ends even so. An episode under way then counts with its return so far."""
     unseen: str | None = None
@@ -34,16 +36,16 @@ class CurriculumSettings(Settings):
 
     level_buffer: int = Field(4000, ge=1, le=1_000_000)
     """Levels that are held for replay."""
-    replay_rate: float = Field(0.5, gt=0, le=1)
-    """The chance that a round replays levels, and does not try new ones."""
-    temperature: float = Field(0.1, ge=1e-3)
+    replay_rate: float = Field(0.3, gt=0, le=1)
+    """The chance of a replayed level in place of a generated one."""
+    temperature: float = Field(0.3, ge=1e-3)
     """A level is replayed in proportion to its rank by regret, to the power of -1 / temperature."""
     staleness: float = Field(0.3, ge=0, le=1)
     """The share of replays that go by the time since a level was played, and not by rank."""
     max_edits: int = Field(5, ge=1, le=1000)
     """ACCEL mutates a replayed level from once to this often."""
-    robust: bool = True
-    """Learn from replayed levels alone. Otherwise also from new ones, as plain PLR does."""
+    robust: bool = False
+    """Learn from replayed levels alone, and only try the new ones, with the papers' replay_rate and temperature."""
 
     @field_validator("unseen", mode="before")
     @classmethod
@@ -51,17 +53,17 @@ class CurriculumSettings(Settings):
         return value if value is None else str(value)
 
 
-_BY_CURRICULUM: dict[str, dict[str, Any]] = {
-    "threshold": {"past_levels": None},
-    "accel": {"replay_rate": 0.8, "temperature": 0.3},
-}
-
-
 def with_defaults(given: Mapping[str, Any], suggested: Mapping[str, Any], envs: int) -> CurriculumSettings:
-    """`suggested` comes from the level space. It gives way to the user, and the published settings give way to it."""
-    kind = CurriculumSettings.parse({**suggested, **given}).curriculum
-    settings = CurriculumSettings.parse({**_BY_CURRICULUM.get(kind, {}), **suggested, **given})
-    if kind == "threshold" and settings.threshold is None:
+    """`suggested` comes from the level space. It gives way to the user, and a curriculum's own defaults to it."""
+    chosen = {**suggested, **given}
+    settings = CurriculumSettings.parse({**_own_defaults(CurriculumSettings.parse(chosen)), **chosen})
+    if settings.curriculum == "threshold" and settings.threshold is None:
         raise InputError("Say which mean return beats a level, as in: --set threshold=0.5")
-    width = min(settings.levels_at_once or max(envs // 4, 1), envs)
+    width = min(settings.levels_at_once or envs, envs)
     return settings.model_copy(update={"levels_at_once": width})
+
+
+def _own_defaults(settings: CurriculumSettings) -> dict[str, Any]:
+    if settings.curriculum == "threshold":
+        return {"past_levels": None}
+    return _OF_THE_PAPERS.get(settings.curriculum, {}) if settings.robust else {}

@@ -13,7 +13,7 @@ def command(
         typer.Argument(metavar="ENV", help="corral/Tiles-v0, corral/Racer-v0, the tile game, or your own with levels."),
     ] = None,
     curriculum: Annotated[
-        str | None, typer.Option(metavar="NAME", help="accel (the default), plr, threshold or random.")
+        str | None, typer.Option(metavar="NAME", help="random (the default), threshold, plr or accel.")
     ] = None,
     unseen: Annotated[Path | None, typer.Option(metavar="FILE", help="Levels to score on, one on each line.")] = None,
     algo: Algo = None,

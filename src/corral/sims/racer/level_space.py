@@ -23,8 +23,8 @@ _PICTURE_PIXELS = 216
 
 
 class Circuits:
-    # A circuit takes as long to build as thousands of steps, so a round has few of them, and lasts.
-    defaults = {"levels_at_once": 4, "round_steps": 1024, "past_levels": 32, "threshold": 60}
+    # A circuit takes as long to build as thousands of steps, so a round lasts. With few in it, a policy overfits.
+    defaults = {"levels_at_once": 16, "round_steps": 2048, "past_levels": 32, "threshold": 60}
 
     def simplest(self) -> Data:
         """A wide ring."""

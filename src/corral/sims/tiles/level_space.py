@@ -58,6 +58,8 @@ class Tasks(Terrains):
     """Levels with a start and a food cell of their own, which decide how hard one is more than its terrain does."""
 
     min_distance: float = 3.0
+    # A level takes as long to make and load as some forty steps of training.
+    defaults: ClassVar = {**Terrains.defaults, "round_steps": 512}
 
     def generate(self, seed: int) -> Data:
         """As `level="random"` draws an episode."""
