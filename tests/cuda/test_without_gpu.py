@@ -3,12 +3,61 @@
 import numpy as np
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from corral.collect.actors import GraphActor
 from corral.policy.graphs import why_no_graphs
+from corral.policy.memory import Memory
 from corral.runs.devices import leaves_gpu_idle
-from tests.cuda.cases import Capturable, trainer_of
-from tests.tasks import Flatten, fill
+from tests.cuda.cases import CASES, Capturable, trainer_of
+from tests.tasks import Flatten, fill, weights
+
+
+class Tape(TorchDispatchMode):
+    """Like a CUDA graph, repeats the first call's operations on the same memory, and none of its Python."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function, self.operations = function, []
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        result = operation(*args, **(kwargs or {}))
+        if torch.Tag.inplace_view not in operation.tags:
+            self.operations.append((operation, args, kwargs or {}, result))
+        return result
+
+    def __call__(self, *arguments):
+        if not self.operations:
+            self.arguments = tree_map_only(torch.Tensor, torch.clone, arguments)
+            with self:
+                self.output = self.function(*self.arguments)
+            return self.output.clone()
+        with torch.inference_mode():
+            overwrite(self.arguments, arguments)
+            for operation, args, kwargs, result in self.operations:
+                overwrite(result, operation(*args, **kwargs))
+        return self.output.clone()
+
+
+def overwrite(targets, sources):
+    for target, source in zip(tree_leaves(targets), tree_leaves(sources), strict=True):
+        if isinstance(target, torch.Tensor) and target.data_ptr() != source.data_ptr():
+            target.data.copy_(source.view_as(target))
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in ("impala", "gru")])
+def test_a_run_whose_steps_are_replayed_equals_a_plain_one(case, monkeypatch):
+    monkeypatch.setattr(Memory, "forward", Memory.fused)
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    found = []
+    for taped in (True, False):
+        with trainer_of(case, device="cpu", kernels=False) as trainer:
+            actor = trainer._agent.collector.actor = GraphActor(trainer.policy, trainer.envs.num_envs, True)
+            for owner in (actor, trainer._agent.learner) if taped else ():
+                owner.graph = Tape(owner.graph)
+            found.append(weights(trainer.learn(32 if trainer.config.off_policy else 128)))
+    torch.testing.assert_close(*found, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("case", ["lstm", "masks", "dqn", "sac"])
