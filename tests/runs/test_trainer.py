@@ -1,6 +1,10 @@
+import copy
 import csv
 import math
+import pickle
+import threading
 
+import gymnasium
 import numpy as np
 import pytest
 import threadpoolctl
@@ -201,3 +205,12 @@ def test_rustoracer_trains_as_it_is(shared_maps):
     with trainer_for("rustoracerpy.env:RustoracerEnv", env_kwargs=kwargs) as trainer:
         assert trainer.learn(128).evaluate(4).lengths == [20] * 4
         assert "same-step" in trainer.plan
+
+
+def test_a_copy_of_the_policy_leaves_the_env_behind():
+    env = gymnasium.make("CartPole-v1")
+    env.unwrapped.connection = threading.Lock()
+    with corral.Trainer(env, verbose=False) as trainer:
+        observation = env.observation_space.sample()
+        for copied in (copy.deepcopy(trainer.policy), pickle.loads(pickle.dumps(trainer.policy))):
+            assert (copied.features(observation) == trainer.policy.features(observation)).all()

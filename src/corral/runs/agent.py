@@ -33,8 +33,10 @@ from corral.policy.flat import FlatParameters, why_no_kernels
 from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
+from corral.policy.settings import PolicySettings
 from corral.runs import devices, presets
 from corral.runs.config import Config
+from corral.runs.preset_arguments import describe_env_kwargs
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
 from corral.runs.teaching import Teacher
@@ -57,7 +59,8 @@ class Agent:
 
         with torch.random.fork_rng(devices=[]), torch_threads(1):
             torch.default_generator.manual_seed(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0])
-            self.policy = policy = Policy(observations, actions, config)
+            # Not the whole config, or a copy of the policy would copy the user's env.
+            self.policy = policy = Policy(observations, actions, PolicySettings.parse(PolicySettings.values_in(config)))
             if config.ortho_init:
                 policy.network.initialize_orthogonally()
         if parent:
@@ -222,7 +225,7 @@ class Agent:
         )
         return [
             ("env", f"{envs.name} x {envs.num_envs}"),
-            *(("", line) for line in envs.plan),
+            *(("", line) for line in (*envs.plan, *describe_env_kwargs(config))),
             ("observations", describe(envs.single_observation_space)),
             *(("", line) for line in policy.preprocessor.describe()),
             (

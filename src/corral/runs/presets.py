@@ -35,9 +35,13 @@ def _argument(config: Config, name: str, default: object = None) -> str:
     return str(config.env_kwargs.get(name, default)).strip().lower()
 
 
+def senses_time(config: Config) -> bool:
+    return config.memory != "none" or config.frame_stack > 1
+
+
 def _may_hold_actions(config: Config) -> bool:
-    """A policy with a sense of time must be trained at the rate at which it will drive."""
-    return config.memory == "none" and config.frame_stack == 1 and _argument(config, "action_repeat", 3) == "3"
+    """A policy with a sense of time must be trained at the rate at which it will drive. A wrapper may give it one."""
+    return not (senses_time(config) or config.wrappers) and _argument(config, "action_repeat", 3) == "3"
 
 
 _ATARI = r"(ale_py:)?(ALE/\w+-v\d|\w+NoFrameskip-v\d)"
@@ -246,18 +250,6 @@ def default_env_count(given: Config) -> int:
     return default_count(
         given.env, int({**_BY_ALGORITHM.get(given.algo, _VECTORS), **preset_for(given).settings}["n_envs"])
     )
-
-
-def with_env_kwargs(given: Config) -> Config:
-    """A new run's config, with the preset's constructor arguments where the user gave none."""
-    preset, taken = preset_for(given), set(given.env_kwargs)
-    taken |= {"max_steps"} if "max_episode_steps" in taken else set()
-    training, evaluation = (
-        {name: value for name, value in kwargs.items() if name not in taken}
-        for kwargs in (preset.training_kwargs, preset.evaluation_kwargs if given.eval_env is None else {})
-    )
-    changes = {"env_kwargs": training | given.env_kwargs, "eval_env_kwargs": evaluation | given.eval_env_kwargs}
-    return given.model_copy(update=changes)
 
 
 def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on_cuda: bool) -> Config:

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from corral.collect.remote.fragments import Fragment
 from corral.core.cores import single_threaded_blas
 from corral.policy.file import to_arrays
-from corral.runs import presets
 from corral.runs.agent import Agent
 from corral.runs.config import Config
 from corral.runs.devices import choose_device
 from corral.runs.opening import open_training_envs
+from corral.runs.preset_arguments import with_env_kwargs
 
 
 class Sampling(NamedTuple):
@@ -23,7 +23,7 @@ class Sampling(NamedTuple):
 
 
 def time_sampling(env: Any, seconds: float, settings: Mapping[str, Any]) -> Sampling:
-    given = presets.with_env_kwargs(Config.parse({**settings, "env": env}))
+    given = with_env_kwargs(Config.parse({**settings, "env": env}))
     given.check_algorithm()
     with open_training_envs(given) as envs, single_threaded_blas():
         agent = Agent(given, envs, choose_device(given.device))

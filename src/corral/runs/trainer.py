@@ -14,7 +14,6 @@ from corral.core.notices import notice
 from corral.policy.file import write_policy
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
-from corral.runs import presets
 from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
@@ -24,6 +23,7 @@ from corral.runs.evaluation import Evaluation
 from corral.runs.evaluator import Evaluator
 from corral.runs.loop import Loop
 from corral.runs.opening import open_training_envs
+from corral.runs.preset_arguments import with_env_kwargs
 from corral.runs.progress import Progress
 from corral.runs.signals import deferring_signals
 from corral.runs.storage import resuming, stored_config
@@ -56,9 +56,7 @@ class Trainer:
         if env is None:
             raise InputError("Name an env to train on.")
         settings = self._take_settings(settings, None, trust)
-        given = presets.with_env_kwargs(
-            Config.parse({"env": env, **({"algo": algo} if algo is not None else {}), **settings})
-        )
+        given = Config.parse({"env": env, **({"algo": algo} if algo is not None else {}), **settings})
         given.check_collector()
         folder, parent = None if out is None else RunFolder(out), None
         if folder:
@@ -66,6 +64,7 @@ class Trainer:
         if given.init_from:
             parent = load(given.init_from, trust, encoder=given.encoder if isinstance(given.encoder, type) else None)
             given = Config.parse(PolicySettings.values_in(parent.settings) | given.given())
+        given = with_env_kwargs(given)  # only now, since the parent's memory decides the preset
         with ExitStack() as resources:
             self._assemble(given, parent, folder, callbacks, verbose, resources)
             if folder:

@@ -13,7 +13,7 @@ from corral.policy.encoders import Encoder, code_named_by
 from corral.policy.preprocessing import Preprocessor
 from corral.runs.config import Config
 from corral.runs.opening import open_envs, training_options
-from corral.runs.presets import with_env_kwargs
+from corral.runs.preset_arguments import with_env_kwargs
 
 MAX_ENCODER_WEIGHTS = 25_000_000
 SHAPING_THE_ENV = frozenset({"env_kwargs", "wrappers", "vector_entry_point", "action_mask"})

@@ -7,6 +7,7 @@ from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.config import Config
+from corral.runs.preset_arguments import keeping_env_kwargs
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
@@ -28,6 +29,8 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
         unused = {"init_from": None} if checkpoints.oldest_first(folder.checkpoints) else {}
         check_trusted(stored, kept | unused, folder.path)
     config = Config.parse({**kept, **changes})
+    if changes.keys() & {"env_kwargs", "eval_env_kwargs"}:
+        config = keeping_env_kwargs(config, stored)
     if config.collector != "ray":
         RaySettings.parse(
             {name: changes[name] for name in RaySettings.model_fields if name in changes}

@@ -1,0 +1,57 @@
+"""The constructor arguments that a preset gives the training envs and the evaluation envs."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from corral.core.notices import notice
+from corral.runs.config import Config
+from corral.runs.presets import Preset, preset_for, senses_time
+
+
+def with_env_kwargs(given: Config) -> Config:
+    """A new run's config, with the preset's constructor arguments where the user gave none."""
+    preset = preset_for(given)
+    config = _filled_in(given, preset.training_kwargs, preset.evaluation_kwargs, given.env_kwargs)
+    trained, evaluated = config.env_kwargs.get("action_repeat", 1), config.eval_env_kwargs.get("action_repeat")
+    if senses_time(config) and evaluated is not None and str(evaluated) != str(trained):  # as from another run's config
+        notice(
+            f"A memory or a frame stack ties a policy to one rate, but this one trains with action_repeat={trained} "
+            f"and is evaluated with {evaluated}."
+        )
+    return config
+
+
+def keeping_env_kwargs(resumed: Config, stored: Mapping[str, Any]) -> Config:
+    """New arguments replace those that the user gave. The preset's stay, since the other settings go with them."""
+    before = Config.parse({name: stored.get(name, {}) for name in ("env_kwargs", "eval_env_kwargs")})
+    preset = preset_for(resumed.model_copy(update={"env_kwargs": before.env_kwargs}))
+    training, evaluation = _in_use(preset, before)
+    return _filled_in(resumed, training, evaluation, resumed.env_kwargs.keys() - training.keys())
+
+
+def _filled_in(
+    given: Config, training: Mapping[str, Any], evaluation: Mapping[str, Any], users: Collection[str]
+) -> Config:
+    """The arguments named in `users` hold for both envs."""
+    taken = {*users, *["max_steps"] * ("max_episode_steps" in users)}
+    training, evaluation = (
+        {name: value for name, value in kwargs.items() if name not in taken}
+        for kwargs in (training, evaluation if given.eval_env is None else {})
+    )
+    changes = {"env_kwargs": training | given.env_kwargs, "eval_env_kwargs": evaluation | given.eval_env_kwargs}
+    return given.model_copy(update=changes)
+
+
+def _in_use(preset: Preset, config: Config) -> list[dict[str, Any]]:
+    """Those of its arguments that the training envs get, and the evaluation envs."""
+    pairs = (preset.training_kwargs, config.env_kwargs), (preset.evaluation_kwargs, config.eval_env_kwargs)
+    return [{name: value for name, value in own.items() if given.get(name) == value} for own, given in pairs]
+
+
+def describe_env_kwargs(config: Config) -> list[str]:
+    """Lines for the plan."""
+    return [
+        f"{use}: " + " ".join(f"{name}={value}" for name, value in kwargs.items())
+        for use, kwargs in zip(("training", "evaluation"), _in_use(preset_for(config), config), strict=True)
+        if kwargs
+    ]
