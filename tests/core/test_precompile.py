@@ -30,3 +30,11 @@ def test_without_that_process_the_first_call_compiles(kernel, monkeypatch):
     precompile.compile_ahead(kernel, (np.zeros(0),))()
     assert kernel(np.array([3.0])) == 3
     assert len(kernel.stats.cache_misses) == 1
+
+
+def test_a_second_request_waits_for_the_same_process(kernel, monkeypatch):
+    precompile.compile_ahead(kernel, (np.zeros(0),))
+    monkeypatch.delattr(precompile.subprocess, "Popen")
+    precompile.compile_ahead(kernel, (np.zeros(0),))()
+    assert kernel(np.array([3.0])) == 3
+    assert not kernel.stats.cache_misses

@@ -1,5 +1,8 @@
 """The CNN kernels against PyTorch."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -151,3 +154,18 @@ def test_a_job_that_fails_on_any_thread_is_raised():
     assert share(abs, range(0, -9, -1), 3) == list(range(9))
     with pytest.raises(ZeroDivisionError):
         share(lambda job: 1 / job, [3, 2, 1, 0], 3)
+
+
+def test_jobs_are_shared_on_a_thread_that_outlives_the_main_one():
+    program = """
+import threading
+from corral.kernels.convolution.threads import share
+threading.Thread(target=lambda: threading.main_thread().join() or print(share(abs, [-1, -2], 2))).start()
+"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[1, 2]\n"
+
+
+def test_a_network_on_another_device_stays_with_pytorch_while_the_kernels_train_this_one():
+    (network, _), (opponent, images) = built(layers.small, (3, 8, 8), 2), built(layers.small, (3, 8, 8), 2)
+    with CnnThreads(network, True).using(1):
+        assert opponent.to("meta")(images.to("meta")).shape == (2, 256)

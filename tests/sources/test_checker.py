@@ -169,3 +169,7 @@ def test_a_space_of_no_fixed_size_is_a_finding_of_its_own():
     (finding,) = check(build, step_timeout=None).findings
     assert finding.name == "space"
     assert finding.problem.startswith("The Text space has no fixed size.")
+
+
+def test_loading_the_kernels_of_a_built_in_simulator_is_no_hang():
+    assert not any(finding.is_fault for finding in check("corral/Racer-v0", seconds=0.1, step_timeout=0.01).findings)

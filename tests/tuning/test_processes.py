@@ -51,7 +51,7 @@ def test_a_raise_a_hang_and_a_death_each_fail_one_trial(tmp_path, monkeypatch):
         monkeypatch.setattr(pool_module, "GRACE_SECONDS", 0)
         assert "hung" in run("hang", time_limit=0.2).error
         died = run("kill")
-        assert (died.outcome, died.cause) == ("failed", "The trial's process died with signal 9 (Killed).")
+        assert (died.outcome, died.cause) == ("failed", "The trial's process was killed by SIGKILL.")
     assert set(psutil.Process().children()) == before
 
 

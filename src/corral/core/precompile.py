@@ -20,6 +20,7 @@ gc.disable()
 sys.path[:], module, name = pickle.load(sys.stdin.buffer)
 getattr(importlib.import_module(module), name).compile(pickle.load(sys.stdin.buffer))
 """
+_waiters: dict[Any, threading.Thread] = {}  # by kernel, so that many trainers share one process
 
 
 def compile_ahead(kernel: Any, arguments: tuple[Any, ...]) -> Callable[[], None]:
@@ -27,19 +28,22 @@ def compile_ahead(kernel: Any, arguments: tuple[Any, ...]) -> Callable[[], None]
 
     If anything goes wrong, the kernel's first call compiles it as usual.
     """
+    if kernel in _waiters:
+        return _waiters[kernel].join
     function, folder = kernel.py_func, kernel.stats.cache_path
     index = f"{Path(function.__code__.co_filename).stem}.{function.__name__}-*.nbi"
     if kernel.signatures or folder is None or any(Path(folder).glob(index)) or available_cores() < 2:
         return lambda: None
     request = pickle.dumps((sys.path, function.__module__, function.__name__))
     request += pickle.dumps(tuple(map(numba.typeof, arguments)))
-    quiet = subprocess.DEVNULL
+    command, quiet = [sys.executable, "-P", "-c", _PROGRAM], subprocess.DEVNULL
     try:
-        child = subprocess.Popen([sys.executable, "-P", "-c", _PROGRAM], stdin=subprocess.PIPE, stderr=quiet)
+        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
     except OSError:
         return lambda: None
     owner = os.getpid()
     atexit.register(lambda: child.kill() if os.getpid() == owner else None)
     waiter = threading.Thread(target=child.communicate, args=(request,), name="corral-compile", daemon=True)
     waiter.start()
+    _waiters[kernel] = waiter
     return waiter.join

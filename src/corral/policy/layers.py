@@ -42,7 +42,7 @@ class ImageNetwork(nn.Sequential):
     kernel_cnn: KernelCnn | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.kernel_cnn and kernel_threads.get():
+        if self.kernel_cnn and kernel_threads.get() and inputs.is_cpu:  # an env may run a policy of its own
             return self.kernel_cnn(inputs)
         layers = list(self)
         if inputs.ndim == 4 and inputs.is_cpu and torch.is_grad_enabled():

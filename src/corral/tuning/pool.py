@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.cores import available_cores, worker_environment
+from corral.core.errors import how_it_ended
 from corral.runs.config import Config
 from corral.tuning.trials import Point, Result
 from corral.vector.processes import kill_descendants
@@ -78,8 +79,7 @@ class _Process:
             return (
                 "The trial hung, and was ended long after its time limit." if time.monotonic() > self.deadline else None
             )
-        how = f"signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exit status {status}"
-        return f"The trial's process died with {how}."
+        return f"The trial's process {how_it_ended(status)}."
 
     def hang_up(self) -> None:
         self.connection.close()

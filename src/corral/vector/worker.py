@@ -16,6 +16,7 @@ from typing import Any
 import cloudpickle
 
 from corral.core.cores import worker_environment
+from corral.core.errors import how_it_ended
 from corral.vector.block import RESETTING, FaultError, name_envs
 from corral.vector.channel import Channel
 from corral.vector.launcher import AT_WORK, SLOTS, ForkedProcess
@@ -143,13 +144,7 @@ class Worker:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(1)
         status = self.process.poll()
-        if status is None:
-            how = "stopped answering"
-        elif status >= 0:
-            how = f"exited with status {status}"
-        else:
-            names = {int(known): known.name for known in signal.Signals}
-            how = f"was killed by {names.get(-status, f'signal {-status}')}"
+        how = "stopped answering" if status is None else how_it_ended(status)
         hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
         return self._lose(f"was lost in {self._at_work()[1]}: its worker process {how}{hint}")
 

@@ -1,7 +1,7 @@
 """Shares jobs among threads. Each takes the next when it is free, and none spins, so a busy machine costs little."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from threading import Thread
 from typing import TypeVar
 
 Job = TypeVar("Job")
@@ -14,13 +14,23 @@ def share(work: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> l
     if helpers < 1:
         return [work(job) for job in jobs]
     waiting = iter(list(enumerate(jobs)))
+    results: dict[int, Result] = {}
+    failures: list[BaseException] = []
 
-    def take_jobs() -> dict[int, Result]:
-        return {index: work(job) for index, job in waiting}
+    def take_jobs() -> None:
+        try:
+            for index, job in waiting:
+                results[index] = work(job)
+        except BaseException as error:
+            failures.append(error)
 
-    with ThreadPoolExecutor(helpers, "corral-cnn") as pool:
-        futures = [pool.submit(take_jobs) for _ in range(helpers)]
-        results = take_jobs()
-    for future in futures:
-        results |= future.result()
+    # Not an executor, which refuses work once the main thread has ended. A run may be on another.
+    started = [Thread(target=take_jobs, name="corral-cnn") for _ in range(helpers)]
+    for thread in started:
+        thread.start()
+    take_jobs()
+    for thread in started:
+        thread.join()
+    if failures:
+        raise failures[0]
     return [results[index] for index in range(len(jobs))]

@@ -19,6 +19,8 @@ from corral.vector.block import Source, fault_from
 from corral.vector.fleet import EngineOptions, require_count
 from corral.vector.reset_rules import reset_rule
 
+_SECONDS_TO_COMPILE = 300  # for the kernels of our own simulators, on a cold cache and a busy machine
+
 
 @dataclass(frozen=True)
 class Verdict:
@@ -48,6 +50,8 @@ def check(
     )
     build = partial(_Inspector, plain, drawing, seconds)
     limit = None if step_timeout is None else seconds + step_timeout
+    if limit is not None and isinstance(env, str) and env.startswith("corral/"):
+        limit += _SECONDS_TO_COMPILE
     played, findings = "", {}
     with make(build, backend="inline" if limit is None else "process", step_timeout=limit) as inspector:
         for trial in ("start", "play", "replay", "draw"):

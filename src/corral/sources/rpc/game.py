@@ -13,7 +13,7 @@ from pathlib import Path
 
 import psutil
 
-from corral.core.errors import InputError
+from corral.core.errors import InputError, how_it_ended
 from corral.core.files import data_folder, expand_home, writing
 from corral.sources.rpc.names import TILE_GAME
 from corral.sources.rpc.options import RemoteOptions
@@ -53,10 +53,7 @@ class Game:
             status = self._process.wait(patience)
         except subprocess.TimeoutExpired:
             return None
-        if status < 0:
-            names = {int(known): known.name for known in signal.Signals}
-            return f"was killed by {names.get(-status, f'signal {-status}')}"
-        return f"exited with status {status}"
+        return how_it_ended(status)
 
     def last_words(self) -> str:
         with contextlib.suppress(OSError), self.log.open("rb") as file:
