@@ -1,7 +1,7 @@
 """What each curriculum achieves on levels that it never saw, and what it costs: python -m benchmarks.curricula
 
-unseen_tiles.jsonl holds the first 100 levels, from seed 2**40 of the tile world's level space, whose shortest route
-is at least ten cells long and climbs two ramps or more. Every figure is of the last policy, not the best.
+unseen_tiles.jsonl holds 100 generated levels with a start and a food cell, drawn as `level="random"` draws them, whose
+shortest route is at least ten cells long and climbs two ramps or more. Figures are of the last policy, not the best.
 """
 
 import argparse

@@ -1,3 +1,4 @@
+import itertools
 import json
 
 import numpy as np
@@ -9,7 +10,7 @@ from corral.curricula import Evolver
 from corral.sims.racer.level_space import TIGHTEST_RADIUS, Circuits, track_of
 from corral.sims.racer.tracks.generator import find_flaw
 from corral.sims.tiles import Level
-from corral.sims.tiles.level_space import Tasks, Terrains
+from corral.sims.tiles.level_space import Terrains
 from tests.conftest import REPOSITORY
 from tests.curricula.helpers import evolver, lines, weights
 
@@ -30,22 +31,22 @@ def test_the_unseen_tile_levels_are_as_hard_as_stated():
 
 
 @pytest.mark.parametrize("size", [5, 9])
-def test_tile_tasks_stay_solvable_through_mutations(size):
-    space = Tasks(size)
-    for chain in [
-        descendants(space, space.simplest(), 60),
-        *(descendants(space, space.generate(s), 9) for s in range(9)),
-    ]:
-        assert all(Level.from_data(one).shortest_path(one["start"], one["food"]).length > 0 for one in chain)
-        assert len({json.dumps(one) for one in chain}) > len(chain) / 2
+def test_mutated_terrains_obey_the_rules_and_differ(size):
+    space = Terrains(size)
+    for first in (space.simplest(), space.generate(0)):
+        chain = [Level.from_data(one) for one in [first, *descendants(space, first, 40)]]
+        assert all(parent != child for parent, child in itertools.pairwise(chain))
 
 
-def test_a_task_plays_with_its_own_start_and_food():
-    level = Tasks().generate(3)
+def test_the_food_moves_in_each_episode_unless_the_level_fixes_it():
+    fixed = json.loads((REPOSITORY / "benchmarks" / "unseen_tiles.jsonl").read_text().splitlines()[0])
     with corral.make(TILES, 2, seed=0, env_kwargs={"obs": "rays"}) as envs:
-        envs.call("load_level", level, indices=1)
-        info = envs.reset()[1]
-    assert (int(info["pose"][1, 1]) * 9 + int(info["pose"][1, 0]), info["food"][1]) == (level["start"], level["food"])
+        envs.call("load_level", envs.get_attr("level_space", 0)[0].generate(3), indices=0)
+        envs.call("load_level", fixed, indices=1)
+        infos = [envs.reset()[1] for _ in range(8)]
+    assert len({info["food"][0] for info in infos}) > 1
+    places = {(int(info["pose"][1, 1]) * 9 + int(info["pose"][1, 0]), info["food"][1]) for info in infos}
+    assert places == {(fixed["start"], fixed["food"])}
 
 
 def test_circuits_stay_drivable_through_mutations():
@@ -60,7 +61,7 @@ def test_a_stored_circuit_opens():
     assert track_of(level).length == pytest.approx(2 * np.pi * 11.7, rel=0.01)
 
 
-@pytest.mark.parametrize("space", [Tasks(), Terrains(table="published"), Circuits()], ids=lambda x: type(x).__name__)
+@pytest.mark.parametrize("space", [Terrains(), Terrains(table="published"), Circuits()])
 def test_levels_are_drawn_and_measured(space):
     levels = space.simplest(), space.generate(1)
     simple, other = map(space.draw, levels)

@@ -10,7 +10,7 @@ from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
 from corral.sims.arguments import checked_render_mode, checked_seed, whole
 from corral.sims.tiles.level import Level
-from corral.sims.tiles.level_space import Tasks
+from corral.sims.tiles.level_space import Terrains
 from corral.sims.tiles.moving import MOVES, STAND
 from corral.sims.tiles.plans import Cells, LevelLike, make_plan
 from corral.sims.tiles.records import NO_ID, POSE
@@ -21,6 +21,7 @@ from corral.vector.buffers import StepBuffers
 
 MAX_ENVS = 2**16
 MAX_PIXELS = 2**29  # in one batch of observations
+_ROUND_STEPS = 768  # a level takes as long to make and load as some forty steps of training
 _ATTRIBUTES = ("level", "level_id")
 
 
@@ -42,11 +43,11 @@ class _Tiles:
         return self._worlds.settings
 
     @property
-    def level_space(self) -> Tasks:
+    def level_space(self) -> Terrains:
         """What `corral evolve` draws and mutates levels with."""
         if self.settings.agents > 1:
             raise InputError("A curriculum gives each env a level of its own, so it needs agents=1.")
-        return Tasks(self.settings.size, min_distance=self.settings.min_distance)
+        return Terrains(self.settings.size, round_steps=_ROUND_STEPS)
 
     def get_state(self) -> dict[str, Array]:
         """A copy of all that later steps depend on, loaded levels and random streams included."""
