@@ -9,7 +9,7 @@ from corral.policy.network import Network
 from corral.policy.policy import Policy
 from corral.runs.config import Config
 
-# Parameters times a minibatch's rows, from which a gradient step is quicker on a GPU than in the kernels.
+# Parameters times a minibatch's rows, from which a GPU should beat the kernels. An estimate, not a measurement.
 _WORTH_A_GPU = 20_000_000
 
 
