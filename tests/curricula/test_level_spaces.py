@@ -38,6 +38,13 @@ def test_mutated_terrains_obey_the_rules_and_differ(size):
         assert all(parent != child for parent, child in itertools.pairwise(chain))
 
 
+def test_a_terrains_measures_are_near_the_means_of_all_its_routes():
+    for level in map(Level.generate, range(10)):
+        pairs = np.ix_(*[level.largest_region()] * 2)
+        exact = [table[pairs].mean() for table in level.path_table()]
+        assert list(Terrains().measure(level.to_data()).values()) == pytest.approx(exact, rel=0.2, abs=0.3)
+
+
 def test_the_food_moves_in_each_episode_unless_the_level_fixes_it():
     fixed = json.loads((REPOSITORY / "benchmarks" / "unseen_tiles.jsonl").read_text().splitlines()[0])
     with corral.make(TILES, 2, seed=0, env_kwargs={"obs": "rays"}) as envs:

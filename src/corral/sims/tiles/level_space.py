@@ -1,5 +1,6 @@
 """The tile world's levels as a curriculum meets them: the data of a level file."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -7,13 +8,16 @@ from typing import Any
 import numpy as np
 
 from corral.core.spaces import Array
+from corral.sims.tiles import routes
 from corral.sims.tiles.encodings import VERSION
 from corral.sims.tiles.level import Level
+from corral.sims.tiles.scratch import new_scratch
 from corral.sims.tiles.tile_set import Table
 
 Data = Mapping[str, Any]
 
 _KEYS = {"version", "data", "start", "food"}
+_GOALS = 8  # routes to every cell would cost more than generating the level
 _PICTURE_PIXELS = 216
 _MAX_SEEN = 20_000
 _seen: dict[bytes, Level] = {}
@@ -41,11 +45,14 @@ class Terrains:
         return _to_data(terrain_of(level).mutate(seed, table=self.table))
 
     def measure(self, level: Data) -> dict[str, float]:
-        """Of the mean route in the largest region."""
+        """Of the mean route in the largest region, from each of its cells to a few that are spread over it."""
         terrain = terrain_of(level)
-        region = terrain.largest_region()
-        lengths, ramps = (float(table[np.ix_(region, region)].mean()) for table in terrain.path_table())
-        return {"route_length": lengths, "route_ramps": ramps}
+        region = terrain.largest_region().astype(np.int64)
+        goals = region[:: math.ceil(len(region) / _GOALS)].copy()
+        costs = np.empty((len(goals), terrain.size**2), np.int32)
+        routes.fill_costs(new_scratch(), terrain.tiles, terrain.size, goals, costs)
+        lengths, ramps = np.divmod(costs[:, region], routes.CELL)
+        return {"route_length": float(lengths.mean()), "route_ramps": float(ramps.mean())}
 
     def draw(self, level: Data) -> Array:
         terrain = terrain_of(level)
