@@ -206,6 +206,15 @@ def test_a_loss_that_overflows_is_named(algo, env, kernels):
         trainer.learn(100)
 
 
+@pytest.mark.parametrize(("algo", "env"), [("dqn", discrete), ("sac", continuous)])
+def test_autograd_goes_on_when_a_part_is_frozen_later(algo, env):
+    with replaying(env, algo, kernels=False) as trainer:
+        frozen = next(trainer.policy.parameters()).requires_grad_(False)
+        before, all_before = frozen.clone(), weights(trainer)
+        assert not torch.equal(weights(trainer.learn(100)), all_before)
+        assert torch.equal(frozen, before)
+
+
 def test_a_resume_keeps_epsilon_and_replay_and_skips_the_warm_up(tmp_path):
     schedule = {"total_steps": 1000, "exploration_fraction": 1, "exploration_final_eps": 0.1, "learning_starts": 100}
     with replaying("CartPole-v1", "dqn", out=tmp_path, n_envs=1, **schedule) as trainer:

@@ -71,11 +71,13 @@ def test_a_gradient_step_never_reads_a_tensors_value_on_the_host(env, settings):
 @pytest.mark.parametrize("kernels", [True, False])
 def test_a_loss_that_overflows_is_named_and_spoils_no_weight(kernels):
     class Jackpot(Counter):
+        reward = 1.0
+
         def step(self, action):
-            return super().step(action)[0], 1e30, False, False, {}
+            return super().step(action)[0], Jackpot.reward, False, False, {}
 
     with trainer_for(Jackpot, normalize=False, kernels=kernels) as trainer:
-        before = weights(trainer)
+        before, Jackpot.reward = weights(trainer.learn(64)), 1e30  # with momentum, any step would move them
         with pytest.raises(TrainingError, match=r"NaN or infinite; rewards reach 1e\+30"):
             trainer.learn(64)
         assert torch.equal(weights(trainer), before)

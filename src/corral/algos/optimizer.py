@@ -26,7 +26,7 @@ class Optimizer:
     def minimize(self, loss: Tensor, learning_rate: Tensor) -> Tensor:
         """One step on these parameters alone, unless the gradient is not finite. Returns its norm."""
         self.flat.gradients.zero_()
-        torch.autograd.backward(loss, inputs=list(self.flat.named.values()))
+        torch.autograd.backward(loss, inputs=[part for part in self.flat.named.values() if part.requires_grad])
         with torch.no_grad():
             norm: Tensor = torch.linalg.vector_norm(self.flat.gradients)
             self.step(learning_rate, norm, norm.isfinite())

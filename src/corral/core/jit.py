@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Callable
@@ -65,6 +66,12 @@ def _callee(function: Function, **options: Any) -> Function:
 def view(function: Function) -> Function:
     """A helper that returns a part of an array. Only one that Numba pastes into its caller may do so."""
     return cast(Function, numba.njit(inline="always", **_OPTIONS)(function))
+
+
+@inline
+def is_finite(value: float) -> bool:
+    """Numba's `math.isfinite` tests `value - value`, which LLVM may fold to zero where the value is a sum."""
+    return abs(value) < math.inf
 
 
 def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:

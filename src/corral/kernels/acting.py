@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numba import float32
 
-from corral.core.jit import lean_kernel, subroutine
+from corral.core.jit import is_finite, lean_kernel, subroutine
 from corral.core.spaces import Array
 from corral.kernels import mlp
 from corral.kernels.distributions import HALF_LOG_TWO_PI, Head, log_softmax
@@ -118,7 +118,7 @@ def to_env_units(target: Array, actions: Array, step: int, scaling: Array) -> bo
     finite = True
     for env in range(target.shape[0]):
         for j in range(target.shape[1]):
-            finite &= math.isfinite(actions[step, env, j])
+            finite &= is_finite(actions[step, env, j])
             value = clamp(actions[step, env, j] * scaling[0, j] + scaling[1, j], scaling[2, j], scaling[3, j])
             target[env, j] = np.rint(value) if scaling[4, j] else value
     return finite

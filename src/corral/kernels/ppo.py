@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numba import float32
 
-from corral.core.jit import inline, lean_kernel, subroutine
+from corral.core.jit import inline, is_finite, lean_kernel, subroutine
 from corral.core.spaces import Array
 from corral.kernels import mlp, turns
 from corral.kernels.distributions import HALF_LOG_TWO_PI, Head, log_softmax
@@ -219,7 +219,7 @@ def update(
             turns.await_both_sides(board, turn)
             if turn == minibatches or statistics[ACTOR, turn, KL] > objective.kl_limit:
                 break
-            if not math.isfinite(statistics[ACTOR, turn, SQUARED_NORM] + statistics[CRITIC, turn, SQUARED_NORM]):
+            if not is_finite(statistics[ACTOR, turn, SQUARED_NORM] + statistics[CRITIC, turn, SQUARED_NORM]):
                 break
         turn += 1
     return turn

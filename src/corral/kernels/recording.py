@@ -1,8 +1,6 @@
 """The bookkeeping of one env step, which would take a dozen NumPy calls."""
 
-import math
-
-from corral.core.jit import lean_kernel
+from corral.core.jit import is_finite, lean_kernel
 from corral.core.spaces import Array
 from corral.kernels.matrices import window
 
@@ -31,11 +29,11 @@ def record_step(
         stored[3][step, env] = valid[env]
         fresh = terminated[env] or truncated[env] or not valid[env]
         ages[step + 1, env] = 0 if fresh else ages[step, env] + 1
-        finite &= math.isfinite(stored[0][step, env])
+        finite &= is_finite(stored[0][step, env])
         cut_short |= truncated[env] and valid[env] and not terminated[env]
         ended |= fresh
     size = frames.shape[1] * frames.shape[2]
     newest = window(frames, slot * size, size)
     for i in range(size):
-        finite &= abs(newest[i]) < math.inf
+        finite &= is_finite(newest[i])
     return (0 if finite else NOT_FINITE) | (NEEDS_BOOTSTRAP if cut_short else 0) | (ENDED if ended else 0)

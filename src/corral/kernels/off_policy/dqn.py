@@ -4,7 +4,7 @@ import math
 
 from numba import float32
 
-from corral.core.jit import inline, lean_kernel, subroutine
+from corral.core.jit import inline, is_finite, lean_kernel, subroutine
 from corral.core.spaces import Array
 from corral.kernels import mlp
 from corral.kernels.acting import Encoding
@@ -133,7 +133,7 @@ def update(
                 gradient[action] += slope
             mlp.backward(net, state.parameters, state.gradients, rows, start == 0)
         history[index, NORM] = math.sqrt(squared_norm(state.gradients))
-        if not math.isfinite(history[index, NORM] + history[index, LOSS]):
+        if not is_finite(history[index, NORM] + history[index, LOSS]):
             return index
         descend(state, 0, len(state.parameters), index + 1, history[index, NORM])
     return len(history)

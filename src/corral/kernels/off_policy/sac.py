@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from numba import float32
 
-from corral.core.jit import inline, lean_kernel, subroutine
+from corral.core.jit import inline, is_finite, lean_kernel, subroutine
 from corral.core.spaces import Array
 from corral.kernels import mlp, turns
 from corral.kernels.acting import Encoding
@@ -212,7 +212,7 @@ def update(leading: bool, board: Array, sides: tuple[Side, Side], job: Job, stat
             for side in range(2):
                 squares += statistics[side, turn // _TURNS, CRITIC_SQUARES]
                 squares += statistics[side, turn // _TURNS, ACTOR_SQUARES]
-            if not math.isfinite(squares):
+            if not is_finite(squares):
                 break
         turn += 1
     return turn // _TURNS

@@ -2,7 +2,7 @@
 
 import math
 
-from corral.core.jit import inline, subroutine
+from corral.core.jit import inline, is_finite, subroutine
 from corral.core.spaces import Array
 from corral.sims.racer.records import Record, to_grid
 
@@ -59,7 +59,7 @@ def move(car: Record, area: Record, clearance: Array, rules: Record) -> bool:
     corner = math.sqrt(rules.body_length**2 + rules.body_width**2) / 2
     travel = math.sqrt(car.moved_x**2 + car.moved_y**2)
     spin = abs(car.yaw_rate) + abs(car.slip) + car.front_spin + car.rear_spin
-    if not (travel < _IMPOSSIBLE_TRAVEL and math.isfinite(car.turned + spin)):  # too stiff to integrate
+    if not (travel < _IMPOSSIBLE_TRAVEL and is_finite(car.turned + spin)):  # too stiff to integrate
         car.moved_x = car.moved_y = car.turned = 0.0
         car.speed = car.yaw_rate = car.slip = car.front_spin = car.rear_spin = 0.0
         return True
