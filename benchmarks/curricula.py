@@ -21,9 +21,8 @@ TILES, RACER = "corral/Tiles-v0", "corral/Racer-v0"
 UNSEEN = Path(__file__).with_name("unseen_tiles.jsonl")
 CURRICULA = ["random", "threshold", "plr", "accel"]
 WITHOUT_CURRICULUM = {"flat": "flat", "each-episode": "random"}  # `corral train`, and its `level`
-# The reward peaks at 5 m/s but outweighs the fear of a crash, the centreline is true, and starts are askew.
-# For the racer's preset: --set env_kwargs={}
-CAREFUL = {"speed_bonus": -0.1, "progress_reward": 300, "centerline_noise": 0.0, "start_angle": 1.2}
+# The reward peaks at 5 m/s, the centreline is true, and starts are askew. For the racer's preset: --set env_kwargs={}
+CAREFUL = {"speed_bonus": -0.1, "centerline_noise": 0.0, "start_angle": 1.2}
 EPISODES, STARTS = 1000, 100  # on the unseen levels together; on each map
 
 
