@@ -152,10 +152,10 @@ PRESETS = (
     Preset(
         "racer",
         _RACER,
-        1_500_000,
+        2_000_000,
         {**_RACING, "n_steps": 32, "gamma": 0.99, "gae_lambda": 0.9},
-        training_kwargs={**_PRACTICE, "max_steps": 200, "action_repeat": 3},
-        evaluation_kwargs={**_ONE_LAP, "action_repeat": 1},
+        training_kwargs={**_PRACTICE, "max_steps": 200, "action_repeat": 3, "randomization": 0.26},
+        evaluation_kwargs={**_ONE_LAP, "action_repeat": 1, "randomization": 0.2},
         suits=_may_hold_actions,
     ),
     Preset(
