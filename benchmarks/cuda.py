@@ -23,7 +23,7 @@ ROWS = {
     "dqn": replace(WORKLOADS["dqn"], rollouts=400),
     "sac": replace(WORKLOADS["sac"], rollouts=120),
 }
-OURS = {"graphs": {"device": "cuda"}, "plain": {"device": "cuda", "kernels": False}, "cpu": {"device": "cpu"}}
+OURS = {"graphs": {"device": "cuda", "cuda_graphs": True}, "plain": {"device": "cuda"}, "cpu": {"device": "cpu"}}
 THEIRS = {"sb3": {"device": "cuda"}, "sb3 workers": {"device": "cuda", "workers": True}, "sb3 cpu": {"device": "cpu"}}
 SAMPLE_SECONDS = 1
 

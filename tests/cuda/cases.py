@@ -49,7 +49,7 @@ WITH_DROPOUT = {"dropout": (sampling(KEYS, CHOICE), {"encoder": Capturable})}
 def trainer_of(case, **more):
     env, settings = (CASES | WITH_DROPOUT)[case]
     make = replaying if settings.get("algo") in ("dqn", "sac") else trainer_for
-    return make(env, **FALLING | settings | {"device": "cuda"} | more)
+    return make(env, **FALLING | settings | {"device": "cuda", "cuda_graphs": True} | more)
 
 
 def graphs_of(trainer):

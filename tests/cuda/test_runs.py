@@ -40,7 +40,7 @@ def test_a_checkpoint_moves_to_the_cpu_and_back(case, tmp_path):
     ],
 )
 def test_a_resumed_run_equals_an_unbroken_one_bit_for_bit(make, settings, tmp_path):
-    settings = {"device": "cuda", "total_steps": 256, "learning_rate": "lin_1e-3", **settings}
+    settings = {"device": "cuda", "cuda_graphs": True, "total_steps": 256, "learning_rate": "lin_1e-3", **settings}
     with make(RandomWalk, **settings) as straight:
         straight.learn(256)
     with make(RandomWalk, out=tmp_path, **settings) as first_half:

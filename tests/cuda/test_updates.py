@@ -48,7 +48,7 @@ def test_rollouts_losses_gradients_and_weights_equal_the_cpus(case):
 def test_a_seed_fixes_every_bit_with_graphs_and_without(case):
     found = []
     for graphs in (True, False):
-        with trainer_of(case, kernels=graphs) as trainer:
+        with trainer_of(case, cuda_graphs=graphs) as trainer:
             found.append(weights(trainer.learn(192)))
         assert [bool(graph.recording) for graph in graphs_of(trainer)] == [graphs, graphs]
         assert ("CUDA graphs on cuda:0" in trainer.plan) == graphs
@@ -70,7 +70,7 @@ def test_a_seed_fixes_a_large_cnn_and_the_hosts_settings_stay(monkeypatch):
 @pytest.mark.parametrize("case", ["lstm", "masks", "dqn", "sac, keys"])
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_plain_gradient_step_never_waits_for_the_gpu(case):
-    with trainer_of(case, kernels=False) as trainer:
+    with trainer_of(case, cuda_graphs=False) as trainer:
         graph = trainer.learn(64)._agent.learner.graph
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -100,7 +100,7 @@ def test_a_loss_that_overflows_in_a_graph_is_named_and_spoils_no_weight():
         def step(self, action):
             return super().step(action)[0], Jackpot.reward, False, False, {}
 
-    with trainer_for(Jackpot, normalize=False, device="cuda") as trainer:
+    with trainer_for(Jackpot, normalize=False, device="cuda", cuda_graphs=True) as trainer:
         before, Jackpot.reward = weights(trainer.learn(64)), 1e30
         with pytest.raises(TrainingError, match=r"NaN or infinite; rewards reach 1e\+30"):
             trainer.learn(64)

@@ -57,7 +57,7 @@ class DQN(OffPolicyLearner):
         self.settings, self.network = settings, cast(QNetwork, policy.network)
         self.optimizer = self.add_optimizer("optimizer", flat)
         self.target = Target(self.network, flat)
-        self.graph = Graph(self.step, self.network, settings.kernels)
+        self.graph = Graph(self.step, self.network, settings.cuda_graphs)
 
     def explore(self, progress: float) -> dict[str, float]:
         settings = self.settings

@@ -54,7 +54,9 @@ class LearnerSettings(Settings):
     optimizer_eps: float = Field(1e-5, gt=0)
     """The optimiser's epsilon."""
     kernels: bool = True
-    """Run MLPs, CNNs and the optimiser through Numba on the CPU, and CUDA graphs on a GPU. Else plain PyTorch."""
+    """On the CPU, run MLPs, CNNs and the optimiser through Numba. Otherwise through plain PyTorch."""
+    cuda_graphs: bool = False
+    """On a GPU, record each step of acting and learning once, and replay it."""
 
 
 class Learner(ABC):

@@ -99,7 +99,7 @@ class PPO(Learner):
         self.settings, self.network = settings, cast(ActorCritic, policy.network)
         self.optimizer = self.add_optimizer("optimizer", flat)
         self.running = torch.ones((), dtype=torch.bool, device=flat.device)
-        self.graph = Graph(self.step, self.network, settings.kernels)
+        self.graph = Graph(self.step, self.network, settings.cuda_graphs)
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
         settings = self.settings

@@ -53,7 +53,7 @@ class SAC(OffPolicyLearner):
         self.actor_optimizer = self.add_optimizer("actor_optimizer", of_actor)
         self.critic_optimizer = self.add_optimizer("critic_optimizer", of_critic)
         self.target = Target(self.network.critic, of_critic)
-        self.graph = Graph(self.step, self.network, settings.kernels)
+        self.graph = Graph(self.step, self.network, settings.cuda_graphs)
 
         start = settings.ent_coef.partition("_")[2] if isinstance(settings.ent_coef, str) else ""
         self.log_temperature = nn.Parameter(torch.tensor([math.log(float(start or 1))], device=flat.device))

@@ -30,9 +30,9 @@ class Actor(Protocol):
         """Fill the step's values for at least these envs, and leave the state alone."""
 
 
-def choose_actor(policy: Policy, flat: FlatParameters, envs: int, kernels: bool) -> Actor:
+def choose_actor(policy: Policy, flat: FlatParameters, envs: int, kernels: bool, graphs: bool) -> Actor:
     if policy.device.type != "cpu":
-        return GraphActor(policy, envs, kernels)
+        return GraphActor(policy, envs, graphs)
     if kernels and not why_no_kernels(policy.network):
         return (KernelReplayActor if policy.settings.off_policy else KernelActor)(policy, flat, envs)
     return (TorchReplayActor if policy.settings.off_policy else TorchActor)(policy, envs)

@@ -98,11 +98,11 @@ class Agent:
         return (PPO if self.obstacle else KernelPPO)(*parts)
 
     def _choose_collector(self, flat: FlatParameters) -> Collector:
-        envs, policy, kernels = self.envs, self.policy, self.config.kernels
+        envs, policy, fast_paths = self.envs, self.policy, (self.config.kernels, self.config.cuda_graphs)
         exploration = derive_generator(self.config.seed, Stream.EXPLORATION)
         if self.config.collector == "ray":
-            return RayCollector(envs, policy, exploration, kernels)
-        return LocalCollector(envs, policy, choose_actor(policy, flat, envs.num_envs, kernels), exploration)
+            return RayCollector(envs, policy, exploration, *fast_paths)
+        return LocalCollector(envs, policy, choose_actor(policy, flat, envs.num_envs, *fast_paths), exploration)
 
     def _compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
         try:
@@ -217,7 +217,7 @@ class Agent:
         config, envs, policy = self.config, self.envs, self.policy
         preset, table = presets.preset_for(config).name, policy.coding.table
         threads = self.update_threads if self.obstacle else self.learner.threads
-        path, *why = devices.describe_path(policy, config.kernels, threads, self.gpu_is_idle)
+        path, *why = devices.describe_path(policy, config, threads, self.gpu_is_idle)
         first, *more = self.learner.describe(self.rollout)
         limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
         rewards = (

@@ -33,11 +33,15 @@ def leaves_gpu_idle(offered: torch.device, config: Config, network: Network) -> 
     return rows * sum(parameter.numel() for parameter in network.parameters()) < _WORTH_A_GPU
 
 
-def describe_path(policy: Policy, kernels: bool, threads: int, gpu_is_idle: bool) -> list[str]:
+def describe_path(policy: Policy, config: Config, threads: int, gpu_is_idle: bool) -> list[str]:
     """Lines for the plan."""
     on_gpu = policy.device.type == "cuda"
-    obstacle = (why_no_graphs if on_gpu else why_no_kernels)(policy.network) if kernels else "kernels=false"
-    fast = "CUDA graphs" if on_gpu else "Numba kernels"
+    if on_gpu:
+        fast, obstacle = "CUDA graphs", why_no_graphs(policy.network) if config.cuda_graphs else "cuda_graphs=false"
+    else:
+        fast, obstacle = "Numba kernels", why_no_kernels(policy.network) if config.kernels else "kernels=false"
     path = f"PyTorch autograd on {policy.device} ({obstacle})" if obstacle else f"{fast} on {policy.device}"
     means = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' * (threads > 1)}"
-    return [f"{path}, {means}"] + ["a network this small is slower on the GPU; device=cuda insists"] * gpu_is_idle
+    return [f"{path}, {means}"] + [
+        "a network this small should be slower on the GPU; device=cuda insists"
+    ] * gpu_is_idle

@@ -23,7 +23,7 @@ from corral.vector.envs import Envs
 
 
 class RayCollector(Collector):
-    def __init__(self, envs: Envs, policy: Policy, generator: np.random.Generator, kernels: bool) -> None:
+    def __init__(self, envs: Envs, policy: Policy, generator: np.random.Generator, kernels: bool, graphs: bool) -> None:
         super().__init__(envs, policy, generator)
         assert isinstance(envs.engine, RayEngine)
         self.engine, self.crew = envs.engine, envs.engine.crew
@@ -31,7 +31,7 @@ class RayCollector(Collector):
         # The encoder may be a user's class, which travels with the envs' files.
         settings = PolicySettings.values_in(policy.settings)
         del settings["encoder"]
-        arguments = settings, kernels, policy.device.type == "cuda" and self.crew.settings.ray_gpus > 0
+        arguments = settings, kernels, graphs, policy.device.type == "cuda" and self.crew.settings.ray_gpus > 0
         self.engine.outfit = "equip", arguments
         self.crew.ask("equip", dict.fromkeys(self.crew.workers, arguments))
 

@@ -59,13 +59,13 @@ class Sampler:
     def describe(self) -> tuple[str, Description, list[str], int]:
         return self.envs.name, self.envs.engine.description, self.envs.plan, self.envs.num_envs
 
-    def equip(self, settings: Mapping[str, Any], kernels: bool, may_use_gpu: bool) -> None:
+    def equip(self, settings: Mapping[str, Any], kernels: bool, graphs: bool, may_use_gpu: bool) -> None:
         envs = self.envs
         spaces = envs.single_observation_space, envs.single_action_space
         policy = Policy(*spaces, PolicySettings.parse({**settings, **self._encoder}))
         flat = FlatParameters(policy.to("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu").network)
         self._weights, self._threads = policy.state_dict(), CnnThreads(policy.network, kernels)
-        actor = choose_actor(policy, flat, envs.num_envs, kernels)
+        actor = choose_actor(policy, flat, envs.num_envs, kernels, graphs)
         self.collector = LocalCollector(envs, policy, actor, np.random.default_rng(0))  # the learner sends the noise
 
     def start_afresh(self, seeds: list[int]) -> None:
