@@ -5,6 +5,7 @@ import re
 import runpy
 import shlex
 import shutil
+import sys
 
 import gymnasium
 import numpy as np
@@ -76,6 +77,7 @@ def briefly(readers_files, tmp_path, monkeypatch):
     """A reader's folder, in which training ends after one small rollout and an episode after three steps."""
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path / "unused")  # so that sys.path is put back
     start, learn, step = corral.Trainer.__init__, corral.Trainer.learn, Player.step
 
     def start_small(self, env, algo=None, **settings):
@@ -92,6 +94,9 @@ def briefly(readers_files, tmp_path, monkeypatch):
     monkeypatch.setattr(corral.Trainer, "__init__", start_small)
     monkeypatch.setattr(corral.Trainer, "learn", lambda self, steps: learn(self, 1))
     monkeypatch.setattr(Player, "step", hurry)
+    yield
+    for name in ("sim", "my_sim"):  # other tests have modules of these names
+        sys.modules.pop(name, None)
 
 
 def bring_what_is_named(text, folder, monkeypatch):

@@ -1,5 +1,7 @@
 """Every way to name an env, and the mistakes that people make in it."""
 
+import sys
+
 import gymnasium
 import numpy as np
 import pytest
@@ -23,6 +25,7 @@ def project(tmp_path, monkeypatch):
     (tmp_path / "broken.py").write_text("import no_such_dependency\n")
     yield
     gymnasium.registry.pop("Sim-v0", None)
+    sys.modules.pop("my_sim", None)
 
 
 @pytest.mark.parametrize("name", ["my_sim:Sim-v0", "my_sim.py:Sim", "my_sim:Sim", "my_sim.py:Sim-v0"])
