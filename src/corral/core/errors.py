@@ -38,6 +38,13 @@ class MissingExtraError(CorralError, ImportError):
     """An optional dependency is not installed."""
 
 
+class Terminated(SystemExit):
+    """A signal asked the process to end. Any other `SystemExit` in a simulator is the simulator's own."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__(128 + signal_number)  # the status that a shell reports for that signal
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, with a leading space; empty if none is near."""
     by_lower_case = {choice.lower(): choice for choice in choices}

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from corral.core.errors import Terminated
+
 _ECHO_SECONDS = 0.5  # `timeout` and other launchers signal both the process and its group
 PATIENCE_SECONDS = 15.0
 
@@ -30,7 +32,7 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
         if callable(handler):
             handler(number, None)
         else:  # the default would end the process before its envs were closed
-            raise SystemExit(128 + number)
+            raise Terminated(number)
 
     def repeat() -> None:
         if in_simulator():
