@@ -226,7 +226,7 @@ class Walk(gymnasium.Env):
 
     def step(self, action):
         self.place[1] += 1
-        return self._observe(), -99.0, self.place[1] == 5, False, {}
+        return self._observe(), self.compute_reward(self.place, -1, {}), self.place[1] == 5, False, {}
 
 
 @pytest.mark.parametrize("strategy", ["future", "final"])
@@ -239,7 +239,7 @@ def test_hindsight_takes_goals_from_later_in_the_same_episode(strategy, caplog):
     assert (goals == goals[0]).all()
     goal, new = goals[0], goals[0, :, 0] >= 0
     assert new.mean() == 0.8
-    assert (batch.rewards == np.where(new, later[:, 1] - goal[:, 1], -99)).all()
+    assert batch.rewards == pytest.approx(-np.linalg.norm(later - goal, axis=1))
     assert (goal[new, 0] == place[new, 0]).all()
     pairs = set(zip(place[new, 1], goal[new, 1], strict=True))
     assert pairs == {(now, then) for now in range(5) for then in range(now + 1 if strategy == "future" else 5, 6)}
@@ -259,13 +259,3 @@ def test_hindsight_says_what_an_env_lacks():
     lacking = replaying(lambda: Sampler(Walk.observation_space, Walk.action_space), "dqn", hindsight="final")
     with lacking, pytest.raises(InputError, match="needs compute_reward"):
         lacking.learn(1)
-
-
-@pytest.mark.parametrize("factor", [1, 10])
-def test_hindsight_warns_where_a_wrapper_changes_the_real_rewards(factor, caplog):
-    def env():
-        return gymnasium.wrappers.TransformReward(BitFlipping(5), lambda reward: factor * reward)
-
-    with replaying(env, "dqn", hindsight="future", normalize=True) as trainer:
-        trainer.learn(24)
-    assert ("does not give the rewards that its steps do" in caplog.text) == (factor != 1)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from corral.collect.rollout import Frames, Rollout, frame_bytes, frame_types
+from corral.collect.step_infos import EMPTY, RolloutWithInfos, join_infos, split_infos
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array
@@ -30,7 +31,15 @@ class Batch(Frames):
 class Replay:
     """A ring of `capacity` frames from any number of envs. The last frame of a truncated episode takes a slot too."""
 
-    def __init__(self, policy: Policy, capacity: int, envs: int, seed: int, keeps_terminal_frames: bool) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        capacity: int,
+        envs: int,
+        seed: int,
+        keeps_terminal_frames: bool,
+        keeps_infos: bool = False,
+    ) -> None:
         self.capacity, self.keeps_terminal_frames = capacity, keeps_terminal_frames
         stack, width = policy.preprocessor.stack, policy.coding.width
         if capacity < (least := 2 * envs * (stack + 1)):
@@ -49,6 +58,7 @@ class Replay:
             counters=np.array([0, 0, seed], np.int64),
         )
         self.latest = np.full(envs, NONE)  # the frame that each env stands at
+        self.infos = np.full(capacity, EMPTY, object) if keeps_infos else None  # of the step that led to each frame
         self._sources = np.zeros(0, np.int64)
         self._bytes = {
             index: store.reshape(capacity, -1).view(np.uint8) for index, store in enumerate(self.stores) if store.size
@@ -71,6 +81,12 @@ class Replay:
         for index, store in self._bytes.items():
             sources = frames[index].ravel().view(np.uint8), ends[index].ravel().view(np.uint8)
             kernels.copy_frames(store, *sources, self._sources, first, counters[WRITTEN] - first)
+        if self.infos is not None:
+            assert isinstance(rollout, RolloutWithInfos)
+            rows = self._sources[: counters[WRITTEN] - first]
+            # No step of this rollout led to an episode's first frame, and nothing reads the info that it gets.
+            steps = np.where(rows < 0, ~rows, rows - rollout.stack * rollout.envs).clip(0)
+            self.infos[np.arange(first, counters[WRITTEN]) % self.capacity] = rollout.infos.ravel()[steps]
 
     def fill(self, batch: Batch, recipe: Recipe) -> bool:
         """Draw the batch's rows. False if there is no whole step to draw."""
@@ -99,6 +115,8 @@ class Replay:
         """Views, not copies. They are in pieces, so that `restore` can let go of one before it writes the next."""
         arrays = self._arrays().items()
         pieces = {f"{name}.{first}": array[slots] for first, slots in self._pieces() for name, array in arrays}
+        if self.infos is not None:
+            pieces |= {f"infos.{first}": join_infos(self.infos[slots]) for first, slots in self._pieces()}
         return {"counters": self.ring.counters, **pieces}
 
     def restore(self, state: dict[str, Array]) -> None:
@@ -107,6 +125,12 @@ class Replay:
         counters[[OLDEST, WRITTEN, RANDOM]] = state.pop("counters")
         counters[OLDEST] = max(counters[OLDEST], counters[WRITTEN] - self.capacity)
         saved = {key.partition(".")[0]: (piece.shape[1:], piece.dtype) for key, piece in state.items()}
+        if saved and self.infos is not None:
+            if "infos" not in saved:
+                raise InputError("The checkpoint's replay has no infos. For copy_info_dict, start anew with init_from.")
+            arrays["infos"], saved["infos"] = self.infos, ((), self.infos.dtype)
+        else:
+            saved.pop("infos", None)
         if saved and saved != {name: (array.shape[1:], array.dtype) for name, array in arrays.items()}:
             raise InputError(
                 "The checkpoint's replay holds other observations or masks than these settings and this env give. "
@@ -115,5 +139,9 @@ class Replay:
         while state:
             key, piece = state.popitem()
             name, _, first = key.partition(".")
+            if name not in arrays:
+                continue
+            if name == "infos":
+                piece = split_infos(piece)
             serials = np.arange(max(int(first), counters[OLDEST]), int(first) + len(piece))
             arrays[name][serials % self.capacity] = piece[len(piece) - len(serials) :]
