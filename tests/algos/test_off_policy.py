@@ -2,6 +2,7 @@
 
 import csv
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -301,10 +302,17 @@ def test_settings_without_effect_are_pointed_out(caplog):
     with replaying(discrete, "dqn", total_steps=100, learning_starts=20) as trainer:
         trainer.learn(8)
     assert not caplog.text
-    with replaying(discrete, "dqn", learning_starts=20, clip_reward=1) as trainer:
+    with replaying(discrete, "dqn", learning_starts=20) as trainer:
         trainer.learn(8)
     assert "will change no weight" in caplog.text
-    assert "clip_reward limits only scaled rewards" in caplog.text
+
+
+@pytest.mark.parametrize(("settings", "largest"), [({}, 100), ({"clip_reward": 2}, 2)])
+def test_raw_rewards_are_clipped_only_on_request(settings, largest):
+    env = gymnasium.wrappers.TransformReward(gymnasium.make("CartPole-v1"), lambda reward: 100 * reward)
+    with replaying(env, "dqn", n_envs=1, **settings) as trainer:
+        learner = trainer.learn(8)._agent.learner
+        assert learner.draw(1, learner.recipe(0)).rewards.max() == largest
 
 
 class AskedForMasks(Sampler):

@@ -48,7 +48,7 @@ class LearnerSettings(Settings):
     max_grad_norm: float | None = Field(0.5, gt=0)
     """Longer gradients are scaled down to this."""
     clip_reward: Schedule = 10.0
-    """The limit of a scaled reward. Takes a schedule."""
+    """The limit of a scaled reward. DQN and SAC also hold raw rewards to any limit but this one. Takes a schedule."""
     optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = "adam"
     """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
     optimizer_eps: float = Field(1e-5, gt=0)
@@ -68,6 +68,7 @@ class Learner(ABC):
         self.reward_scaler = RewardScaler(envs, settings.gamma)
         self.optimizers: dict[str, Optimizer] = {}
         self.updates = 0  # as SB3 counts them: PPO's epochs, the others' gradient steps
+        self.clips_rewards = policy.settings.normalizes_rewards
         self._settings = settings
 
     def add_optimizer(self, name: str, flat: FlatParameters) -> Optimizer:
@@ -87,6 +88,9 @@ class Learner(ABC):
     def explore(self, progress: float) -> dict[str, float]:
         """Set how the policy explores from here on. Returns what to log."""
         return {}
+
+    def hold_noise(self, generator: np.random.Generator) -> None:  # noqa: B027
+        """Called with the exploration generator before each rollout, for noise that must last longer than one."""
 
     def idle_steps(self) -> int:
         """The env steps that may still pass without a gradient step."""

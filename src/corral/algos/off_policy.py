@@ -4,6 +4,7 @@ import copy
 import math
 from abc import abstractmethod
 from collections.abc import Iterator, Mapping
+from dataclasses import asdict
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
@@ -17,9 +18,9 @@ from corral.collect.gather import InputGatherer
 from corral.collect.hindsight import Hindsight, RewardFunction
 from corral.collect.replay import Batch, Replay
 from corral.collect.rollout import Rollout, frame_bytes
+from corral.collect.update_schedule import EpisodicUpdates, describe_updates
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
-from corral.core.notices import notice
 from corral.core.settings import Count
 from corral.core.spaces import Array
 from corral.kernels.off_policy.replay import FINAL, FUTURE, NO_GOALS, NONE, Recipe
@@ -37,7 +38,7 @@ class OffPolicySettings(LearnerSettings):
     learning_starts: Count = Field(100, ge=0)
     """Env steps before the first gradient step. Their actions are random, except with `init_from`."""
     train_freq: int = Field(1, ge=1)
-    """Steps that each env takes between updates."""
+    """Steps that each env takes between updates. With `[N, episode]`, episodes that end, over all envs."""
     gradient_steps: int = Field(1, ge=-1)
     """In each update; -1 for as many as all the envs took steps."""
     tau: float = Field(0.005, gt=0, le=1)
@@ -48,8 +49,14 @@ class OffPolicySettings(LearnerSettings):
     """For a goal env, replay steps as if their goal had been one reached later in the episode, or its last."""
     n_sampled_goal: int = Field(4, ge=1)
     """Relabelled rows for each real one."""
+    copy_info_dict: bool = False
+    """Keep each step's info, for a `compute_reward` that reads it."""
     save_replay: bool = True
     """Put the replay into checkpoints."""
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.train_freq if isinstance(self.train_freq, int) else 1
 
 
 class Minibatch(NamedTuple):
@@ -98,17 +105,25 @@ class OffPolicyLearner(Learner):
         batch_bytes = 2 * settings.batch_size * policy.preprocessor.stack * frame_bytes(policy)
         check_fits("A minibatch", batch_bytes, "Lower batch_size.")
         self.at_once = max(1, _BYTES_AT_ONCE // batch_bytes)
-        self.replay = Replay(policy, settings.buffer_size, envs, int(generator.integers(2**62)), bool(self.hindsight))
-        clips = settings.clip_reward != LearnerSettings.model_fields["clip_reward"].default
-        if clips and not policy.settings.normalizes_rewards:
-            notice("clip_reward limits only scaled rewards, and these are raw. Set normalize=true, or use a wrapper.")
+        seed, keeps_infos = int(generator.integers(2**62)), bool(self.hindsight) and settings.copy_info_dict
+        self.replay = Replay(policy, settings.buffer_size, envs, seed, bool(self.hindsight), keeps_infos)
+        self.clips_rewards |= settings.clip_reward != LearnerSettings.model_fields["clip_reward"].default
+        self.episodic = EpisodicUpdates()
         self.batches: dict[int, Batch] = {}
         self.steps = 0
         self.replay_steps = 0  # fewer after a resume without the replay
 
     @property
+    def warms_up_at_random(self) -> bool:
+        return not self.starts_trained
+
+    @property
     def acts_at_random(self) -> bool:
-        return self.steps < self.shared.learning_starts and not self.starts_trained
+        return self.steps < self.shared.learning_starts and self.warms_up_at_random
+
+    def hold_noise(self, generator: np.random.Generator) -> None:
+        if self.policy.settings.use_sde and not (isinstance(self.shared.train_freq, int) or self.acts_at_random):
+            self.episodic.hold_noise(generator, self.policy.settings.sde_sample_freq)
 
     def idle_steps(self) -> int:
         return max(self.shared.learning_starts - self.replay_steps, 0)
@@ -119,6 +134,10 @@ class OffPolicyLearner(Learner):
 
     def update(self, rollout: Rollout, progress: float) -> dict[str, float]:
         settings, added = self.shared, self.remember(rollout)
+        if not isinstance(settings.train_freq, int) and not (
+            added := self.episodic.add(rollout, settings.train_freq[0])
+        ):
+            return {}
         left = added if settings.gradient_steps < 0 else settings.gradient_steps
         if self.replay_steps <= settings.learning_starts:
             return {}
@@ -143,11 +162,11 @@ class OffPolicyLearner(Learner):
         """Store the rollout, add it to the statistics, and return how many of its steps count."""
         preprocessor, added = self.policy.preprocessor, int(np.count_nonzero(rollout.valid))
         frames = [rollout.current(frames) for frames in rollout.frames]
+        if self.hindsight:
+            self.hindsight.check(rollout)
         self.replay.add(rollout)
         preprocessor.observe(frames, rollout.valid)
         if self.hindsight:
-            if not self.steps:
-                self.hindsight.check(frames[0][0])
             # By the real goals' statistics alone, relabelled ones could all be clipped.
             preprocessor.observe([self.hindsight.as_if_reached(frames[0]), *frames[1:]], rollout.valid)
         if self.policy.settings.normalizes_rewards:
@@ -158,7 +177,9 @@ class OffPolicyLearner(Learner):
     def recipe(self, progress: float) -> Recipe:
         settings, scale, limit = self.shared, 1.0, math.inf
         if self.policy.settings.normalizes_rewards:
-            scale, limit = self.reward_scaler.scale(), value_at(settings.clip_reward, progress)
+            scale = self.reward_scaler.scale()
+        if self.clips_rewards:
+            limit = value_at(settings.clip_reward, progress)
         goals, size = {"none": NO_GOALS, "future": FUTURE, "final": FINAL}[settings.hindsight], settings.batch_size
         relabelled = size * settings.n_sampled_goal // (settings.n_sampled_goal + 1) if self.hindsight else 0
         return Recipe(settings.n_steps, settings.gamma, scale, limit, goals, size, relabelled)
@@ -194,12 +215,10 @@ class OffPolicyLearner(Learner):
 
     def describe(self, rollout: Rollout) -> list[str]:
         settings, rows = self.shared, rollout.valid.size
-        count = rows if settings.gradient_steps < 0 else settings.gradient_steps
         megabytes = math.ceil(self.replay.capacity * self.replay.slot_bytes / 1e6)
-        first = f"the first {settings.learning_starts:,} {'before any update' if self.starts_trained else 'random'}"
+        first = f"the first {settings.learning_starts:,} {'random' if self.warms_up_at_random else 'before any update'}"
         lines = [
-            f"{count:,} minibatch{'es' * (count != 1)} of {settings.batch_size:,} for every "
-            + (f"{rows:,} steps" if rows > 1 else "step"),
+            describe_updates(settings.train_freq, rows, settings.gradient_steps, settings.batch_size),
             f"replay of {settings.buffer_size:,} steps ({megabytes:,} MB), {first}",
         ]
         lines += [f"{settings.n_steps}-step returns"] * (settings.n_steps > 1)
@@ -213,12 +232,13 @@ class OffPolicyLearner(Learner):
         groups["target"] = to_arrays(self.target.module)
         if self.shared.save_replay:
             groups["replay"] = self.replay.state()
-        return header | {"steps": self.steps, "replay_steps": self.replay_steps}, groups
+        counts = {"steps": self.steps, "replay_steps": self.replay_steps, "episodic": asdict(self.episodic)}
+        return header | counts, groups
 
     def restore(self, header: Mapping[str, Any], groups: Groups) -> None:
         super().restore(header, groups)
         from_arrays(self.target.module, groups["target"])
-        self.steps = header["steps"]
+        self.steps, self.episodic = header["steps"], EpisodicUpdates(**header.get("episodic", {}))
         if "replay" in groups:
             self.replay.restore(groups["replay"])
             self.replay_steps = header["replay_steps"]

@@ -28,6 +28,8 @@ from corral.policy.soft_actor_critic import SoftActorCritic
 class SACSettings(OffPolicySettings):
     target_entropy: float | Literal["auto"] = "auto"
     """What `ent_coef=auto` aims at. `auto` is minus the number of action values."""
+    use_sde_at_warmup: bool = False
+    """With `use_sde`, explore with gSDE before `learning_starts` too, in place of uniform actions."""
 
 
 def soft_targets(rewards: Tensor, discounts: Tensor, values: Tensor, log_probs: Tensor, temperature: Tensor) -> Tensor:
@@ -64,6 +66,10 @@ class SAC(OffPolicyLearner):
         self.target_entropy = (
             -float(self.network.width) if settings.target_entropy == "auto" else settings.target_entropy
         )
+
+    @property
+    def warms_up_at_random(self) -> bool:
+        return super().warms_up_at_random and not (self.settings.use_sde_at_warmup and self.policy.settings.use_sde)
 
     def explore(self, progress: float) -> dict[str, float]:
         self.network.exploration_rate.fill_(self.acts_at_random)
