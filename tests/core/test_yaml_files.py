@@ -1,4 +1,5 @@
 import contextlib
+from collections import OrderedDict
 
 import pytest
 import yaml
@@ -116,3 +117,24 @@ def test_refusals_name_their_cause(tmp_path, text, cause):
 
 def test_the_deepest_allowed_nesting_is_read():
     assert str(parse_yaml("[" * MAX_DEPTH + "]" * MAX_DEPTH, "text")).count("[") == MAX_DEPTH
+
+
+def test_the_tags_that_yaml_dump_gives_to_plain_data_are_read_as_data():
+    dumped = yaml.dump(OrderedDict(b=(1, (2, 3)), a=OrderedDict(), c=OrderedDict(kind=OrderedDict)))
+    assert parse_yaml(dumped, "x") == {"b": (1, (2, 3)), "a": {}, "c": {"kind": "collections.OrderedDict"}}
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *(f"!!python/object/apply:collections.OrderedDict {body}" for body in ("3", "[3]", "[[[a]]]", "[[], []]")),
+        "!!python/object/apply:collections.OrderedDict [[[a, 1], [a, 2]]]",
+        "!!python/object/apply:collections.OrderedDict [[[[a], 1]]]",
+        "!!python/tuple {a: 1}",
+        "!!python/object/new:collections.Counter []",
+        "!!python/module:this ''",
+    ],
+)
+def test_other_python_tags_and_malformed_ones_are_refused(text):
+    with pytest.raises(InputError, match="not valid YAML"):
+        parse_yaml(text, "x")

@@ -16,6 +16,7 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias expanded
 
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
+_PYTHON = "tag:yaml.org,2002:python/"
 
 
 def _number_tag(text: str) -> str | None:
@@ -53,8 +54,25 @@ class _Loader(yaml.SafeLoader):
         digits = str(self.construct_scalar(node)).replace("_", "")
         return int(digits, 0 if "x" in digits or "b" in digits else 10)
 
+    def construct_python_data(self, kind: str, node: Any) -> Any:
+        """What `yaml.dump` writes for a tuple, an OrderedDict or a class. The last becomes its name, as text."""
+        if kind == "tuple":
+            return tuple(self.construct_sequence(node, deep=True))
+        if kind.startswith("name:"):
+            return kind.removeprefix("name:")
+        if kind != "object/apply:collections.OrderedDict":
+            problem = f"!!python/{kind:.80} would have to be run; write its value"
+            raise yaml.MarkedYAMLError(problem=problem, problem_mark=node.start_mark)
+        if isinstance(node, yaml.MappingNode):
+            return dict(self.construct_mapping(node, deep=True).get("dictitems", {}))
+        (pairs,) = self.construct_sequence(node, deep=True) or [[]]
+        if len(mapping := dict(pairs)) < len(pairs):
+            raise yaml.MarkedYAMLError(problem="a key is given twice", problem_mark=node.start_mark)
+        return mapping
+
 
 _Loader.add_constructor(_INT, _Loader.construct_whole_number)
+_Loader.add_multi_constructor(_PYTHON, _Loader.construct_python_data)
 
 
 class _Dumper(yaml.SafeDumper):
