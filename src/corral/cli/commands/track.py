@@ -16,7 +16,9 @@ def command(
     ] = None,
     centerline: Annotated[Path | None, typer.Option(metavar="CSV", help="A centreline or raceline to follow.")] = None,
     direction: Annotated[str | None, typer.Option(metavar="NAME", help="clockwise or anticlockwise.")] = None,
-    free_thresh: Annotated[float | None, typer.Option(metavar="N", help="Takes the place of the YAML's.")] = None,
+    free_thresh: Annotated[
+        float | None, typer.Option(metavar="N", help="Takes the place of the YAML's. 0.25 frees unexplored space.")
+    ] = None,
 ) -> None:
     """Measure a race map, and draw its walls, centreline and start."""
     from corral.sims.racer.tracks import generate_track, load_track

@@ -5,6 +5,7 @@ from scipy.spatial import KDTree
 
 from corral.core.errors import InputError
 from corral.sims.racer.tracks import curves, load_track
+from corral.sims.racer.tracks.shortcuts import find_shortcut
 from tests.sims.racer.tracks.hard_maps import BLACK, GREY, KINDS, WHITE, make_hard_map, ring, write_map
 
 
@@ -142,11 +143,18 @@ def test_a_map_with_no_loop(tmp_path, name):
         load_track(write_map(tmp_path, pixels))
 
 
-def test_a_small_loop_in_a_barred_track_is_pointed_out(tmp_path, caplog):
+@pytest.mark.parametrize(("bar", "island"), [(2, 12), (40, 12), (2, 35)])
+def test_a_small_loop_in_a_barred_track_is_refused(tmp_path, bar, island):
     pixels = ring(600, 210, 290)
-    pixels[298:302, :100] = pixels[38:62, 288:312] = BLACK
-    assert load_track(write_map(tmp_path, pixels)).length < 15
-    assert "may be barred" in caplog.text
+    pixels[300 - bar : 300 + bar, :100] = pixels[38:62, 300 - island : 300 + island] = BLACK
+    with pytest.raises(InputError, match="seems to be barred"):
+        load_track(write_map(tmp_path, pixels))
+
+
+def test_a_small_track_that_opens_into_a_large_hall_is_not_barred(tmp_path):
+    pixels = np.pad(ring(), ((0, 0), (0, 500)))
+    pixels[90:110, 180:220] = pixels[10:190, 220:690] = WHITE
+    assert load_track(write_map(tmp_path, pixels)).length == pytest.approx(20.4, abs=0.5)
 
 
 @pytest.mark.parametrize("stem", ["Mexico City/MexicoCity", "Oschersleben/Oschersleben", "Spielberg/Spielberg"])
@@ -178,12 +186,26 @@ def test_the_line_and_its_direction_agree_with_rustoracer(shared_maps, name):
 
 
 @pytest.mark.parametrize(("gap", "fits"), [(0, False), (4, False), (12, True)])
-def test_a_shortcut_that_a_car_fits_through_is_pointed_out(tmp_path, caplog, gap, fits):
+def test_a_shortcut_that_a_car_fits_through_is_closed(tmp_path, caplog, gap, fits):
     pixels = np.pad(np.full((120, 400), WHITE, np.uint8), 2)
-    pixels[61:63, 62:342] = BLACK
-    pixels[61:63, 200 : 200 + gap] = WHITE
-    assert load_track(write_map(tmp_path, pixels)).length == pytest.approx(37, abs=1)
+    pixels[41:43, 62:342] = BLACK
+    pixels[41:43, 200 : 200 + gap] = WHITE
+    track = load_track(write_map(tmp_path, pixels))
+    assert track.length == pytest.approx(37, abs=1)
+    assert find_shortcut(track) is None
+    assert 0 <= (pixels > 0).sum() - (~track.blocked).sum() <= 4 * gap * fits
     assert ("off the lap near (10." in caplog.text) == fits
+
+
+def test_a_lap_that_crosses_itself_gets_no_wall_across_it(tmp_path, caplog):
+    angles = np.linspace(0, 2 * np.pi, 400, endpoint=False)
+    line = np.column_stack([10 + 8 * np.sin(angles), 5 + 3.5 * np.sin(2 * angles)])
+    np.savetxt(tmp_path / "eight.csv", line, delimiter=",")
+    on_track = KDTree(line[:, ::-1]).query(np.stack(np.indices((200, 400)), -1) * 0.05)[0] < 1
+    pixels = np.where(on_track, WHITE, BLACK).astype(np.uint8)[::-1]
+    track = load_track(write_map(tmp_path, pixels), centerline=tmp_path / "eight.csv")
+    assert clearance_on_line(track).min() > 0.8
+    assert "passes close to itself" in caplog.text
 
 
 def test_a_recording_of_two_laps_is_refused(tmp_path):

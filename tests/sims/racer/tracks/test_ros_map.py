@@ -25,12 +25,48 @@ def test_saver_greys_are_occupied_unknown_and_free(tmp_path, caplog):
     assert not caplog.text
 
 
-def test_free_thresh_that_frees_unknown_is_followed_with_a_warning_and_an_override(tmp_path, caplog):
+def test_only_the_users_own_free_thresh_frees_unexplored_space(tmp_path, caplog):
     path = write_map(tmp_path, PIXELS, free_thresh=0.25)
-    assert cells(path, free_thresh=0.196) == CELLS
+    assert cells(path) == cells(path, free_thresh=0.196) == CELLS
+    assert cells(path, free_thresh=0.25)[1] == [OCCUPIED, FREE, FREE]
     assert not caplog.text
-    assert cells(path)[1] == [OCCUPIED, FREE, FREE]
-    assert "free_thresh=0.196" in caplog.text
+
+
+def partly_explored_ring(grey):
+    """A ring of 63.1 m with thin walls, whose infield and two 3 m stretches of inner wall no lidar has seen."""
+    pixels = np.where(ring(480, 179, 223) > 0, ring(480, 181, 221), grey).astype(np.uint8)
+    stretches = pixels[210:270, 40:440]
+    stretches[stretches == 0] = grey
+    return pixels
+
+
+@pytest.mark.parametrize(
+    ("grey", "mode", "fields"),
+    [
+        *[(grey, "L", {}) for grey in (204, 205, 206)],
+        (206, "L", {"free_thresh": 0.196}),
+        (205, "L", {"image": "map.pgm", "mode": "scale"}),
+        (205, "L", {"negate": 1}),
+        (205, "RGBA", {}),
+        (205, "I;16", {}),
+        (205, "RGB", {"image": "map.jpg"}),
+        (205, "L", {"image": "map.jpg", "free_thresh": 0.196}),
+    ],
+)
+def test_unexplored_space_is_wall(tmp_path, caplog, grey, mode, fields):
+    pixels = partly_explored_ring(grey)
+    pixels = 255 - pixels if "negate" in fields else pixels
+    image = pixels.astype(np.uint16) * 257 if mode == "I;16" else Image.fromarray(pixels).convert(mode)
+    track = load_track(write_map(tmp_path, image, **{"free_thresh": 0.25, **fields}))
+    assert track.length == pytest.approx(63.1, abs=0.2)
+    assert (~track.blocked).sum() == pytest.approx((ring(480, 181, 221) > 0).sum(), rel=0.01)
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("floor", "margin"), [(215, 0), (225, 254), (212, 254)])
+def test_a_floor_that_is_drawn_light_grey_stays_free(tmp_path, floor, margin):
+    pixels = np.pad(np.where(ring() > 0, floor, 0).astype(np.uint8), 2, constant_values=margin)
+    assert load_track(write_map(tmp_path, pixels)).length == pytest.approx(20.4, abs=0.3)
 
 
 @pytest.mark.parametrize(
@@ -92,9 +128,10 @@ def test_an_image_path_from_another_computer_falls_back_to_the_folder(tmp_path, 
     assert "using" in caplog.text
 
 
-def test_a_misspelt_field_is_pointed_out(tmp_path, caplog):
-    read_map_file(write_map(tmp_path, PIXELS, free_thresh=None, free_threshold=0.1))
-    assert "Did you mean 'free_thresh'" in caplog.text
+def test_a_misspelt_field_is_refused_and_a_foreign_one_is_not(tmp_path):
+    with pytest.raises(InputError, match="Did you mean 'free_thresh'"):
+        read_map_file(write_map(tmp_path, PIXELS, free_thresh=None, free_threshold=0.1))
+    assert cells(write_map(tmp_path, PIXELS, negate=None, name="hall", model="f1tenth", date="today")) == CELLS
 
 
 @pytest.mark.parametrize(
@@ -139,7 +176,11 @@ def test_an_oversized_image_is_refused_from_its_header(tmp_path, size):
         load_track(path)
 
 
-@given(st.lists(st.integers(0, 255), min_size=1, max_size=20), st.floats(0.01, 0.4), st.floats(0.5, 0.99))
+@given(
+    st.lists(st.integers(0, 180) | st.integers(230, 255), min_size=1, max_size=20),
+    st.floats(0.01, 0.4),
+    st.floats(0.5, 0.99),
+)
 def test_thresholds_follow_the_ros_formula(tmp_path_factory, greys, free, occupied):
     pixels = np.array([greys], np.uint8)
     path = write_map(tmp_path_factory.mktemp("map"), pixels, free_thresh=free, occupied_thresh=occupied)

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+from scipy import ndimage
 
 from corral.core.errors import InputError
 from corral.core.files import expand_home
@@ -14,10 +15,13 @@ from corral.sims.racer.tracks.curves import Direction, Floats
 from corral.sims.racer.tracks.finder import NoLoopError, find_centerline
 from corral.sims.racer.tracks.line_file import read_line_file
 from corral.sims.racer.tracks.ros_map import read_cells, read_map_file
-from corral.sims.racer.tracks.shortcuts import find_shortcut
+from corral.sims.racer.tracks.shortcuts import find_shortcut, walls_across_gaps
 from corral.sims.racer.tracks.track import Frame, Mask, Track
 
 _NEAR_THE_LINE = 2.5  # metres
+_THICKEST_BAR = 1.0  # metres
+_SMALLEST_INFIELD = 2.0  # metres across; anything less is an obstacle
+_UNEXPLORED = "Unexplored grey counts as wall, unless you pass free_thresh=0.25."
 
 
 def load_track(
@@ -31,7 +35,7 @@ def load_track(
 
     `centerline` is a centreline or raceline CSV to follow, in place of the line that would be found.
     With no `direction`, laps run in that file's order, or else the way that the mapping car set off.
-    `free_thresh` takes the place of the YAML's.
+    `free_thresh` takes the place of the YAML's. Unlike that one, it can make unexplored space free.
     """
     direction = curves.parse_direction(direction)
     file = read_map_file(_as_path(path, "map"), free_thresh)
@@ -39,7 +43,7 @@ def load_track(
     blocked = np.pad(remove_speckle(read_cells(file), file.frame.resolution), 1, constant_values=True)
     frame = file.frame.moved_to(-1, -1)
     if blocked.all():
-        raise InputError(f"{file.path} has no free space, and so no loop. Check negate, free_thresh and transparency.")
+        raise InputError(f"{file.path} has no free space, and so no loop. Check negate and transparency. {_UNEXPLORED}")
     if line is not None:
         _check_fit(line, blocked, frame, str(centerline))
     else:
@@ -48,21 +52,43 @@ def load_track(
         except NoLoopError as reason:
             raise InputError(
                 f"{file.path}: found no loop to drive: {reason}. "
-                "Check negate, resolution and the image, or give a centerline CSV."
+                f"Check negate, resolution and the image, or give a centerline CSV. {_UNEXPLORED}"
             ) from None
     blocked, column, row = keep_reachable(blocked, frame.to_grid(line))
-    if centerline is None and np.ptp(line, axis=0).max() < 0.3 * max(blocked.shape) * frame.resolution:
-        notice(
-            f"{file.path}: the loop found covers little of the map, so the track may be barred somewhere. "
-            "corral track draws it."
-        )
     track = Track.build(file.path.stem, frame.moved_to(column, row), blocked, curves.orient(line, direction))
-    if shortcut := find_shortcut(track):
-        (x, y), saving = shortcut
-        notice(
-            f"{file.path}: a car can cut {saving:.0f} m off the lap near ({x:z.1f}, {y:z.1f}), and the lap would "
-            "still count. If that is a gap in a wall, paint it shut."
+    if centerline is None and _is_barred(track):
+        x, y = track.centerline.mean(axis=0)
+        raise InputError(
+            f"{file.path}: the track seems to be barred, as its only loop is a short one round ({x:z.1f}, {y:z.1f}). "
+            f"Erase what lies across the track, or give a centerline CSV. {_UNEXPLORED}"
         )
+    return _without_shortcuts(track, file.path)
+
+
+def _is_barred(track: Track) -> bool:
+    """Whether the loop covers little of the map, and either rounds a mere obstacle or a far larger one is cut."""
+    extent = np.ptp(track.centerline, axis=0).max()
+    if extent >= 0.3 * max(track.blocked.shape) * track.resolution:
+        return False
+    if extent - 2 * track.room.min(axis=1).max() < _SMALLEST_INFIELD:
+        return True
+    reach = 2 * round(_THICKEST_BAR / 2 / track.resolution) + 1
+    walls, _ = ndimage.label(ndimage.minimum_filter(np.pad(track.blocked, reach, constant_values=True), reach))
+    infields = ndimage.find_objects(walls)[1:]  # the first piece is the outside
+    return any((side.stop - side.start) * track.resolution > 2 * extent for box in infields for side in box)
+
+
+def _without_shortcuts(track: Track, path: Path) -> Track:
+    if not (shortcut := find_shortcut(track)):
+        return track
+    blocked = track.blocked | walls_across_gaps(track)
+    track = Track.build(track.name, Frame(track.resolution, track.origin), blocked, track.centerline)
+    remaining = find_shortcut(track)
+    (x, y), saving = remaining or shortcut
+    outcome = (
+        "No wall fits there, as the line passes close to itself" if remaining else "Such gaps are closed with walls"
+    )
+    notice(f"{path}: a car could cut {saving:.0f} m off the lap near ({x:z.1f}, {y:z.1f}). {outcome}.")
     return track
 
 

@@ -1,5 +1,6 @@
 """Reads a ROS map: a YAML file, and the image that it names."""
 
+import difflib
 import math
 import re
 import warnings
@@ -11,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, UnidentifiedImageError
 
-from corral.core.errors import InputError, suggestion
+from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.yaml_files import read_yaml
 from corral.sims.racer.tracks.track import Frame
+from corral.sims.racer.tracks.unexplored import UNEXPLORED_OCCUPANCY, unexplored_greys
 
 FREE, OCCUPIED, UNKNOWN = 0, 100, -1  # as in a ROS OccupancyGrid
 MAX_PIXELS = 100_000_000
@@ -26,7 +28,7 @@ Cells = NDArray[np.int8]
 _FIELDS = ("image", "resolution", "origin", "negate", "occupied_thresh", "free_thresh", "mode")
 _IMAGE_SUFFIXES = (".png", ".pgm", ".ppm", ".pbm", ".pnm", ".bmp", ".jpg", ".jpeg", ".tif", ".tiff", ".gif")
 _IMAGE_FORMATS = ("PNG", "PPM", "BMP", "JPEG", "TIFF", "GIF")
-_UNKNOWN_GREY = 205  # what every map saver writes for unexplored space
+_MODES = ("trinary", "scale", "raw")
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class MapFile:
     occupied_thresh: float
     free_thresh: float
     mode: str
+    frees_unexplored: bool  # only the user's own free_thresh can
 
 
 def read_map_file(path: Path, free_thresh: float | None = None) -> MapFile:
@@ -57,10 +60,14 @@ def read_map_file(path: Path, free_thresh: float | None = None) -> MapFile:
     if negate not in ("0", "0.0", "false", "1", "1.0", "true"):
         raise InputError(f"{path}: negate must be 0 or 1, not {fields['negate']!r:.60}.")
     mode = str(fields.get("mode", "trinary")).strip().lower()
-    if mode not in ("trinary", "scale", "raw"):
+    if mode not in _MODES:
         raise InputError(f"{path}: mode must be trinary, scale or raw, not {fields['mode']!r:.60}.")
     frame = Frame(resolution, _origin(fields["origin"], path))
-    return MapFile(path, _find_image(fields["image"], path), frame, negate[0] in "1t", occupied, free, mode)
+    image, frees_unexplored = (
+        _find_image(fields["image"], path),
+        free_thresh is not None and free > UNEXPLORED_OCCUPANCY,
+    )
+    return MapFile(path, image, frame, negate[0] in "1t", occupied, free, mode, frees_unexplored)
 
 
 def read_cells(file: MapFile) -> Cells:
@@ -73,17 +80,22 @@ def read_cells(file: MapFile) -> Cells:
         occupancy = (grey if file.negate else 255 - grey) / 255
     meaning = np.full(white + 1, UNKNOWN, np.int8)
     meaning[(occupancy < file.free_thresh) | (occupancy == 0)] = FREE
+    if file.mode != "raw" and not file.frees_unexplored:
+        counts = _count_levels(levels, white, opaque)
+        meaning[unexplored_greys(255 * (1 - occupancy), counts, file.free_thresh > UNEXPLORED_OCCUPANCY)] = UNKNOWN
     meaning[(occupancy > file.occupied_thresh) | (occupancy == 1)] = OCCUPIED
     cells = meaning[levels]
     if opaque is not None:
         cells[~opaque] = UNKNOWN
-    unexplored = _UNKNOWN_GREY * white // 255
-    if not file.negate and meaning[unexplored] == FREE and np.mean(levels == unexplored) > 0.001:
-        notice(
-            f"{file.path}: free_thresh {file.free_thresh:g} makes the grey of unexplored space (205) free. "
-            "To keep it unknown, pass free_thresh=0.196 (corral track: --free-thresh 0.196)."
-        )
     return np.asarray(cells[::-1])
+
+
+def _count_levels(levels: NDArray[Any], white: int, opaque: NDArray[np.bool_] | None) -> NDArray[np.intp]:
+    """How many opaque pixels have each brightness. Row by row, as `bincount` copies its input to 64 bits."""
+    counts = np.zeros(white + 1, np.intp)
+    for index, row in enumerate(levels):
+        counts += np.bincount(row if opaque is None else row[opaque[index]], minlength=white + 1)
+    return counts
 
 
 def source_files(path: Path) -> list[Path]:
@@ -103,9 +115,10 @@ def _read_fields(path: Path) -> dict[str, Any]:
     if len(fields) < len(document):
         raise InputError(f"{path}: a field is given twice, in different spellings.")
     absent = [name for name in _FIELDS if name not in fields]
-    for key in fields:
-        if key not in _FIELDS and (hint := suggestion(key, absent)):
-            notice(f"{path}: ignoring the field {key!r:.60}.{hint}")
+    for key in fields.keys() - set(_FIELDS):
+        for name in difflib.get_close_matches(key, absent, n=1, cutoff=0.75):
+            if name != "mode" or str(fields[key]).lower() in _MODES:  # a `model` is no misspelt `mode`
+                raise InputError(f"{path}: {key!r:.60} is no field of a ROS map. Did you mean {name!r}?")
     for name in _FIELDS[:3]:
         if fields.get(name) is None:
             raise InputError(f"{path}: the field {name} is missing.")
