@@ -279,6 +279,32 @@ def test_so_is_a_registered_env_that_takes_no_render_mode(tmp_path, monkeypatch)
         corral.Trainer("Plain-v0", out=tmp_path, video_every=10, **QUICK)
 
 
+def shows_a_road(path):
+    """Grey tarmac, white lines and coloured cars."""
+    frame = decode(path)[-1].astype(int)
+    return abs(np.median(frame) - 100) < 10 and frame.min(axis=2).max() > 200 and np.ptp(frame, axis=2).max() > 100
+
+
+@pytest.mark.parametrize("driver", [None, "dummy"])
+def test_highway_env_is_drawn_without_a_display(tmp_path, monkeypatch, caplog, driver):
+    pytest.importorskip("highway_env")
+    for name in ("DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"):
+        monkeypatch.delenv(name, raising=False)
+    if driver:
+        monkeypatch.setenv("SDL_VIDEODRIVER", driver)
+    settings = {"env_kwargs": {"config": {"vehicles_count": 2}}, "n_envs": 1, "video_every": 8, "video_length": 2}
+    with corral.Trainer("highway_env:highway-fast-v0", out=tmp_path, normalize=False, **settings, **QUICK) as trainer:
+        assert shows_a_road(record_video(trainer.learn(8).policy, tmp_path / "asked.mp4", length=2))
+    assert shows_a_road(next(tmp_path.glob("videos/*.mp4")))
+    assert "shows nothing" not in caplog.text
+
+
+@pytest.mark.parametrize(("length", "tiles", "is_blank"), [(1, 1, True), (1, 4, True), (2, 1, False)])
+def test_a_video_of_nothing_is_pointed_out(tmp_path, policy, caplog, length, tiles, is_blank):
+    record_video(policy, tmp_path / "clip.mp4", Lamp, length=length, tiles=tiles)
+    assert ("rendered is black" in caplog.text) == is_blank
+
+
 def test_clips_need_a_folder():
     with pytest.raises(InputError, match="needs a run folder"):
         corral.Trainer(Lamp, video_every=10, **QUICK)

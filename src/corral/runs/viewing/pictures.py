@@ -1,9 +1,7 @@
 """From whatever envs render to one RGB picture of a size that can be watched."""
 
 import math
-import os
 import re
-import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -13,6 +11,8 @@ from PIL import Image
 
 from corral.core.errors import InputError, SimulatorError
 from corral.core.spaces import Array
+from corral.sources.rendering import lacks_display as lacks_display
+from corral.sources.rendering import offscreen_rendering, replace_dummy_driver
 from corral.vector.envs import Envs
 
 RENDER_MODE = "rgb_array"
@@ -23,19 +23,12 @@ _LARGEST_GRID = 2048
 _GAP, _GAP_GREY = 2, 96  # on black, dark tiles would run together
 
 
-def lacks_display() -> bool:
-    names = "DISPLAY", "WAYLAND_DISPLAY", "SDL_VIDEODRIVER"
-    return sys.platform == "linux" and not any(name in os.environ for name in names)
-
-
 @contextmanager
 def drawing() -> Iterator[None]:
     """Around opening and using envs for their pictures: says in one line why an env has none to give."""
-    offscreen = lacks_display()
-    if offscreen:  # or envs that draw with pygame search for a display, and print errors
-        os.environ["SDL_VIDEODRIVER"] = "dummy"
     try:
-        yield
+        with offscreen_rendering():
+            yield
     except SimulatorError as error:
         cause = str(error).splitlines()[0].rstrip(":. ")  # from a worker process, text is all there is
         if re.search("TypeError.*render_mode|NotImplementedError in render", cause):
@@ -43,9 +36,6 @@ def drawing() -> Iterator[None]:
         if re.search("gladLoadGL|OpenGL platform", cause):
             raise InputError(f"{cause}. Without a display, MuJoCo needs MUJOCO_GL=egl or osmesa.") from None
         raise
-    finally:
-        if offscreen:
-            os.environ.pop("SDL_VIDEODRIVER", None)
 
 
 def frame_rate(envs: Envs) -> float:
@@ -55,6 +45,7 @@ def frame_rate(envs: Envs) -> float:
 
 def render(envs: Envs, indices: Sequence[int]) -> list[Array]:
     """One RGB frame for each chosen env."""
+    replace_dummy_driver()  # which the env's module may have set as it was imported
     frames = envs.render(indices)
     try:
         return [to_rgb(frame) for frame in frames]

@@ -63,24 +63,41 @@ def record_video(
             rounds = (seeds[first : first + count] for first in range(0, (episodes or 1) * tiles, tiles))
             frames = itertools.chain.from_iterable(_episode_frames(player, tiles, one) for one in rounds)
         with torch_threads(1):
-            return write_video(path, itertools.islice(frames, length), frame_rate(envs), overwrite)
+            return _write(path, itertools.islice(frames, length), envs, overwrite)
 
 
-def _endless_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[Array]:
+def _write(path: Path, frames: Iterator[list[Array]], envs: Envs, overwrite: bool = False) -> Path:
+    """`frames` gives a picture from each env at a time."""
+    colours: set[bytes] = set()
+
+    def pictures() -> Iterator[Array]:
+        for tiles in frames:
+            for tile in tiles if len(colours) < 2 else ():
+                colours.update(extreme.tobytes() for extreme in (tile.min(axis=(0, 1)), tile.max(axis=(0, 1))))
+            yield grid(tiles)
+
+    written = write_video(path, pictures(), frame_rate(envs), overwrite)
+    if len(colours) < 2:
+        colour = "one plain colour" if any(colours.pop()) else "black"
+        notice(f"{written} shows nothing: every frame that {envs.name} rendered is {colour}.")
+    return written
+
+
+def _endless_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[list[Array]]:
     player.reset(seeds)
     while True:
-        yield grid(render(player.envs, range(tiles)))
+        yield render(player.envs, range(tiles))
         player.step()
         player.envs.pop_episodes()
 
 
-def _episode_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[Array]:
+def _episode_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[list[Array]]:
     """One episode in each tile. A tile that is done keeps its last frame."""
     player.reset(seeds)
     playing, frames = list(range(tiles)), dict[int, Array]()
     while playing and player.steps < MAX_EPISODE_STEPS:
         frames.update(zip(playing, render(player.envs, playing), strict=True))
-        yield grid(list(frames.values()))
+        yield list(frames.values())
         player.step()
         ended = {episode.env for episode in player.envs.pop_episodes()}
         playing = [index for index in playing if index not in ended]
@@ -139,9 +156,9 @@ class Clips(Callback):
             player = Player(self.agent.policy, envs, config.eval_deterministic, config.seed)
             seeds = derive_seeds(config.seed, Stream.VIDEO, envs.num_envs)
             frames = _endless_frames(player, min(config.video_envs, envs.num_envs), seeds)
-            return write_video(path, self._while_in_time(frames), frame_rate(envs))
+            return _write(path, self._while_in_time(frames), envs)
 
-    def _while_in_time(self, frames: Iterator[Array]) -> Iterator[Array]:
+    def _while_in_time(self, frames: Iterator[list[Array]]) -> Iterator[list[Array]]:
         """A signal or the time limit shortens the clip."""
         for frame in itertools.islice(frames, self.agent.config.video_length):
             yield frame

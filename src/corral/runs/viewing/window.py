@@ -6,7 +6,8 @@ from typing import Self
 
 from corral.core.errors import InputError, import_extra
 from corral.core.spaces import Array
-from corral.runs.viewing.pictures import enlarged, lacks_display
+from corral.runs.viewing.pictures import enlarged
+from corral.sources.rendering import lacks_display
 
 _UNSEEN_DRIVERS = ("dummy", "offscreen")  # what SDL falls back to without a display
 
@@ -29,7 +30,7 @@ class Window:
             with suppress(self.pygame.error):
                 display.init()
                 driver = display.get_driver()
-        if driver is None or (driver in _UNSEEN_DRIVERS and driver != os.environ.get("SDL_VIDEODRIVER")):
+        if driver is None or (driver in _UNSEEN_DRIVERS and os.environ.get("SDL_VIDEODRIVER") not in _UNSEEN_DRIVERS):
             display.quit()
             raise InputError(f"There is no display to open a window on. {self._advice}")
         return self
