@@ -52,7 +52,7 @@ def walls_across_gaps(track: Track) -> Mask:
     columns, rows = track.to_grid(track.centerline).astype(int).T
     on_free = np.flatnonzero(free[rows, columns])
     room = track.clearance[rows, columns][on_free]
-    links = np.hstack([neighbours, neighbours[::-1], [cells + on_free, numbers[rows, columns][on_free]]])
+    links = np.hstack([neighbours, neighbours[::-1], np.stack([cells + on_free, numbers[rows, columns][on_free]])])
     lengths = np.concatenate([np.full(neighbours.size, track.resolution), room.max() - room + track.resolution])
     graph = sparse.csr_matrix((lengths, links), shape=(cells + points,) * 2)
     distances, _, owners = csgraph.dijkstra(graph, indices=cells + on_free, return_predecessors=True, min_only=True)
