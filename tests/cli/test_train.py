@@ -163,16 +163,13 @@ def test_kernels_say_when_they_compile_are_cached_and_run_with_nowhere_to_write(
         "out = np.zeros((2, 1)); running_returns(out, np.zeros(1), out + 1, np.ones((2, 1), int), 0.5)\n"
         "print(out[1, 0])"
     )
-    read_only = (
-        "import numba.core.caching as c\ndef refuse(self): raise OSError\nc._CacheLocator.ensure_cache_path = refuse\n"
-    )
 
-    def run(script):
-        variables = {**os.environ, "CORRAL_CACHE": str(tmp_path)}
-        result = subprocess.run([sys.executable, "-c", script], env=variables, capture_output=True, text=True)
+    def run(cache):
+        variables = {**os.environ, "CORRAL_CACHE": str(cache)}
+        result = subprocess.run([sys.executable, "-c", call], env=variables, capture_output=True, text=True)
         return result.stdout.strip(), "Compiling" in result.stderr
 
-    assert [run(call), run(call), run(read_only + call)] == [("1.5", True), ("1.5", False), ("1.5", True)]
+    assert [run(tmp_path), run(tmp_path), run("/dev/null/cache")] == [("1.5", True), ("1.5", False), ("1.5", True)]
 
 
 @pytest.mark.parametrize("text", ["2000000", "2e6", "2M", "2m", "2000k", "2_000_000", "2,000,000", "2.0E+6"])

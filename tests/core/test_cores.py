@@ -2,6 +2,7 @@ import pytest
 
 from corral.core.cores import available_cores, cgroup_quotas
 from corral.core.errors import InputError
+from corral.core.memory import cgroup_limits
 
 
 def write(path, text):
@@ -30,3 +31,17 @@ def test_the_variable_lowers_the_budget(monkeypatch):
     monkeypatch.setenv("CORRAL_CORES", "many")
     with pytest.raises(InputError, match="CORRAL_CORES"):
         available_cores()
+
+
+@pytest.mark.parametrize(
+    ("line", "top", "name", "unlimited"),
+    [
+        ("0::/slurm/job/step", "", "memory.max", "max"),
+        ("4:memory:/slurm/job/step", "memory", "memory.limit_in_bytes", 2**63),
+    ],
+)
+def test_the_memory_limit_of_a_slurm_job_is_found(tmp_path, line, top, name, unlimited):
+    write(tmp_path / "self", f"3:cpuset:/other\n{line}\n")
+    for folder, limit in (("slurm/job/step", unlimited), ("slurm/job", 4000), ("slurm/other", 1), ("", unlimited)):
+        write(tmp_path / top / folder / name, f"{limit}\n")
+    assert min(cgroup_limits(tmp_path, tmp_path / "self")) == 4000

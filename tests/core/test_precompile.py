@@ -1,4 +1,6 @@
 import importlib
+import resource
+import sys
 
 import numpy as np
 import pytest
@@ -38,3 +40,39 @@ def test_a_second_request_waits_for_the_same_process(kernel, monkeypatch):
     precompile.compile_ahead(kernel, (np.zeros(0),))()
     assert kernel(np.array([3.0])) == 3
     assert not kernel.stats.cache_misses
+
+
+def in_a_later_run(kernel):
+    return importlib.reload(sys.modules[kernel.py_func.__module__]).first
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda data: b"",
+        lambda data: data[:500],
+        lambda data: data[::-1],
+        lambda data: data[:900] + bytes(64) + data[964:],
+    ],
+    ids=["emptied", "cut", "garbage", "zeroed"],
+)
+def test_a_damaged_cache_is_compiled_again_and_mended(kernel, tmp_path, damage):
+    kernel(np.zeros(1))
+    (path,) = tmp_path.glob("cache/*/*")
+    path.write_bytes(damage(path.read_bytes()))
+    for hits in (0, 1):
+        kernel = in_a_later_run(kernel)
+        assert kernel._cache.wants((precompile.numba.float64[::1],), kernel.targetctx) == (not hits)
+        assert (kernel(np.array([3.0])), len(kernel.stats.cache_hits)) == (3, hits)
+
+
+def test_a_full_disk_costs_only_the_cache(kernel, tmp_path, caplog):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
+    try:
+        result = kernel(np.array([3.0]))
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert result == 3
+    assert "CORRAL_CACHE" in caplog.text
+    assert not list(tmp_path.glob("cache/*/*"))

@@ -2,13 +2,16 @@
 
 import os
 import sys
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from corral.core.errors import InputError
 
 CORES_VARIABLE = "CORRAL_CORES"
+TORCH_GENERATOR_LOCK = threading.RLock()  # held by whoever seeds or restores PyTorch's global generator
+CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 def available_cores() -> int:
@@ -22,23 +25,25 @@ def available_cores() -> int:
     return max(1, int(min(limits)))
 
 
-def cgroup_quotas(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/proc/self/cgroup")) -> Iterator[float]:
-    """The CPU quota, in cores, of this process's cgroup and of each one above it."""
-    for line in _read(membership).splitlines():
+def cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[Path]:
+    """The folder of this process's cgroup and of each one above it, in version 1 or 2."""
+    for line in read_or_empty(membership).splitlines():
         _, controllers, group = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        relative = Path(group.lstrip("/"))
-        for folder in (root / controllers / level for level in (relative, *relative.parents)):
-            if controllers:  # cgroup version 1
-                words = (_read(folder / "cpu.cfs_quota_us") + _read(folder / "cpu.cfs_period_us")).split()
-            else:
-                words = _read(folder / "cpu.max").split()
-            if len(words) == 2 and words[0].isdecimal():
-                yield int(words[0]) / int(words[1])
+        if not controllers or controller in controllers.split(","):
+            relative = Path(group.lstrip("/"))
+            yield from (root / controllers / level for level in (relative, *relative.parents))
 
 
-def _read(path: Path) -> str:
+def cgroup_quotas(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> Iterator[float]:
+    """The CPU quotas, in cores, that bind this process."""
+    for folder in cgroup_folders("cpu", root, membership):
+        names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # version 2 has the first, and 1 the others
+        words = "".join(read_or_empty(folder / name) for name in names).split()
+        if len(words) == 2 and words[0].isdecimal():
+            yield int(words[0]) / int(words[1])
+
+
+def read_or_empty(path: Path) -> str:
     try:
         return path.read_text()
     except OSError:
@@ -66,10 +71,25 @@ def torch_threads(count: int) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
+class _BlasLimit:
+    """The limit is the whole process's, so the first thread to ask sets it and the last to leave lifts it."""
+
+    lock, users, undo = threading.Lock(), 0, ExitStack()
+
+
 @contextmanager
 def single_threaded_blas() -> Iterator[None]:
     """Keep NumPy's BLAS, whose idle threads spin, off the cores that workers and kernels need."""
     from threadpoolctl import threadpool_limits
 
-    with threadpool_limits(1, user_api="blas"):
+    with _BlasLimit.lock:
+        if not _BlasLimit.users:
+            _BlasLimit.undo.enter_context(threadpool_limits(1, user_api="blas"))
+        _BlasLimit.users += 1
+    try:
         yield
+    finally:
+        with _BlasLimit.lock:
+            _BlasLimit.users -= 1
+            if not _BlasLimit.users:
+                _BlasLimit.undo.close()

@@ -12,6 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import event
 
+from corral.core.kernel_cache import KernelCache
 from corral.core.notices import notice
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -32,14 +33,10 @@ def lean_kernel(function: Function) -> Function:
 
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
-    before = numba.config.CACHE_DIR
-    numba.config.CACHE_DIR = _cache_folder(Path(function.__code__.co_filename).parent)
-    try:
-        return cast(Function, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # nowhere to write
-        return cast(Function, numba.njit(**options)(function))
-    finally:
-        numba.config.CACHE_DIR = before
+    dispatcher = numba.njit(**options)(function)
+    if dispatcher is not function:  # as it is with NUMBA_DISABLE_JIT
+        dispatcher._cache = KernelCache(function, _cache_folder(Path(function.__code__.co_filename).parent))
+    return cast(Function, dispatcher)
 
 
 def subroutine(function: Function) -> Function:
@@ -80,7 +77,7 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @functools.cache
-def _cache_folder(package: Path) -> str:
+def _cache_folder(package: Path) -> Path:
     """Numba notices a change to a kernel's own file alone; this name changes with any file it may call."""
     digest = hashlib.sha256(numba.__version__.encode())
     core = Path(__file__).parent
@@ -91,7 +88,7 @@ def _cache_folder(package: Path) -> str:
             digest.update(text)
     user_cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")  # noqa: PTH111
     root = os.environ.get("CORRAL_CACHE") or Path(user_cache, "corral")
-    return str(Path(root, f"{package.name}-{sys.implementation.cache_tag}-{digest.hexdigest()[:12]}"))
+    return Path(root, f"{package.name}-{sys.implementation.cache_tag}-{digest.hexdigest()[:12]}")
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]

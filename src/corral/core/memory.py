@@ -1,21 +1,29 @@
 """How much memory this process could come to hold."""
 
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
+from corral.core.cores import CGROUP_ROOT, OWN_CGROUPS, cgroup_folders, read_or_empty
 from corral.core.errors import InputError
 
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+def cgroup_limits(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> Iterator[int]:
+    """The memory limits, in bytes, of this process's cgroup and of those above it. Slurm sets one on the job's."""
+    for folder in cgroup_folders("memory", root, membership):
+        for name in ("memory.max", "memory.limit_in_bytes"):
+            if (text := read_or_empty(folder / name).strip()).isdecimal():
+                yield int(text)
 
 
 def usable_memory() -> int:
-    """In bytes: what is free and what it holds already, within its container's limit."""
-    limits = [psutil.virtual_memory().available + psutil.Process().memory_info().rss]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(path.read_text()))
+    """In bytes: what is free and what it holds already, within the limits of its cgroups and of `ulimit -v`."""
+    process = psutil.Process()
+    held = process.memory_info()
+    limits = [psutil.virtual_memory().available + held.rss, *cgroup_limits()]
+    if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(address_space - held.vms + held.rss)
     return int(min(limits))
 
 

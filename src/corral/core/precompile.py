@@ -7,7 +7,6 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -30,12 +29,11 @@ def compile_ahead(kernel: Any, arguments: tuple[Any, ...]) -> Callable[[], None]
     """
     if kernel in _waiters:
         return _waiters[kernel].join
-    function, folder = kernel.py_func, kernel.stats.cache_path
-    index = f"{Path(function.__code__.co_filename).stem}.{function.__name__}-*.nbi"
-    if kernel.signatures or folder is None or any(Path(folder).glob(index)) or available_cores() < 2:
+    function, signature = kernel.py_func, tuple(map(numba.typeof, arguments))
+    if kernel.signatures or available_cores() < 2 or not kernel._cache.wants(signature, kernel.targetctx):
         return lambda: None
     request = pickle.dumps((sys.path, function.__module__, function.__name__))
-    request += pickle.dumps(tuple(map(numba.typeof, arguments)))
+    request += pickle.dumps(signature)
     command, quiet = [sys.executable, "-P", "-c", _PROGRAM], subprocess.DEVNULL
     try:
         child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)

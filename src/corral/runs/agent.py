@@ -34,6 +34,7 @@ from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
 from corral.policy.settings import PolicySettings
+from corral.policy.torch_rng import seeded_torch
 from corral.runs import devices, presets
 from corral.runs.config import Config
 from corral.runs.preset_arguments import describe_env_kwargs
@@ -57,8 +58,7 @@ class Agent:
         config = presets.with_defaults(given, count, images, continuous, images and device.type == "cuda")
         self.config, self.envs = config, envs
 
-        with torch.random.fork_rng(devices=[]), torch_threads(1):
-            torch.default_generator.manual_seed(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0])
+        with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0]), torch_threads(1):
             # Not the whole config, or a copy of the policy would copy the user's env.
             self.policy = policy = Policy(observations, actions, PolicySettings.parse(PolicySettings.values_in(config)))
             if config.ortho_init:
