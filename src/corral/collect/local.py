@@ -10,6 +10,7 @@ from corral.collect.collector import Collector, RolloutAbandonedError
 from corral.collect.experience import Experience, record_experience
 from corral.collect.frames import FrameWriter
 from corral.collect.rollout import Frames, Rollout
+from corral.collect.step_infos import RolloutWithInfos
 from corral.core.errors import SimulatorError, TrainingError
 from corral.core.spaces import Array
 from corral.kernels.recording import ENDED, NEEDS_BOOTSTRAP, NOT_FINITE, record_step
@@ -66,7 +67,10 @@ class LocalCollector(Collector):
             started = time.monotonic()
             if started > self.deadline:
                 raise RolloutAbandonedError
-            envs.step_in_place()
+            if isinstance(rollout, RolloutWithInfos):
+                rollout.step_envs(envs, step)
+            else:
+                envs.step_in_place()
             self.env_seconds += time.monotonic() - started
             self.env_steps += 1
             writer.write(rollout, slot)

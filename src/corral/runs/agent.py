@@ -22,6 +22,7 @@ from corral.collect.experience import Experience
 from corral.collect.local import LocalCollector
 from corral.collect.remote.collector import RayCollector
 from corral.collect.rollout import Rollout
+from corral.collect.step_infos import RolloutWithInfos
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
@@ -75,8 +76,9 @@ class Agent:
         self.learner.starts_trained = bool(config.init_from)
         self.learner.explore(0)
         self.collector = self._choose_collector(flat)
-        steps = config.train_freq if config.off_policy else config.n_steps
-        self.rollout = Rollout(policy, steps, count, presets.sequence_length(config))
+        steps = config.steps_per_rollout if config.off_policy else config.n_steps
+        rollout_type = RolloutWithInfos if config.copy_info_dict else Rollout
+        self.rollout = rollout_type(policy, steps, count, presets.sequence_length(config))
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
         inputs = sum(math.prod(shape) for shape in policy.network.encoder.shapes.values())
@@ -131,6 +133,7 @@ class Agent:
         """Fill the rollout, and return how many of its steps count."""
         self.begin_episodes()
         self.in_episodes = False
+        self.learner.hold_noise(self.collector.generator)
         with self.threads.using(self.acting_threads):
             self.collector.fill(self.rollout)
         self.collector.work_ahead(self.rollout)
@@ -220,9 +223,9 @@ class Agent:
         path, *why = devices.describe_path(policy, config, threads, self.gpu_is_idle)
         first, *more = self.learner.describe(self.rollout)
         limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
-        rewards = (
-            f"scaled, clipped to {' at first, then '.join(limits)}" if config.normalizes_rewards else "as they are"
-        )
+        rewards = f"clipped to {' at first, then '.join(limits)}" if self.learner.clips_rewards else "as they are"
+        if config.normalizes_rewards:
+            rewards = f"scaled, {rewards}"
         return [
             ("env", f"{envs.name} x {envs.num_envs}"),
             *(("", line) for line in (*envs.plan, *describe_env_kwargs(config))),
