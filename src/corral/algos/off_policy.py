@@ -18,7 +18,7 @@ from corral.collect.gather import InputGatherer
 from corral.collect.hindsight import Hindsight, RewardFunction
 from corral.collect.replay import Batch, Replay
 from corral.collect.rollout import Rollout, frame_bytes
-from corral.collect.update_schedule import EpisodicUpdates, describe_updates
+from corral.collect.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.settings import Count
@@ -37,7 +37,7 @@ class OffPolicySettings(LearnerSettings):
     """Frames that replay holds: one for each step, and one for the end of a truncated episode."""
     learning_starts: Count = Field(100, ge=0)
     """Env steps before the first gradient step. Their actions are random, except with `init_from`."""
-    train_freq: int = Field(1, ge=1)
+    train_freq: TrainFreq = 1
     """Steps that each env takes between updates. With `[N, episode]`, episodes that end, over all envs."""
     gradient_steps: int = Field(1, ge=-1)
     """In each update; -1 for as many as all the envs took steps."""
