@@ -1,7 +1,9 @@
 import contextlib
 import importlib.util
 import inspect
+from collections import OrderedDict
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -111,16 +113,12 @@ def test_every_entry_gives_what_sb3_builds_from_it(zoo, name):
 def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
     import stable_baselines3
 
-    algorithm, path, refused = getattr(stable_baselines3, name.upper()), zoo / f"{name}.yml", []
+    algorithm, path = getattr(stable_baselines3, name.upper()), zoo / f"{name}.yml"
     for key, entry in yaml.safe_load(path.read_text()).items():
         env = {"atari": "PongNoFrameskip-v4", "default": "Unlisted-v0"}.get(key, key)
         if "MultiInput" in entry["policy"]:  # its env is opened, and this version of it is gone
             entry["policy"] = "MlpPolicy"
-        try:
-            config = Config.parse(zoo_settings({key: entry}, path, env, None, {}))
-        except InputError:
-            refused.append(key)
-            continue
+        config = Config.parse(zoo_settings({key: entry}, path, env, None, {}))
         config.check_algorithm()
         assert (config.hindsight == "future") == ("replay_buffer_class" in entry)
         known = inspect.signature(algorithm).parameters
@@ -130,6 +128,8 @@ def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
         expected = {
             k: [float(v[4:]), 0] if "lin_" in str(v) else v for k, v in expected.items() if k not in ("env", "seed")
         }
+        if isinstance(expected["train_freq"], list):
+            expected["train_freq"] = tuple(expected["train_freq"])
         assert {setting: getattr(config, setting) for setting in expected} == expected, key
 
         shape, options = (1, 36, 36) if "Cnn" in entry["policy"] else (3,), eval(entry.get("policy_kwargs", "{}"))
@@ -139,8 +139,6 @@ def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
         )
         assert (config.net_arch, config.activation) == (policy.net_arch, policy.activation_fn.__name__.lower()), key
         assert config.optimizer_eps == getattr(policy, "actor", policy).optimizer.defaults["eps"]
-    # These train after whole episodes, or explore with gSDE during the warm-up.
-    assert refused == ["CarRacing-v3", "donkey-generated-track-v0", "NeckEnvRelative-v2"] * (name == "sac")
 
 
 @pytest.mark.parametrize(
@@ -226,9 +224,9 @@ def test_the_algorithm_comes_from_the_flag_then_the_name_then_the_keys(caplog):
     assert translate({"n_epochs": 3}, "x.yml")["algo"] == "ppo"
     assert not caplog.text
     assert translate({}, "a2c.yml", algo="ppo")["n_steps"] == 2048
-    assert "named after a2c, and is read as ppo" in caplog.text
+    assert "is for a2c, and is read as ppo" in caplog.text
     assert translate({"tau": 0.1, "ent_coef": "auto"}, "x.yml")["algo"] == "sac"
-    with pytest.raises(InputError, match="named after td3"):
+    with pytest.raises(InputError, match="is for td3"):
         translate({}, "td3.yml")
 
 
@@ -244,8 +242,53 @@ def test_lookup(tmp_path, caplog):
     with pytest.raises(InputError, match="no entry for Acrobot-v1, and no default"):
         read_config_file(path, "Acrobot-v1")
     path.write_text("CartPole-v1: {policy: MlpPolicy}\ngamma: 0.5")
-    assert read_config_file(path, "CartPole-v1")["gamma"] == 0.99
-    assert "gamma stands outside every entry" in caplog.text
+    with pytest.raises(InputError, match="gamma stands outside every entry"):
+        read_config_file(path, "CartPole-v1")
+    path.write_text("usual: &gamma 0.5\nCartPole-v1: {policy: MlpPolicy, gamma: *gamma}")
+    assert read_config_file(path, "CartPole-v1")["gamma"] == 0.5
+
+
+def save_as_the_zoo_does(folder, entry, **arguments):
+    from rl_zoo3.exp_manager import ExperimentManager
+
+    folder.mkdir(parents=True)
+    manager = SimpleNamespace(params_path=folder, save_path=folder, args=SimpleNamespace(**arguments))
+    ExperimentManager._save_config(manager, OrderedDict(sorted(entry.items())))
+    return folder / "config.yml"
+
+
+@pytest.mark.parametrize("name", ["ppo", "a2c", "ppo_lstm", "dqn", "sac"])
+def test_a_saved_config_gives_what_its_entry_does(zoo, tmp_path, name):
+    entries = yaml.safe_load((zoo / f"{name}.yml").read_text())
+    for env in [key for key, entry in entries.items() if "-v" in key and "MultiInput" not in entry["policy"]][::3]:
+        expected = zoo_settings(entries, zoo / f"{name}.yml", env, None, {})
+        path = save_as_the_zoo_does(tmp_path / name / f"{env}_1" / env, entries[env], algo=name, env=env)
+        assert read_config_file(path) == expected
+        path.with_name("args.yml").unlink()  # the folders name both too
+        assert read_config_file(path) == expected
+
+
+def test_a_saved_config_with_tuples_classes_and_flags_trains(zoo, tmp_path):
+    import torch
+
+    options = {"net_arch": (8, 8), "activation_fn": torch.nn.Tanh, "optimizer_kwargs": {"betas": (0.9, 0.999)}}
+    entry = {"policy": "MlpPolicy", "policy_kwargs": options, "train_freq": (1, "episode"), "n_timesteps": 1e6}
+    flags = {"algo": "sac", "env": "Pendulum-v1", "n_timesteps": 200, "env_kwargs": {"g": 3.0}}
+    settings = read_config_file(save_as_the_zoo_does(tmp_path / "model", entry, **flags))
+    with corral.Trainer(**settings, backend="inline", verbose=False) as trainer:
+        assert trainer.learn(trainer.config.total_steps)._agent.learner.updates == 1
+        assert trainer.envs.get_attr("g") == (3.0,)
+        assert "actor 8x8, critics 8x8 tanh" in trainer.plan
+
+
+def test_text_in_the_zoos_saved_flags_is_not_taken_unseen(zoo, tmp_path):
+    entry = {"policy": "MlpPolicy"}
+    with pytest.raises(InputError, match="Name the env"):
+        read_config_file(save_as_the_zoo_does(tmp_path / "a", entry, algo="ppo", env="some_module:Game-v0"))
+    path = save_as_the_zoo_does(tmp_path / "b", entry, algo="ppo", env="Game-v0", env_kwargs={"build": ["game"]})
+    with pytest.raises(InputError, match="--env-arg"):
+        read_config_file(path)
+    assert read_config_file(path, env_kwargs={"build": "mine"})["env"] == "Game-v0"
 
 
 LITERALS = st.recursive(

@@ -53,7 +53,8 @@ class Keys:
         return found
 
     def fixed(self, key: str, value: Any) -> None:
-        if self.take(key, value) != value:
+        given = self.take(key, value)
+        if (list(given) if isinstance(given, tuple) else given) != value:
             self.refuse(key, f"Corral has only {key}={value}")
 
     def nested(self, key: str, value: Any) -> "Keys":

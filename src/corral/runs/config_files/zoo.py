@@ -10,10 +10,12 @@ from corral.core.notices import notice
 from corral.runs.config_files.keys import tidy_name, with_tidy_names
 from corral.runs.config_files.zoo_defaults import KEYS
 from corral.runs.config_files.zoo_entry import ZooEntry
+from corral.runs.config_files.zoo_run import read_zoo_run
 from corral.sources.atari import is_atari
 
 _OTHER_ALGORITHMS = ("ars", "crossq", "ddpg", "her", "qrdqn", "td3", "tqc", "trpo")
 _TELLING_KEYS = {"policy", "n_timesteps", "policy_kwargs", "env_wrapper"}
+_ENTRY_KEYS = {"normalize", "env_kwargs"}.union(_TELLING_KEYS, *KEYS.values())
 
 
 def is_entry(data: Any) -> bool:
@@ -28,8 +30,11 @@ def zoo_settings(
     if len(names) < len(entries):
         raise InputError(f"{path} has two entries whose names differ only in letter case.")
     for key, value in entries.items():
-        if not isinstance(value, dict | None):
-            notice(f"{path}: {key} stands outside every entry. If it belongs to one, indent it.")
+        if tidy_name(key) in _ENTRY_KEYS and value is not None:
+            raise InputError(f"{path}: {key} stands outside every entry. Indent it under the one that it belongs to.")
+    run = read_zoo_run(path, [*KEYS, *_OTHER_ALGORITHMS, "ppo_lstm"])
+    if env is None and list(names) == ["default"]:
+        env = run.env
     if env is None:
         envs = [name for key, name in names.items() if key not in ("default", "atari")]
         if len(envs) != 1:
@@ -40,7 +45,9 @@ def zoo_settings(
     if not isinstance(entry, dict):
         raise InputError(f"{origin} should hold settings, one `name: value` on each indented line.")
     entry = with_tidy_names(entry, origin)
-    words = re.split(r"[^a-z0-9]+", path.stem.lower())
+    if run.env == env.rpartition(":")[2]:
+        run.apply_flags(entry, env_kwargs, path)
+    words = re.split(r"[^a-z0-9]+", (run.algo or path.stem).lower())
     algo = _choose_algorithm(algo, words, entry, path)
     settings = ZooEntry(entry, origin, env, algo).translate(env_kwargs)
     if path.stem.lower() == "ppo_lstm" and settings["memory"] == "none":
@@ -68,10 +75,10 @@ def _choose_algorithm(asked: str | None, words: list[str], entry: Mapping[str, A
         if asked not in KEYS:
             raise InputError(f"--algo takes ppo, a2c, dqn or sac, not {asked!r}. An entry's policy sets its memory.")
         if named and asked not in named:
-            notice(f"{path.name} is named after {named[0]}, and is read as {asked}, with {asked}'s defaults.")
+            notice(f"{path.name} is for {named[0]}, and is read as {asked}, with {asked}'s defaults.")
         return asked
     if named and named[0] in _OTHER_ALGORITHMS:
-        raise InputError(f"{path} is named after {named[0]}, and Corral reads zoo files for ppo, a2c, dqn and sac.")
+        raise InputError(f"{path} is for {named[0]}, and Corral reads zoo files for ppo, a2c, dqn and sac.")
     if len(named) == 1:
         return named[0]
     scores = {algo: len(entry.keys() & keys) for algo, keys in KEYS.items()}

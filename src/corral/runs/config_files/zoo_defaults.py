@@ -42,6 +42,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
         "target_update_interval": 1,
         "ent_coef": "auto",
         "target_entropy": "auto",
+        "use_sde_at_warmup": False,
     },
 }
 RECURRENT_PPO = _PPO | {"n_steps": 128, "batch_size": 128}
@@ -52,5 +53,5 @@ IMPLIED: dict[str, dict[str, Any]] = {
     "dqn": {"double_q": False, "dueling": False, "ortho_init": False},
     "sac": {"max_grad_norm": None, "ortho_init": False},
 }
-_UNLISTED = {"ppo": (), "a2c": ("use_rms_prop", "rms_prop_eps"), "dqn": (), "sac": ("use_sde_at_warmup",)}
+_UNLISTED = {"ppo": (), "a2c": ("use_rms_prop", "rms_prop_eps"), "dqn": (), "sac": ()}
 KEYS = {algo: {*ARGUMENTS[algo], *_UNLISTED[algo]} for algo in ARGUMENTS}

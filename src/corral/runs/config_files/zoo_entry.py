@@ -116,18 +116,15 @@ class ZooEntry:
         self.settings["normalize"] = by_parts.get((parts[0], parts[1]), parts[0])
         self._copy(options, "clip_obs", 10.0)
         self._copy(options, "clip_reward", 10.0)
+        if not parts[1]:  # SB3 clips only the rewards that it scales
+            self.settings["clip_reward"] = 10.0
         options.fixed("gamma", self.entry.left.get("gamma", ARGUMENTS[self.algo]["gamma"]))
         options.fixed("epsilon", 1e-8)
         options.finish()
 
     def _set_replay(self) -> None:
         entry = self.entry
-        if isinstance(frequency := entry.left.get("train_freq"), list | tuple):
-            if len(frequency) != 2 or frequency[1] != "step":
-                entry.refuse("train_freq", "Corral counts steps between updates, not episodes")
-            entry.left["train_freq"] = frequency[0]
         entry.flag("optimize_memory_usage", False)  # each frame is stored once anyway
-        entry.fixed("use_sde_at_warmup", False)
         kind = entry.name(
             "replay_buffer_class", "ReplayBuffer", ("ReplayBuffer", "DictReplayBuffer", "HerReplayBuffer")
         )
@@ -135,14 +132,16 @@ class ZooEntry:
         if kind == "HerReplayBuffer":
             self.settings["hindsight"] = options.name("goal_selection_strategy", "future", ("future", "final"))
             self._copy(options, "n_sampled_goal", 4)
-            options.fixed("copy_info_dict", False)
+            self._copy(options, "copy_info_dict", False)
+            options.fixed("online_sampling", True)  # these two are in files from before SB3 1.8
+            options.take("max_episode_length")
         options.fixed("handle_timeout_termination", True)
         options.finish()
 
     def _set_wrappers(self, cnn: bool) -> None:
         listed = self.entry.take("env_wrapper") or []
         wrappers: list[tuple[str, dict[str, Any]]] = []
-        for item in listed if isinstance(listed, list) else [listed]:
+        for item in listed if isinstance(listed, list | tuple) else [listed]:
             path, arguments = next(iter(item.items())) if isinstance(item, dict) and len(item) == 1 else (item, {})
             if not isinstance(path, str) or not isinstance(arguments, dict | None):
                 self.entry.refuse("env_wrapper", f"should be a path or `path: arguments`, not {item!r:.80}")
@@ -175,7 +174,7 @@ class ZooEntry:
 
     def _set_network(self, options: Keys, cnn: bool, recurrent: bool) -> None:
         widths = options.take("net_arch")
-        if isinstance(widths, list) and len(widths) == 1 and isinstance(widths[0], dict):
+        if isinstance(widths, list | tuple) and len(widths) == 1 and isinstance(widths[0], dict):
             widths = widths[0]  # the form before SB3 1.8
         usual = [256, 256] if self.algo == "sac" else [] if cnn else [64, 64]
         self._set(options, "net_arch", "net_arch", usual if widths is None else widths)
