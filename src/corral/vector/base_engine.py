@@ -20,7 +20,8 @@ class BaseEngine(ABC):
     def __init__(self, may_restart: bool) -> None:
         self.may_restart = may_restart
         self._restarts = 0
-        self._attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set
+        self.attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, by name and env
+        self.lost_attributes: set[str] = set()  # set before a resume, to values that are not known
         self._levels: dict[int, tuple[Any, ...]] = {}  # the arguments of each env's last `load_level`
 
     @property
@@ -54,15 +55,16 @@ class BaseEngine(ABC):
 
     def set_attr(self, name: str, values: dict[int, Any]) -> None:
         self._set_attr(name, values)
-        if self.may_restart:
-            self._attributes.setdefault(name, {}).update(values)
+        # The latest goes last, so that they are set again in the order in which they were set.
+        self.attributes[name] = self.attributes.pop(name, {}) | values
+        self.lost_attributes.discard(name)
 
     @abstractmethod
     def _set_attr(self, name: str, values: dict[int, Any]) -> None: ...
 
     def _attributes_of(self, rows: range) -> Iterator[tuple[str, dict[int, Any]]]:
         """What replacements of these envs must be set to."""
-        for name, values in self._attributes.items():
+        for name, values in self.attributes.items():
             if own := {env: values[env] for env in rows if env in values}:
                 yield name, own
 

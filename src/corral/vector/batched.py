@@ -18,17 +18,20 @@ from corral.vector.block import (
     Seeds,
     Source,
     State,
+    as_array,
+    check_fit,
     checked_leaves,
+    close_simulator,
+    discard,
     fault_from,
     owner_of,
-    restore_simulator,
-    save_simulator,
     wrapper_chain,
 )
 from corral.vector.buffers import StepBuffers
 from corral.vector.infos import choose_infos, episode_metrics, row_of, snapshot
 from corral.vector.members import GymnasiumMembers
 from corral.vector.reset_rules import declared_rule, has_masked_reset
+from corral.vector.simulator_state import restore_simulator, save_simulator
 
 _FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # Gymnasium 1 and Gymnasium 0.29
 _HIDDEN_KEYS = {prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("", "_")}
@@ -53,7 +56,7 @@ class BatchedBlock(Block):
     def _naming(self, call: str) -> Iterator[None]:
         try:
             yield
-        except Exception as error:
+        except BaseException as error:
             raise fault_from(error, self.source.name, self.rows, call) from error
 
     def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
@@ -65,14 +68,15 @@ class BatchedBlock(Block):
             ended = (self._buffers.terminated | self._buffers.truncated).nonzero()[0].tolist()
             numbers = {row: {key: column.item(row) for key, column in columns.items()} for row in ended}
             return Report({row: {k: float(v) for k, v in n.items() if v == v} for row, n in numbers.items()})
-        except Exception as error:
+        except BaseException as error:
             return Report(faults=[fault_from(error, self.source.name, self.rows, "step()")])
 
     def _step_by_gymnasium(self, with_info: bool, hold: Array | None) -> Report | None:
         buffers = self._buffers
         observations, rewards, terminated, truncated, info = self._send_actions()
         self._store(observations)
-        buffers.rewards[:], buffers.terminated[:], buffers.truncated[:] = rewards, terminated, truncated
+        buffers.rewards[:] = as_array(rewards)
+        buffers.terminated[:], buffers.truncated[:] = as_array(terminated), as_array(truncated)
         buffers.has_final.fill(True)
         skipped = self._filler if hold is None else self._filler | hold
         np.logical_not(skipped, out=buffers.valid)
@@ -118,7 +122,7 @@ class BatchedBlock(Block):
         return result
 
     def _store(self, observations: Any, mask: Array | None = None) -> None:
-        leaves = checked_leaves(self.observation_layout, observations, len(self.rows))
+        leaves = checked_leaves(self.observation_layout, observations, len(self.rows), rows=mask)
         for target, leaf in zip(self._buffers.observations, leaves, strict=True):
             if mask is None:
                 target[...] = leaf
@@ -139,7 +143,9 @@ class BatchedBlock(Block):
             if one_for_each_env:
                 leaves = checked_leaves(self.observation_layout, finals[row])
             else:
-                leaves = [leaf[row] for leaf in self.observation_layout.flatten(finals)]
+                leaves = [as_array(leaf[row]) for leaf in self.observation_layout.flatten(finals)]
+                for leaf, array in zip(self.observation_layout.leaves, leaves, strict=True):
+                    check_fit(leaf, array)
             for target, leaf in zip(self._buffers.final_observations, leaves, strict=True):
                 target[row] = leaf
 
@@ -160,7 +166,7 @@ class BatchedBlock(Block):
             options = {**(options or {}), "reset_mask": mask.copy()}
         try:
             info = self._reset_rows(seeds if any(s is not None for s in seeds) else None, options, mask)
-        except Exception as error:
+        except BaseException as error:
             return Report(faults=[fault_from(error, self.source.name, self.rows, "reset()")])
         self._filler = self._filler & ~mask
         return Report(info=snapshot(info) if with_info else {})
@@ -180,8 +186,7 @@ class BatchedBlock(Block):
         return dict(info)
 
     def rebuild(self, rows: range) -> None:
-        with contextlib.suppress(Exception):  # it is broken already
-            self.env.close()
+        discard(self.env)
         with self._naming("its constructor"):
             self.env = self.source.build()
 
@@ -248,7 +253,7 @@ class BatchedBlock(Block):
         self._filler = state["batch/filler"].copy()
 
     def close(self) -> None:
-        self.env.close()
+        close_simulator(self.env, self.source.name, self.rows)
 
 
 def _same_step_info(info: Info, ended: Array, restarted: Array, restart_info: Info | None) -> Info:

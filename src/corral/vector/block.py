@@ -1,6 +1,6 @@
 """A block is some neighbouring rows of the batch and the simulators behind them, in one process."""
 
-import json
+import signal
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from corral.core.errors import SimulatorError
-from corral.core.spaces import Array, Layout, Space
+from corral.core.errors import SimulatorError, Terminated
+from corral.core.spaces import Array, Layout, Leaf, Space
 
 Info = dict[str, Any]
 State = dict[str, Array]
@@ -122,12 +122,20 @@ def name_envs(name: str, rows: range) -> str:
 
 
 def fault_from(error: BaseException, name: str, rows: range, call: str) -> FaultError:
-    """One line that names the env, the call and the error, and then the simulator's own frames."""
+    """One line that names the env, the call and the error, and then the simulator's own frames.
+
+    An interruption by a signal is no fault of the simulator that happened to be running, so it is raised again.
+    """
+    if is_interruption(error):
+        raise error
     if isinstance(error, UnusableError):
         return FaultError(f"{name_envs(name, rows)} returned {error}, in {call}.", rows)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
     first_line, _, rest = str(error).partition("\n")
     lines = [f"{name_envs(name, rows)} raised {type(error).__name__} in {call}: {first_line}", rest]
+    if isinstance(error, SystemExit):
+        how = f"status {error.code or 0}" if isinstance(error.code, int | None) else f"the message {first_line!r}"
+        lines = [f"{name_envs(name, rows)} was lost in {call}: it called sys.exit with {how}."]
     if frames:
         lines.append("The simulator's traceback:\n" + "".join(traceback.format_list(frames)).rstrip())
     fault = FaultError("\n".join(filter(None, lines)), rows)
@@ -135,17 +143,65 @@ def fault_from(error: BaseException, name: str, rows: range, call: str) -> Fault
     return fault
 
 
+def is_interruption(error: BaseException) -> bool:
+    """Whether this is Ctrl-C, or an exit from a signal's handler, be it Corral's or the program's own."""
+    if isinstance(error, Exception):
+        return False
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals}
+    in_handler = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
+    return in_handler or isinstance(error, KeyboardInterrupt | Terminated)
+
+
+def close_simulator(env: Any, name: str, rows: range) -> None:
+    try:
+        env.close()
+    except SystemExit as error:
+        raise fault_from(error, name, rows, "close()") from error
+
+
+def discard(env: Any) -> None:
+    """Close an env that is broken already, or that was only a spare."""
+    try:
+        env.close()
+    except BaseException as error:
+        if is_interruption(error):
+            raise
+
+
 class UnusableError(Exception):
     """The simulator returned something that does not fit its spaces. The message says what."""
 
 
-def checked_leaves(layout: Layout, observation: Any, *batch_shape: int) -> list[Array]:
-    """An observation's arrays. NumPy would spread one of the wrong shape over the buffer in silence."""
+def as_array(value: Any) -> Array:
+    """Also for a PyTorch tensor that has a gradient or is on a GPU."""
+    return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+
+
+def unfit_value(array: Array, dtype: np.dtype[Any]) -> Any | None:
+    """A value that a cast to an integer or boolean dtype would change: a fraction, NaN, or one out of range."""
+    if array.dtype == dtype or dtype.kind == "f" or np.can_cast(array.dtype, dtype):
+        return None
+    with np.errstate(invalid="ignore"):
+        changed = array.astype(dtype) != array
+    return array[changed][0] if changed.any() else None
+
+
+def check_fit(leaf: Leaf, array: Array) -> None:
+    if (value := unfit_value(array, leaf.dtype)) is not None:
+        where = f" in key {leaf.name!r}" if leaf.path else ""
+        raise UnusableError(f"the observation value {value}{where}, which its space's dtype, {leaf.dtype}, cannot hold")
+
+
+def checked_leaves(layout: Layout, observation: Any, *batch_shape: int, rows: Array | None = None) -> list[Array]:
+    """An observation's arrays. In silence, NumPy would spread a wrong shape over the buffer, and cut off fractions.
+
+    Of a batch, `rows` are the ones that will be read.
+    """
     arrays = []
     for leaf in layout.leaves:
         where = f" in key {leaf.name!r}" if leaf.path else ""
         try:
-            array = np.asarray(leaf.pick(observation))
+            array = as_array(leaf.pick(observation))
         except (LookupError, TypeError, ValueError):
             raise UnusableError(f"an observation with no array{where}") from None
         shape = (*batch_shape, *leaf.shape)
@@ -155,6 +211,7 @@ def checked_leaves(layout: Layout, observation: Any, *batch_shape: int) -> list[
             if array.squeeze().shape != tuple(length for length in shape if length != 1):
                 raise UnusableError(f"an observation of shape {array.shape}{where}; its space says {shape}")
             array = array.reshape(shape)
+        check_fit(leaf, array if rows is None else array[rows])
         arrays.append(array)
     return arrays
 
@@ -171,26 +228,3 @@ def owner_of(env: Any, name: str) -> Any:
     """The outermost layer that has an attribute; where none has, the env itself."""
     chain = wrapper_chain(env)
     return next((layer for layer in chain if hasattr(layer, name)), chain[-1])
-
-
-def save_simulator(env: Any, prefix: str) -> State | None:
-    """An env's own state and its `np_random`. None if it cannot save, or is inside an unknown wrapper."""
-    if len(wrapper_chain(env)) > 1 or not (hasattr(env, "get_state") and hasattr(env, "set_state")):
-        return None
-    own = env.get_state()
-    if not isinstance(own, Mapping):
-        return None
-    state = {f"{prefix}/own/{key}": np.array(value) for key, value in own.items()}
-    # Asking Gymnasium's property would create a generator that the env never had.
-    generator = getattr(env, "_np_random" if hasattr(env, "_np_random") else "np_random", None)
-    if isinstance(generator, np.random.Generator):
-        text = json.dumps(generator.bit_generator.state, default=np.ndarray.tolist)
-        state[f"{prefix}/np_random"] = np.frombuffer(text.encode(), np.uint8).copy()
-    return None if any(array.dtype == object for array in state.values()) else state
-
-
-def restore_simulator(env: Any, prefix: str, state: State) -> None:
-    own = f"{prefix}/own/"
-    env.set_state({key[len(own) :]: value.copy() for key, value in state.items() if key.startswith(own)})
-    if (text := state.get(f"{prefix}/np_random")) is not None:
-        env.np_random.bit_generator.state = json.loads(text.tobytes())

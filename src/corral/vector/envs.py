@@ -10,7 +10,7 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array, Layout, set_spaces
 from corral.vector.base_engine import BaseEngine
-from corral.vector.block import Info, Seeds, State, owner_of
+from corral.vector.block import Info, Seeds, State, as_array, owner_of, unfit_value
 from corral.vector.buffers import Episode
 from corral.vector.infos import choose_infos
 
@@ -132,9 +132,11 @@ class Envs(VectorEnv):
     def _write_actions(self, actions: Any) -> None:
         for leaf, target in zip(self.action_layout.leaves, self.buffers.actions, strict=True):
             try:
-                given = np.asarray(leaf.pick(actions))
+                given = as_array(leaf.pick(actions))
                 if given.shape != target.shape and given.squeeze().shape != target.squeeze().shape:
                     raise ValueError(f"got shape {given.shape}")
+                if (value := unfit_value(given, target.dtype)) is not None:
+                    raise ValueError(f"{target.dtype} cannot hold {value}")
                 target[...] = given.reshape(target.shape)
             except (LookupError, TypeError, ValueError) as error:
                 where = f" under {leaf.name!r}" if leaf.path else ""

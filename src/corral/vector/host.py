@@ -4,7 +4,7 @@ from typing import Any
 
 from corral.core.errors import CorralError
 from corral.vector.batched import BatchedBlock
-from corral.vector.block import Block, Description, Source, fault_from
+from corral.vector.block import Block, Description, Source, close_simulator, fault_from
 from corral.vector.buffers import StepBuffers, select_rows
 from corral.vector.probe import StepCost, measure_step
 from corral.vector.reset_rules import can_hold, plan_lines
@@ -27,7 +27,7 @@ class Host:
             return self.source.build() if env is None else env
         except CorralError:
             raise
-        except Exception as error:
+        except BaseException as error:
             raise fault_from(error, self.source.name, range(0), "its constructor") from error
 
     def describe(self) -> Description:
@@ -65,4 +65,4 @@ class Host:
         self._first = self.block = None
         for thing in owned:
             if thing is not None and not self.source.borrowed and hasattr(thing, "close"):
-                thing.close()
+                close_simulator(thing, self.source.name, range(0))

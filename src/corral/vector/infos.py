@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from corral.core.spaces import Array
-from corral.vector.block import Info, InfoTable
+from corral.vector.block import Info, InfoTable, as_array
 
 _NUMBER = (int, float, np.number, np.bool_)
 # Where a source reports whole games, their totals travel among the metrics under these names.
@@ -130,7 +130,7 @@ def row_of(info: Info, row: int, count: int) -> Info:
             continue
         if isinstance(value, dict):
             part[key] = row_of(value, row, count)
-        elif isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim):
+        elif isinstance(value, list | tuple) or (hasattr(value, "__array__") and getattr(value, "ndim", 0)):
             part[key] = value[row] if len(value) == count else value
         else:
             part[key] = value
@@ -158,8 +158,8 @@ def episode_metrics(info: Info, whole_games: bool) -> dict[str, float]:
 
 
 def _number(value: Any) -> float:
-    if isinstance(value, np.ndarray | np.generic) and value.size == 1:
-        value = value.item()
+    if hasattr(value, "__array__") and (array := as_array(value)).size == 1:
+        value = array.item()
     return float(value) if isinstance(value, Real) else math.nan
 
 

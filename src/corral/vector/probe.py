@@ -1,6 +1,5 @@
 """What one step of a simulator costs, measured in a few milliseconds on an env that is thrown away."""
 
-import contextlib
 import copy
 import random
 import statistics
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from corral.vector.block import discard, is_interruption
 from corral.vector.single import peel
 
 _MIN_STEPS, _MAX_STEPS = 3, 20
@@ -27,11 +27,12 @@ def measure_step(env: Any) -> StepCost | None:
     global_states = random.getstate(), np.random.get_state()
     try:
         return _time_steps(env)
-    except Exception:
+    except BaseException as error:
+        if is_interruption(error):
+            raise
         return None
     finally:
-        with contextlib.suppress(Exception):
-            env.close()
+        discard(env)
         random.setstate(global_states[0])
         np.random.set_state(global_states[1])
 

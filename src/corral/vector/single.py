@@ -22,15 +22,17 @@ from corral.vector.block import (
     Source,
     State,
     UnusableError,
+    as_array,
     checked_leaves,
+    close_simulator,
+    discard,
     fault_from,
     owner_of,
-    restore_simulator,
-    save_simulator,
     wrapper_chain,
 )
 from corral.vector.buffers import StepBuffers
 from corral.vector.infos import batch_infos, episode_metrics, pack_infos, snapshot
+from corral.vector.simulator_state import restore_simulator, save_simulator
 
 
 def peel(env: Any) -> tuple[Any, float]:
@@ -65,6 +67,8 @@ class SingleBlock(Block):
         self._elapsed = [0] * len(rows)
         self._plain_integers = False
         self._plain_shape = None if self.observation_layout.nested else buffers.observations[0].shape[1:]
+        # Any numbers fit a buffer of floats, so there the shape is all that needs a check.
+        self._float_shape = self._plain_shape if buffers.observations[0].dtype.kind == "f" else None
 
     def populate(self, first: Any | None) -> None:
         """Build the envs. `first` is one that was built already."""
@@ -88,7 +92,7 @@ class SingleBlock(Block):
                 if space != layout.space and describe(space) != describe(layout.space):
                     env.close()
                     raise UnusableError(f"the space {describe(space)}, not env 0's {describe(layout.space)}")
-        except Exception as error:
+        except BaseException as error:
             raise fault_from(error, self.source.name, range(index, index + 1), "its constructor") from error
         return env
 
@@ -112,7 +116,7 @@ class SingleBlock(Block):
     def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
         buffers, cursor, start, elapsed = self._buffers, self._cursor, self.rows.start, self._elapsed
         cores, limits, rewards = self._cores, self._limits, self._rewards
-        observations, shape = buffers.observations[0], self._plain_shape
+        observations, shape = buffers.observations[0], self._float_shape
         terminations, truncations, valid, has_final = self._flags
         terminations[:] = truncations[:] = self._none
         valid[:] = has_final[:] = self._all
@@ -132,7 +136,7 @@ class SingleBlock(Block):
                         self._store(buffers.observations, row, observation)
                     else:
                         observations[row] = observation
-                except (TypeError, AttributeError):
+                except (TypeError, AttributeError, ValueError, RuntimeError):
                     rewards[row] = _as_reward(reward)
                     self._store(buffers.observations, row, observation)
                 elapsed[row] = length = elapsed[row] + 1
@@ -146,7 +150,7 @@ class SingleBlock(Block):
                     info = self._next_episode(row, info if with_info else None)
                 if with_info and info:
                     infos[row] = info
-            except Exception as error:
+            except BaseException as error:
                 report = report or Report()
                 report.faults.append(fault_from(error, self.source.name, self.rows[row : row + 1], call))
         if infos:
@@ -164,7 +168,8 @@ class SingleBlock(Block):
         return {**info, "final_info": kept} if kept else info
 
     def _store(self, targets: list[Array], row: int, observation: Any) -> None:
-        if type(observation) is np.ndarray and observation.shape == self._plain_shape:
+        is_plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
+        if is_plain and (self._float_shape is not None or observation.dtype == targets[0].dtype):
             targets[0][row] = observation
             return
         for target, leaf in zip(targets, checked_leaves(self.observation_layout, observation), strict=True):
@@ -182,7 +187,7 @@ class SingleBlock(Block):
                         raise UnusableError("something other than the pair (observation, info)")
                     self._store(self._buffers.observations, row, result[0])
                     infos[row], self._elapsed[row] = result[1], 0
-                except Exception as error:
+                except BaseException as error:
                     fault = fault_from(error, self.source.name, range(index, index + 1), "reset()")
                     report.faults.append(fault)
         if with_info:
@@ -191,8 +196,7 @@ class SingleBlock(Block):
 
     def rebuild(self, rows: range) -> None:
         for index in rows:
-            with contextlib.suppress(Exception):  # it is broken already
-                self._envs[index - self.rows.start].close()
+            discard(self._envs[index - self.rows.start])
             self._envs[index - self.rows.start] = self._build(index)
         self._peel()
 
@@ -202,7 +206,7 @@ class SingleBlock(Block):
             self._cursor[0] = index
             try:
                 results.append(action(self._envs[index - self.rows.start], index))
-            except Exception as error:
+            except BaseException as error:
                 raise fault_from(error, self.source.name, range(index, index + 1), call) from error
         return results
 
@@ -241,12 +245,12 @@ class SingleBlock(Block):
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # closes them all, even if one raises
-            for env in self._envs:
-                closing.callback(env.close)
+            for index, env in enumerate(self._envs, self.rows.start):
+                closing.callback(close_simulator, env, self.source.name, range(index, index + 1))
 
 
 def _as_reward(reward: Any) -> float:
     try:
-        return float(np.asarray(reward).item())
+        return float(as_array(reward).item())
     except (TypeError, ValueError):
         raise UnusableError(f"the reward {reward!r}, which is not one number") from None
