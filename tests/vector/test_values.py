@@ -128,7 +128,7 @@ def test_a_simulator_that_exits_is_an_error(place, batched):
 
 def test_an_exit_for_a_signal_is_not_the_simulators():
     def terminate(_):
-        raise Terminated(143)
+        raise Terminated(signal.SIGTERM)
 
     previous = signal.signal(signal.SIGUSR1, lambda *_: sys.exit(7))
     try:

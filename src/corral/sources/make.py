@@ -50,6 +50,7 @@ def make(
         vector_entry_point: Use a Gymnasium id's own batched env.
         evaluation: Ask for whole games and unseen levels, of the simulators that have such things.
     """
+    arguments = dict(locals())
     options = EngineOptions(backend, workers, step_timeout, max_restarts)
     kwargs = dict(env_kwargs or {})
     n_envs = kwargs.get("num_envs") if n_envs is None else n_envs
@@ -70,6 +71,7 @@ def make(
     request = Request(name_of(env), n_envs or 1, seeds, kwargs, render_mode, evaluation)
     source = resolve(env, request, wrappers, vector_entry_point, source_rule)
     envs = Envs(Engine(source, n_envs, options, seed, stream), rule == "next_step")
+    envs.arguments = arguments
     if seed is not None:
         envs.action_space.seed(int(seed))
     return envs

@@ -37,6 +37,10 @@ class BaseEngine(ABC):
         """The simulator, where it is one batched env in this process."""
         return None
 
+    def waiting_for(self) -> str:
+        """Which env is at work, and in which call where that is known. Another thread may ask during a call."""
+        return self.name
+
     @abstractmethod
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Info: ...
 

@@ -18,6 +18,7 @@ from corral.vector.block import (
     Seeds,
     Source,
     State,
+    UnusableError,
     as_array,
     check_fit,
     checked_leaves,
@@ -31,6 +32,7 @@ from corral.vector.buffers import StepBuffers
 from corral.vector.infos import choose_infos, episode_metrics, row_of, snapshot
 from corral.vector.members import GymnasiumMembers
 from corral.vector.reset_rules import declared_rule, has_masked_reset
+from corral.vector.rule_inference import RuleInference
 from corral.vector.simulator_state import restore_simulator, save_simulator
 
 _FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # Gymnasium 1 and Gymnasium 0.29
@@ -44,7 +46,9 @@ class BatchedBlock(Block):
         super().__init__(source, description, rows)
         self.env = env
         self._buffers = buffers
-        self._rule = source.autoreset or declared_rule(env) or "same_step"
+        known_rule = source.autoreset or declared_rule(env)
+        self._rule = known_rule or "same_step"
+        self._inference = None if known_rule else RuleInference(buffers)
         self._masked_reset = has_masked_reset(env, self._rule)
         self._whole_games = description.whole_games
         self._in_place = hasattr(type(env), "step_into")
@@ -78,17 +82,21 @@ class BatchedBlock(Block):
         buffers.rewards[:] = as_array(rewards)
         buffers.terminated[:], buffers.truncated[:] = as_array(terminated), as_array(truncated)
         buffers.has_final.fill(True)
+        inference = self._inference if self._inference and not self._inference.is_settled else None
+        if inference:
+            self._filler = inference.after_step(any(key in info for key in _FINAL_OBSERVATION_KEYS))
+            self._follow(inference.rule)
         skipped = self._filler if hold is None else self._filler | hold
         np.logical_not(skipped, out=buffers.valid)
         if np.count_nonzero(skipped):
             buffers.rewards[skipped] = buffers.terminated[skipped] = buffers.truncated[skipped] = 0
         ended = buffers.terminated | buffers.truncated
-        if not (with_info or np.count_nonzero(ended)):
+        if not (with_info or np.count_nonzero(ended) or (inference and self._rule == "disabled")):
             self._filler = ended
             return None
 
         report = Report(self._metrics(info, ended))
-        if self._rule == "same_step":
+        if self._rule == "same_step" and not (inference and ended.any() and inference.shows_final(ended)):
             self._store_final(info, ended)
         else:
             for final, latest in zip(buffers.final_observations, buffers.observations, strict=True):
@@ -97,13 +105,16 @@ class BatchedBlock(Block):
         # A batch steps as one, so rows that were to be held have moved, and must start again.
         restart = skipped if self._rule == "same_step" else skipped | ended
         info = snapshot({k: v for k, v in info.items() if k not in _HIDDEN_KEYS}) if with_info else {}
-        if not self._masked_reset:
-            self._filler = ended & (self._rule == "next_step")
-        elif restart.any():
+        self._filler = ended & (self._rule == "next_step" and not self._masked_reset)
+        if self._masked_reset and restart.any():
             restart_info = self._reset_rows(None, {"reset_mask": restart.copy()}, restart)
         if with_info:
             report.info = _same_step_info(info, ended, restart, restart_info)
         return report
+
+    def _follow(self, rule: str) -> None:
+        self._rule = rule
+        self._masked_reset = has_masked_reset(self.env, rule)
 
     def _send_actions(self) -> Any:
         def send(widen: bool) -> Any:
@@ -144,8 +155,8 @@ class BatchedBlock(Block):
                 leaves = checked_leaves(self.observation_layout, finals[row])
             else:
                 leaves = [as_array(leaf[row]) for leaf in self.observation_layout.flatten(finals)]
-                for leaf, array in zip(self.observation_layout.leaves, leaves, strict=True):
-                    check_fit(leaf, array)
+                for part, array in zip(self.observation_layout.leaves, leaves, strict=True):
+                    check_fit(part, array)
             for target, leaf in zip(self._buffers.final_observations, leaves, strict=True):
                 target[row] = leaf
 
@@ -182,8 +193,21 @@ class BatchedBlock(Block):
             first = next((seed for seed in seeds or () if seed is not None), None)
             result = self.env.reset(seed=first, options=options)
         observations, info = result
+        if self._inference and self._rule == "disabled" and not mask.all():
+            self._require_untouched(observations, ~mask)
         self._store(observations, mask)
+        if self._inference and not self._inference.is_settled:
+            self._inference.after_reset(mask)
         return dict(info)
+
+    def _require_untouched(self, observations: Any, others: Array) -> None:
+        """An env that declares nothing may not know `reset_mask`, and reset every row."""
+        leaves = checked_leaves(self.observation_layout, observations, len(self.rows), rows=others)
+        for shown, leaf in zip(self._buffers.observations, leaves, strict=True):
+            if not np.array_equal(shown[others], leaf[others].astype(shown.dtype)):
+                raise UnusableError(
+                    "new episodes for envs outside options['reset_mask'], which it must heed as it never resets itself"
+                )
 
     def rebuild(self, rows: range) -> None:
         discard(self.env)
@@ -232,8 +256,8 @@ class BatchedBlock(Block):
 
     def render(self, indices: list[int]) -> list[Any]:
         with self._naming("render()"):
-            if hasattr(self.env, "render_envs"):
-                return list(self.env.render_envs(indices))
+            if hasattr(owner := owner_of(self.env, "render_envs"), "render_envs"):
+                return list(owner.render_envs(indices))
             frames = self.env.render()
             if isinstance(frames, list | tuple) or np.ndim(frames) == 4:
                 return [copy.copy(frames[min(index, len(frames) - 1)]) for index in indices]
@@ -245,12 +269,16 @@ class BatchedBlock(Block):
     def get_state(self) -> State | None:
         with self._naming("get_state()"):
             state = save_simulator(self.env, "batch")
-        return state and state | {"batch/filler": self._filler.copy()}
+        inferred = self._inference.get_state() if self._inference else {}
+        return state and state | inferred | {"batch/filler": self._filler.copy()}
 
     def set_state(self, state: State) -> None:
         with self._naming("set_state()"):
             restore_simulator(self.env, "batch", state)
         self._filler = state["batch/filler"].copy()
+        if self._inference:
+            self._inference.set_state(state)
+            self._follow(self._inference.rule)
 
     def close(self) -> None:
         close_simulator(self.env, self.source.name, self.rows)

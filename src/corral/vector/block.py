@@ -45,6 +45,7 @@ class Description:
     metadata: dict[str, Any]
     plan: list[str]
     can_hold: bool = True  # whether an env can wait one step at the start of an episode
+    has_filler_steps: bool | None = False  # None where a batched env declares no reset rule
 
     @property
     def whole_games(self) -> bool:

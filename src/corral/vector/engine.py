@@ -51,6 +51,9 @@ class Engine(BaseEngine):
     def batched_env(self) -> Any | None:
         return block.env if isinstance(block := self.fleet.local, BatchedBlock) else None
 
+    def waiting_for(self) -> str:
+        return self.fleet.waiting_for()
+
     def _parts(self) -> list[Part]:
         if not self._finalizer.alive:
             raise InputError(f"{self.name} is closed.")
@@ -222,6 +225,7 @@ class Engine(BaseEngine):
 
     def close(self) -> None:
         self._can_step = False
+        self.attributes.clear()
         self._finalizer()
 
 

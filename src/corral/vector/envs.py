@@ -29,6 +29,7 @@ class Envs(VectorEnv):
         description = engine.description
         self.engine = engine
         self.name = engine.name
+        self.arguments: dict[str, Any] | None = owner.arguments if owner else None  # those of `make`
         self.num_envs = engine.count
         self.buffers = engine.buffers
         set_spaces(self, description.observation_space, description.action_space)

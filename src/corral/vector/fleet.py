@@ -10,17 +10,20 @@ import cloudpickle
 
 from corral.core.cores import available_cores
 from corral.core.errors import CorralError, InputError, suggestion
+from corral.core.memory import check_fits
 from corral.core.notices import notice
 from corral.core.spaces import Layout
-from corral.vector.block import Block, Source
+from corral.vector.block import RESETTING, Block, Source, name_envs
 from corral.vector.buffers import carve
 from corral.vector.host import Host
 from corral.vector.placement import Placement, choose_placement
 from corral.vector.probe import StepCost
-from corral.vector.processes import child_ids, current_core, kill_children, spread_over_cores
+from corral.vector.processes import child_ids, current_core, kill_children, spread_over_cores, started_here
+from corral.vector.single import SingleBlock
 from corral.vector.worker import SharedFile, Worker, close_workers
 
 BACKENDS = ("auto", "inline", "process")
+_MAX_SINGLE_ENVS = 2**16
 
 
 class EnvCountError(InputError):
@@ -101,6 +104,16 @@ class Fleet:
     def local(self) -> Block | None:
         return self._host.block
 
+    def waiting_for(self) -> str:
+        for worker in self.workers:
+            if worker.is_awaited:
+                return worker.activity()
+        if not isinstance(self.local, SingleBlock):
+            return self.source.name
+        index = self._host.cursor[0]
+        index, call = (RESETTING - index, " in reset()") if index <= RESETTING else (index, "")
+        return name_envs(self.source.name, range(index, index + 1)) + call
+
     def _open(self, count: int | None) -> None:
         options = self._options
         if self.source.remote and options.backend == "auto" and not (options.step_timeout or options.workers):
@@ -109,10 +122,11 @@ class Fleet:
             raise InputError(f"{self.source.name} cannot run in worker processes: {obstacle}.")
         if options.isolate:
             self._add_workers(1, cores=self._cores if count in (None, 1) or self.source.batched else 1)
-        self._children = child_ids()
+        self._children = started_here()
         self.description = self.workers[0].ask("describe") if self.workers else self._host.describe()
         layouts = Layout(self.description.observation_space), Layout(self.description.action_space)
         self.count = self._settle_count(count)
+        self._check_count(*layouts)
         self.placement = self._place()
         self._add_workers(self.placement.workers - len(self.workers), cores=1)
         self.buffers = carve(*layouts, self.count, self._memory.allocate if self.workers else bytearray)
@@ -146,6 +160,13 @@ class Fleet:
             raise EnvCountError(self.source.name, asked, own)
         return own or asked or 1
 
+    def _check_count(self, observations: Layout, actions: Layout) -> None:
+        subject = f"n_envs={self.count:,} of {self.source.name}"
+        if self.description.batch_size is None and self.count > _MAX_SINGLE_ENVS:
+            raise InputError(f"{subject} is too many: up to {_MAX_SINGLE_ENVS:,} can be built and stepped one by one.")
+        leaves = (*observations.leaves, *observations.leaves, *actions.leaves)
+        check_fits(subject, self.count * sum(leaf.size * leaf.dtype.itemsize for leaf in leaves), "Lower n_envs.")
+
     def _place(self) -> Placement:
         options, isolate = self._options, self._options.isolate
         if self.description.batch_size is not None:  # splitting it would change its results
@@ -158,9 +179,9 @@ class Fleet:
             return choose_placement(None, self.count, self._cores, isolate)
         if isolate:
             return choose_placement(self._probe(), self.count, self._cores, True)
-        games = child_ids() - self._children
+        games = started_here() - self._children
         cost = self._probe()
-        if games := games | (child_ids() - self._children):
+        if games := games | (started_here() - self._children):
             # Only a worker can end the processes that a simulator starts, should this one be killed.
             self._host.close()
             kill_children(games)

@@ -7,7 +7,7 @@ from corral.vector.batched import BatchedBlock
 from corral.vector.block import Block, Description, Source, close_simulator, fault_from
 from corral.vector.buffers import StepBuffers, select_rows
 from corral.vector.probe import StepCost, measure_step
-from corral.vector.reset_rules import can_hold, plan_lines
+from corral.vector.reset_rules import can_hold, has_filler_steps, plan_lines
 from corral.vector.single import SingleBlock
 from corral.vector.threaded import ThreadedBlock
 
@@ -18,7 +18,7 @@ class Host:
     def __init__(self, source: Source, cursor: Any = None) -> None:
         self.source = source
         self.block: Block | None = None
-        self._cursor = [0] if cursor is None else cursor
+        self.cursor = [0] if cursor is None else cursor
         self._first: Any | None = None  # built to be described, and not yet in a block
 
     def _take_first(self) -> Any:
@@ -39,7 +39,8 @@ class Host:
         if hasattr(env, "single_observation_space"):
             spaces = env.single_observation_space, env.single_action_space
             plan += plan_lines(env, self.source)
-            return Description(*spaces, int(env.num_envs), *shared, plan, can_hold(env, self.source))
+            resets = can_hold(env, self.source), has_filler_steps(env, self.source)
+            return Description(*spaces, int(env.num_envs), *shared, plan, *resets)
         return Description(env.observation_space, env.action_space, None, *shared, plan)
 
     def probe(self) -> StepCost | None:
@@ -54,7 +55,7 @@ class Host:
             self.block = block = (
                 ThreadedBlock(self.source, description, rows, own)
                 if self.source.remote and len(rows) > 1
-                else SingleBlock(self.source, description, rows, own, self._cursor)
+                else SingleBlock(self.source, description, rows, own, self.cursor)
             )
             block.populate(first)
         else:

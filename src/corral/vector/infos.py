@@ -130,7 +130,7 @@ def row_of(info: Info, row: int, count: int) -> Info:
             continue
         if isinstance(value, dict):
             part[key] = row_of(value, row, count)
-        elif isinstance(value, list | tuple) or (hasattr(value, "__array__") and getattr(value, "ndim", 0)):
+        elif isinstance(value, list | tuple) or (hasattr(value, "__array__") and getattr(value, "ndim", 0) > 0):
             part[key] = value[row] if len(value) == count else value
         else:
             part[key] = value

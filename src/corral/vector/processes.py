@@ -5,6 +5,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import psutil
 
@@ -28,6 +29,19 @@ def child_ids(process_id: int | None = None) -> set[int]:
         return {child.pid for child in psutil.Process(process_id).children()}
     except psutil.Error:
         return set()
+
+
+def started_here() -> set[int]:
+    """The children that this thread started, where the system tells, and in any case none of Corral's own."""
+    try:
+        return set(map(int, Path("/proc/thread-self/children").read_text().split()))
+    except OSError:
+        found = set()
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if not any("from corral." in word or word.startswith("corral.") for word in child.cmdline()):
+                    found.add(child.pid)
+        return found
 
 
 def kill_descendants(process_id: int) -> None:

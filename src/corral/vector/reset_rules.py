@@ -38,13 +38,13 @@ def can_hold(env: Any, source: Source) -> bool:
     return rule == "next_step" or has_masked_reset(env, rule)
 
 
-def plan_lines(env: Any, source: Source) -> list[str]:
+def has_filler_steps(env: Any, source: Source) -> bool | None:
+    """Whether a step after each episode is no transition. None where the env declares no rule."""
     rule = source.autoreset or declared_rule(env)
-    if rule is None:
-        return [
-            "no reset rule declared: same-step assumed (source_autoreset says otherwise)",
-            "without final observations, a time limit bootstraps from the last one seen",
-        ]
-    if rule == "next_step" and not has_masked_reset(env, rule):
-        return ["next-step resets: the filler step after each episode is left out"]
-    return []
+    return None if rule is None else rule == "next_step" and not has_masked_reset(env, rule)
+
+
+def plan_lines(env: Any, source: Source) -> list[str]:
+    if (fillers := has_filler_steps(env, source)) is None:
+        return ["no reset rule declared: same-step assumed, unless the steps after its episodes show another"]
+    return ["next-step resets: the filler step after each episode is left out"] if fillers else []

@@ -59,7 +59,7 @@ def restore_simulator(env: Any, prefix: str, state: State) -> None:
     for depth, wrapper in enumerate(wrappers):
         values = _values_at(f"{prefix}/wrapper{depth}", state)
         if type(wrapper) is TimeLimit:
-            wrapper._elapsed_steps = int(values["elapsed"])
+            vars(wrapper)["_elapsed_steps"] = int(values["elapsed"])
         elif hasattr(type(wrapper), "set_wrapper_state"):
             wrapper.set_wrapper_state(values)
 

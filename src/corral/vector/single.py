@@ -7,10 +7,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 from gymnasium import spaces
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
 from corral.core.errors import InputError
+from corral.core.memory import check_fits
 from corral.core.spaces import Array, describe
 from corral.vector.block import (
     RESETTING,
@@ -33,6 +35,8 @@ from corral.vector.block import (
 from corral.vector.buffers import StepBuffers
 from corral.vector.infos import batch_infos, episode_metrics, pack_infos, snapshot
 from corral.vector.simulator_state import restore_simulator, save_simulator
+
+_SAMPLE_OF_ENVS = 64  # whose growth in memory stands for that of the rest
 
 
 def peel(env: Any) -> tuple[Any, float]:
@@ -74,8 +78,14 @@ class SingleBlock(Block):
         """Build the envs. `first` is one that was built already."""
         if first is not None:
             self._envs.append(first)
+        held = 0
         for index in self.rows[len(self._envs) :]:
             self._envs.append(self._build(index))
+            if len(self._envs) == _SAMPLE_OF_ENVS:
+                held = psutil.Process().memory_info().rss
+            elif len(self._envs) == 2 * _SAMPLE_OF_ENVS:
+                each = (psutil.Process().memory_info().rss - held) // _SAMPLE_OF_ENVS
+                check_fits(f"Building {len(self.rows):,} of {self.source.name}", each * len(self.rows), "Lower n_envs.")
         cores = [wrapper_chain(env)[-1] for env in self._envs]
         if len({id(getattr(core, "foreign", core)) for core in cores}) < len(cores):
             raise InputError(f"{self.source.name} gives the same env each time it is called. It must build a new one.")

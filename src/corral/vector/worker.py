@@ -57,7 +57,7 @@ class Worker:
         self._number = 0
         self._call = _BUILDING
         self._cause_of_death = f"{name} is closed."
-        self.alive = self._listening = False
+        self.alive = self._listening = self.is_awaited = False
         self.process: subprocess.Popen[bytes] | ForkedProcess
 
     def _connect(self) -> list[int]:
@@ -116,7 +116,11 @@ class Worker:
         number, body = -1, b""
         while number != self._number:
             if not self.channel.wait(_CHECK_SECONDS):
-                self._watch()
+                self.is_awaited = True
+                try:
+                    self._watch()
+                finally:
+                    self.is_awaited = False
             try:
                 number, body = self.channel.receive()
             except EOFError:
@@ -154,6 +158,10 @@ class Worker:
         if index <= RESETTING:
             index, call = RESETTING - index, "reset()"
         return range(index, index + 1) if index in self.rows else self.rows, call
+
+    def activity(self) -> str:
+        rows, call = self._at_work()
+        return f"{name_envs(self._name, rows)} in {call}"
 
     def _lose(self, what: str) -> FaultError:
         self._cause_of_death = f"{name_envs(self._name, self._at_work()[0])} {what}."

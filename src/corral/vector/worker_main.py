@@ -25,7 +25,7 @@ from corral.vector.processes import kill_descendants
 
 # When the parent dies, a healthy worker closes its envs and leaves. One that is stuck in native code
 # cannot, nor could a thread of it, so a shell waits for the parent's end and then kills the whole group.
-_GUARD = "trap '' INT TERM; read line; sleep 2; kill -s KILL 0"
+_GUARD = "trap '' HUP INT TERM; read line; sleep 2; kill -s KILL 0"
 
 
 class _Server:
@@ -82,7 +82,9 @@ def _pickle(value: Any) -> bytes:
 
 def main(descriptor_lists: list[list[int]]) -> None:
     # Slurm and systemd signal every process of a job. The parent saves, and then ends its workers itself.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number == signal.SIGHUP and signal.getsignal(number) == signal.SIG_IGN:  # under nohup
+            continue
         signal.signal(number, lambda *_: None)  # unlike SIG_IGN, simulators' programs do not inherit this
         signal.siginterrupt(number, False)  # native code may not expect a read to be cut short
     descriptors = descriptor_lists[0] if len(descriptor_lists) == 1 else fork_workers(descriptor_lists)

@@ -47,7 +47,7 @@ class RayCollector(Collector):
 
     def fill(self, rollout: Rollout) -> None:
         started = time.monotonic()
-        job, self._ahead = self._ahead or self._send("sample", rollout.steps, rollout.sequence_length), None
+        job, self._ahead = self._ahead or self._sample(rollout), None
         answers = self.crew.gather(job, self._check_deadline)
         join_fragments(rollout, [fragment for fragment, _, _ in answers.values()], self.engine.shares)
         self.engine.add_episodes({worker: tally for worker, (_, _, tally) in answers.items()})
@@ -56,7 +56,10 @@ class RayCollector(Collector):
 
     def work_ahead(self, rollout: Rollout) -> None:
         if self.crew.settings.ray_overlap:
-            self._ahead = self._send("sample", rollout.steps, rollout.sequence_length)
+            self._ahead = self._sample(rollout)
+
+    def _sample(self, rollout: Rollout) -> Job:
+        return self._send("sample", rollout.steps, rollout.sequence_length, type(rollout))
 
     def record(self, steps: int) -> Experience:
         self._ahead = None

@@ -78,11 +78,13 @@ class Sampler:
         assert self.collector
         self.collector.forget_warm_up()
 
-    def sample(self, weights: State, noise: Array, sequence_length: int) -> tuple[Fragment, float, Tally]:
+    def sample(
+        self, weights: State, noise: Array, sequence_length: int, rollout_type: type[Rollout] = Rollout
+    ) -> tuple[Fragment, float, Tally]:
         """A fragment, and the seconds that the envs took for it."""
         collector = self._with(weights)
         if not self._rollout or (self._rollout.steps, self._rollout.sequence_length) != (len(noise), sequence_length):
-            self._rollout = Rollout(collector.policy, len(noise), self.envs.num_envs, sequence_length)
+            self._rollout = rollout_type(collector.policy, len(noise), self.envs.num_envs, sequence_length)
         # Ray's arrays are read-only, which neither kernels nor envs expect.
         with self._threads.using(torch.get_num_threads()):
             collector.fill(self._rollout, self._leave_if_cancelled, noise.copy())
