@@ -33,7 +33,9 @@ Stochastic = Annotated[
         show_default=False,
     ),
 ]
-Trust = Annotated[bool, typer.Option("--trust", help="Run the code that someone else's run names.")]
+Trust = Annotated[
+    bool, typer.Option("--trust", help="Use the code, files and addresses that someone else's run names.")
+]
 
 
 def check_names(names: Iterable[str], known: Collection[str], command: str, kind: str = "setting") -> None:

@@ -6,6 +6,7 @@ import os
 import re
 from array import array
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +40,13 @@ def read_levels(path: Path, unwrap: bool = True) -> list[str]:
     if not texts:
         raise InputError(f"{path} holds no level.")
     return texts
+
+
+def kept_levels(folder: LevelFolder) -> Iterator[Any]:
+    with suppress(FileNotFoundError), folder.kept.open("rb") as file:
+        for line in file:
+            with suppress(ValueError, LookupError, TypeError):  # such as a line that a crash cut off
+                yield json.loads(line)["level"]
 
 
 def write_levels(path: Path, levels: list[str]) -> None:

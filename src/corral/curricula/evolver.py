@@ -1,6 +1,8 @@
 """`Evolver`: a trainer whose levels a curriculum chooses."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -8,14 +10,18 @@ from corral.core.errors import CorralError, InputError, suggestion
 from corral.core.files import writing
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator
-from corral.curricula.archive import Archive, read_levels, write_levels
+from corral.curricula.archive import Archive, kept_levels, read_levels, write_levels
 from corral.curricula.coach import CURRICULA, Coach
 from corral.curricula.exams import Examiner
 from corral.curricula.settings import CurriculumSettings, with_defaults
 from corral.curricula.space import Levels, load_levels, takes_separate_levels
+from corral.curricula.state import levels_in
 from corral.runs.config import Config
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.plain_values import unknown_in_levels
+from corral.runs.storage.stored_config import to_data
+from corral.runs.storage.trust import check_no_text, made_here, remember
 from corral.runs.trainer import Trainer
 
 _FIXED = ("curriculum", "unseen")
@@ -39,6 +45,7 @@ class Evolver(Trainer):
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
         self._given, rest = split_settings(settings)
         parsed, self._is_resumed = CurriculumSettings.parse(self._given), resumed is not None
+        self._foreign: RunFolder | None = None
         if resumed is None:
             self._unseen = read_levels(Path(parsed.unseen).expanduser()) if parsed.unseen else []
             return ({"eval_episodes": len(self._unseen)} if self._unseen else {}) | rest
@@ -51,7 +58,16 @@ class Evolver(Trainer):
             if name in self._given and getattr(parsed, name) != stored.get(name):
                 raise InputError(f"A resume cannot change {name}. Start a new run, with init_from.")
         self._given, self._unseen = stored | self._given, read_levels(resumed.levels.unseen, unwrap=False)
+        config = resumed.read_config()
+        if not (trust or made_here(config)):
+            self._foreign, self._env = resumed, rest.get("env", config.get("env"))
+            self._check_levels(chain(map(json.loads, self._unseen), kept_levels(resumed.levels)))
         return rest
+
+    def _check_levels(self, levels: Iterable[Any]) -> None:
+        """A level is an argument of `load_level`, and one that is text may name a file."""
+        if self._foreign:
+            check_no_text(unknown_in_levels(levels, self._env), self._foreign.path)
 
     def _new_evaluator(self) -> Examiner:
         agent, envs = self._agent, self.envs
@@ -79,6 +95,7 @@ class Evolver(Trainer):
     def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
         coach = self._coach
         if checkpoint:
+            self._check_levels(levels_in(checkpoint.groups["teacher"]))
             coach.set_state(checkpoint.groups["teacher"])
         if checkpoint and coach.round is None:  # the envs' state goes with levels that will not be loaded again
             checkpoint.groups.pop("envs", None)
@@ -89,6 +106,9 @@ class Evolver(Trainer):
             coach.history.archive = Archive(folder.levels, coach.log_sizes, coach.history.kept)
             write_levels(folder.levels.unseen, coach.levels.unseen)
             folder.levels.write_settings(dict(coach.settings))
+            data = to_data(self.config)
+            is_ours = str(data["env"]).startswith("corral/")  # any other env may go on to generate text
+            remember(data, always=not is_ours or bool(unknown_in_levels(map(json.loads, self._unseen), data["env"])))
         super()._start_from(checkpoint, folder)
         coach.progress = self.progress
         self.progress.seconds.setdefault("curriculum", 0.0)

@@ -1,6 +1,7 @@
 """A curriculum's state as JSON bytes for a checkpoint. An entry that is held in two places comes back as one."""
 
 import json
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,11 @@ def pack(state: dict[str, Any]) -> dict[str, Array]:
 
     texts = {"state": json.dumps(state, default=refer), "entries": json.dumps(entries)}
     return {name: np.frombuffer(text.encode(), np.uint8) for name, text in texts.items()}
+
+
+def levels_in(arrays: dict[str, Array]) -> Iterator[Any]:
+    for fields in json.loads(arrays["entries"].tobytes()):
+        yield json.loads(fields["level"])
 
 
 def unpack(arrays: dict[str, Array]) -> dict[str, Any]:

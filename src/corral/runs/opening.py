@@ -6,11 +6,12 @@ from typing import Any
 
 from corral.collect.remote.engine import RayEngine
 from corral.core.errors import InputError, suggestion
+from corral.policy.encoders import named
 from corral.policy.policy import Policy
 from corral.runs import presets
 from corral.runs.config import Config, EnvSettings
-from corral.runs.storage.stored_config import check_saved, env_as_data, is_saved, with_tuples
-from corral.runs.storage.trust import named_code, untrusted
+from corral.runs.storage import trust
+from corral.runs.storage.stored_config import RECIPE, check_saved, env_as_data, is_saved, with_tuples
 from corral.sources.make import make
 from corral.sources.masks import ExposeActionMask
 from corral.sources.resolve import is_instance
@@ -74,6 +75,16 @@ def evaluation_options(training: Mapping[str, Any], eval_env: Any, eval_kwargs: 
     return {**options, **own, "evaluation": True}
 
 
+def _recipe_of(policy: Policy) -> dict[str, Any]:
+    """Only what training records. A file from elsewhere may hold any other option of `make`, and of any type."""
+    recipe = {name: value for name, value in policy.env.items() if name in RECIPE}
+    try:
+        Config.parse(recipe)
+    except InputError as error:
+        raise InputError(f"The policy's record of its env is damaged. {error}") from None
+    return recipe
+
+
 def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **given: Any) -> Envs:
     """Evaluation envs for a policy: the ones that it was evaluated on in training, or `env` prepared alike.
 
@@ -81,7 +92,7 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
     """
     for name in given.keys() - set(_MAKE_OPTIONS):
         raise InputError(f"Unknown option {name!r}.{suggestion(name, _MAKE_OPTIONS)}")
-    recipe = dict(policy.env)
+    recipe = _recipe_of(policy)
     eval_env, eval_kwargs = recipe.pop("eval_env", None), recipe.pop("eval_env_kwargs", {})
     recorded = evaluation_options(recipe, eval_env, eval_kwargs)
     if env is None and recorded.get("env") is None:
@@ -101,9 +112,12 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
     kwargs = given.pop("env_kwargs", None) or {}
     recorded = {name: value for name, value in recorded.items() if name not in given and name in _MAKE_OPTIONS}
     recorded["env_kwargs"] = {key: value for key, value in recorded.get("env_kwargs", {}).items() if key not in kwargs}
+    if not policy.trusted:
+        trust.check_no_code(recorded, "The policy")
+        encoder = {"encoder": named(policy.settings.encoder), "encoder_kwargs": policy.settings.encoder_kwargs}
+        if not trust.made_here(policy.env | encoder):
+            trust.check_no_text(trust.unknown_text(recorded, {} if env is None else {"env": env}), "The policy")
     check_saved(recorded)
-    if not policy.trusted and (code := named_code(recorded)):
-        raise untrusted("The policy", code)
     options = {
         "env": env,
         "evaluation": True,

@@ -70,6 +70,11 @@ class Plan(Budget, Method):
         reach = {name: self.settings.get(name) for name in REACHING_OUT}
         return {"wrappers": code, "env_kwargs": [self.settings, self.space], **reach}
 
+    def check_trusted(self, origin: Path) -> None:
+        whole = self.for_trust()
+        for settings in map(self.settings_with, self.tree.examples()):
+            trust.check_trusted(whole, settings | {"wandb": None, "wandb_kwargs": {}}, origin)  # trials upload nothing
+
 
 class SearchFolder:
     def __init__(self, path: str | Path) -> None:

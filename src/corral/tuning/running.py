@@ -97,7 +97,8 @@ def resume_search(
     limits = {"trials": None, "time": None} if "trials" in budget or "time" in budget else {}
     plan = Plan.parse({**folder.read_plan().model_dump(), **limits, **budget})
     if not trusted:
-        trust.check_trusted(plan.for_trust(), plan.for_trust(), folder.path)
+        plan.check_trusted(folder.path)
+    stored_config.check_saved(plan.settings | {"space": plan.space})
     return _run(folder, plan, None, jobs, trusted, say)
 
 
@@ -166,7 +167,7 @@ def _write_findings(folder: SearchFolder, study: Study) -> Trial | None:
     for path, trial in (configs | ({folder.best: best} if best else {})).items():
         heading = f"# Trial {trial.number} of a search: {summaries.point_text(trial.last)}.\n"
         settings = study.plan.settings_with(trial.settings)
-        trust.remember(settings | {"wandb": None})  # its code has run, but trials upload nothing
+        trust.remember(settings | {"wandb": None, "wandb_kwargs": {}})  # its code has run, but trials upload nothing
         write_atomically(path, (heading + stored_config.to_yaml(settings)).encode())
     write_report(study, folder.path.name, folder.report)
     return best

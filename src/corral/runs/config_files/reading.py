@@ -10,7 +10,7 @@ from corral.runs.config import Config
 from corral.runs.config_files.keys import tidy_name, with_tidy_names
 from corral.runs.config_files.zoo import is_entry, zoo_settings
 from corral.runs.storage.folder import RunFolder
-from corral.runs.storage.stored_config import check_saved, settings_in
+from corral.runs.storage.stored_config import check_saved, settings_in, without_arguments
 from corral.runs.storage.trust import check_trusted
 
 
@@ -26,8 +26,9 @@ def read_config_file(
     if path.suffix.lower() == ".py":
         raise InputError(f"{path} is Python, which Corral does not run for settings. Write them as YAML.")
     folder = RunFolder(path if path.is_dir() else path.parent)
+    traces = folder.policy, folder.best, folder.checkpoints, folder.progress, folder.monitor
+    is_of_run = path.is_dir() or (path.name == folder.config.name and any(trace.exists() for trace in traces))
     path = path / folder.config.name if path.is_dir() else path
-    is_of_run = path.name == folder.config.name and (folder.policy.exists() or folder.best.exists())
     data = read_yaml(path)
     if isinstance(data, dict) and not is_of_run:
         if is_entry(data):  # copied out of a zoo file
@@ -38,8 +39,11 @@ def read_config_file(
     search = path.parent.parent if path.parent.name == "front" else path.parent
     is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
     if (is_of_run or is_of_search) and not trust:
-        check_trusted(settings, settings | ({"env": None} if env else {}), folder.path)
+        kept = without_arguments(settings, env_kwargs or {}) | ({"env": None} if env else {})
+        check_trusted(settings, kept, folder.path, {"env": env} if env else {})
     if env is not None:
         settings["env"] = env
+    if env_kwargs and isinstance(settings.get("env_kwargs"), dict):  # those that they replace were not checked
+        settings["env_kwargs"] |= env_kwargs
     check_saved(settings)
     return settings

@@ -5,32 +5,31 @@ from typing import Any
 
 from corral.core.errors import InputError
 from corral.core.notices import notice
-from corral.policy.file import read_policy
+from corral.policy.file import read_header, read_policy
 from corral.policy.policy import Policy
 from corral.policy.tensor_files import DamagedFileError
 from corral.runs.storage.folder import RunFolder
-from corral.runs.storage.trust import made_here
+from corral.runs.storage.plain_values import unknown_arguments
+from corral.runs.storage.trust import check_no_text, made_here
 
 
 def load(path: str | Path, trust: bool = False, *, encoder: Any = None) -> Policy:
     """A policy file, or a run folder's best policy, else its latest.
 
     Code that the file names, such as an encoder class, runs only with `trust`, or from a run folder that
-    this user made. Pass `encoder` where the class cannot be imported, as from a script or a notebook.
+    this user made. Someone else's text reaches no encoder or env without it either.
+    Pass `encoder` where the class cannot be imported, as from a script or a notebook.
     """
     path = Path(path).expanduser()
     if not path.is_dir():
         if not path.exists():
             raise InputError(f"There is no run folder or policy file at {path}.")
-        return read_policy(path, lambda _: trust, encoder)
-
-    def read(file: Path) -> Policy:
-        return read_policy(file, lambda named: trust or made_here(named), encoder)
+        return _read(path, trust, encoder, in_run=False)
 
     folder = RunFolder(path)
     if folder.best.exists():
         try:
-            return read(folder.best)
+            return _read(folder.best, trust, encoder, in_run=True)
         except DamagedFileError as error:
             if not folder.policy.exists():
                 raise
@@ -39,4 +38,12 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None) -> Polic
         inside = sorted(path.glob(f"*/{folder.policy.name}"))
         hint = f" Name one of the runs in it, such as {inside[0].parent}." if inside else ""
         raise InputError(f"{path} holds neither {folder.best.name} nor {folder.policy.name}.{hint}")
-    return read(folder.policy)
+    return _read(folder.policy, trust, encoder, in_run=True)
+
+
+def _read(file: Path, trust: bool, encoder: Any, in_run: bool) -> Policy:
+    header = {} if trust else read_header(file)
+    settings, recipe = header.get("settings"), header.get("env")
+    if isinstance(settings, dict) and isinstance(recipe, dict) and not made_here(recipe | settings):
+        check_no_text(unknown_arguments(settings.get("encoder_kwargs")), file)
+    return read_policy(file, lambda named: trust or (in_run and made_here(named)), encoder)

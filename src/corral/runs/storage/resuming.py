@@ -13,7 +13,7 @@ from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import read_progress
 from corral.runs.storage.stored_config import check_saved
-from corral.runs.storage.trust import check_trusted
+from corral.runs.storage.trust import check_trusted, leave_untrusted
 
 # The checkpoint would load under other values, and then mean something else.
 _FIXED = ("algo", "optimizer", "activation", "scale_actions", "action_grid", "action_list", "use_expln")
@@ -26,8 +26,11 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
     kept = {name: value for name, value in stored.items() if name not in changes}
     check_saved(kept)
     if not trust:
-        unused = {"init_from": None} if checkpoints.oldest_first(folder.checkpoints) else {}
-        check_trusted(stored, kept | unused, folder.path)
+        unused = {"init_from"} if checkpoints.oldest_first(folder.checkpoints) else set()
+        if not {**kept, **changes}.get("wandb"):
+            unused.add("wandb_kwargs")
+        check_trusted(stored, kept | dict.fromkeys(unused), folder.path, changes)
+        leave_untrusted({**kept, **changes}, unused & kept.keys())
     config = Config.parse({**kept, **changes})
     if changes.keys() & {"env_kwargs", "eval_env_kwargs"}:
         config = keeping_env_kwargs(config, stored)

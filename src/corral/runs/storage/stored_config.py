@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -112,6 +112,13 @@ def to_yaml(data: Mapping[str, Any]) -> str:
 def settings_in(data: Any, origin: Path) -> dict[str, Any]:
     """The settings of a config file that has been read."""
     return without_version(data, origin, "config", VERSION)
+
+
+def without_arguments(data: Mapping[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """The settings, less those `env_kwargs` that the user gives anew."""
+    if not isinstance(arguments := data.get("env_kwargs"), dict):
+        return dict(data)
+    return {**data, "env_kwargs": {name: value for name, value in arguments.items() if name not in names}}
 
 
 def is_saved(value: Any) -> bool:

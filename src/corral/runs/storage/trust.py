@@ -1,4 +1,4 @@
-"""Whether stored settings may run the code that they name, or send a run to the W&B project that they name.
+"""Whether stored settings may reach the code, files, programs and servers that they name.
 
 Making a run leaves a digest of those settings in the user's home folder. A folder from elsewhere, or one
 that was edited, has no such digest, wherever it lies and whoever owns its files.
@@ -6,7 +6,7 @@ that was edited, has no such digest, wherever it lies and whoever owns its files
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -14,19 +14,30 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.files import data_folder
 from corral.policy.encoders import code_named_by
+from corral.runs.storage.plain_values import is_plain_id, texts_in, unknown_arguments
 from corral.runs.storage.stored_config import is_saved
 
+# Each group has one digest. Users have these on disk, so a group's names and their order must stay as they are.
 _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
 _UPLOADS = ("wandb", "wandb_kwargs")
 _PARENT = ("init_from",)
 _CLUSTER = ("ray_address", "ray_files")  # a cluster gets the files, and what it sends back is unpickled
-_IMPORTING_IDS = ("GymV21Environment", "GymV26Environment")  # Shimmy's, which import what env_kwargs names
+_EFFECTS = {
+    "wandb": "logs to the W&B project",
+    "wandb_kwargs": "gives W&B the arguments",
+    "init_from": "starts from",
+    "ray_address": "joins the Ray cluster at",
+    "ray_files": "sends Ray the files",
+}
+_ADVICE = "If you trust it, pass trust=True or --trust"
+_MOST_SHOWN = 5
+_unchecked: set[Path] = set()
 
 
 def named_code(data: Mapping[str, Any]) -> list[str]:
     """The modules, files, programs and servers that these settings would run or call. A registered id is none."""
-    envs = [env for env in (data.get("env"), data.get("eval_env")) if isinstance(env, str)]
-    code = [env for env in envs if env.startswith(_IMPORTING_IDS) or (":" in env and not env.startswith("envpool:"))]
+    envs = texts_in([data.get("env"), data.get("eval_env")])
+    code: list[Any] = [env for env in envs if not is_plain_id(env)]
     # A game's flags can make it run anything, even where the user names the program.
     arguments = [data.get(name) for name in ("env_kwargs", "eval_env_kwargs")]
     code += [
@@ -37,17 +48,36 @@ def named_code(data: Mapping[str, Any]) -> list[str]:
     return [str(name) for name in code if is_saved(name)] + code_named_by(data.get("encoder"))
 
 
+def unknown_text(data: Mapping[str, Any], given: Mapping[str, Any] | None = None) -> list[str]:
+    """The arguments whose text could name a file, an address or a program. `given` may name other envs for them."""
+    settings = {**data, **(given or {})}
+    env, eval_env = settings.get("env"), settings.get("eval_env")
+    return [
+        *unknown_arguments(data.get("env_kwargs"), env),
+        *unknown_arguments(data.get("eval_env_kwargs"), env if eval_env in (None, "shared") else eval_env),
+        *unknown_arguments(data.get("encoder_kwargs")),
+    ]
+
+
 def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
     text = json.dumps([data.get(name) for name in names], sort_keys=True, default=str)
     return data_folder() / "trusted" / hashlib.sha256(text.encode()).hexdigest()
 
 
-def remember(data: Mapping[str, Any]) -> None:
-    for names in (_CODE, _UPLOADS, _PARENT, _CLUSTER):
-        if named_code(data) if names is _CODE else data.get(names[0]):
+def remember(data: Mapping[str, Any], always: bool = False) -> None:
+    """Note that this user chose these settings. `always` is for a run whose other files hold text for its env."""
+    groups = [names for names in (_UPLOADS, _PARENT, _CLUSTER) if any(map(data.get, names))]
+    for names in [*groups, _CODE] if always or named_code(data) or unknown_text(data) else groups:
+        if (marker := _marker(data, names)) not in _unchecked:
             with suppress(OSError):  # with a read-only home, the user passes --trust
-                _marker(data, names).parent.mkdir(parents=True, exist_ok=True)
-                _marker(data, names).touch()
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
+
+
+def leave_untrusted(data: Mapping[str, Any], unused: Set[str]) -> None:
+    """A resume carries along settings that it neither uses nor checks. `remember` must not vouch for those."""
+    with suppress(TypeError):  # keys that we would never have written
+        _unchecked.update(_marker(data, names) for names in (_UPLOADS, _PARENT) if unused & set(names))
 
 
 def made_here(data: Mapping[str, Any], names: tuple[str, ...] = _CODE) -> bool:
@@ -57,23 +87,41 @@ def made_here(data: Mapping[str, Any], names: tuple[str, ...] = _CODE) -> bool:
         return False
 
 
-def check_trusted(stored: Mapping[str, Any], kept: Mapping[str, Any], origin: Path) -> None:
-    """`kept` holds the stored settings that the user has not replaced."""
-    if (code := named_code(kept)) and not made_here(stored):
-        raise untrusted(origin, code)
-    if kept.get("wandb") and not made_here(stored, _UPLOADS):
-        raise InputError(
-            f"{origin} logs to the W&B project {kept['wandb']!r}. "
-            "If you trust it, pass trust=True or --trust; otherwise set wandb to null."
-        )
-    if kept.get("ray_address") and not made_here(stored, _CLUSTER):
-        raise InputError(
-            f"{origin} joins the Ray cluster at {kept['ray_address']}. "
-            "If you trust it, pass trust=True or --trust; otherwise set ray_address yourself."
-        )
-    if kept.get("init_from") and not made_here(stored, _PARENT):
-        raise InputError(f"{origin} starts from {kept['init_from']}. If you trust it, pass trust=True or --trust.")
+def check_trusted(
+    stored: Mapping[str, Any], kept: Mapping[str, Any], origin: object, given: Mapping[str, Any] | None = None
+) -> None:
+    """Refuse settings from elsewhere that reach outside their run.
+
+    Args:
+        stored: The settings as they were read, which is how a digest knows them.
+        kept: Those of them that will be used.
+        origin: The folder or file, for the error.
+        given: The settings that the user gives in place of the others.
+    """
+    if not made_here(stored):
+        check_no_code(kept, origin)
+        check_no_text(unknown_text(kept, given), origin)
+    for names in (_UPLOADS, _CLUSTER, _PARENT):
+        for name in names:
+            if kept.get(name) and not made_here(stored, names):
+                effect = f"{_EFFECTS[name]} {_listed([str(kept[name])])}"
+                raise InputError(f"{origin} {effect}. {_ADVICE}; otherwise set {name} yourself.")
 
 
-def untrusted(origin: object, code: list[str]) -> InputError:
-    return InputError(f"{origin} names code to run: {', '.join(code)}. If you trust it, pass trust=True or --trust.")
+def check_no_code(data: Mapping[str, Any], origin: object) -> None:
+    if code := named_code(data):
+        raise InputError(f"{origin} names code to run: {_listed(code)}. {_ADVICE}.")
+
+
+def check_no_text(texts: list[str], origin: object) -> None:
+    if texts:
+        raise InputError(
+            f"{origin} holds text that could name a file, an address or a program: {_listed(texts)}. {_ADVICE}."
+        )
+
+
+def _listed(texts: list[str]) -> str:
+    """On one short line, and with no escape code that could hide a part of it."""
+    shown = [text if text.isprintable() else ascii(text) for text in texts[:_MOST_SHOWN]]
+    more = f" and {len(texts) - _MOST_SHOWN} more" if len(texts) > _MOST_SHOWN else ""
+    return ", ".join(text if len(text) <= 300 else f"{text[:300]}..." for text in shown) + more
