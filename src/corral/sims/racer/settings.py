@@ -10,6 +10,8 @@ from corral.core.errors import InputError
 from corral.sims.arguments import as_settings
 
 TICKS_PER_SECOND = 60  # a step is `action_repeat` ticks
+# As a share of mass * wheel_radius². A lighter wheel spins up faster than the substeps can follow, and loses its grip.
+_LIGHTEST_WHEEL = 0.02
 
 Positive = Annotated[float, Field(ge=1e-6, le=1e6)]
 NotNegative = Annotated[float, Field(ge=0, le=1e6)]
@@ -84,4 +86,5 @@ class RacerSettings(BaseModel):
             raise InputError(f"The racer's {name} {reason}, not {values[name]!r}{unit}.") from None
         if settings.min_range >= settings.max_range:
             raise InputError("The racer's min_range must be less than its max_range.")
-        return settings
+        lightest = _LIGHTEST_WHEEL * settings.mass * settings.wheel_radius**2 * settings.stiffness
+        return settings.model_copy(update={"wheel_inertia": max(settings.wheel_inertia, lightest)})
