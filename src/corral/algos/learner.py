@@ -21,6 +21,7 @@ from corral.policy.file import from_arrays, to_arrays
 from corral.policy.flat import FlatParameters
 from corral.policy.policy import Policy
 from corral.policy.settings import STOCHASTIC
+from corral.policy.torch_rng import seeded_torch
 
 Groups = dict[str, dict[str, Array]]
 
@@ -121,14 +122,10 @@ class Learner(ABC):
 
     @contextmanager
     def training(self, seed: int) -> Iterator[None]:
-        """Autograd and training mode, with a seed for dropout. `torch.manual_seed` would reseed every GPU."""
-        device = self.policy.device
-        gpus = [device.index] if device.type == "cuda" else []
+        """Autograd and training mode, with a seed for dropout."""
         for optimizer in self.optimizers.values():
             optimizer.flat.attach_gradients()
-        with torch.random.fork_rng(gpus), torch.enable_grad():
-            for generator in (torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)):
-                generator.manual_seed(seed)
+        with seeded_torch(seed, self.policy.device), torch.enable_grad():
             self.policy.train()
             try:
                 yield
