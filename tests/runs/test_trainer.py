@@ -32,7 +32,7 @@ class Witness(corral.Callback):
 def test_learn_rounds_up_to_whole_rollouts_and_repeats():
     with trainer_for(Counter) as trainer:
         assert [trainer.learn(steps).steps for steps in (65, 0, 1)] == [128, 128, 192]
-        assert trainer.config.total_steps == 65
+        assert trainer.config.total_steps == 129
 
 
 @pytest.mark.legacy

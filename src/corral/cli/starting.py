@@ -1,11 +1,16 @@
 """From flags and a config file to a new run: what `corral train` and `corral evolve` share."""
 
+import shlex
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
+
+import typer
 
 from corral.cli.options import parse_count, parse_pairs
 from corral.core.errors import InputError
+
+MoveOld = Annotated[bool, typer.Option("--move-old", help="If the folder holds a run, move that into a subfolder.")]
 
 
 def start_run(
@@ -16,6 +21,7 @@ def start_run(
     settings: list[str] | None,
     env_args: list[str] | None,
     trust: bool,
+    move_old: bool,
     evolves: bool = False,
 ) -> None:
     """`flags` holds the settings that have flags of their own, and None for those not given."""
@@ -29,7 +35,7 @@ def start_run(
     from corral.runs.config import Config
     from corral.runs.config_files.reading import read_config_file
     from corral.runs.presets import preset_for
-    from corral.runs.storage.folder import unused_folder
+    from corral.runs.storage.folder import OccupiedError, unused_folder
     from corral.runs.trainer import Trainer
 
     values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs, trust) if config else {}
@@ -45,7 +51,16 @@ def start_run(
     if parsed.env is None:
         raise InputError(f"{config} names no env. Give one, as in: {example} --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
-    values["total_steps"] = parsed.total_steps or preset_for(Config.parse(values)).steps
-    place = nullcontext(out) if out else unused_folder(str(parsed.env))
-    with place as folder, kind(out=folder, trust=trust, **values, **own) as trainer:
-        trainer.learn(count or values["total_steps"])
+    count = count or parsed.total_steps or preset_for(Config.parse(values)).steps
+    if parsed.total_steps == count:  # `learn` sets the same horizon, and lets a later call stretch it
+        del values["total_steps"]
+    with nullcontext(out) if out else unused_folder(str(parsed.env)) as folder:
+        try:
+            trainer = kind(out=folder, trust=trust, move_old=move_old, **values, **own)
+        except OccupiedError:
+            raise InputError(
+                f"{folder} already holds a run. Add --move-old to move it into a subfolder and start anew, "
+                f"or continue it with: corral resume {shlex.quote(str(folder))}"
+            ) from None
+        with trainer:
+            trainer.learn(count)

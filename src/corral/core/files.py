@@ -23,7 +23,7 @@ def data_folder() -> Path:
 def check_version(origin: object, kind: str, version: object, newest: int) -> None:
     """Every stored format has a version. All up to the newest must open, for ever."""
     if not isinstance(version, int) or version > newest:
-        advice = " Upgrade Corral." * isinstance(version, int)
+        advice = " Upgrade Corral." if isinstance(version, int) else ""
         raise InputError(f"{origin} has {kind} format {version!r:.40}, and this Corral reads up to {newest}.{advice}")
 
 

@@ -25,6 +25,11 @@ class DamagedFileError(InputError):
     """The file is cut short, altered or of another kind."""
 
 
+def is_storable(array: Array) -> bool:
+    """Whether safetensors has its type. Text, dates, complex numbers and records are among those that it lacks."""
+    return array.dtype in _TYPES.values()
+
+
 def _bytes(array: Array) -> memoryview:
     return array.reshape(-1).view(np.uint8).data
 

@@ -1,6 +1,8 @@
 """Puts envs, a policy, a collector and a learner together, and is all that a checkpoint must hold of them."""
 
+import gc
 import math
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +12,7 @@ import torch
 from gymnasium import spaces
 
 from corral.algos.dqn import DQN
-from corral.algos.learner import Learner
+from corral.algos.learner import Groups, Learner
 from corral.algos.off_policy_kernels import KernelDQN, KernelSAC
 from corral.algos.ppo import PPO
 from corral.algos.ppo_kernels import KernelPPO
@@ -24,10 +26,10 @@ from corral.collect.remote.collector import RayCollector
 from corral.collect.rollout import Rollout
 from corral.collect.step_infos import RolloutWithInfos
 from corral.core.cores import available_cores, torch_threads
-from corral.core.errors import InputError, SimulatorError
+from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator, derive_seeds
-from corral.core.spaces import Array, describe
+from corral.core.spaces import describe
 from corral.policy.convolutions import CnnThreads
 from corral.policy.file import from_arrays, shape_mismatch, to_arrays
 from corral.policy.flat import FlatParameters, why_no_kernels
@@ -36,11 +38,13 @@ from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
 from corral.policy.settings import PolicySettings
 from corral.policy.torch_rng import seeded_torch
-from corral.runs import devices, presets
+from corral.runs import devices, footprint, presets
 from corral.runs.config import Config
+from corral.runs.env_state import EnvState
 from corral.runs.preset_arguments import describe_env_kwargs
 from corral.runs.storage.checkpoints import Checkpoint
-from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
+from corral.runs.storage.env_attributes import attributes_to_store
+from corral.runs.storage.env_changes import check_key_order, has_other_env
 from corral.runs.teaching import Teacher
 from corral.vector.envs import Envs
 
@@ -48,6 +52,7 @@ _WARM_UP_STEPS = 512  # over all envs
 _WARM_UP_LENGTH = 32  # the least for each env
 # Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
 _MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
+_WORTH_COLLECTING = 2**25  # bytes; a search for garbage takes a tenth of a second
 
 
 class Agent:
@@ -57,11 +62,15 @@ class Agent:
         images = bool(Preprocessor(observations, given).images)
         continuous = any(isinstance(leaf.space, spaces.Box) for leaf in envs.action_layout.leaves)
         config = presets.with_defaults(given, count, images, continuous, images and device.type == "cuda")
-        self.config, self.envs = config, envs
+        self.config, self.envs, self.env_state = config, envs, EnvState(envs)
+        self.lock = threading.RLock()  # held while the run's state changes, so that another thread can save it whole
 
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0]), torch_threads(1):
             # Not the whole config, or a copy of the policy would copy the user's env.
-            self.policy = policy = Policy(observations, actions, PolicySettings.parse(PolicySettings.values_in(config)))
+            settings = PolicySettings.parse(PolicySettings.values_in(config))
+            with footprint.WeightBudget():
+                self.policy = policy = Policy(observations, actions, settings)
+            self._bytes = footprint.check_run_fits(config, policy, device.type == "cpu")
             if config.ortho_init:
                 policy.network.initialize_orthogonally()
         if parent:
@@ -142,6 +151,7 @@ class Agent:
 
     def record(self, steps: int) -> Experience:
         """That many steps of each env, which nothing learns from."""
+        footprint.check_experience_fits(self.policy, steps * self.envs.num_envs)
         self.begin_episodes()
         self.in_episodes = False
         self.learner.break_episodes()
@@ -158,19 +168,11 @@ class Agent:
 
         Otherwise they end as truncated: the rollout has already bootstrapped from its last observation.
         """
-        state, restarts = self._env_state(), self.envs.restarts
+        state, restarts = self.env_state.get() if self.in_episodes else None, self.envs.restarts
         self.in_episodes = False
         yield self.envs
         if state is not None and self.envs.restarts == restarts:  # a new Ray worker lacks the frames and the memory
-            self.envs.set_state(state)
-            self.in_episodes = True
-
-    def _env_state(self) -> dict[str, Array] | None:
-        try:
-            return self.envs.get_state() if self.in_episodes else None
-        except SimulatorError as error:  # the weights matter more
-            notice(f"Going on without the simulators' state: {str(error).splitlines()[0]}")
-            return None
+            self.in_episodes = self.env_state.set(state)
 
     def update(self, progress: float) -> dict[str, float]:
         if not self.teacher.learns:
@@ -180,6 +182,7 @@ class Agent:
             return self.learner.update(self.rollout, progress)
 
     def checkpoint(self) -> Checkpoint:
+        """All but the episodes under way. It asks nothing of the simulators."""
         header, groups = self.learner.state()
         header |= {
             "env": self.policy.env,
@@ -189,28 +192,41 @@ class Agent:
             "exploration": self.collector.generator.bit_generator.state,
         }
         groups |= {"policy": to_arrays(self.policy), "teacher": self.teacher.get_state()}
-        if (collector_state := self.collector.state() if self.in_episodes else None) and (envs := self._env_state()):
-            groups |= {"envs": envs, "collector": collector_state, "episodes": self.learner.episode_state()}
+        groups["attributes"] = attributes_to_store(self.envs)
         return Checkpoint(header, groups)
+
+    def episode_groups(self) -> Groups:
+        """The rest of a checkpoint. Empty where the simulators cannot save their state."""
+        if (collector := self.collector.state() if self.in_episodes else None) and (envs := self.env_state.get()):
+            return {"envs": envs, "collector": collector, "episodes": self.learner.episode_state()}
+        return {}
+
+    def check_fits(self, checkpoint: Checkpoint) -> None:
+        _check_shapes(self.policy, checkpoint.groups["policy"], "The checkpoint")
 
     def restore(self, checkpoint: Checkpoint) -> None:
         header, groups = checkpoint.header, checkpoint.groups
-        _load_weights(self.policy, groups["policy"], "The checkpoint")
+        self.check_fits(checkpoint)
+        from_arrays(self.policy, groups["policy"])
         self.learner.restore(header, groups)
         self.fresh_starts = header["fresh_starts"]
         self.collector.generator.bit_generator.state = header["exploration"]
-        same_env = same_recipe(header.get("env", self.policy.env), self.policy.env, TRAINING_RECIPE)
-        if not same_env and "replay" in groups:
-            notice("The env has changed, and replay keeps the old one's steps. A new run with init_from drops them.")
         same_shares = header["n_envs"] == self.envs.num_envs and header.get("ray_workers", 0) == self._ray_workers
-        if "envs" in groups and same_env and same_shares:
+        if "envs" in groups and same_shares and not has_other_env(checkpoint, self.policy):
             self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
-            self.envs.set_state(groups["envs"])
-            self.collector.restore(groups["collector"])
-            self.learner.restore_episodes(groups["episodes"])
-            self.in_episodes = True
+            if self.env_state.set(groups["envs"]):
+                self.collector.restore(groups["collector"])
+                self.learner.restore_episodes(groups["episodes"])
+                self.in_episodes = True
         elif self.fresh_starts:
             notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
+
+    def release(self) -> None:
+        """Free all but the policy's weights."""
+        del self.learner, self.collector, self.rollout, self.threads
+        self.policy.zero_grad(set_to_none=True)
+        if self._bytes > _WORTH_COLLECTING:
+            gc.collect()  # a learner refers to itself
 
     @property
     def _ray_workers(self) -> int:
@@ -237,7 +253,7 @@ class Agent:
             ),
             ("rewards", rewards),
             ("network", policy.network.describe()),
-            (config.algo.upper(), first + f"; {preset} preset" * bool(preset)),
+            (config.algo.upper(), f"{first}; {preset} preset" if preset else first),
             *(("", line) for line in more),
             ("path", path),
             *[("", "its CNN runs in Numba kernels")] * self.threads.go_to_kernels(self.update_threads),
@@ -249,10 +265,11 @@ def _inherit(policy: Policy, parent: Policy) -> None:
     if type(policy.network) is not type(parent.network):
         raise InputError(f"init_from has a network for algo={parent.settings.algo}, not {policy.settings.algo}.")
     check_spaces(parent.preprocessor, parent.coding.layout, policy.observation_space, policy.action_space)
-    _load_weights(policy, to_arrays(parent), "init_from")
+    check_key_order(parent.observation_space, parent.action_space, policy)
+    _check_shapes(policy, arrays := to_arrays(parent), "init_from")
+    from_arrays(policy, arrays)
 
 
-def _load_weights(policy: Policy, arrays: dict[str, Any], origin: str) -> None:
+def _check_shapes(policy: Policy, arrays: dict[str, Any], origin: str) -> None:
     if mismatch := shape_mismatch(policy, arrays):
         raise InputError(f"{origin} does not fit the network of these settings and this env: {mismatch}.")
-    from_arrays(policy, arrays)

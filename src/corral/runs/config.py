@@ -43,7 +43,7 @@ class RunSettings(Settings):
     seed: int = Field(0, ge=0, lt=2**63)
     """Fixes the whole run on one machine."""
     total_steps: Count | None = Field(None, ge=1)
-    """The horizon of schedules. By default the count of the first `learn` call."""
+    """The horizon of schedules. By default the step at which the latest `learn` call ends."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1`; `auto` takes a GPU if there is one, except for a small MLP, which is faster without."""
     init_from: str | None = None
@@ -68,7 +68,7 @@ class RunSettings(Settings):
     """Stop a `learn` call after this long: seconds, or text such as `2h`."""
 
     checkpoint_every: Count | None = Field(None, ge=1)
-    """Env steps between checkpoints. By default one a minute, or fewer if they would take over 5% of the time."""
+    """Env steps between checkpoints. By default [up to a minute apart](runs.md#checkpoints)."""
     keep_checkpoints: int = Field(3, ge=2)
     """How many of the newest stay on disk."""
     log_every: Count | None = Field(None, ge=1)
@@ -139,7 +139,7 @@ class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RaySettings,
         for name in sorted(Config.model_fields):
             algos = self._takers(name)
             if self.algo not in algos and (value := getattr(self, name)) != Config.model_fields[name].default:
-                hint = " frame_stack works with every algorithm." * (name == "memory")
+                hint = " frame_stack works with every algorithm." if name == "memory" else ""
                 raise InputError(f"Setting {name}={value!r} is for algo={' or '.join(algos)}, not {self.algo}.{hint}")
         if self.off_policy and isinstance(self.net_arch, dict) and not self.net_arch.keys() & {"qf", "vf"}:
             raise InputError(f"Setting net_arch={self.net_arch}: {self.algo} needs qf, the widths of its Q network.")

@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,8 +14,11 @@ from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
 from corral.policy.policy import Policy
+from corral.runs.faults.watchdog import Watchdog
+from corral.runs.footprint import check_evaluation_fits
 from corral.runs.opening import open_envs_for
 from corral.runs.playing import Player
+from corral.sources.resolve import name_of
 from corral.sources.rpc.names import default_count
 from corral.vector.buffers import Episode
 from corral.vector.envs import Envs
@@ -46,8 +50,9 @@ class Evaluation:
             f"length {statistics.fmean(self.lengths):,.0f}",
         ]
         parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
-        parts += [f"{self.cut_short} cut short"] * (self.cut_short > 0)
-        return f"{', '.join(parts)} over {len(self.returns)} episode{'s' * (len(self.returns) > 1)}"
+        if self.cut_short:
+            parts.append(f"{self.cut_short} cut short")
+        return f"{', '.join(parts)} over {len(self.returns)} episode{'s' if len(self.returns) > 1 else ''}"
 
 
 def mean_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
@@ -83,16 +88,26 @@ def evaluate(
     if not isinstance(policy, Policy):
         raise InputError(f"evaluate takes a policy from corral.load or trainer.policy, not {type(policy).__name__}.")
     check_evaluation(episodes, seed)
-    if isinstance(env, Envs):
-        return play_episodes(policy, env, episodes, seed, deterministic, max_episode_steps)
-    count = default_env_count(policy.env.get("env") if env is None else env, episodes)
-    with open_envs_for(policy, env, count, seed=seed, **make_options) as envs:
-        return play_episodes(policy, envs, episodes, seed, deterministic, max_episode_steps)
+    source = policy.env.get("env") if env is None else env
+    with ExitStack() as stack:
+        stack.enter_context(Watchdog(name_of(source), make_options.get("step_timeout")).watching())
+        if not isinstance(env, Envs):
+            count = default_env_count(source, episodes)
+            env = stack.enter_context(open_envs_for(policy, env, count, seed=seed, **make_options))
+        return noting_cuts(play_episodes(policy, env, episodes, seed, deterministic, max_episode_steps))
+
+
+def noting_cuts(result: Evaluation) -> Evaluation:
+    if result.cut_short:
+        cap = max(result.lengths)
+        notice(f"{result.cut_short} of {len(result.returns)} episodes were cut short at the cap of {cap:,} steps.")
+    return result
 
 
 def check_evaluation(episodes: int, seed: int) -> None:
     if episodes < 1 or seed < 0:
         raise InputError(f"episodes must be at least 1 and seed at least 0, not {episodes} and {seed}.")
+    check_evaluation_fits(episodes)
 
 
 def play_episodes(
@@ -132,7 +147,5 @@ def play_episodes(
     for episode in finished:
         if not math.isfinite(episode.total_reward):
             raise SimulatorError(f"Evaluation env {episode.env} returned a reward that is NaN or infinite.")
-    if cut_short:
-        notice(f"{cut_short} of {episodes} episodes were cut short at the cap of {max_episode_steps:,} steps.")
     returns, lengths = [float(one.total_reward) for one in finished], [int(one.length) for one in finished]
     return Evaluation(returns, lengths, mean_metrics(finished), cut_short)

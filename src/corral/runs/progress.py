@@ -14,6 +14,7 @@ from corral.vector.buffers import Episode
 
 PHASES = ("env", "acting", "update", "evaluation", "video", "logging")
 _RECENT = 100
+_MORE = ("unlogged_reward", "reward_per_step", "episode_cap", "has_chosen_horizon")  # stored apart: see `to_data`
 
 
 @dataclass
@@ -30,6 +31,10 @@ class Progress:
     logged_at: int = 0
     seconds: dict[str, float] = field(default_factory=lambda: dict.fromkeys(PHASES, 0.0))
     recent: deque[Episode] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    unlogged_reward: float = 0.0
+    reward_per_step: float | None = None  # between the last two log rows; all that an endless env has to show
+    episode_cap: int | None = None  # where evaluations cut an endless env's episodes, and so what `best` is a sum over
+    has_chosen_horizon: bool = False  # whether the user gave `total_steps`
     phase = ""  # the one being timed; no field, so not stored
 
     @property
@@ -58,6 +63,14 @@ class Progress:
         else:
             self.evaluations_since_best += 1
 
+    def add_log_row(self) -> None:
+        if self.steps > self.logged_at:
+            self.reward_per_step = self.unlogged_reward / (self.steps - self.logged_at)
+        self.logged_at, self.unlogged_reward = self.steps, 0.0
+
+    def forget_scores(self) -> None:
+        self.best, self.evaluations_since_best = None, 0
+
     def reason_to_stop(self, config: Config, score: float) -> str | None:
         """Which of `stop_reward` and `stop_plateau` is met, after an evaluation with that mean."""
         if config.stop_reward is not None and score >= config.stop_reward:
@@ -80,14 +93,19 @@ class Progress:
             metrics |= {f"rollout/{name}": value for name, value in mean_metrics(self.recent).items()}
             metrics["rollout/ep_rew_mean"] = mean
             metrics["rollout/ep_len_mean"] = statistics.fmean(episode.length for episode in self.recent)
+        if self.reward_per_step is not None:
+            metrics["rollout/reward_per_step"] = self.reward_per_step
         return metrics | ({"rollout/restarts": self.restarts} if self.restarts else {})
 
     def to_data(self) -> dict[str, Any]:
+        """Two entries of a checkpoint's header. Older readers refuse unknown fields in the first."""
         recent = [[int(env), float(total), int(length), metrics] for env, total, length, metrics in self.recent]
-        return {**asdict(self), "recent": recent}
+        fields = {**asdict(self), "recent": recent}
+        return {"more_progress": {name: fields.pop(name) for name in _MORE}, "progress": fields}
 
     @classmethod
-    def from_data(cls, data: dict[str, Any]) -> "Progress":
+    def from_data(cls, header: dict[str, Any]) -> "Progress":
+        data = header["progress"] | header.get("more_progress", {})
         return cls(**{**data, "recent": deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)})
 
 

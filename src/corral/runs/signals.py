@@ -1,6 +1,7 @@
-"""Holds back Ctrl-C and SIGTERM until the run can be saved."""
+"""Holds back Ctrl-C, SIGTERM and SIGHUP until the run can be saved."""
 
 import os
+import select
 import signal
 import threading
 import time
@@ -10,8 +11,22 @@ from typing import Any
 
 from corral.core.errors import Terminated
 
-_ECHO_SECONDS = 0.5  # `timeout` and other launchers signal both the process and its group
+_HANG_UP = getattr(signal, "SIGHUP", None)
+ENDING_SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, _HANG_UP)))
+ECHO_SECONDS = 0.5  # `timeout` and other launchers signal both the process and its group
 PATIENCE_SECONDS = 15.0
+
+
+def _mute_lost_terminal() -> None:
+    """Every write to a closed terminal or pipe fails, and would cut the saving short."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
+    for descriptor, _ in outputs.poll(0):
+        nowhere = os.open(os.devnull, os.O_WRONLY)
+        os.dup2(nowhere, descriptor)
+        if nowhere != descriptor:
+            os.close(nowhere)
 
 
 @contextmanager
@@ -19,13 +34,15 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
     """The first signal calls `on_signal`, and takes effect when the block ends. A later one acts at once.
 
     A scheduler sends only one, so it is repeated if the run is still waiting for a simulator some time later.
+    A signal that the process was told to ignore, as by nohup, stays ignored.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    numbers = (signal.SIGINT, signal.SIGTERM)
-    before = {number: handler for number in numbers if (handler := signal.getsignal(number)) is not None}
+    handlers = {number: signal.getsignal(number) for number in ENDING_SIGNALS}
+    before = {number: handler for number, handler in handlers.items() if handler not in (None, signal.SIG_IGN)}
     received: list[tuple[int, float]] = []
+    owner, is_overdue = os.getpid(), threading.Event()
 
     def deliver(number: int) -> None:
         handler = before[signal.Signals(number)]
@@ -36,20 +53,29 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
 
     def repeat() -> None:
         if in_simulator():
+            is_overdue.set()
             os.kill(os.getpid(), received[0][0])
 
     reminder = threading.Timer(PATIENCE_SECONDS, repeat)
 
     def receive(number: int, _frame: Any) -> None:
+        if os.getpid() != owner:  # a simulator's fork has no run to save
+            signal.signal(number, before[signal.Signals(number)])
+            signal.raise_signal(number)
+            return
         received.append((number, time.monotonic()))
-        if received[-1][1] - received[0][1] > _ECHO_SECONDS:
+        if number == _HANG_UP:
+            _mute_lost_terminal()
+        # The terminal and its shell each send a SIGHUP, and neither is a user in a hurry.
+        is_repeated = number != _HANG_UP and received[-1][1] - received[0][1] > ECHO_SECONDS
+        if is_repeated or is_overdue.is_set():
             deliver(number)
         on_signal()
         if len(received) == 1:
             reminder.start()
 
     for number in before:
-        signal.signal(number, receive if before[number] != signal.SIG_IGN else signal.SIG_IGN)
+        signal.signal(number, receive)
     try:
         yield
     finally:

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.options import Algo, EnvArgs, Out, Seed, Settings, Steps, TimeLimit, Trust
-from corral.cli.starting import start_run
+from corral.cli.starting import MoveOld, start_run
 
 
 def command(
@@ -21,6 +21,7 @@ def command(
     time: TimeLimit = None,
     seed: Seed = None,
     out: Out = None,
+    move_old: MoveOld = False,
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings of training and of the curriculum, as YAML.")
     ] = None,
@@ -30,4 +31,4 @@ def command(
 ) -> None:
     """Train a policy while its levels evolve."""
     flags = {"env": env, "curriculum": curriculum, "unseen": unseen, "algo": algo, "seed": seed, "time_limit": time}
-    start_run(flags, steps, out, config, settings, env_args, trust, evolves=True)
+    start_run(flags, steps, out, config, settings, env_args, trust, move_old, evolves=True)

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.options import ENV_FORMS, Algo, EnvArgs, Out, Seed, Settings, Steps, TimeLimit, Trust
-from corral.cli.starting import start_run
+from corral.cli.starting import MoveOld, start_run
 
 
 def command(
@@ -14,6 +14,7 @@ def command(
     time: TimeLimit = None,
     seed: Seed = None,
     out: Out = None,
+    move_old: MoveOld = False,
     config: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Settings as YAML: Corral's own, or an RL Zoo file.")
     ] = None,
@@ -23,4 +24,4 @@ def command(
 ) -> None:
     """Train a policy."""
     flags = {"env": env, "algo": algo, "seed": seed, "time_limit": time}
-    start_run(flags, steps, out, config, settings, env_args, trust)
+    start_run(flags, steps, out, config, settings, env_args, trust, move_old)

@@ -17,6 +17,10 @@ from corral.runs.storage.level_folder import LevelFolder
 from corral.runs.storage.stored_config import settings_in, to_yaml
 
 
+class OccupiedError(InputError):
+    """The folder holds a run. The message gives the ways on in Python; the command words its own."""
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -31,11 +35,17 @@ class RunFolder:
         self.levels = LevelFolder(self.path)
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
 
-    def check_vacant(self) -> None:
+    @property
+    def main_files(self) -> tuple[Path, ...]:
+        return self.report, self.monitor, self.progress, self.best, self.policy, self.checkpoints, self.config
+
+    def holds_a_run(self) -> bool:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
-        own = self.config, self.policy, self.best, self.checkpoints, self.monitor, self.progress, self.report
-        if any(path.exists() for path in (*own, *self.levels.files)):
+        return any(path.exists() for path in (*self.main_files, *self.levels.files))
+
+    def check_vacant(self) -> None:
+        if self.holds_a_run():
             raise InputError(
                 f"{self.path} already holds a run. Continue it with corral resume, or choose another folder."
             )

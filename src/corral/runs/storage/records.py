@@ -1,5 +1,6 @@
 """What a run writes to its folder, and when."""
 
+import functools
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import RunLogs
 
-_SECONDS_BETWEEN_CHECKPOINTS = 60
+_SECONDS_TO_FIRST_CHECKPOINT, _SECONDS_BETWEEN_CHECKPOINTS = 2, 60  # the pause doubles from the one to the other
 _SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be gigabytes
 
 
@@ -24,6 +25,7 @@ class Records:
         self.folder, self.agent, self.progress = folder, agent, progress
         self.has_saved, self.saved_steps, self.saved_time = False, progress.steps, time.monotonic()
         self.saving_seconds = 0.0
+        self.first_update_time: float | None = None
         agent.policy.steps = progress.steps
         # Not `progress.best`: the file may be newer than the checkpoint, and must not give way to a worse one.
         self.best_score: float | None = None
@@ -33,7 +35,7 @@ class Records:
                 self.best_score = best["score"] if isinstance(best.get("score"), float) else None
             else:
                 self.outdated_best = folder.best.with_stem(f"best-at-{int(best['steps'])}")
-                progress.best, progress.evaluations_since_best = None, 0
+                progress.forget_scores()
         self.write_config()
         self.logs = RunLogs(folder, agent.envs.name, checkpoint.header["logs"] if checkpoint else None)
         if checkpoint and read_header(folder.policy).get("steps", -1) < progress.steps:  # killed between the two files
@@ -48,27 +50,37 @@ class Records:
         trust.remember(data)
         self.folder.write_config(data)
 
-    def save(self) -> Path:
-        """A checkpoint, and the latest policy."""
-        started = time.monotonic()
-        with self.progress.timing("logging"):
-            if not all(parameter.isfinite().all() for parameter in self.agent.policy.parameters()):
+    def save(self, with_episodes: bool = True) -> Path:
+        """A checkpoint, and the latest policy. Only the episodes under way need a word with the simulators."""
+        started, agent = time.monotonic(), self.agent
+        episodes = agent.episode_groups() if with_episodes else {}  # outside the lock, since it may hang
+        with agent.lock:
+            if not all(parameter.isfinite().all() for parameter in agent.policy.parameters()):
                 raise TrainingError("The policy's weights are not finite, so the last checkpoint stays as it is.")
-            state = self.agent.checkpoint()
-            header = {**state.header, "progress": self.progress.to_data(), "logs": self.logs.sync()}
-            steps, keep = self.progress.steps, self.agent.config.keep_checkpoints
-            path = checkpoints.write_checkpoint(self.folder.checkpoints, steps, Checkpoint(header, state.groups), keep)
-            write_policy(self.folder.policy, self.agent.policy)
-        self.has_saved, self.saved_steps, self.saved_time = True, steps, time.monotonic()
+            state = agent.checkpoint()
+            header = {**state.header, **self.progress.to_data(), "logs": self.logs.sync()}
+            steps, keep = self.progress.steps, agent.config.keep_checkpoints
+            write = functools.partial(checkpoints.write_checkpoint, self.folder.checkpoints, steps, keep=keep)
+            try:
+                path = write(Checkpoint(header, state.groups | episodes))
+            except (ValueError, TypeError) as error:
+                path = write(Checkpoint(header, state.groups))
+                agent.env_state.report(error)
+            write_policy(self.folder.policy, agent.policy)
+            self.has_saved, self.saved_steps, self.saved_time = True, steps, time.monotonic()
         self.saving_seconds = self.saved_time - started
         return path
 
     def save_if_due(self) -> None:
-        every, steps = self.agent.config.checkpoint_every, self.progress.steps
-        pause = max(_SECONDS_BETWEEN_CHECKPOINTS, self.saving_seconds / _SHARE_FOR_CHECKPOINTS)
-        overdue = time.monotonic() - self.saved_time > pause
+        """After each update."""
+        every, steps, now = self.agent.config.checkpoint_every, self.progress.steps, time.monotonic()
+        first = self.first_update_time = self.first_update_time or now
+        doubled = max(first + _SECONDS_TO_FIRST_CHECKPOINT, 2 * self.saved_time - first)
+        due = min(doubled, self.saved_time + _SECONDS_BETWEEN_CHECKPOINTS)
+        overdue = now > max(due, self.saved_time + self.saving_seconds / _SHARE_FOR_CHECKPOINTS)
         if steps < self.progress.goal and (is_due(every, self.saved_steps, steps) if every else overdue):
-            self.save()
+            with self.progress.timing("logging"):
+                self.save()
 
     def save_if_best(self, score: float) -> None:
         if self.outdated_best:
@@ -85,3 +97,13 @@ class Records:
         if self.progress.steps > self.saved_steps:
             with suppress(CorralError):
                 self.save()
+
+    def rescue_while_stuck(self) -> None:
+        """From any thread, while the one that trains waits for a simulator."""
+        if self.progress.steps > self.saved_steps and self.agent.lock.acquire(blocking=False):
+            try:
+                self.save(with_episodes=False)
+            except CorralError as error:
+                notice(str(error))
+            finally:
+                self.agent.lock.release()

@@ -1,0 +1,34 @@
+"""Tells an env whose episodes may never end from one whose episodes are only long."""
+
+import math
+from contextlib import suppress
+
+from gymnasium.wrappers import TimeLimit
+
+from corral.core.errors import CorralError
+from corral.vector.envs import Envs
+
+_LIMITED_SOURCES = ("corral/", "envpool:", "ALE/", "dm_control")
+_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps", "horizon")
+_SHORTEST_CAP = 50
+
+
+def declares_an_end(envs: Envs) -> bool:
+    """Whether anything says, before an episode has ended, that one will."""
+    if envs.name.startswith(_LIMITED_SOURCES) or envs.engine.description.whole_games:
+        return True
+    with suppress(CorralError):
+        if envs.is_wrapped(TimeLimit)[0]:
+            return True
+    for name in ("spec", *_LIMIT_ATTRIBUTES):
+        with suppress(AttributeError, CorralError):
+            value = envs.get_attr(name)[0]
+            limit = value.max_episode_steps if name == "spec" else value
+            if isinstance(limit, int | float) and 0 < limit < math.inf:
+                return True
+    return False
+
+
+def affordable_cap(interval: int, episodes: int) -> int:
+    """The episode length at which an evaluation takes half the steps of the training between two of them."""
+    return max(interval // (2 * episodes), _SHORTEST_CAP)

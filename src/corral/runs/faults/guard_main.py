@@ -1,0 +1,79 @@
+"""The program of the guard process, which speaks for a trainer that has crashed and ends one that is frozen.
+
+Native code that keeps the GIL stops every Python thread and signal handler, so only another process can act.
+The trainer's watchdog sends a line of JSON several times a second, and Python's own low-level handler sends the number
+of each signal, which needs no GIL. It is run by its path and imports nothing of Corral, so that it starts at once.
+"""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import sys
+import time
+from typing import Any
+
+_TICK = 0.25
+_ECHO_SECONDS = 0.5
+_SECONDS_AFTER_A_SECOND_SIGNAL = 2
+
+
+def _say(text: str) -> None:
+    with contextlib.suppress(OSError):
+        os.write(2, f"{text}\n".encode(errors="replace"))
+
+
+def _is_stopped(process: int) -> bool:
+    """By a debugger or SIGSTOP."""
+    with contextlib.suppress(OSError), open(f"/proc/{process}/stat", "rb") as file:  # noqa: PTH123
+        return file.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    return False
+
+
+def _must_end(report: dict[str, Any], silence: float, signals: list[float]) -> bool:
+    if signals:
+        is_repeated = signals[-1] - signals[0] > _ECHO_SECONDS
+        limit = max(_SECONDS_AFTER_A_SECOND_SIGNAL if is_repeated else report["signal_patience"], 2 * report["longest"])
+        if min(silence, time.monotonic() - signals[0]) > limit:
+            return True
+    return bool(silence > max(report["patience"], report["seconds_left"]))
+
+
+def main(parent: int, signal_pipe: int) -> None:
+    report: dict[str, Any] = {}
+    unread, silence, has_spoken = b"", 0.0, False
+    signals: list[float] = []
+    while True:
+        ready = select.select([0, signal_pipe], [], [], _TICK)[0]
+        if 0 in ready:
+            if not (data := os.read(0, 65536)):
+                break
+            *lines, unread = (unread + data).split(b"\n")
+            report, silence, has_spoken = json.loads(lines[-1]) if lines else report, 0.0, False
+        elif os.getppid() != parent:  # a fork of the trainer holds the pipe open
+            break
+        for number in os.read(signal_pipe, 64) if signal_pipe in ready else ():
+            if number in (signal.SIGINT, signal.SIGTERM) or (number == signal.SIGHUP and not signals):
+                signals.append(time.monotonic())
+                with contextlib.suppress(OSError):
+                    os.write(1, bytes([number]))
+        if ready or not report or _is_stopped(parent):
+            continue
+        silence += _TICK  # not by the clock, which runs on while a scheduler suspends the job
+        frozen = f"{report['name']} has been stuck for {silence:.0f} s in native code that lets nothing else run."
+        if _must_end(report, silence, signals):
+            _say(f"error: {frozen} {report['way_on']}")
+            os.kill(parent, signal.SIGKILL)
+            return
+        if silence > report["patience"] and not has_spoken:
+            _say(f"{frozen} Still waiting; Ctrl-C twice ends it. {report['way_on']}")
+            has_spoken = True
+    if report:  # a trainer that ends in order kills its guard first
+        _say(
+            f"error: The process ended abruptly. Unless it was killed, {report['name']} crashed it. {report['way_on']}"
+        )
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

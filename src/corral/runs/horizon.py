@@ -1,0 +1,20 @@
+"""`total_steps`, over which the schedules run, when a `learn` call goes beyond it."""
+
+import math
+
+from corral.runs.config import Config
+
+_STOP_LEARNING_AT_ZERO = ("learning_rate", "clip_range", "clip_range_vf", "clip_reward")
+
+
+def horizon_for(config: Config, is_chosen: bool, start: int, goal: int, rollout_steps: int) -> int:
+    """The horizon for training from step `start` to `goal`.
+
+    It stretches to the goal. One that the user chose stays, unless nothing would be learned beyond it.
+    """
+    horizon = config.total_steps or goal
+    last_update = start + (math.ceil((goal - start) / rollout_steps) - 1) * rollout_steps
+    schedules = (getattr(config, name) for name in _STOP_LEARNING_AT_ZERO)
+    ends_learning = any(isinstance(schedule, list) and schedule[-1] == 0 for schedule in schedules)
+    stretches = not is_chosen or (ends_learning and last_update >= horizon)
+    return max(horizon, goal) if stretches else horizon

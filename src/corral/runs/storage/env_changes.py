@@ -1,0 +1,53 @@
+"""What becomes of a run that is resumed on another env than it was trained on."""
+
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.core.space_json import space_from_json
+from corral.core.spaces import Layout, Space
+from corral.policy.file import read_header
+from corral.policy.policy import Policy
+from corral.runs.storage import checkpoints
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
+
+
+def has_other_env(checkpoint: Checkpoint, policy: Policy) -> bool:
+    return not same_recipe(checkpoint.header.get("env", policy.env), policy.env, TRAINING_RECIPE)
+
+
+def set_replay_aside(checkpoint: Checkpoint, folder: RunFolder) -> None:
+    """Its steps are not true of the new env. The whole checkpoint is kept, so that the run can be taken back."""
+    if "replay" in checkpoint.groups:
+        path = folder.path / f"replay-at-{int(checkpoint.header['progress']['steps'])}.safetensors"
+        checkpoints.write_file(path, checkpoint)
+        del checkpoint.groups["replay"]
+        notice(f"The env has changed, so the replay starts empty. The earlier one is in {path.name}.")
+
+
+def check_key_order(observations: Space, actions: Space, policy: Policy) -> None:
+    """Weights for these spaces would fit a policy whose keys come in another order, and mean something else."""
+    used = {leaf.name for leaf in policy.preprocessor.used_leaves}
+    _compare(
+        "observation",
+        *([name for name in _names(space) if name in used] for space in (observations, policy.observation_space)),
+    )
+    _compare("action", _names(actions), _names(policy.action_space))
+
+
+def _names(space: Space) -> list[str]:
+    return [leaf.name for leaf in Layout(space).leaves]
+
+
+def _compare(kind: str, before: list[str], now: list[str]) -> None:
+    if before != now and sorted(before) == sorted(now):
+        raise InputError(f"The weights are for {kind} keys in the order {before}, and the env has {now}.")
+
+
+def check_key_order_of_run(folder: RunFolder, policy: Policy) -> None:
+    if header := read_header(folder.policy):
+        try:
+            spaces = space_from_json(header["observation_space"]), space_from_json(header["action_space"])
+        except (LookupError, TypeError, ValueError, AssertionError):
+            return  # the next checkpoint replaces the file
+        check_key_order(*spaces, policy)
