@@ -41,10 +41,11 @@ def test_a_memory_that_comes_with_init_from_keeps_one_rate(tmp_path):
         assert (trainer.config.memory, repeats(trainer.config)) == ("gru", (1, 1))
 
 
-def test_a_memory_on_top_of_another_runs_config_gets_a_notice(caplog):
+@pytest.mark.parametrize(("evaluated", "expected"), [(1, (3, 3)), (2, (3, 2))])
+def test_a_memory_on_top_of_another_runs_config_keeps_one_rate_unless_the_user_chose(evaluated, expected):
     stored = with_env_kwargs(Config.parse({"env": RACER})).given()
-    with_env_kwargs(Config.parse(stored | {"memory": "gru"}))
-    assert "trains with action_repeat=3 and is evaluated with 1" in caplog.text
+    stored["eval_env_kwargs"]["action_repeat"] = evaluated
+    assert repeats(with_env_kwargs(Config.parse(stored | {"memory": "gru"}))) == expected
 
 
 @pytest.mark.parametrize("name", ["env_kwargs", "eval_env_kwargs"])

@@ -19,6 +19,7 @@ from corral.tuning.study import Study
 from corral.tuning.training import train
 from corral.tuning.trials import complete, winner
 from tests.conftest import REPOSITORY
+from tests.runs import test_credentials
 
 PAID = "tests.tuning.toys:Paid"
 TINY = {"n_envs": 1, "n_steps": 8, "n_epochs": 1, "total_steps": 24, "eval_episodes": 1, "backend": "inline"}
@@ -333,3 +334,23 @@ def test_the_default_space_keeps_the_network_of_init_from(trained, tmp_path):
 def test_a_space_that_would_not_be_searched_as_written_is_refused(search, space, message):
     with pytest.raises(InputError, match=message):
         search(space)
+
+
+def test_a_search_stores_no_credential_and_takes_it_again(search, trained, tmp_path, capsys):
+    key, out = test_credentials.KEY, tmp_path / "out"
+    space = {"env_kwargs": {"refuses": [False, True], "login": {"password": f"{key}-2"}}}
+    search(space, {"env": test_credentials.ENV, "env_kwargs": {"api_key": key}}, trials=2, prune=False)
+    with pytest.raises(InputError, match=r"--env-arg api_key=\.\.\. --env-arg password="):
+        resume_search(out, {"trials": 2})
+    with pytest.raises(InputError, match="not speed"):
+        resume_search(out, {"trials": 2}, credentials={"speed": 3})
+    study = resume_search(out, {"fresh_seeds": 1}, credentials={"api_key": key, "password": f"{key}-2"})
+    assert [settings["env_kwargs"]["api_key"] for settings in trained] == [key] * 4
+    assert trained[2]["env_kwargs"]["login"] == {"password": f"{key}-2"}
+    assert any("*** is not valid" in trial.result.error for trial in study.trials)
+    assert test_credentials.files_with(key, out) == []
+    printed = capsys.readouterr().out
+    assert "best.yaml --env-arg api_key=..." in printed
+    assert key not in printed
+    best = read_config_file(out / "best.yaml", env_kwargs={"api_key": "a", "password": "b"})
+    assert best["env_kwargs"] == {"api_key": "a", "refuses": False, "login": {"password": "b"}}

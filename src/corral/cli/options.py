@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from corral.core.credentials import hidden, is_credential
 from corral.core.errors import InputError, suggestion
 from corral.core.yaml_files import parse_yaml
 
@@ -73,8 +74,11 @@ def parse_pairs(pairs: list[str] | None, flag: str) -> dict[str, Any]:
     for pair in pairs or []:
         key, equals, text = pair.partition("=")
         if not equals or not key.strip():
-            raise InputError(f"{flag} takes KEY=VALUE, not {pair!r}.")
+            name, *rest = re.split(r"[:\s]+", pair, maxsplit=1)
+            shown = f"{name} ***" if rest and is_credential(name, rest[0]) else pair
+            raise InputError(f"{flag} takes KEY=VALUE, not {shown!r}.")
         values[key.strip()] = _parse_value(text.strip(), f"{flag} {key}")
+    hidden(values)  # from here on, no message shows a credential among them
     return values
 
 

@@ -3,6 +3,7 @@
 import shlex
 import sys
 import time
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from rich.console import Console
@@ -10,8 +11,12 @@ from rich.progress import BarColumn, Progress, ProgressColumn, Task
 from rich.table import Column
 from rich.text import Text
 
+from corral.core.credentials import scrubbed
+from corral.core.text import printable
 from corral.runs.callbacks import Callback
 from corral.runs.evaluation import Evaluation
+from corral.runs.storage.given_again import flags_for
+from corral.runs.storage.stored_config import to_data
 
 if TYPE_CHECKING:
     from corral.runs.trainer import Trainer
@@ -44,15 +49,18 @@ class Display(Callback):
         self.bar: Progress | None = None
 
     def _say(self, line: str) -> None:
-        if self.bar:
-            self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
-        else:
-            encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-            print(line.encode(encoding, "replace").decode(encoding), flush=True)
+        line = printable(line)
+        with suppress(OSError):  # a terminal that has gone must not end the run
+            if self.bar:
+                self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            else:
+                encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+                print(line.encode(encoding, "replace").decode(encoding), flush=True)
 
     def on_start(self, trainer: "Trainer") -> None:
         if not self.planned:
-            self._say(trainer.plan)
+            for line in scrubbed(trainer.plan).split("\n"):
+                self._say(line)
             self.planned = True
         self.started = self.printed = time.monotonic()
         self.first_step = trainer.steps
@@ -63,7 +71,8 @@ class Display(Callback):
             columns = BarColumn(bar_width=None), _Status(trainer)
             self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
             self.task = self.bar.add_task("starting", total=trainer.progress.goal, completed=trainer.steps)
-            self.bar.start()
+            with suppress(OSError):
+                self.bar.start()
 
     def _rate(self, trainer: "Trainer") -> float:
         since, steps = self.rate_from or (self.started, self.first_step)
@@ -95,7 +104,8 @@ class Display(Callback):
 
     def on_end(self, trainer: "Trainer") -> None:
         if self.bar:
-            self.bar.stop()
+            with suppress(OSError):
+                self.bar.stop()
             self.bar = None
         steps, reason, mean = trainer.steps - self.first_step, trainer.stop_reason, trainer.progress.recent_return
         if steps or reason not in (None, "failed"):
@@ -105,4 +115,4 @@ class Display(Callback):
             parts += [] if mean is None else [f"return {mean:,.1f}"]
             self._say(f"{f'Stopped ({reason})' if reason else 'Done'}: {', '.join(parts)}")
         if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:
-            self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}")
+            self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}{flags_for(to_data(trainer.config))}")

@@ -5,13 +5,15 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.collect.remote.engine import RayEngine
+from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
 from corral.policy.encoders import named
 from corral.policy.policy import Policy
 from corral.runs import presets
 from corral.runs.config import Config, EnvSettings
 from corral.runs.storage import trust
-from corral.runs.storage.stored_config import RECIPE, check_saved, env_as_data, is_saved, with_tuples
+from corral.runs.storage.given_again import give_again
+from corral.runs.storage.stored_config import RECIPE, check_saved, env_as_data, is_saved, with_tuples, without_arguments, without_credentials
 from corral.sources.make import make
 from corral.sources.masks import ExposeActionMask
 from corral.sources.resolve import is_instance
@@ -28,9 +30,10 @@ _ATARI_PREPROCESSING = ("frame_skip", "screen_size", "grayscale", "full_action_s
 def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) -> Envs:
     """Without `n_envs` there are `default_count` envs, unless the simulator comes with a count of its own."""
     options = {name: with_tuples(value) for name, value in options.items()}
+    without_credentials(options)  # from here on, no message shows them
     if action_mask == "env":
         options["wrappers"] = [*options.get("wrappers", ()), ExposeActionMask]
-    if options.get("n_envs") or is_instance(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
+    if options.get("n_envs") or _has_own_count(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
         return make(**options)
     try:
         return make(**{**options, "n_envs": default_count})
@@ -38,8 +41,14 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
         return make(**options)
 
 
+def _has_own_count(env: Any) -> bool:
+    """A live env, or a list with an entry for each env. There may be no second set of either."""
+    return isinstance(env, list | tuple) or is_instance(env)
+
+
 def open_training_envs(given: Config) -> Envs:
     """Here, or on Ray's workers."""
+    without_credentials(dict(given))  # from here on, no message shows them
     options, count = training_options(given) | {"seed": given.seed}, presets.default_env_count(given)
     if given.collector == "local":
         return open_envs(options, given.action_mask, count)
@@ -51,7 +60,7 @@ def borrows_envs(config: Config) -> bool:
     """Whether evaluation and clips use the training envs, because there may be no second simulator."""
     if config.eval_env is not None:
         return bool(config.eval_env == SHARED)
-    return is_instance(config.env) or (is_server(config.env) and not config.eval_env_kwargs)
+    return _has_own_count(config.env) or (is_server(config.env) and not config.eval_env_kwargs)
 
 
 def training_options(config: Config) -> dict[str, Any]:
@@ -98,7 +107,7 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
     if env is None and recorded.get("env") is None:
         raise InputError("This policy does not record its env. Name one.")
     if env is not None:
-        name = env_as_data(env)
+        name = hidden(env_as_data(env))
         if not is_saved(name) or name not in (recorded.get("env"), recipe.get("env")):
             kept = {key: value for key, value in recorded["env_kwargs"].items() if key in _ATARI_PREPROCESSING}
             is_atari = isinstance(name, str) and ("ALE/" in name or "NoFrameskip" in name)
@@ -109,20 +118,16 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
         if is_instance(env):
             recorded = {}
 
-    kwargs = given.pop("env_kwargs", None) or {}
+    arguments = given.pop("env_kwargs", None) or {}
     recorded = {name: value for name, value in recorded.items() if name not in given and name in _MAKE_OPTIONS}
-    recorded["env_kwargs"] = {key: value for key, value in recorded.get("env_kwargs", {}).items() if key not in kwargs}
+    filled, kwargs = give_again({"env_kwargs": {}} | recorded, arguments)
+    filled, recorded = without_arguments(filled, kwargs), revealed(without_arguments(recorded, kwargs))
     if not policy.trusted:
         trust.check_no_code(recorded, "The policy")
         encoder = {"encoder": named(policy.settings.encoder), "encoder_kwargs": policy.settings.encoder_kwargs}
-        if not trust.made_here(policy.env | encoder):
+        if not trust.made_here(revealed(policy.env) | encoder):
             trust.check_no_text(trust.unknown_text(recorded, {} if env is None else {"env": env}), "The policy")
-    check_saved(recorded)
-    options = {
-        "env": env,
-        "evaluation": True,
-        **recorded,
-        "env_kwargs": recorded["env_kwargs"] | kwargs,
-        **given,
-    }
+    check_saved(filled)
+    filled = revealed(filled)
+    options = {"env": env, "evaluation": True, **filled, "env_kwargs": filled["env_kwargs"] | kwargs, **given}
     return open_envs(options, policy.settings.action_mask, default_count)

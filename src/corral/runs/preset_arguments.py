@@ -3,7 +3,6 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from corral.core.notices import notice
 from corral.runs.config import Config
 from corral.runs.presets import Preset, preset_for, senses_time
 
@@ -12,13 +11,20 @@ def with_env_kwargs(given: Config) -> Config:
     """A new run's config, with the preset's constructor arguments where the user gave none."""
     preset = preset_for(given)
     config = _filled_in(given, preset.training_kwargs, preset.evaluation_kwargs, given.env_kwargs)
-    trained, evaluated = config.env_kwargs.get("action_repeat", 1), config.eval_env_kwargs.get("action_repeat")
-    if senses_time(config) and evaluated is not None and str(evaluated) != str(trained):  # as from another run's config
-        notice(
-            f"A memory or a frame stack ties a policy to one rate, but this one trains with action_repeat={trained} "
-            f"and is evaluated with {evaluated}."
-        )
-    return config
+    return _at_one_rate(config) if senses_time(config) else config
+
+
+def _at_one_rate(config: Config) -> Config:
+    """A memory or a frame stack ties a policy to the rate at which it trains, so it is evaluated at that rate.
+
+    The two rates of the racer's preset come along when a run's config is repeated with such a policy. Any other pair
+    is the user's own choice.
+    """
+    timeless = preset_for(config.model_copy(update={"memory": "none", "frame_stack": 1}))
+    rates = [kwargs.get("action_repeat") for kwargs in _in_use(timeless, config)]
+    if None in rates:
+        return config
+    return config.model_copy(update={"eval_env_kwargs": config.eval_env_kwargs | {"action_repeat": rates[0]}})
 
 
 def keeping_env_kwargs(resumed: Config, stored: Mapping[str, Any]) -> Config:

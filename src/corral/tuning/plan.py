@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.files import write_atomically
 from corral.core.settings import Seconds, Settings
@@ -14,6 +15,7 @@ from corral.core.yaml_files import format_yaml, read_yaml, without_version
 from corral.runs.config import Config
 from corral.runs.storage import trust
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.stored_config import markers_only, without_credentials
 from corral.tuning.space import Fields, Genes
 from corral.tuning.space_files import REACHING_OUT, parse_space
 
@@ -44,7 +46,7 @@ class Plan(Budget, Method):
 
     @cached_property
     def config(self) -> Config:
-        return Config.parse(self.settings)
+        return Config.parse(revealed(self.settings))
 
     @cached_property
     def tree(self) -> Fields:
@@ -62,6 +64,12 @@ class Plan(Budget, Method):
         for name in {"env_kwargs", "encoder_kwargs"} & candidate.keys():
             merged[name] = self.settings.get(name, {}) | candidate[name]
         return merged
+
+    def without_credentials(self) -> "Plan":
+        return self.changed(settings=without_credentials(self.settings), space=without_credentials(self.space))
+
+    def changed(self, **changes: Any) -> "Plan":
+        return Plan.parse(Plan.values_in(self) | changes)
 
     def for_trust(self) -> dict[str, Any]:
         """Shaped as a run's settings: all the code that any trial could name, and all that it could be given."""
@@ -108,4 +116,4 @@ class SearchFolder:
             raise InputError(f"{self.plan}: {error}") from None
 
     def write_plan(self, plan: Plan) -> None:
-        write_atomically(self.plan, format_yaml({_VERSION_KEY: VERSION, **plan.model_dump()}).encode())
+        write_atomically(self.plan, format_yaml({_VERSION_KEY: VERSION, **markers_only(Plan.values_in(plan))}).encode())

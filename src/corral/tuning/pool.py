@@ -30,7 +30,7 @@ _BOOT = (
     "from corral.tuning.training import main; main(descriptor)"
 )
 # A shell in the trial's process group ends that group once the search is gone, however it went.
-_GUARD = f"trap '' INT TERM; read line; kill -s TERM 0; sleep {_SECONDS_TO_CLOSE}; kill -s KILL 0"
+_GUARD = f"trap '' HUP INT TERM; read line; kill -s TERM 0; sleep {_SECONDS_TO_CLOSE}; kill -s KILL 0"
 
 
 @dataclass

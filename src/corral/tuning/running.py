@@ -1,5 +1,6 @@
 """From the command's arguments to a finished search: plans it, opens its folder, runs it and writes what it found."""
 
+import shlex
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.cores import available_cores
+from corral.core.credentials import markers_in, revealed
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
@@ -15,6 +17,7 @@ from corral.runs.config import Config
 from corral.runs.presets import preset_for
 from corral.runs.signals import deferring_signals
 from corral.runs.storage import stored_config, trust
+from corral.runs.storage.given_again import flags_for, give_again
 from corral.sources.rpc.names import is_server
 from corral.tuning import summaries
 from corral.tuning.fitting import SHAPING_THE_ENV, EnvFacts
@@ -53,6 +56,9 @@ def new_search(
         space = read_space(space_file)
         parse_space(space, config.algo, str(space_file))
         _check_no_overlap(space, given, space_file)
+        for place, marker in markers_in(stored_config.without_credentials(space)):
+            if isinstance(revealed(marker), list):
+                raise InputError(f"{space_file}: {place[-1]} holds credentials, so it cannot be searched. Give one value.")
         for name in OF_MEMORY:
             if name in space and "memory" not in space and config.memory == "none":
                 raise InputError(f"{space_file}: {name} does nothing without memory. Add `memory: [gru, lstm]`.")
@@ -66,10 +72,11 @@ def new_search(
     settings["total_steps"] = config.total_steps or preset_for(config).steps // 4
     limit = {} if "trials" in options or "time" in options else {"trials": DEFAULT_TRIALS}
     plan, folder = Plan.parse({**limit, **options, "settings": settings, "space": space}), SearchFolder(out)
+    plan = plan.without_credentials()
     trust.remember(plan.for_trust())
     trust.remember(plan.settings)
     if folder.plan.exists():  # the same command again, as a scheduler gives it
-        stored = folder.read_plan()
+        stored = folder.read_plan().without_credentials()
         for name in (*Method.model_fields, "settings", "space"):
             if getattr(stored, name) != getattr(plan, name):
                 raise InputError(
@@ -89,23 +96,34 @@ def _check_no_overlap(space: Mapping[str, Any], given: Mapping[str, Any], file: 
 
 
 def resume_search(
-    path: str | Path, budget: Mapping[str, Any], jobs: int | None = None, trusted: bool = False, say: Say = print
+    path: str | Path,
+    budget: Mapping[str, Any],
+    jobs: int | None = None,
+    trusted: bool = False,
+    say: Say = print,
+    credentials: Mapping[str, Any] | None = None,
 ) -> Study:
-    """A new count of trials or a new time replaces both of the stored limits."""
+    """A new count of trials or a new time replaces both of the stored limits. `credentials` are as from `--env-arg`."""
     folder = SearchFolder(path)
     Budget.parse(budget)
     limits = {"trials": None, "time": None} if "trials" in budget or "time" in budget else {}
-    plan = Plan.parse({**folder.read_plan().model_dump(), **limits, **budget})
+    plan = folder.read_plan().changed(**{**limits, **budget})
     if not trusted:
         plan.check_trusted(folder.path)
-    stored_config.check_saved(plan.settings | {"space": plan.space})
+    plan = plan.without_credentials()
+    filled, others = give_again(plan.settings | {"space": plan.space}, credentials or {})
+    for name in others:
+        raise InputError(f"{path} is a search that has begun. --env-arg only gives a credential again, and not {name}.")
+    stored_config.check_saved(filled)
+    plan = plan.changed(space=filled.pop("space"), settings=filled)
+    trust.remember(plan.for_trust())
     return _run(folder, plan, None, jobs, trusted, say)
 
 
 def report_search(path: str | Path, out: Path | None = None) -> Path:
     """Runs nothing that the folder names, and works while the search goes on."""
     folder = SearchFolder(path)
-    write_report(Study(folder, folder.read_plan(), writable=False), folder.path.name, out or folder.report)
+    write_report(Study(folder, folder.read_plan().without_credentials(), writable=False), folder.path.name, out or folder.report)
     return out or folder.report
 
 
@@ -146,7 +164,7 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
                 search.rescore(best.settings, {})
                 _write_findings(folder, study)
             if search.interrupted:
-                say(f"Continue with: corral search {folder.path}")
+                say(f"Continue with: corral search {shlex.quote(str(folder.path))}{flags_for(plan.settings | plan.space)}")
     if best is None:
         causes = (trial.result.cause for trial in study.trials if trial.result.error)
         raise TrainingError(f"No trial was completed. {next(causes, 'Give more --time, or fewer --steps.')}")

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
+from corral.core.credentials import revealed
 from corral.tuning.fitting import EnvFacts, why_unfit
 from corral.tuning.pool import Job, Pool
 from corral.tuning.space import Genes
@@ -69,7 +70,7 @@ class Search:
     def _try(self, genes: Genes | None = None) -> bool:
         """Open a trial, and return whether it needs training."""
         number, candidate = self.study.ask(genes)
-        key, settings = key_of(candidate), self.plan.settings_with(candidate)
+        key, settings = key_of(candidate), revealed(self.plan.settings_with(candidate))
         if key in self._known:
             self._repeat(number, self._known[key])
         elif key in self._waiting:
@@ -104,7 +105,7 @@ class Search:
     def rescore(self, *candidates: Mapping[str, Any]) -> None:
         """Train each on the fresh seeds that it has not yet finished."""
         jobs = [
-            Job(self.plan.settings_with(candidate) | {"seed": seed}, partial(self.study.note_fresh, candidate, seed))
+            Job(revealed(self.plan.settings_with(candidate)) | {"seed": seed}, partial(self.study.note_fresh, candidate, seed))
             for candidate in candidates
             for seed, result in self.study.on_fresh_seeds(candidate).items()
             if result is None or result.score is None

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.runs.report.markup import duration_text, score_text
+from corral.runs.storage.given_again import flags_for
 from corral.tuning.plan import Plan, SearchFolder
 from corral.tuning.space import as_text
 from corral.tuning.study import Study
@@ -22,7 +23,7 @@ def _rows(rows: list[tuple[str, str]], width: int = 13) -> str:
 
 def method_text(plan: Plan) -> str:
     goal = "score against training time" if plan.objective == "pareto" else "score"
-    return f"{plan.config.algo.upper()} on {plan.config.env}, for {goal}, by {_SAMPLERS[plan.sampler]}"
+    return f"{plan.config.algo.upper()} on {plan.settings.get('env')}, for {goal}, by {_SAMPLERS[plan.sampler]}"
 
 
 def plan_text(study: Study, jobs: int, cores_each: int, folder: Path) -> str:
@@ -82,5 +83,5 @@ def findings_text(study: Study, best: Trial, folder: SearchFolder) -> str:
         rows.append(("fresh seeds", f"{fresh}, against {fresh_text(study, {})} without the search"))
     for index, trial in enumerate(pareto_front(study.trials) if study.plan.objective == "pareto" else ()):
         rows.append(("" if index else "front", f"front/trial-{trial.number}.yaml: {point_text(trial.last)}"))
-    command = f"corral train --config {shlex.quote(str(folder.best))}"
+    command = f"corral train --config {shlex.quote(str(folder.best))}{flags_for(study.plan.settings_with(best.settings))}"
     return _rows([*rows, ("report", str(folder.report)), ("train it", command)])

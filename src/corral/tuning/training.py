@@ -14,7 +14,8 @@ from typing import Any
 
 from numba.core import event
 
-from corral.core.errors import CorralError, InputError
+from corral.core.credentials import scrubbed
+from corral.core.errors import CorralError, InputError, Terminated
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
 from corral.runs.trainer import Trainer
@@ -81,10 +82,14 @@ def train(settings: Mapping[str, Any], trust: bool, may_go_on: Callable[[Point],
         return Result(outcome="unfit" if refused else "failed", checks=referee.checks, error=text)
 
 
+def _terminate(number: int, _: object) -> None:
+    raise Terminated(number)  # so that the envs get closed
+
+
 def main(descriptor: int) -> None:
     """Answer each order with any number of `Point`s and then a `Result`, or with last words as text."""
     os.set_inheritable(descriptor, False)
-    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the envs get closed
+    signal.signal(signal.SIGTERM, _terminate)
     faulthandler.enable()
     gc.freeze()
     connection = Connection(descriptor)
@@ -100,6 +105,6 @@ def main(descriptor: int) -> None:
                 connection.send(train(settings, trust, may_go_on if prune else None))
             except Exception as error:  # such as a lack of memory, after which this process is not to be relied on
                 summary = f"{type(error).__name__}: {error}"
-                connection.send(f"{summary}\n{traceback.format_exc()}"[:_MAX_ERROR_LENGTH])
+                connection.send(scrubbed(f"{summary}\n{traceback.format_exc()}")[:_MAX_ERROR_LENGTH])
                 return
             gc.collect()

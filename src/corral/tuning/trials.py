@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
+from corral.core.credentials import scrubbed
 from corral.core.settings import Settings
+from corral.core.text import printable
 
 CHECKS = (1 / 3, 2 / 3)  # the fractions of a trial at which it is compared with others
 _FEWEST_RIVALS = 4
@@ -33,6 +35,11 @@ class Result(Settings):
     repeat_of: int | None = None
     """The trial that had the same settings, and whose result this is."""
 
+    @field_validator("error")
+    @classmethod
+    def _without_credentials(cls, text: str) -> str:
+        return scrubbed(text)
+
     @property
     def score(self) -> float | None:
         """Only a complete training has one."""
@@ -40,7 +47,7 @@ class Result(Settings):
 
     @property
     def cause(self) -> str:
-        return self.error.partition("\n")[0]
+        return printable(self.error.partition("\n")[0])
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
+from corral.core.text import printable
 
 
 @contextmanager
@@ -49,4 +50,4 @@ def command(
             result = watch_episodes(policy, env, episodes, seed, deterministic, env_kwargs)
         else:
             result = evaluate(policy, env, episodes, seed, deterministic, env_kwargs=env_kwargs)
-    print(json.dumps({"mean": result.mean, "std": result.std, **asdict(result)}) if as_json else result)
+    print(json.dumps({"mean": result.mean, "std": result.std, **asdict(result)}) if as_json else printable(str(result)))

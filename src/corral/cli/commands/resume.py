@@ -2,7 +2,7 @@ from typing import Annotated, Any
 
 import typer
 
-from corral.cli.options import Settings, TimeLimit, Trust, is_search, parse_count, parse_pairs
+from corral.cli.options import EnvArgs, Settings, TimeLimit, Trust, is_search, parse_count, parse_pairs
 from corral.core.errors import InputError
 
 
@@ -11,6 +11,7 @@ def command(
     steps: Annotated[str | None, typer.Option(metavar="N", help="The new total of env steps.")] = None,
     time: TimeLimit = None,
     settings: Settings = None,
+    env_args: EnvArgs = None,
     trust: Trust = False,
 ) -> None:
     """Continue a run from its newest checkpoint."""
@@ -22,8 +23,14 @@ def command(
     from corral.curricula import Evolver
     from corral.runs.config import Config
     from corral.runs.storage.folder import RunFolder
+    from corral.runs.storage.given_again import AddedArguments
     from corral.runs.trainer import Trainer
 
+    if arguments := parse_pairs(env_args, "--env-arg"):
+        if "env_kwargs" in changes:
+            changes["env_kwargs"] = Config.parse({"env_kwargs": changes["env_kwargs"]}).env_kwargs | arguments
+        else:
+            changes["env_kwargs"] = AddedArguments(arguments)
     evolves = RunFolder(run).levels.exists()
     if not evolves:
         Config.parse(changes)

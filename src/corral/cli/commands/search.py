@@ -49,19 +49,21 @@ def command(
     given = parse_pairs(settings, "--set") | _given(algo=algo, seed=seed, total_steps=count, time_limit=trial_time)
     budget = _given(trials=trials, time=time, fresh_seeds=fresh_seeds)
     method = _given(objective=objective, sampler=sampler, prune=False if no_prune else None)
-    if is_search(env) and (given or method or env_kwargs or space or config or out):
+    if is_search(env) and (given or method or space or config or out):
         raise InputError(f"{env} is a search that has begun. It takes only --trials, --time, --jobs and --fresh-seeds.")
     import_extra("optuna", "search")
 
     from corral.runs.config import Config
-    from corral.runs.config_files.reading import read_config_file
+    from corral.runs.config_files.reading import read_with_arguments
     from corral.runs.storage.folder import unused_folder
     from corral.tuning.running import new_search, resume_search
 
     if is_search(env):
-        resume_search(env, budget, jobs, trust, _say)
+        resume_search(env, budget, jobs, trust, _say, env_kwargs)
         return
-    base = read_config_file(config, env, given.get("algo"), env_kwargs, trust) if config else {}
+    base: dict[str, Any] = {}
+    if config:
+        base, env_kwargs = read_with_arguments(config, env, given.get("algo"), env_kwargs, trust)
     given |= {"env": env} | ({"env_kwargs": Config.parse(given).env_kwargs | env_kwargs} if env_kwargs else {})
     with nullcontext(out) if out else unused_folder(f"{env}-search") as folder:
         new_search(folder, budget | method, given, base, space, jobs, trust, _say)

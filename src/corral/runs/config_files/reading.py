@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.runs.config import Config
 from corral.runs.config_files.keys import tidy_name, with_tidy_names
 from corral.runs.config_files.zoo import is_entry, zoo_settings
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.given_again import give_again
 from corral.runs.storage.stored_config import check_saved, settings_in, without_arguments
 from corral.runs.storage.trust import check_trusted
 
@@ -22,6 +24,13 @@ def read_config_file(
     trust: bool = False,
 ) -> dict[str, Any]:
     """Settings for `Trainer`. The other arguments are the ones from the command line, if any."""
+    return read_with_arguments(path, env, algo, env_kwargs or {}, trust)[0]
+
+
+def read_with_arguments(
+    path: str | Path, env: str | None, algo: str | None, env_kwargs: Mapping[str, Any], trust: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The settings, and those of `env_kwargs` that were not credentials which the file lacked."""
     path = Path(path).expanduser()
     if path.suffix.lower() == ".py":
         raise InputError(f"{path} is Python, which Corral does not run for settings. Write them as YAML.")
@@ -34,16 +43,17 @@ def read_config_file(
         if is_entry(data):  # copied out of a zoo file
             data = {"default": data}
         if any(is_entry(value) and tidy_name(key) not in Config.model_fields for key, value in data.items()):
-            return zoo_settings(data, path, env, algo, env_kwargs or {})
+            return zoo_settings(data, path, env, algo, env_kwargs), dict(env_kwargs)
     settings = settings_in(with_tidy_names(data, path) if isinstance(data, dict) else data, path)
     search = path.parent.parent if path.parent.name == "front" else path.parent
     is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
+    filled, rest = give_again(settings, env_kwargs)
     if (is_of_run or is_of_search) and not trust:
-        kept = without_arguments(settings, env_kwargs or {}) | ({"env": None} if env else {})
+        kept = without_arguments(settings, rest) | ({"env": None} if env else {})
         check_trusted(settings, kept, folder.path, {"env": env} if env else {})
     if env is not None:
-        settings["env"] = env
-    if env_kwargs and isinstance(settings.get("env_kwargs"), dict):  # those that they replace were not checked
-        settings["env_kwargs"] |= env_kwargs
-    check_saved(settings)
-    return settings
+        filled["env"] = env
+    if isinstance(filled.get("env_kwargs"), dict):  # those that they replace were not checked
+        filled["env_kwargs"] = filled["env_kwargs"] | rest
+    check_saved(filled)
+    return revealed(filled), rest

@@ -13,6 +13,7 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import STEPS, read_progress
+from corral.runs.storage.stored_config import without_credentials
 
 MAX_LOG_BYTES = 200_000_000
 _LARGEST_VALUE = 1e100
@@ -106,7 +107,7 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     run = Run(name, folder)
     try:
         folder.check_no_links(folder.config, advice=_LINK_ADVICE)
-        settings = folder.read_config()
+        settings = without_credentials(folder.read_config())
         if folder.levels.exists():
             folder.check_no_links(folder.levels.settings, advice=_LINK_ADVICE)
             settings |= folder.levels.read_settings()

@@ -10,6 +10,7 @@ from corral.policy.policy import Policy
 from corral.policy.tensor_files import DamagedFileError
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.plain_values import unknown_arguments
+from corral.runs.storage.stored_config import without_credentials
 from corral.runs.storage.trust import check_no_text, made_here
 
 
@@ -46,4 +47,6 @@ def _read(file: Path, trust: bool, encoder: Any, in_run: bool) -> Policy:
     settings, recipe = header.get("settings"), header.get("env")
     if isinstance(settings, dict) and isinstance(recipe, dict) and not made_here(recipe | settings):
         check_no_text(unknown_arguments(settings.get("encoder_kwargs")), file)
-    return read_policy(file, lambda named: trust or (in_run and made_here(named)), encoder)
+    policy = read_policy(file, lambda named: trust or (in_run and made_here(named)), encoder)
+    policy.env = without_credentials(policy.env)  # the first release stored them, and a copy of its file must not
+    return policy

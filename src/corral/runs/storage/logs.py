@@ -4,7 +4,9 @@ import csv
 import io
 import json
 import os
+import re
 import time
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,20 +14,35 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
+from corral.core.credentials import scrubbed
 from corral.core.files import write_atomically, writing
+from corral.core.text import printable
 from corral.runs.storage.folder import RunFolder
 from corral.vector.buffers import Episode
 
 STEPS = "time/total_timesteps"
+_LONGEST_NAME = 250
 _EVENTS = "events.out.tfevents"
 _NOT_FOR_TENSORBOARD = (STEPS, "time/iterations", "time/episodes", "time/time_elapsed")
 
 
+def column_name(metric: str) -> str:
+    """A metric's name as one short line of text. A spreadsheet finds no formula in it, even if it splits at `;`."""
+    name = printable(metric)
+    name = re.sub(r"""((?:^|;)[ "]*)(?=[-+=@])""", r"\1'", name)
+    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 11]}...{zlib.crc32(name.encode()):08x}"
+
+
 def read_progress(path: Path) -> list[dict[str, float]]:
     """The rows of a `progress.csv`, without empty cells and without a last line that a crash cut off."""
-    text = path.read_text(encoding="utf-8-sig", errors="replace") if path.exists() else ""
-    rows = []
-    for row in csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])):
+    text = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
+    # We end lines with a line feed alone. In such a file a carriage return is a part of a name, as the first release
+    # wrote it. In any other, as from a spreadsheet, it ends a line.
+    is_ours = "\n" in text and not re.search(r"[\d,]\r\n\d", text)
+    text = text.replace("\r", r"\r") if is_ours else re.sub(r"\r\n?", "\n", text)
+    reader, rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])), []
+    reader.fieldnames = list(map(column_name, reader.fieldnames or ()))
+    for row in reader:
         try:
             rows.append({name: float(cell) for name, cell in row.items() if cell})
         except (TypeError, ValueError):
@@ -45,7 +62,7 @@ class RunLogs:
                 elif path.exists() and path.stat().st_size > marks["sizes"][path.name]:
                     os.truncate(path, marks["sizes"][path.name])
         if not folder.monitor.exists():
-            header = json.dumps({"t_start": time.time(), "env_id": env_name})
+            header = json.dumps({"t_start": time.time(), "env_id": scrubbed(env_name)})
             self._append(folder.monitor, f"#{header}\nr,l,t\n".encode())
         rows = read_progress(folder.progress)[: marks["rows"]]
         self.columns = list(dict.fromkeys([STEPS, *(name for row in rows for name in row)]))
@@ -59,6 +76,7 @@ class RunLogs:
         self.episodes += [f"{round(episode.total_reward, 6)},{episode.length},{ending}" for episode in episodes]
 
     def add_row(self, metrics: Mapping[str, float]) -> None:
+        metrics = {name if name in self.columns else column_name(name): value for name, value in metrics.items()}
         if new := [name for name in metrics if name not in self.columns]:
             self.columns += new
             self._rewrite_progress(read_progress(self.folder.progress))

@@ -10,6 +10,7 @@ from typing import Any
 
 import gymnasium
 
+from corral.core.credentials import is_marker
 from corral.runs.storage.stored_config import is_saved, with_tuples
 
 _ID = re.compile(r"(envpool:)?([\w-]+/)?[\w.-]+(?<!\.py)|dm_control:\w+[-/]\w+(-v0)?")
@@ -41,12 +42,14 @@ def is_plain_id(env: Any) -> bool:
 def texts_in(value: Any) -> Iterator[str]:
     """Every piece of text at any depth, keys included, less the markers of values that were not saved."""
     if isinstance(value, Mapping):
-        for pair in value.items():
-            yield from texts_in(pair)
-    elif isinstance(value, list | tuple | set):
+        for key, item in value.items():
+            if not isinstance(key, bool | int | float | None):
+                yield str(key)
+            yield from texts_in(item)
+    elif isinstance(value, list | tuple):
         for item in value:
             yield from texts_in(item)
-    elif not isinstance(value, bool | int | float | None) and value != "" and is_saved(value):
+    elif not isinstance(value, bool | int | float | None) and value != "" and is_saved(value) and not is_marker(value):
         yield str(value)
 
 

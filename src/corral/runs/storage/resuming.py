@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.collect.remote.settings import RaySettings
+from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.config import Config
@@ -11,8 +12,9 @@ from corral.runs.preset_arguments import keeping_env_kwargs
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.given_again import AddedArguments, give_again
 from corral.runs.storage.logs import read_progress
-from corral.runs.storage.stored_config import check_saved
+from corral.runs.storage.stored_config import check_saved, without_arguments, without_credentials
 from corral.runs.storage.trust import check_trusted, leave_untrusted
 
 # The checkpoint would load under other values, and then mean something else.
@@ -23,16 +25,20 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
     if not trust:
         folder.check_no_links(*folder.written_in_place())
     stored = folder.read_config()
-    kept = {name: value for name, value in stored.items() if name not in changes}
-    check_saved(kept)
+    filled, changes, added = _with_credentials(stored, changes)
+    kept = {name: value for name, value in without_arguments(stored, added).items() if name not in changes}
     if not trust:
         unused = {"init_from"} if checkpoints.oldest_first(folder.checkpoints) else set()
         if not {**kept, **changes}.get("wandb"):
             unused.add("wandb_kwargs")
         check_trusted(stored, kept | dict.fromkeys(unused), folder.path, changes)
         leave_untrusted({**kept, **changes}, unused & kept.keys())
-    config = Config.parse({**kept, **changes})
-    if changes.keys() & {"env_kwargs", "eval_env_kwargs"}:
+    filled = {name: value for name, value in without_arguments(filled, added).items() if name not in changes}
+    check_saved(filled)
+    config = Config.parse({**revealed(filled), **changes})
+    if added:
+        config = Config.parse(config.given() | {"env_kwargs": config.env_kwargs | added})
+    if added or changes.keys() & {"env_kwargs", "eval_env_kwargs"}:
         config = keeping_env_kwargs(config, stored)
     if config.collector != "ray":
         RaySettings.parse(
@@ -48,6 +54,29 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
             "see other observations than it learned from."
         )
     return config
+
+
+def _with_credentials(
+    stored: Mapping[str, Any], given: Mapping[str, Any]
+) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The stored settings with the credentials that were given again, the other changes, and arguments to add.
+
+    Arguments that are nothing but credentials change no setting, so the other stored arguments stay.
+    """
+    filled, changes, added = without_credentials(stored), dict(given), dict[str, Any]()
+    for name in ("eval_env_kwargs", "encoder_kwargs"):
+        if name in changes:
+            filled, rest = give_again(filled, {name: changes.pop(name)})
+            changes |= rest
+    if isinstance(arguments := changes.get("env_kwargs"), Mapping) and arguments:
+        filled, rest = give_again(filled, arguments)
+        if isinstance(arguments, AddedArguments) or not rest:
+            added = rest
+            del changes["env_kwargs"]
+        else:  # without the credentials that were meant for other settings
+            own = filled.get("env_kwargs") or {}
+            changes["env_kwargs"] = {name: value for name, value in arguments.items() if name in rest or name in own}
+    return filled, changes, added
 
 
 def read_checkpoint(folder: RunFolder) -> Checkpoint | None:

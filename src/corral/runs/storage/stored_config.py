@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
+from corral.core.credentials import Hidden, hidden, is_marker, revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import format_yaml, without_version
 from corral.policy.encoders import named
 from corral.runs.config import Config
+from corral.runs.storage.given_again import check_given
 from corral.sources.rpc.names import anchor_program, is_program
 
 VERSION = 1
@@ -21,6 +23,7 @@ _TUPLE = "<tuple>"  # the one key of a mapping that stands for a tuple, on which
 TRAINING_RECIPE = ("env", "env_kwargs", "wrappers", "source_autoreset", "vector_entry_point")
 # What a policy file keeps, so that its env can be rebuilt as it was in training.
 RECIPE = (*TRAINING_RECIPE, "eval_env", "eval_env_kwargs")
+_MAY_HOLD_CREDENTIALS = (*RECIPE, "encoder_kwargs", "wandb_kwargs", "ray_address")
 
 
 def _absolute_env(env: Any) -> Any:
@@ -87,7 +90,18 @@ def _wrapper_as_data(wrapper: Any) -> Any:
 
 
 def env_as_data(env: Any) -> Any:
-    return _code(env, ":")
+    return [_code(one, ":") for one in env] if isinstance(env, list | tuple) else _code(env, ":")
+
+
+def without_credentials(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings with a marker for each credential. `revealed` gives them back, in this process only."""
+    result = {name: hidden(value) if name in _MAY_HOLD_CREDENTIALS else value for name, value in data.items()}
+    if isinstance(wrappers := data.get("wrappers"), list | tuple):  # a wrapper's name is no argument's name
+        result["wrappers"] = [
+            {name: hidden(arguments) for name, arguments in one.items()} if isinstance(one, Mapping) else one
+            for one in wrappers
+        ]
+    return result
 
 
 def to_data(config: Config) -> dict[str, Any]:
@@ -102,11 +116,20 @@ def to_data(config: Config) -> dict[str, Any]:
     data["wrappers"] = [_wrapper_as_data(wrapper) for wrapper in config.wrappers]
     data["encoder"] = _plain(named(config.encoder))
     data["source_autoreset"] = getattr(config.source_autoreset, "value", config.source_autoreset)
-    return data
+    return without_credentials(data)
 
 
 def to_yaml(data: Mapping[str, Any]) -> str:
-    return format_yaml({"config_version": VERSION, **data})
+    return format_yaml({"config_version": VERSION, **markers_only(data)})
+
+
+def markers_only(value: Any) -> Any:
+    """With each `Hidden` as the plain text of its marker, since YAML takes no subclass of `str`."""
+    if isinstance(value, Mapping):
+        return {key: markers_only(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(markers_only, value))
+    return str(value) if isinstance(value, Hidden) else value
 
 
 def settings_in(data: Any, origin: Path) -> dict[str, Any]:
@@ -122,13 +145,15 @@ def without_arguments(data: Mapping[str, Any], names: Collection[str]) -> dict[s
 
 
 def is_saved(value: Any) -> bool:
-    if isinstance(value, dict | list):
+    """Whether it holds no Python object that a file cannot. A credential's marker is no such object."""
+    if isinstance(value, dict | list | tuple):
         return all(map(is_saved, value.values() if isinstance(value, dict) else value))
-    return not (isinstance(value, str) and value.startswith(_UNSAVED))
+    return not (isinstance(value, str) and value.startswith(_UNSAVED)) or is_marker(value)
 
 
 def same_recipe(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str]) -> bool:
-    """Whether they name the same env, as far as data can tell. An object that was passed again counts as the same."""
+    """Whether they name the same env, as far as data can tell. Objects and credentials count as the same."""
+    first, second = without_credentials(first), without_credentials(second)
     pairs = ((first.get(name), second.get(name)) for name in names)
     return all(
         json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
@@ -138,7 +163,9 @@ def same_recipe(first: Mapping[str, Any], second: Mapping[str, Any], names: Iter
 
 
 def check_saved(data: Mapping[str, Any]) -> None:
-    for name, value in data.items():
+    """Refuse settings that lack a Python object or a credential."""
+    check_given(data)
+    for name, value in revealed(dict(data)).items():
         if not is_saved(value):
             raise InputError(
                 f"The run's {name} was a Python object that no file can hold: {value}. Pass {name}= again, from Python."

@@ -11,11 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
 from corral.core.files import data_folder
+from corral.core.text import printable
 from corral.policy.encoders import code_named_by
 from corral.runs.storage.plain_values import is_plain_id, texts_in, unknown_arguments
-from corral.runs.storage.stored_config import is_saved
+from corral.runs.storage.stored_config import is_saved, without_credentials
 
 # Each group has one digest. Users have these on disk, so a group's names and their order must stay as they are.
 _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
@@ -66,6 +68,7 @@ def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
 
 def remember(data: Mapping[str, Any], always: bool = False) -> None:
     """Note that this user chose these settings. `always` is for a run whose other files hold text for its env."""
+    data = without_credentials(data)  # or a guess could be tried against the digest
     groups = [names for names in (_UPLOADS, _PARENT, _CLUSTER) if any(map(data.get, names))]
     for names in [*groups, _CODE] if always or named_code(data) or unknown_text(data) else groups:
         if (marker := _marker(data, names)) not in _unchecked:
@@ -77,6 +80,7 @@ def remember(data: Mapping[str, Any], always: bool = False) -> None:
 def leave_untrusted(data: Mapping[str, Any], unused: Set[str]) -> None:
     """A resume carries along settings that it neither uses nor checks. `remember` must not vouch for those."""
     with suppress(TypeError):  # keys that we would never have written
+        data = without_credentials(data)
         _unchecked.update(_marker(data, names) for names in (_UPLOADS, _PARENT) if unused & set(names))
 
 
@@ -122,6 +126,6 @@ def check_no_text(texts: list[str], origin: object) -> None:
 
 def _listed(texts: list[str]) -> str:
     """On one short line, and with no escape code that could hide a part of it."""
-    shown = [text if text.isprintable() else ascii(text) for text in texts[:_MOST_SHOWN]]
+    shown = [printable(scrubbed(text)) for text in texts[:_MOST_SHOWN]]
     more = f" and {len(texts) - _MOST_SHOWN} more" if len(texts) > _MOST_SHOWN else ""
     return ", ".join(text if len(text) <= 300 else f"{text[:300]}..." for text in shown) + more

@@ -19,13 +19,14 @@ import numpy as np
 from corral.core.errors import InputError, import_extra, suggestion
 from corral.core.files import write_atomically
 from corral.core.notices import notice
-from corral.policy.file import write_policy
+from corral.policy.file import VERSION, write_policy
 from corral.policy.policy import Policy
+from corral.policy.tensor_files import read_tensors, write_tensors
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
 from corral.runs.storage import stored_config
 from corral.runs.storage.folder import RunFolder
-from corral.runs.storage.logs import STEPS
+from corral.runs.storage.logs import STEPS, column_name
 from corral.runs.tracking.wandb_link import Link
 
 if TYPE_CHECKING:
@@ -121,7 +122,7 @@ class Tracker(Callback):
         if not (self.link and self.link.is_up):
             return
         with self._harmless():
-            row: dict[str, Any] = {"values": dict(metrics)}
+            row: dict[str, Any] = {"values": {column_name(name): value for name, value in metrics.items()}}
             if time.monotonic() - self.histograms_at > _SECONDS_BETWEEN_HISTOGRAMS:
                 self.histograms_at = time.monotonic()
                 row["histograms"] = _gradient_histograms(trainer.policy)
@@ -140,10 +141,20 @@ class Tracker(Callback):
                 files = [Path(staging, "policy.safetensors")]
                 write_policy(files[0], trainer.policy)
                 if self.folder and self.folder.best.is_file() and not self.folder.best.is_symlink():
-                    files.append(self.folder.best)
+                    files.append(_copy_without_credentials(self.folder.best, Path(staging)))
                 metadata = {"steps": trainer.steps, "best_evaluation": trainer.progress.best}
                 self.link.send("policy", {"files": list(map(str, files)), "metadata": metadata})
             self.link.finish(int(trainer.stop_reason == "failed"))
+
+
+def _copy_without_credentials(file: Path, folder: Path) -> Path:
+    """The first release stored them, and a resumed run may still have a best policy from then."""
+    header, arrays = read_tensors(file, "policy", VERSION)
+    cleaned = header | {part: stored_config.without_credentials(header[part]) for part in ("env", "settings")}
+    if cleaned == header:
+        return file
+    write_tensors(folder / file.name, "policy", 1, cleaned, arrays)
+    return folder / file.name
 
 
 def _gradient_histograms(policy: Policy) -> dict[str, list[list[float]]]:
