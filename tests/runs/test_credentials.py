@@ -58,8 +58,9 @@ def files_with(text, *folders):
 @pytest.mark.parametrize(
     "arguments",
     [
-        *({name: KEY} for name in "api_key apiKey APIKEY X-Api-Key OPENAI_API_KEY_2 dbPassword passwd key".split()),
-        *({name: KEY} for name in "token hf_token authToken client_secret secret pwd license_key my_key".split()),
+        *({name: KEY} for name in ["api_key", "apiKey", "APIKEY", "X-Api-Key", "OPENAI_API_KEY_2"]),
+        *({name: KEY} for name in ["dbPassword", "passwd", "key", "pwd", "license_key", "my_key"]),
+        *({name: KEY} for name in ["token", "hf_token", "authToken", "client_secret", "secret"]),
         {"pin": 48151623},
         {"password": 48151623},
         {"auth": ("me", KEY)},
@@ -92,13 +93,15 @@ def test_a_credential_is_found_in_any_form(arguments):
     assert hidden(markers_only(stored)) == stored
 
 
-@pytest.mark.parametrize(
-    "pair",
-    "max_tokens=5000 key_reward=1.0 n_keys=3 keyboard=qwerty monkey=Bob keys=[W,A] key=image obs_key=RGB key=3 pin=13 "
-    "pin_memory=true pad_token=PAD eos_token=50256 token=2 tokenizer=GPT2 tls_key=client.pem api_key=null "
-    "api_key_file=/run/key password_length=128 use_auth=yes secret_room=north author=Me passes=300 bypass=A1 "
-    "cookies=500 rng_key=1234 url=http://host:80/a@b image=game:1@sha256:ab flags=--max-tokens=500 spin=1000".split(),
-)
+ORDINARY = """
+max_tokens=5000 key_reward=1.0 n_keys=3 keyboard=qwerty monkey=Bob keys=[W,A] key=image obs_key=RGB key=3 pin=13
+pin_memory=true pad_token=PAD eos_token=50256 token=2 tokenizer=GPT2 tls_key=client.pem api_key=null
+api_key_file=/run/key password_length=128 use_auth=yes secret_room=north author=Me passes=300 bypass=A1 cookies=500
+rng_key=1234 url=http://host:80/a@b image=game:1@sha256:ab flags=--max-tokens=500 spin=1000
+"""
+
+
+@pytest.mark.parametrize("pair", ORDINARY.split())
 def test_an_ordinary_argument_is_none(pair):
     name, _, value = pair.partition("=")
     assert not holds_credential({name: yaml.safe_load(value)})

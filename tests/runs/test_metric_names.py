@@ -14,7 +14,21 @@ from tests.runs.test_resume import resume
 from tests.runs.test_trust import command
 from tests.tasks import trainer_for
 
-NAMES = ["a\rb", "c\n", "\x1b[2Jd", "e\0", "f\ud800", 'g,"h"', "i;=1+1", "<b>", "\u202ej", "k" * 200_000, 7, (1, 2), None]
+NAMES = [
+    "a\rb",
+    "c\n",
+    "\x1b[2Jd",
+    "e\0",
+    "f\ud800",
+    'g,"h"',
+    "i;=1+1",
+    "<b>",
+    "\u202ej",
+    "k" * 200_000,
+    7,
+    (1, 2),
+    None,
+]
 
 
 class Odd(Counter):
@@ -52,7 +66,12 @@ def test_no_cell_of_the_header_is_a_formula(name):
 
 @pytest.mark.parametrize(
     ("text", "name"),
-    [("{},a\rb\n1,5\n2,5\n", r"a\rb"), ("{},a\r\n1,5\n2,5\n", r"a\r"), ("{},a\r\n1,5\r\n2,5\r\n", "a"), ("{},a\r1,5\r2,5\r", "a")],
+    [
+        ("{},a\rb\n1,5\n2,5\n", r"a\rb"),
+        ("{},a\r\n1,5\n2,5\n", r"a\r"),
+        ("{},a\r\n1,5\r\n2,5\r\n", "a"),
+        ("{},a\r1,5\r2,5\r", "a"),
+    ],
 )
 def test_a_stored_log_is_read_whatever_its_carriage_returns_mean(text, name, tmp_path):
     (tmp_path / "progress.csv").write_bytes(text.format(STEPS).encode())

@@ -67,4 +67,6 @@ class Examiner(Evaluator):
             return len(chosen)
 
         policy, seed = self.agent.policy, self.agent.config.seed
-        return play_episodes(policy, envs, len(levels), seed, deterministic, after_step=after_step, prepare=load_next)
+        return play_episodes(
+            policy, envs, len(levels), seed, deterministic, self.max_episode_steps, after_step, prepare=load_next
+        )

@@ -29,6 +29,14 @@ def _clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
 
 
+def _reward(trainer: "Trainer") -> str | None:
+    """Until an episode ends, which in some envs none does, there is only the reward for each step."""
+    mean, per_step = trainer.progress.recent_return, trainer.progress.reward_per_step
+    if mean is not None:
+        return f"return {mean:,.1f}"
+    return None if per_step is None else f"reward/step {per_step:.3g}"
+
+
 class _Status(ProgressColumn):
     """The bar's own thread asks for it, so it can say why the numbers stand still."""
 
@@ -81,12 +89,12 @@ class Display(Callback):
         return (trainer.steps - steps) / max(time.monotonic() - since, 1e-9)
 
     def _status(self, trainer: "Trainer") -> str:
-        rate, mean, goal = self._rate(trainer), trainer.progress.recent_return, trainer.progress.goal
+        rate, goal = self._rate(trainer), trainer.progress.goal
         left = max(goal - trainer.steps, 0) / max(rate, 1e-9)
         if trainer.config.time_limit:
             left = min(left, max(self.started + trainer.config.time_limit - time.monotonic(), 0))
-        shown = "-" if mean is None else f"{mean:,.1f}"
-        return f"{trainer.steps:,}/{goal:,} steps  {rate:,.0f} steps/s  return {shown}  {_clock(left)} left"
+        reward = _reward(trainer) or "return -"
+        return f"{trainer.steps:,}/{goal:,} steps  {rate:,.0f} steps/s  {reward}  {_clock(left)} left"
 
     def on_update(self, trainer: "Trainer") -> None:
         now = time.monotonic()
@@ -107,12 +115,12 @@ class Display(Callback):
             with suppress(OSError):
                 self.bar.stop()
             self.bar = None
-        steps, reason, mean = trainer.steps - self.first_step, trainer.stop_reason, trainer.progress.recent_return
+        steps, reason = trainer.steps - self.first_step, trainer.stop_reason
         if steps or reason not in (None, "failed"):
             parts = [f"{steps:,} steps in {_clock(time.monotonic() - self.started)}"]
             parts += [f"{trainer.steps:,} in all"] * (self.first_step > 0)
             parts += [f"{self._rate(trainer):,.0f} steps/s"] * (steps > 0)
-            parts += [] if mean is None else [f"return {mean:,.1f}"]
+            parts += filter(None, [_reward(trainer)])
             self._say(f"{f'Stopped ({reason})' if reason else 'Done'}: {', '.join(parts)}")
         if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:
             self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}{flags_for(to_data(trainer.config))}")

@@ -13,7 +13,15 @@ from corral.runs import presets
 from corral.runs.config import Config, EnvSettings
 from corral.runs.storage import trust
 from corral.runs.storage.given_again import give_again
-from corral.runs.storage.stored_config import RECIPE, check_saved, env_as_data, is_saved, with_tuples, without_arguments, without_credentials
+from corral.runs.storage.stored_config import (
+    RECIPE,
+    check_saved,
+    env_as_data,
+    is_saved,
+    with_tuples,
+    without_arguments,
+    without_credentials,
+)
 from corral.sources.make import make
 from corral.sources.masks import ExposeActionMask
 from corral.sources.resolve import is_instance

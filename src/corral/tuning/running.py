@@ -58,7 +58,9 @@ def new_search(
         _check_no_overlap(space, given, space_file)
         for place, marker in markers_in(stored_config.without_credentials(space)):
             if isinstance(revealed(marker), list):
-                raise InputError(f"{space_file}: {place[-1]} holds credentials, so it cannot be searched. Give one value.")
+                raise InputError(
+                    f"{space_file}: {place[-1]} holds credentials, so it cannot be searched. Give one value."
+                )
         for name in OF_MEMORY:
             if name in space and "memory" not in space and config.memory == "none":
                 raise InputError(f"{space_file}: {name} does nothing without memory. Add `memory: [gru, lstm]`.")
@@ -123,7 +125,9 @@ def resume_search(
 def report_search(path: str | Path, out: Path | None = None) -> Path:
     """Runs nothing that the folder names, and works while the search goes on."""
     folder = SearchFolder(path)
-    write_report(Study(folder, folder.read_plan().without_credentials(), writable=False), folder.path.name, out or folder.report)
+    write_report(
+        Study(folder, folder.read_plan().without_credentials(), writable=False), folder.path.name, out or folder.report
+    )
     return out or folder.report
 
 
@@ -164,7 +168,8 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
                 search.rescore(best.settings, {})
                 _write_findings(folder, study)
             if search.interrupted:
-                say(f"Continue with: corral search {shlex.quote(str(folder.path))}{flags_for(plan.settings | plan.space)}")
+                flags = flags_for(plan.settings | {"space": plan.space})
+                say(f"Continue with: corral search {shlex.quote(str(folder.path))}{flags}")
     if best is None:
         causes = (trial.result.cause for trial in study.trials if trial.result.error)
         raise TrainingError(f"No trial was completed. {next(causes, 'Give more --time, or fewer --steps.')}")

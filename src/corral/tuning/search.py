@@ -105,7 +105,10 @@ class Search:
     def rescore(self, *candidates: Mapping[str, Any]) -> None:
         """Train each on the fresh seeds that it has not yet finished."""
         jobs = [
-            Job(revealed(self.plan.settings_with(candidate)) | {"seed": seed}, partial(self.study.note_fresh, candidate, seed))
+            Job(
+                revealed(self.plan.settings_with(candidate)) | {"seed": seed},
+                partial(self.study.note_fresh, candidate, seed),
+            )
             for candidate in candidates
             for seed, result in self.study.on_fresh_seeds(candidate).items()
             if result is None or result.score is None

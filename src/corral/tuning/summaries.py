@@ -83,5 +83,7 @@ def findings_text(study: Study, best: Trial, folder: SearchFolder) -> str:
         rows.append(("fresh seeds", f"{fresh}, against {fresh_text(study, {})} without the search"))
     for index, trial in enumerate(pareto_front(study.trials) if study.plan.objective == "pareto" else ()):
         rows.append(("" if index else "front", f"front/trial-{trial.number}.yaml: {point_text(trial.last)}"))
-    command = f"corral train --config {shlex.quote(str(folder.best))}{flags_for(study.plan.settings_with(best.settings))}"
+    command = (
+        f"corral train --config {shlex.quote(str(folder.best))}{flags_for(study.plan.settings_with(best.settings))}"
+    )
     return _rows([*rows, ("report", str(folder.report)), ("train it", command)])

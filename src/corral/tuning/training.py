@@ -6,7 +6,6 @@ import gc
 import math
 import os
 import signal
-import sys
 import traceback
 from collections.abc import Callable, Mapping
 from multiprocessing.connection import Connection

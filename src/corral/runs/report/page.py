@@ -28,6 +28,7 @@ from corral.runs.storage.logs import STEPS
 MAX_VIDEO_BYTES = 10_000_000  # for the whole page
 _MAX_CHARTS = 36  # in one section
 _RETURN, _EVALUATION = "rollout/ep_rew_mean", "eval/mean_reward"
+_PER_STEP = "rollout/reward_per_step"
 _SECONDS, _SPEED = "time/time_elapsed", "time/fps"
 _OF_LEVELS = "difficulty/", "curriculum/"
 _LENGTHS = {
@@ -51,6 +52,9 @@ def page(groups: Sequence[Group]) -> str:
     of_updates = [name for name in metrics if not name.startswith(("rollout/", "eval/", "time/", *_OF_LEVELS))]
     evolves = all("curriculum" in group.settings for group in groups)
     returns = _chart(groups, _RETURN, "Training return", LARGE)
+    if not returns:  # no episode has ended
+        returns = _chart(groups, _PER_STEP, "Training reward per step", LARGE)
+        of_env = [name for name in of_env if name != _PER_STEP]
     returns += _chart(groups, _EVALUATION, "Return on unseen levels" if evolves else "Evaluation return", LARGE)
     speed = _chart(groups, _RETURN, "Training return by time", LARGE, _SECONDS)
     speed += _chart(groups, _SPEED, "Steps per second, since the start", LARGE)
