@@ -1,15 +1,17 @@
 """`corral.make`: any simulator as one fast vector env."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
+from corral.sources.composing import compose
 from corral.sources.contract import Request
-from corral.sources.resolve import Wrapper, as_list, name_of, resolve
+from corral.sources.resolve import Wrapper, as_list, name_of
 from corral.vector.engine import Engine
 from corral.vector.envs import Envs
-from corral.vector.fleet import EngineOptions, require_count
+from corral.vector.fleet import EngineOptions, EnvCountError, require_count
 from corral.vector.reset_rules import reset_rule
 
 
@@ -29,12 +31,13 @@ def make(
     render_mode: str | None = None,
     vector_entry_point: bool = False,
     evaluation: bool = False,
+    _constructor_seeds: Sequence[int] = (),
 ) -> Envs:
     """Open `n_envs` copies of a simulator as a `gymnasium.vector.VectorEnv`.
 
     Args:
         env: A Gymnasium id, `package.module:factory`, `file.py:Factory`, a callable or a live env, single
-            or batched. A live env stays its owner's to close.
+            or batched. A live env stays its owner's to close. In a list of single ones, entry i gives env i.
         n_envs: By default 1, or the count that a batched env comes with.
         seed: Seeds the first reset. Different seeds share no env's seed, which `seed + i` would.
         env_kwargs: Arguments for the env's constructor.
@@ -57,6 +60,12 @@ def make(
     if n_envs is not None:
         require_count("n_envs", n_envs, 1)
         n_envs = int(n_envs)
+    if isinstance(env, list | tuple):
+        if not env:
+            raise InputError("The list of envs is empty.")
+        if n_envs not in (None, len(env)):
+            raise EnvCountError("the list of envs", n_envs, len(env))
+        n_envs = len(env)
     if seed is not None:
         require_count("seed", seed, 0)
     if (rule := reset_rule(autoreset, "autoreset")) == "disabled":
@@ -69,7 +78,8 @@ def make(
     stream = Stream.EVALUATION_ENVS if evaluation else Stream.TRAINING_ENVS
     seeds = None if seed is None else derive_seeds(seed, stream, n_envs or 1)
     request = Request(name_of(env), n_envs or 1, seeds, kwargs, render_mode, evaluation)
-    source = resolve(env, request, wrappers, vector_entry_point, source_rule)
+    source = compose(env, request, wrappers, vector_entry_point, source_rule)
+    source = replace(source, seeds=_constructor_seeds or seeds or ())  # a Ray worker gets those of its share
     envs = Envs(Engine(source, n_envs, options, seed, stream), rule == "next_step")
     envs.arguments = arguments
     if seed is not None:

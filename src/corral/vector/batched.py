@@ -29,6 +29,7 @@ from corral.vector.block import (
     wrapper_chain,
 )
 from corral.vector.buffers import StepBuffers
+from corral.vector.building import build_env, generators_for, reach_of_copy
 from corral.vector.infos import choose_infos, episode_metrics, row_of, snapshot
 from corral.vector.members import GymnasiumMembers
 from corral.vector.reset_rules import declared_rule, has_masked_reset
@@ -46,6 +47,8 @@ class BatchedBlock(Block):
         super().__init__(source, description, rows)
         self.env = env
         self._buffers = buffers
+        self._generators = generators_for(source, reach_of_copy(source, env), 0)
+        self._draws = bool(self._generators)
         known_rule = source.autoreset or declared_rule(env)
         self._rule = known_rule or "same_step"
         self._inference = None if known_rule else RuleInference(buffers)
@@ -59,11 +62,18 @@ class BatchedBlock(Block):
     @contextlib.contextmanager
     def _naming(self, call: str) -> Iterator[None]:
         try:
-            yield
+            with self._generators:
+                yield
         except BaseException as error:
             raise fault_from(error, self.source.name, self.rows, call) from error
 
     def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+        if not self._draws:
+            return self._step(with_info, hold)
+        with self._generators:
+            return self._step(with_info, hold)
+
+    def _step(self, with_info: bool, hold: Array | None) -> Report | None:
         try:
             if with_info or not self._in_place:
                 return self._step_by_gymnasium(with_info, hold)
@@ -175,8 +185,12 @@ class BatchedBlock(Block):
             if not (self._masked_reset or has_masked_reset(wrapper_chain(self.env)[-1], self._rule)):
                 raise InputError(f"{self.source.name} can only reset all of its envs at once.")
             options = {**(options or {}), "reset_mask": mask.copy()}
+        first = next((seed for seed in seeds if seed is not None), None)
+        if first is not None and mask.all():
+            self._generators.seed(first)
         try:
-            info = self._reset_rows(seeds if any(s is not None for s in seeds) else None, options, mask)
+            with self._generators:
+                info = self._reset_rows(None if first is None else seeds, options, mask)
         except BaseException as error:
             return Report(faults=[fault_from(error, self.source.name, self.rows, "reset()")])
         self._filler = self._filler & ~mask
@@ -212,7 +226,7 @@ class BatchedBlock(Block):
     def rebuild(self, rows: range) -> None:
         discard(self.env)
         with self._naming("its constructor"):
-            self.env = self.source.build()
+            self.env = build_env(self.source, 0)
 
     def _members(self, name: str) -> Any | None:
         """What reaches single envs inside the batch, unless the attribute is the batch's own."""
@@ -270,12 +284,13 @@ class BatchedBlock(Block):
         with self._naming("get_state()"):
             state = save_simulator(self.env, "batch")
         inferred = self._inference.get_state() if self._inference else {}
-        return state and state | inferred | {"batch/filler": self._filler.copy()}
+        return state and state | inferred | self._generators.get_state("batch") | {"batch/filler": self._filler.copy()}
 
     def set_state(self, state: State) -> None:
         with self._naming("set_state()"):
             restore_simulator(self.env, "batch", state)
         self._filler = state["batch/filler"].copy()
+        self._generators.set_state("batch", state)
         if self._inference:
             self._inference.set_state(state)
             self._follow(self._inference.rule)

@@ -12,6 +12,7 @@ import numpy as np
 
 from corral.core.errors import SimulatorError, Terminated
 from corral.core.spaces import Array, Layout, Leaf, Space
+from corral.vector.reach import Reach
 
 Info = dict[str, Any]
 State = dict[str, Array]
@@ -32,6 +33,13 @@ class Source:
     autoreset: str | None = None  # the user's word on a batched env's reset rule
     batched: bool = False  # known to be batched before it is built, so a worker may give it every core
     remote: bool = False  # each env waits for another program, and a spare one to time may be costly or refused
+    builds: tuple[Callable[[], Any], ...] = ()  # where each env has a factory of its own; the first is `build`
+    seeds: Sequence[int] = ()  # for the global generators in each env's constructor
+    reach: Reach = field(default_factory=Reach)  # of the factory and its arguments
+    code: Any = None  # the user's class or function, where workers may get a copy of it
+
+    def seed_of(self, index: int) -> int | None:
+        return self.seeds[index] if self.seeds else None
 
 
 @dataclass(frozen=True)
@@ -46,6 +54,8 @@ class Description:
     plan: list[str]
     can_hold: bool = True  # whether an env can wait one step at the start of an episode
     has_filler_steps: bool | None = False  # None where a batched env declares no reset rule
+    is_known: bool = True  # these two as in `Reach`
+    may_share: bool = False
 
     @property
     def whole_games(self) -> bool:

@@ -6,24 +6,26 @@ import sys
 from dataclasses import dataclass, replace
 from typing import Any
 
-import cloudpickle
-
 from corral.core.cores import available_cores
-from corral.core.errors import CorralError, InputError, suggestion
+from corral.core.errors import CorralError, InputError, SimulatorError, suggestion
 from corral.core.memory import check_fits
 from corral.core.notices import notice
 from corral.core.spaces import Layout
-from corral.vector.block import RESETTING, Block, Source, name_envs
+from corral.vector.block import RESETTING, Block, Description, FaultError, Source, name_envs
 from corral.vector.buffers import carve
 from corral.vector.host import Host
+from corral.vector.neighbours import Neighbour, open_neighbours, pickle_source, was_built_here
 from corral.vector.placement import Placement, choose_placement
 from corral.vector.probe import StepCost
 from corral.vector.processes import child_ids, current_core, kill_children, spread_over_cores, started_here
+from corral.vector.sharing import Sharing
 from corral.vector.single import SingleBlock
 from corral.vector.worker import SharedFile, Worker, close_workers
 
 BACKENDS = ("auto", "inline", "process")
 _MAX_SINGLE_ENVS = 2**16
+_MAX_APART_ON_SUSPICION = 64
+_LEAST_WORKER_BYTES = 10**7
 
 
 class EnvCountError(InputError):
@@ -94,6 +96,9 @@ class Fleet:
         self._spreadable: list[int] | None = None
         self._parent_core: int | None = None
         self._owner = os.getpid()
+        self._neighbour = Neighbour(source)
+        self._sharing: Sharing | None = None  # why each env needs a process of its own
+        self._was_compared = False
         try:
             self._open(count)
         except BaseException:
@@ -120,10 +125,9 @@ class Fleet:
             options = self._options = replace(options, backend="inline")  # the simulators are apart already
         if options.demands_workers and (obstacle := self._obstacle()):
             raise InputError(f"{self.source.name} cannot run in worker processes: {obstacle}.")
-        if options.isolate:
-            self._add_workers(1, cores=self._cores if count in (None, 1) or self.source.batched else 1)
-        self._children = started_here()
-        self.description = self.workers[0].ask("describe") if self.workers else self._host.describe()
+        if self.source.reach.may_share and not (self.source.borrowed or self.source.remote):
+            self._prepare_for_sharing()
+        self.description = self._describe(count)
         layouts = Layout(self.description.observation_space), Layout(self.description.action_space)
         self.count = self._settle_count(count)
         self._check_count(*layouts)
@@ -138,9 +142,77 @@ class Fleet:
             self._attach(worker)
         if self.placement.parent_steps:
             self._host.attach(self.description, shares[0], self.buffers)
+        if self._sharing or (self.local and self.description.may_share and not self._was_compared):
+            self._neighbour.sharing = self._sharing
+            self._neighbour.register()
         self._booting = bool(self.workers)
-        if options.demands_workers:
+        if self._options.demands_workers:
             self.finish_booting()
+
+    def _describe(self, count: int | None) -> Description:
+        """Build the first env."""
+        if not self._options.isolate:
+            self._children = started_here()
+            try:
+                return self._host.describe()
+            except FaultError:
+                if self._options.backend == "inline" or not was_built_here(self.source) or self._obstacle():
+                    raise
+            self._keep_copies_apart(Sharing("it may be built only once in a process"))
+        self._add_workers(1, cores=self._cores if count in (None, 1) or self.source.batched else 1)
+        return self.workers[0].ask("describe")  # type: ignore[no-any-return]
+
+    def _prepare_for_sharing(self) -> None:
+        """What must be decided before any copy is built in this process."""
+        options, neighbours = self._options, open_neighbours()
+        if options.isolate or (options.backend == "inline" and not neighbours):
+            return
+        can_send = not self._obstacle()  # pickles it, before a constructor can change its module's data
+        if self.source.builds:
+            # A spare copy might take another's port, so these are kept apart without a trial.
+            if can_send and options == EngineOptions() and 1 < len(self.source.builds) <= _MAX_APART_ON_SUSPICION:
+                self._keep_copies_apart(Sharing("its factories may share data", is_certain=False))
+            return
+        if not neighbours:
+            return
+        copies = [neighbour for neighbour in neighbours if neighbour.is_copy_of(self.source)]
+        self._sharing = next((neighbour.sharing for neighbour in copies if neighbour.sharing), None)
+        if not (self._sharing or (can_send and self._compare_in_worker())) and copies:
+            # Here, a comparison disturbs the open copy no more than these envs would.
+            self._sharing, self._was_compared = self._host.probe(True)[1], True
+        if self._sharing is None:
+            for neighbour in copies:
+                neighbour.unregister()
+        elif copies or (can_send and options.backend != "inline"):
+            self._keep_copies_apart(self._sharing)
+        else:
+            self._sharing, self._was_compared = None, False
+
+    def _compare_in_worker(self) -> bool:
+        """Whether a worker could build the env."""
+        self._add_workers(1, cores=1)
+        try:
+            if self.workers[0].ask("describe").may_share:
+                self._sharing = self._probe(True)[1]
+            self._was_compared = True
+        except (CorralError, AttributeError):
+            pass
+        finally:
+            self._drop_workers()
+        return self._was_compared
+
+    def _drop_workers(self) -> None:
+        close_workers(self.workers)
+        self.workers.clear()
+
+    def _keep_copies_apart(self, sharing: Sharing) -> None:
+        obstacle = "backend='inline' keeps them in this one" if self._options.backend == "inline" else self._obstacle()
+        if obstacle is None:
+            self._sharing, self._options = sharing, replace(self._options, backend="process")
+        elif sharing.is_certain:
+            raise SimulatorError(f"{self.source.name} needs a process for each copy: {sharing.cause}. But {obstacle}.")
+        else:
+            self._sharing = None
 
     def _obstacle(self) -> str | None:
         """Why workers are out of the question, if they are."""
@@ -149,13 +221,15 @@ class Fleet:
         if os.name != "posix":
             return "they need Linux or macOS"
         try:
-            self._pickled = self._pickled or cloudpickle.dumps(self.source)
+            self._pickled = self._pickled or pickle_source(self.source)
         except Exception as error:
             return f"its factory or arguments cannot be sent to one ({error})"
         return None
 
     def _settle_count(self, asked: int | None) -> int:
-        own = self.description.batch_size or (1 if self.source.borrowed else None)
+        if self.source.builds and self.description.batch_size is not None:
+            raise InputError(f"{self.source.name} is batched, and a list of envs takes single ones.")
+        own = self.description.batch_size or len(self.source.builds) or (1 if self.source.borrowed else None)
         if own is not None and asked not in (None, own):
             raise EnvCountError(self.source.name, asked, own)
         return own or asked or 1
@@ -171,32 +245,54 @@ class Fleet:
         options, isolate = self._options, self._options.isolate
         if self.description.batch_size is not None:  # splitting it would change its results
             return Placement(int(isolate), not isolate, "one batched env")
-        if options.workers:
-            return Placement(min(options.workers, self.count - (not isolate)), not isolate)
-        if self.source.remote:
+        if self.source.remote and not options.workers:
             return Placement(min(self.count, self._cores) * isolate, not isolate, "all wait at once, in threads")
-        if options.backend != "auto" or self._obstacle():
-            return choose_placement(None, self.count, self._cores, isolate)
-        if isolate:
-            return choose_placement(self._probe(), self.count, self._cores, True)
-        games = started_here() - self._children
-        cost = self._probe()
-        if games := games | (started_here() - self._children):
+        chooses = options.backend == "auto" and not options.workers and not self._obstacle()
+        games = started_here() - self._children if chooses and not isolate else set()
+        cost = self._examine(timed=chooses and not self.source.builds)
+        if games := (games | (started_here() - self._children) if chooses and not isolate else games):
             # Only a worker can end the processes that a simulator starts, should this one be killed.
             self._host.close()
             kill_children(games)
-        return choose_placement(cost, self.count, self._cores, isolate=bool(games))
+        if self._sharing:
+            subject = f"A process for each of {self.count:,} copies of {self.source.name}"
+            check_fits(subject, self.count * _LEAST_WORKER_BYTES, "Lower n_envs.")
+            return Placement(self.count, False, f"one for each env: {self._sharing.cause}")
+        if options.workers:
+            return Placement(min(options.workers, self.count - (not isolate)), not isolate)
+        return choose_placement(cost if chooses else None, self.count, self._cores, isolate or bool(games))
 
-    def _probe(self) -> StepCost | None:
-        if self.count == 1:
+    def _examine(self, timed: bool) -> StepCost | None:
+        """Play spare copies, for a step's cost, or where envs that may disturb each other would share a process."""
+        options, description = self._options, self.description
+        if self.count == 1 or self._sharing or self.source.borrowed or self.source.remote:
             return None
+        processes = (
+            (options.workers or 0) + (not options.isolate) if options.workers or not options.isolate else self._cores
+        )
+        # Where a spare is built anyway, the comparison does not rest on what could be read from the code.
+        in_doubt = not description.is_known if timed else description.may_share and processes < self.count
+        compare = in_doubt and not self._was_compared
+        if not (timed or compare):
+            return None
+        cost, sharing = self._probe(compare)
+        self._was_compared |= compare
+        if sharing and (sharing.is_certain or self.count <= _MAX_APART_ON_SUSPICION):
+            self._keep_copies_apart(sharing)
+        if self._sharing:
+            self._drop_workers()  # the spares may have left their world behind
+        return cost
+
+    def _probe(self, compare: bool) -> tuple[StepCost | None, Sharing | None]:
         if not self.workers:
-            return self._host.probe()
+            return self._host.probe(compare)
         try:
-            return self.workers[0].ask("probe")  # type: ignore[no-any-return]
-        except CorralError:  # it crashed or hung; the envs that train will say so if they do the same
+            return self.workers[0].ask("probe", compare)  # type: ignore[no-any-return]
+        except CorralError as error:  # the envs that train will say so if they do the same
+            if isinstance(error, InputError):
+                raise
             self.workers.pop().kill()
-            return None
+            return None, Sharing("a trial of two in one process failed", is_certain=False) if compare else None
 
     def _add_workers(self, count: int, cores: int) -> None:
         new = [Worker(self.source.name, self._memory, cores, self._options.step_timeout) for _ in range(count)]
@@ -223,8 +319,7 @@ class Fleet:
             if self._options.demands_workers:
                 raise
             notice(f"Stepping inline, since a worker could not build the env: {str(error).splitlines()[0]}")
-            close_workers(self.workers)
-            self.workers.clear()
+            self._drop_workers()
             self._host.close()
             self.placement = Placement(0, True, "a worker could not build the env")
             self._host.attach(self.description, range(self.count), self.buffers)
@@ -252,6 +347,7 @@ class Fleet:
     def close(self) -> None:
         if os.getpid() != self._owner:
             return
+        self._neighbour.unregister()
         try:
             close_workers(self.workers)
         finally:

@@ -1,13 +1,17 @@
 """One process's share of the simulators, from building the first to closing the last."""
 
+import contextlib
+from dataclasses import replace
 from typing import Any
 
 from corral.core.errors import CorralError
 from corral.vector.batched import BatchedBlock
 from corral.vector.block import Block, Description, Source, close_simulator, fault_from
 from corral.vector.buffers import StepBuffers, select_rows
-from corral.vector.probe import StepCost, measure_step
+from corral.vector.building import build_env, reach_of_copy
+from corral.vector.probe import Spare, StepCost, measure_step
 from corral.vector.reset_rules import can_hold, has_filler_steps, plan_lines
+from corral.vector.sharing import Sharing, compare_copies
 from corral.vector.single import SingleBlock
 from corral.vector.threaded import ThreadedBlock
 
@@ -24,7 +28,7 @@ class Host:
     def _take_first(self) -> Any:
         env, self._first = self._first, None
         try:
-            return self.source.build() if env is None else env
+            return build_env(self.source, 0) if env is None else env
         except CorralError:
             raise
         except BaseException as error:
@@ -32,6 +36,10 @@ class Host:
 
     def describe(self) -> Description:
         env = self._first = self._take_first()
+        reach = reach_of_copy(self.source, env)
+        return replace(self._description_of(env), is_known=reach.is_known, may_share=reach.may_share)
+
+    def _description_of(self, env: Any) -> Description:
         declared = getattr(env, "metadata", None) or {}
         metadata: dict[str, Any] = {key: x for key, x in declared.items() if isinstance(x, _PLAIN)}
         shared = getattr(env, "render_mode", None), metadata
@@ -43,9 +51,20 @@ class Host:
             return Description(*spaces, int(env.num_envs), *shared, plan, *resets)
         return Description(env.observation_space, env.action_space, None, *shared, plan)
 
-    def probe(self) -> StepCost | None:
-        """Time the first env and throw it away, so that no env that trains has seen the probe."""
-        return measure_step(self._take_first())
+    def probe(self, compare: bool) -> tuple[StepCost | None, Sharing | None]:
+        """Time the first env, and with `compare` try it beside a second. No env that trains has seen the probe."""
+        first = self._spare(self._take_first())
+        if compare:
+            sharing = compare_copies(
+                first, lambda index: self._spare(build_env(self.source, index if len(self.source.builds) > 1 else 0))
+            )
+            return first.cost, sharing
+        with contextlib.closing(first):
+            measure_step(first)
+        return first.cost, None
+
+    def _spare(self, env: Any) -> Spare:
+        return Spare(env, reach_of_copy(self.source, env))
 
     def attach(self, description: Description, rows: range, buffers: StepBuffers) -> None:
         """Build the simulators of `rows`."""

@@ -33,6 +33,8 @@ from corral.vector.block import (
     wrapper_chain,
 )
 from corral.vector.buffers import StepBuffers
+from corral.vector.building import build_env, generators_for, reach_of_copy
+from corral.vector.generators import PrivateGenerators
 from corral.vector.infos import batch_infos, episode_metrics, pack_infos, snapshot
 from corral.vector.simulator_state import restore_simulator, save_simulator
 
@@ -47,6 +49,21 @@ def peel(env: Any) -> tuple[Any, float]:
             limit = min(limit, env._max_episode_steps)
         env = env.env
     return env, limit
+
+
+class _WithGenerators:
+    """Stands in for an env that draws from global generators, so that the others pay nothing in a step."""
+
+    def __init__(self, env: Any, generators: PrivateGenerators) -> None:
+        self._env, self._generators = env, generators
+
+    def step(self, action: Any) -> Any:
+        with self._generators:
+            return self._env.step(action)
+
+    def reset(self) -> Any:
+        with self._generators:
+            return self._env.reset()
 
 
 class SingleBlock(Block):
@@ -66,6 +83,7 @@ class SingleBlock(Block):
         self._none, self._all = bytes(len(rows)), b"\1" * len(rows)
         self._finals_and_latest = list(zip(buffers.final_observations, buffers.observations, strict=True))
         self._envs: list[Any] = []
+        self._generators: list[PrivateGenerators] = []
         self._cores: list[Any] = []
         self._limits: list[float] = []
         self._elapsed = [0] * len(rows)
@@ -89,12 +107,19 @@ class SingleBlock(Block):
         cores = [wrapper_chain(env)[-1] for env in self._envs]
         if len({id(getattr(core, "foreign", core)) for core in cores}) < len(cores):
             raise InputError(f"{self.source.name} gives the same env each time it is called. It must build a new one.")
+        reach = None
+        for index, env in zip(self.rows, self._envs, strict=True):
+            reach = reach if reach and not self.source.builds else reach_of_copy(self.source, env)
+            self._generators.append(generators_for(self.source, reach, index))
         self._peel()
 
     def _build(self, index: int) -> Any:
         self._cursor[0] = index
         try:
-            env = self.source.build()
+            env = build_env(self.source, index)
+            if hasattr(env, "single_observation_space"):
+                env.close()
+                raise UnusableError("a batched env, where env 0 is a single one")
             for space, layout in (
                 (env.observation_space, self.observation_layout),
                 (env.action_space, self.action_layout),
@@ -112,6 +137,9 @@ class SingleBlock(Block):
         self._plain_integers = isinstance(self.action_layout.space, spaces.Discrete) and all(
             type(core).__module__.startswith("gymnasium.envs.") for core in self._cores
         )
+        for row, generators in enumerate(self._generators):
+            if generators:
+                self._cores[row] = _WithGenerators(self._cores[row], generators)
 
     def _split_actions(self) -> Iterable[Any]:
         """One action for each env. They are copies, since an env may keep its action or change it."""
@@ -192,7 +220,10 @@ class SingleBlock(Block):
             if mask[index]:
                 self._cursor[0] = index
                 try:
-                    result = self._envs[row].reset(seed=seeds[index], options=copy.copy(options))
+                    if seeds[index] is not None:
+                        self._generators[row].seed(seeds[index])
+                    with self._generators[row]:
+                        result = self._envs[row].reset(seed=seeds[index], options=copy.copy(options))
                     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                         raise UnusableError("something other than the pair (observation, info)")
                     self._store(self._buffers.observations, row, result[0])
@@ -215,7 +246,8 @@ class SingleBlock(Block):
         for index in indices:
             self._cursor[0] = index
             try:
-                results.append(action(self._envs[index - self.rows.start], index))
+                with self._generators[index - self.rows.start]:
+                    results.append(action(self._envs[index - self.rows.start], index))
             except BaseException as error:
                 raise fault_from(error, self.source.name, range(index, index + 1), call) from error
         return results
@@ -247,11 +279,15 @@ class SingleBlock(Block):
         if any(part is None for part in saved):
             return None
         state = {f"env{i}/elapsed": np.array([n]) for i, n in zip(self.rows, self._elapsed, strict=True)}
+        for index, generators in zip(self.rows, self._generators, strict=True):
+            state |= generators.get_state(f"env{index}")
         return state | {key: value for part in saved for key, value in part.items()}
 
     def set_state(self, state: State) -> None:
         self._each(self.rows, "set_state()", lambda env, i: restore_simulator(peel(env)[0], f"env{i}", state))
         self._elapsed[:] = [state[f"env{index}/elapsed"].item() for index in self.rows]
+        for index, generators in zip(self.rows, self._generators, strict=True):
+            generators.set_state(f"env{index}", state)
 
     def close(self) -> None:
         with contextlib.ExitStack() as closing:  # closes them all, even if one raises

@@ -56,7 +56,7 @@ class _Server:
             return self._host.block.step(True)
         method, arguments = pickle.loads(body)
         if method in ("describe", "probe"):
-            return getattr(self._host, method)()
+            return getattr(self._host, method)(*arguments)
         return getattr(self if method in ("load", "attach") else self._host.block, method)(*arguments)
 
     def load(self, source: bytes) -> None:

@@ -20,6 +20,7 @@ from corral.vector.base_engine import BaseEngine
 from corral.vector.block import Info, Seeds, State
 from corral.vector.buffers import Episode, StepBuffers, carve, select_rows
 from corral.vector.envs import Envs
+from corral.vector.fleet import EnvCountError
 from corral.vector.infos import join_infos
 from corral.vector.placement import Placement
 
@@ -32,6 +33,10 @@ class RayEngine(BaseEngine):
         """`options` are those of `make`, with the count for all workers together, and the policy's encoder."""
         super().__init__(may_restart=True)
         workers, asked = settings.ray_workers, options.get("n_envs")
+        if isinstance(options["env"], list | tuple):
+            if asked not in (None, len(options["env"])):
+                raise EnvCountError("the list of envs", asked, len(options["env"]))
+            asked = len(options["env"])
         if asked and asked < workers:
             raise InputError(f"n_envs counts the envs of all workers, so {asked} is too few for ray_workers={workers}.")
         total = asked or -(-default_count // workers) * workers
@@ -77,7 +82,9 @@ class RayEngine(BaseEngine):
         # For simulators that are seeded when they are built.
         seed = derive_seeds(self._seed, Stream.RAY_WORKERS, worker + 1, 2 * generation)[-1]
         pickled = cloudpickle.dumps(requests)  # they may hold objects of classes that only opening the envs imports
-        return self._parcel, self._opener, self._counts[worker], self._is_exact, seed, pickled
+        rows = range(sum(self._counts[:worker]), sum(self._counts[: worker + 1]))
+        constructor_seeds = derive_seeds(self._seed, Stream.TRAINING_ENVS, rows.stop)[rows.start :]
+        return self._parcel, self._opener, rows, self._is_exact, seed, constructor_seeds, pickled
 
     def as_envs(self) -> Envs:
         """The workers end with these envs. Nothing would collect the engine, since its crew refers to it."""

@@ -36,16 +36,20 @@ class Sampler:
         self,
         options: Mapping[str, Any],
         opener: Opener,
-        count: int,
+        rows: range,
         is_exact: bool,
         seed: int,
+        constructor_seeds: list[int],
         requests: bytes,
     ) -> None:
         """Unless `is_exact`, a simulator may bring its own count. `requests` bring a replacement up to date."""
         torch.set_num_threads(available_cores())
         self._encoder = {name: options[name] for name in _FOR_THE_POLICY}
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
-        self.envs = opener(for_envs | {"n_envs": count if is_exact else None, "seed": seed}, default_count=count)
+        for_envs |= {"n_envs": len(rows) if is_exact else None, "seed": seed, "_constructor_seeds": constructor_seeds}
+        if isinstance(options["env"], list | tuple):
+            for_envs["env"] = options["env"][rows.start : rows.stop]
+        self.envs = opener(for_envs, default_count=len(rows))
         self._rollout: Rollout | None = None
         self._restarts, self._next_poll = 0, 0.0
         self.collector: LocalCollector | None = None

@@ -39,7 +39,7 @@ class Parcel:
     def pack(cls, options: Mapping[str, Any], files: Sequence[str] | Literal[False]) -> "Parcel":
         """`files` go along besides those that are found. With False the other side reads the originals."""
         env = options["env"]
-        if is_instance(env):
+        if any(map(is_instance, env if isinstance(env, list | tuple) else [env])):
             raise InputError(f"{name_of(env)} is a live env, which cannot move to Ray. Pass a function that builds it.")
         options, finder = {**options, "env": _self_contained(env)}, Finder()
         try:
@@ -112,6 +112,8 @@ def _around_path(text: str) -> tuple[str, str, str]:
 
 def _self_contained(env: Any) -> Any:
     """The env in a form that means the same in a process with another working folder and an empty registry."""
+    if isinstance(env, list | tuple):
+        return list(map(_self_contained, env))
     if isinstance(env, str):
         before, path, after = _around_path(env)
         if after:
