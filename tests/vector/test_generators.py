@@ -79,4 +79,5 @@ def test_batched_envs_wrappers_and_pytorch():
 
 def test_envs_that_cannot_draw_pay_nothing():
     for env in (Counter(), RandomWalk(), gymnasium.make("CartPole-v1"), gymnasium.make("corral/Tiles-v0")):
-        assert not (reach_of(env).may_draw or reach_of(env).may_share)
+        assert not reach_of(env).may_draw
+        assert not reach_of(env).may_share

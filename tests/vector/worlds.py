@@ -55,6 +55,9 @@ class ClosesTheWorld(Counter):
 class NoisyWorld(ModuleWorld):
     """No seed replays it."""
 
+    def __init__(self):
+        super().__init__(limit=1000)
+
     def step(self, action):
         observation, *rest = super().step(action)
         return observation + np.float32(os.urandom(1)[0]), *rest

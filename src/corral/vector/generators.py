@@ -93,8 +93,9 @@ class PrivateGenerators:
 
 
 def _generators_of(reach: Reach) -> dict[str, _Generator]:
+    numpy_global = np.random.mtrand._rand
     found = {
-        "numpy": _describe(np.random.mtrand._rand)._replace(quick=_numpy_memory(np.random.get_bit_generator())),
+        "numpy": _describe(numpy_global)._replace(quick=_numpy_memory(numpy_global._bit_generator)),
         "python": _describe(vars(random)["_inst"])._replace(quick=_python_memory()),
     }
     if reach.uses_torch and ("torch" in sys.modules or importlib.util.find_spec("torch")):
@@ -130,8 +131,7 @@ def _attribute(owner: Any, name: str) -> _Slot:
 @functools.lru_cache(1)
 def _numpy_memory(bits: Any) -> tuple[_Slot, ...]:
     spare, pending_normal = np.random.RandomState(0), 0.123456789
-    state: Any = spare.get_state()
-    spare.set_state((*state[:3], 1, pending_normal))
+    spare.set_state(spare.get_state(legacy=False) | {"has_gauss": 1, "gauss": pending_normal})
     cache = _memory_like(np.random.mtrand._rand, spare, struct.pack("id", 1, pending_normal))
     if cache is None or type(bits) is not np.random.MT19937:
         return ()

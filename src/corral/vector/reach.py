@@ -76,7 +76,7 @@ class _Walk:
         self.class_data: set[str] = set()
         self._functions = 0
         self._queue = collections.deque([(env, False), *((thing, True) for thing in shared)])
-        seen = {}  # holds the objects too, so that no id is used again
+        seen: dict[tuple[int, bool], Any] = {}  # holds the objects too, so that no id is used again
         while self._queue and len(seen) < _MAX_OBJECTS:
             value, is_shared = self._queue.popleft()
             if issubclass(type(value), _CONSTANTS):

@@ -104,7 +104,8 @@ def _second_copy(first: Spare, new_spare: NewSpare) -> Spare:
     one, other = (getattr(core := wrapper_chain(spare.env)[-1], "foreign", core) for spare in (first, second))
     if one is not other:
         return second
-    if type(one).__new__ is object.__new__ and type(type(one)).__call__ is type.__call__:
+    kind: Any = type(one)
+    if kind.__new__ is object.__new__ and type(kind).__call__ is type.__call__:
         raise InputError("The factory gives the same env each time it is called. It must build a new one.")
     raise _OnlyOneError("its class returns the same object each time")
 
