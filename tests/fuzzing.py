@@ -22,6 +22,7 @@ import yaml
 
 import corral
 from corral.bridges.sb3_import import import_sb3
+from corral.policy.file import VERSION
 from corral.policy.tensor_files import read_tensors, write_tensors
 from corral.runs.config import Config
 from corral.runs.config_files.reading import read_config_file
@@ -65,10 +66,10 @@ def text_format(path, dump):
 
 
 def policy_header(path, scratch):
-    header, arrays = read_tensors(path, "policy", 1)
+    header, arrays = read_tensors(path, "policy", VERSION)
 
     def alter(chance):  # with a checksum that matches
-        write_tensors(scratch, "policy", 1, altered_data(header, chance), arrays)
+        write_tensors(scratch, "policy", VERSION, altered_data(header, chance), arrays)
         return scratch.read_bytes()
 
     return alter

@@ -66,6 +66,53 @@ class Riddle(gymnasium.Env):
         return action == self.secret
 
 
+class Sign(gymnasium.Env):
+    """Shows a normal number in the given units, and pays 1 for naming its sign. 20 is perfect and 10 is chance."""
+
+    def __init__(self, algo="ppo", dtype=np.float32, offset=0, scale=1):
+        self.dtype, self.offset, self.scale = dtype, offset, scale
+        limit = np.inf if np.dtype(dtype).kind == "f" else 2**62
+        self.observation_space = spaces.Box(-limit, limit, (1,), dtype)
+        self.action_space = spaces.Box(-1, 1, (1,)) if algo == "sac" else spaces.Discrete(2)
+
+    def show(self):
+        return np.array([self.number * self.scale]).astype(self.dtype) + self.dtype(self.offset)
+
+    def pay(self, action):
+        return float((np.ravel(action)[0] > 0) == (self.number > 0))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.number, self.steps = self.np_random.normal(), 0
+        return self.show(), {}
+
+    def step(self, action):
+        reward = self.pay(action)
+        self.number, self.steps = self.np_random.normal(), self.steps + 1
+        return self.show(), reward, self.steps == 20, False, {}
+
+
+def sign_trainer(env, algo="ppo", **settings):
+    """A trainer that has had just enough steps to learn `Sign`."""
+    quick = {"n_envs": 4, "n_steps": 64, "batch_size": 64}
+    if algo != "ppo":
+        quick = {"n_steps": 1, "learning_starts": 100, "train_freq": 8, "gradient_steps": 8, "batch_size": 64}
+    shared = {"net_arch": [32], "gamma": 0.5, "learning_rate": 3e-3, "eval_every": 0, "backend": "inline"}
+    return corral.Trainer(env, algo, device="cpu", verbose=False, **{**quick, **shared, **settings}).learn(2000)
+
+
+def sign_score(policy, env):
+    """The mean return of `predict`."""
+    total = 0
+    for seed in range(5):
+        (observation, _), state = env.reset(seed=seed), None
+        for _ in range(20):
+            action, state = policy.predict(observation, state)
+            observation, reward, *_ = env.step(action)
+            total += reward
+    return total / 5
+
+
 class Seeing(Riddle):
     """The secret is the half of the picture that holds a bright square."""
 

@@ -56,11 +56,11 @@ def test_a_stored_run_resumes_and_its_config_starts_another(name, tmp_path):
 def test_a_newer_format_is_refused_and_stays_as_it_is(name, pattern, kind, tmp_path):
     (path,) = shutil.copytree(FIXTURES / name, tmp_path / name).glob(pattern)
     if path.suffix == ".yaml":
-        path.write_text(path.read_text().replace("_version: 1", "_version: 2"))
+        path.write_text(path.read_text().replace("_version: 1", "_version: 9"))
     else:
-        write_tensors(path, kind, 2, *read_tensors(path, kind, 1))
+        write_tensors(path, kind, 9, *read_tensors(path, kind, 1))
     before, trainer = path.read_bytes(), corral.curricula.Evolver if kind == "levels" else corral.Trainer
-    with pytest.raises(corral.InputError, match=f"{kind} format 2, and this Corral reads up to 1. Upgrade"):
+    with pytest.raises(corral.InputError, match=rf"{kind} format 9, and this Corral reads up to \d. Upgrade"):
         trainer.resume(tmp_path / name, verbose=False)
     assert path.read_bytes() == before
 

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import corral
 from corral.core.errors import InputError
+from corral.policy.file import VERSION
 from corral.policy.tensor_files import read_tensors, write_tensors
 from tests.tasks import Flatten, Sampler, trainer_for
 
@@ -71,16 +72,16 @@ def test_a_cut_or_altered_file_is_refused_or_acts_the_same(saved, position, cut)
 
 
 def test_a_header_cannot_ask_for_more_memory_than_the_file_holds(saved, tmp_path):
-    header, arrays = read_tensors(saved, "policy", 1)
+    header, arrays = read_tensors(saved, "policy", VERSION)
     header["settings"]["net_arch"] = [65_536] * 50
-    write_tensors(tmp_path / "huge", "policy", 1, header, arrays)
+    write_tensors(tmp_path / "huge", "policy", VERSION, header, arrays)
     with pytest.raises(InputError, match="the network needs"):
         corral.load(tmp_path / "huge")
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    write_tensors(tmp_path / "new", "policy", 2, {}, {"x": np.zeros(1)})
-    with pytest.raises(InputError, match=r"format 2.*Upgrade"):
+    write_tensors(tmp_path / "new", "policy", VERSION + 1, {}, {"x": np.zeros(1)})
+    with pytest.raises(InputError, match=r"format 3.*Upgrade"):
         corral.load(tmp_path / "new")
 
 
@@ -102,17 +103,17 @@ def test_a_loaded_policy_accepts_the_spaces_that_it_trained_on(tmp_path):
     ],
 )
 def test_a_header_with_absurd_sizes_is_refused(saved, tmp_path, settings, message):
-    header, arrays = read_tensors(saved, "policy", 1)
+    header, arrays = read_tensors(saved, "policy", VERSION)
     header["observation_space"] = {"type": "Box", "shape": [8, 8], "dtype": "uint8", "low": [0], "high": [255]}
     header["settings"] |= settings
-    write_tensors(tmp_path / "odd", "policy", 1, header, arrays)
+    write_tensors(tmp_path / "odd", "policy", VERSION, header, arrays)
     with pytest.raises(InputError, match=message):
         corral.load(tmp_path / "odd")
 
 
 def test_weights_that_are_nan_are_refused(saved, tmp_path):
-    header, arrays = read_tensors(saved, "policy", 1)
+    header, arrays = read_tensors(saved, "policy", VERSION)
     arrays["network.head.output.bias"] = np.float32([np.nan])
-    write_tensors(tmp_path / "nan", "policy", 1, header, arrays)
+    write_tensors(tmp_path / "nan", "policy", VERSION, header, arrays)
     with pytest.raises(InputError, match="NaN"):
         corral.load(tmp_path / "nan")

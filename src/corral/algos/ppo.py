@@ -129,11 +129,14 @@ class PPO(Learner):
 
     def targets(self, rollout: Rollout, progress: float = 0) -> Array:
         """One row for each step, with the columns that `corral.kernels.ppo` names."""
-        rewards = rollout.rewards
         if self.policy.settings.normalizes_rewards:
             self.reward_scaler.observe(rollout)
-            limit = value_at(self.settings.clip_reward, progress)
-            rewards = np.clip(rewards * self.reward_scaler.scale(), -limit, limit)
+            scale, limit = self.reward_scaler.scale(), value_at(self.settings.clip_reward, progress)
+        else:
+            self.reward_scaler.observe_sizes(rollout.rewards)
+            scale, limit = 1.0, self.reward_scaler.raw_limit()
+        with np.errstate(over="ignore"):
+            rewards = np.clip(rollout.rewards * scale, -limit, limit)
         advantages = np.empty_like(rewards)
         ends = rollout.terminated, rollout.truncated, rollout.valid
         discounts = self.settings.gamma, self.settings.gae_lambda

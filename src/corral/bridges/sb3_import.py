@@ -21,6 +21,7 @@ from corral.policy.layers import ACTIVATIONS
 from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
+from corral.policy.torch_rng import seeded_torch
 from corral.runs.config import Config
 from corral.runs.config_files.zoo_entry import is_sb3_image
 from corral.runs.storage import stored_config
@@ -122,7 +123,7 @@ def _convert(
         "use_expln": bool(saved.options.get("use_expln")),
         "sde_sample_freq": saved.sde_sample_freq,
     }
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with seeded_torch(0), torch.no_grad():
         with torch.device("meta"):  # so that a small file cannot make us allocate
             outline = Policy(space, saved.action_space, PolicySettings.parse(settings))
         if sum(map(Tensor.numel, outline.parameters())) > 2 * sum(map(Tensor.numel, saved.weights.values())):

@@ -8,7 +8,9 @@ import torch
 from corral.collect.rollout import Frames
 from corral.core.errors import SimulatorError
 from corral.core.spaces import Array, Leaf, describe
+from corral.policy.origins import write_distances
 from corral.policy.preprocessing import Preprocessor
+from corral.policy.statistics import FLOAT32_MAX
 
 
 class FrameWriter:
@@ -24,6 +26,7 @@ class FrameWriter:
         self.images = [(image, by_path[image.leaf.path]) for image in preprocessor.images]
         self.mask = rows(preprocessor.mask_leaf) if preprocessor.mask_leaf else None
         self.device = preprocessor.recency.device
+        self.origins = {vector: preprocessor.origins[vector.columns] for vector in preprocessor.wide_vectors}
         # Floats in the vector frame are checked by a kernel; anything else that can be wrong, here.
         self.has_more_to_check = any(vector.one_hot for vector, _ in self.vectors) or any(
             buffer.dtype.kind == "f" for _, buffer in self.images
@@ -35,6 +38,8 @@ class FrameWriter:
                 hot = rollout.frames[0][slot, :, vector.columns]
                 hot.fill(0)
                 np.put_along_axis(hot, np.clip(values + vector.hot_offsets, 0, vector.width - 1).astype(int), 1, 1)
+            elif vector in self.origins:
+                write_distances(rollout.frames[0][slot, :, vector.columns], values, self.origins[vector].cpu().numpy())
             else:
                 rollout.frames[0][slot, :, vector.columns] = values
         for index, (image, values) in enumerate(self.images, start=1):
@@ -60,16 +65,16 @@ class FrameWriter:
                 for env in vector.outside(values):
                     yield env, vector.leaf, f"a value outside {describe(vector.leaf.space)}"
             else:
-                yield from _not_finite(vector.leaf, values)
+                yield from _not_finite(vector.leaf, values, np.inf if vector in self.origins else FLOAT32_MAX)
         for image, values in self.images:
-            yield from _not_finite(image.leaf, values)
+            yield from _not_finite(image.leaf, values, FLOAT32_MAX)
 
 
-def _not_finite(leaf: Leaf, values: Array) -> Iterator[tuple[int, Leaf, str]]:
-    """Also a float64 that is too large for float32."""
+def _not_finite(leaf: Leaf, values: Array, largest: float) -> Iterator[tuple[int, Leaf, str]]:
+    """Also a value beyond `largest`."""
     if values.dtype.kind == "f":
         rows = values.reshape(len(values), -1)
-        faulty = ~(np.abs(rows) <= np.finfo(np.float32).max) | np.isinf(rows)
+        faulty = ~(np.abs(rows) <= np.float32(largest)) | np.isinf(rows)
         for env in np.flatnonzero(faulty.any(axis=1)).tolist():
             entry = faulty[env].argmax()
             yield env, leaf, f"{rows[env, entry]} (entry {entry})"

@@ -13,7 +13,7 @@ from corral.core.errors import InputError, suggestion
 
 def _read_count(value: Any) -> Any:
     match = isinstance(value, str) and re.fullmatch(r"([\d_.]+(?:e\+?\d{1,2})?)\s*([km]?)", value.strip().lower())
-    if isinstance(value, bool):
+    if isinstance(value, bool | np.bool_):
         raise ValueError("should be a number")
     return round(float(match[1]) * {"": 1, "k": 1e3, "m": 1e6}[match[2]], 3) if match else value
 
@@ -49,13 +49,15 @@ class Settings(BaseModel):
     @classmethod
     def _tidy(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[info.field_name or ""].annotation
+        if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and annotation is not Any):
+            value = value.tolist()
         if isinstance(value, bool) and annotation in (int, float, int | None, float | None):
             raise ValueError("should be a number")
         if get_origin(annotation) is Literal:
             if value is None and "none" in get_args(annotation):
                 return "none"
             return value.strip().lower() if isinstance(value, str) else value
-        return value.item() if isinstance(value, np.generic) else value
+        return _read_count(value) if annotation in (int, int | None) else value
 
     @classmethod
     def values_in(cls, settings: "Settings") -> dict[str, Any]:

@@ -66,8 +66,9 @@ class Encoder(nn.Module):
             part, width = nn.Flatten(), math.prod(shape)
         elif isinstance(choice, str):
             features = kwargs.get("features_dim", 1)
-            if not any(key != "features_dim" for key in kwargs) and isinstance(features, int) and features > 0:
-                part, width = CNNS[choice](shape, **kwargs)
+            is_whole = type(features) in (int, float) and features > 0 and features % 1 == 0
+            if is_whole and kwargs.keys() <= {"features_dim"}:
+                part, width = CNNS[choice](shape, **dict.fromkeys(kwargs, int(features)))
             else:
                 raise InputError(f"The {choice} encoder takes only features_dim, a positive whole number.")
         else:

@@ -11,10 +11,13 @@ from corral.core.space_json import space_from_json, space_to_json
 from corral.core.spaces import Array
 from corral.policy.encoders import code_named_by, named
 from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
+from corral.policy.settings import WHEN_NOT_STORED, PolicySettings
 from corral.policy.tensor_files import DamagedFileError, read_tensors, write_tensors
+from corral.policy.torch_rng import seeded_torch
 
-VERSION = 1
+VERSION = 2
+# Buffers that format 1 and its checkpoints lack. As a module is built, they hold what those files meant.
+_OPTIONAL = ("preprocessor.origins", "moments.epsilon", "moments.jumps", "largest_rewards")
 _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, OverflowError, RuntimeError, AttributeError)
 
 
@@ -23,7 +26,8 @@ def to_arrays(module: torch.nn.Module) -> dict[str, Array]:
 
 
 def from_arrays(module: torch.nn.Module, arrays: Mapping[str, Array]) -> None:
-    module.load_state_dict({name: torch.tensor(array) for name, array in arrays.items()})
+    defaults = {name: value for name, value in module.state_dict().items() if name.endswith(_OPTIONAL)}
+    module.load_state_dict(defaults | {name: torch.tensor(array) for name, array in arrays.items()})
 
 
 def write_policy(path: Path, policy: Policy, score: float | None = None) -> None:
@@ -42,7 +46,9 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: A
     """The policy, on the CPU. Code that the file names may run only if `trusts` accepts its settings."""
     header, arrays = read_tensors(path, "policy", VERSION)
     try:
-        settings = PolicySettings.parse({**header["settings"], **({"encoder": encoder} if encoder else {})})
+        settings = PolicySettings.parse(
+            {**WHEN_NOT_STORED, **header["settings"], **({"encoder": encoder} if encoder else {})}
+        )
         spaces = space_from_json(header["observation_space"]), space_from_json(header["action_space"])
         env, steps = dict(header["env"]), int(header["steps"])
         trusted = trusts({**env, **header["settings"]})
@@ -53,7 +59,7 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: A
         raise InputError(
             f"{path} names code to import: {', '.join(code)}. If you trust it, pass trust=True or --trust."
         )
-    with torch.random.fork_rng(devices=[]):
+    with seeded_torch(0):
         if not encoder and not code_named_by(settings.encoder):
             try:
                 with torch.device("meta"):  # so that a header alone cannot make us allocate
@@ -84,7 +90,7 @@ def shape_mismatch(policy: Policy, arrays: Mapping[str, Array]) -> str | None:
     expected = {name: tuple(value.shape) for name, value in policy.state_dict().items()}
     for name in sorted(expected.keys() | arrays.keys()):
         found = arrays[name].shape if name in arrays else None
-        if found != expected.get(name):
+        if found != expected.get(name) and not (found is None and name.endswith(_OPTIONAL)):
             return f"{name} has shape {found}, and the network needs {expected.get(name)}"
     return None
 

@@ -1,6 +1,7 @@
 """Finds out whether an array is an image and how it is laid out, and turns it into stored frames."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -10,10 +11,11 @@ from torch import Tensor, nn
 from corral.core.errors import InputError
 from corral.core.spaces import Leaf, describe
 from corral.policy.settings import ImageLayout, PolicySettings
-from corral.policy.statistics import RunningMoments
+from corral.policy.statistics import RobustMoments, RunningMoments
 
 MAX_VALUES = 2**25  # in the inputs for one observation, and in the matrix that resizes an image
 _NOISE_FLOOR = 0.03  # of the pixel range; a pixel that never changed is not blown up when it does
+_LARGEST_SCALED, _LARGEST_UNSCALED = 1e3, 1e6  # for a float pixel, so that a stray one cannot overflow a gradient
 _LUMA = (0.299, 0.587, 0.114)  # ITU-R BT.601
 
 
@@ -31,7 +33,9 @@ def detect_layout(leaf: Leaf, settings: PolicySettings) -> ImageLayout:
     if layout != "auto":
         return layout
     first, middle, last = leaf.shape[-3:]
-    smallest = 8 if is_bytes else 16
+    if _is_grid(leaf, settings) and first == middle >= last and middle >= 8:  # also with as many channels as rows
+        return "channels_last"
+    smallest = 8 if is_bytes or _is_grid(leaf, settings) else 16
     if first < min(middle, last) >= smallest:
         return "channels_first"
     if last < min(first, middle) >= smallest:
@@ -45,8 +49,19 @@ def detect_layout(leaf: Leaf, settings: PolicySettings) -> ImageLayout:
     )
 
 
+def _is_grid(leaf: Leaf, settings: PolicySettings) -> bool:
+    """Whether it holds only 0 and 1, as a board with a channel for each kind of piece does, and may get a CNN."""
+    space, encoder = leaf.space, settings.encoder
+    if isinstance(encoder, Mapping):
+        encoder = encoder.get(leaf.name, "auto")
+    if not (settings.grid_images and isinstance(space, spaces.Box) and leaf.size and leaf.dtype.kind in "bi"):
+        return False
+    is_cnn = isinstance(encoder, str) and encoder.lower() in ("auto", "small", "impala", "nature")
+    return is_cnn and (space.low.min(), space.high.max()) == (0, 1)
+
+
 class ImageInput(nn.Module):
-    """One image key. A stored frame is (height, width, channels), as bytes if the env gave bytes."""
+    """One image key. A stored frame is (height, width, channels), as bytes if the env's values fit them."""
 
     def __init__(self, leaf: Leaf, layout: ImageLayout, settings: PolicySettings) -> None:
         super().__init__()
@@ -61,7 +76,8 @@ class ImageInput(nn.Module):
         self.source_size = tuple(size)
         self.size = settings.resize or self.source_size
         self.shape = (*self.size, self.pictures * (1 if self.greys else channels))
-        self.dtype = np.dtype(np.uint8 if leaf.dtype == np.uint8 else np.float32)
+        fits_bytes = leaf.dtype == np.uint8 or (_is_grid(leaf, settings) and self.only_moves_bytes)
+        self.dtype = np.dtype(np.uint8 if fits_bytes else np.float32)
         resizing = [old * new for old, new in zip(size, self.size, strict=True) if self.size != self.source_size]
         if max([math.prod(self.shape), *resizing]) > MAX_VALUES:
             raise InputError(f"An image of {self.size[0]}x{self.size[1]} is over the limit of {MAX_VALUES:,} values.")
@@ -69,8 +85,11 @@ class ImageInput(nn.Module):
         low, high = float(leaf.space.low.min()), float(leaf.space.high.max())
         bounded = 0 < high - low < 1e9
         self.shift, self.scale = (low, 1 / (high - low)) if bounded else (0.0, 1.0)
-        self.moments = RunningMoments(math.prod(self.shape)) if settings.normalize_images else None
-        self.limit = settings.clip_obs if self.moments else math.inf
+        self.moments: RunningMoments | None = None
+        self.limit = math.inf if fits_bytes else _LARGEST_SCALED if bounded else _LARGEST_UNSCALED
+        if settings.normalize_images:
+            self.moments = (RunningMoments if fits_bytes else RobustMoments)(math.prod(self.shape))
+            self.limit = settings.clip_obs
         if self.size != self.source_size:
             for name, old, new in zip(("rows", "columns"), self.source_size, self.size, strict=True):
                 self.register_buffer(name, _area_weights(old, new), persistent=False)
@@ -108,9 +127,11 @@ class ImageInput(nn.Module):
         stacks = stacks.permute(0, 2, 3, 1, 4).to(torch.float32, memory_format=torch.contiguous_format)
         if self.moments:
             shift, scale = self.normalization()
-            stacks = ((stacks - shift[:, :, None]) * scale[:, :, None]).clamp(-self.limit, self.limit)
+            stacks = (stacks - shift[:, :, None]) * scale[:, :, None]
         else:
             stacks = (stacks - self.shift if self.shift else stacks) * self.scale
+        if self.limit < math.inf:
+            stacks = stacks.clamp(-self.limit, self.limit)
         if present is not None:
             stacks = stacks * present[:, None, None, :, None]
         return stacks.flatten(3).permute(0, 3, 1, 2)
@@ -118,9 +139,14 @@ class ImageInput(nn.Module):
     def describe(self) -> str:
         order = "channels first" if self.channels_first else "channels last"
         steps = [f"image, {order}" if len(self.leaf.shape) > 2 else "grey image"]
-        steps += [f"{self.pictures} stacked by the env"] * (self.pictures > 1) + ["to grey"] * self.greys
-        steps += [f"resized to {self.size[0]}x{self.size[1]}"] * (self.size != self.source_size)
-        steps += ["each pixel normalised"] if self.moments else ["scaled to [0, 1]"] * (self.scale != 1)
+        if self.pictures > 1:
+            steps.append(f"{self.pictures} stacked by the env")
+        if self.greys:
+            steps.append("to grey")
+        if self.size != self.source_size:
+            steps.append(f"resized to {self.size[0]}x{self.size[1]}")
+        if self.moments or self.scale != 1:
+            steps.append("each pixel normalised" if self.moments else "scaled to [0, 1]")
         return ", ".join(steps)
 
 

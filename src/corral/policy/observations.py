@@ -9,6 +9,7 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout, Leaf, Space, describe
 from corral.policy.images import ImageInput
 from corral.policy.preprocessing import Preprocessor
+from corral.policy.statistics import FLOAT32_MAX
 
 
 def _other_order(image: ImageInput) -> tuple[int, ...] | None:
@@ -27,6 +28,7 @@ def other_channel_order(image: ImageInput, array: Array) -> Array:
 def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict[str, Array], int, bool]:
     """A checked batch of each leaf that the policy uses, the batch size, and whether it was one observation."""
     images = {image.leaf.name: image for image in preprocessor.images}
+    wide = {vector.leaf.name for vector in preprocessor.wide_vectors}
     arrays, batch_shapes = {}, set()
     for leaf in preprocessor.used_leaves:
         subject = f"The observation's {leaf.name!r}" if leaf.name else "The observation"
@@ -37,6 +39,8 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
         except (LookupError, TypeError, ValueError):
             expected = describe(preprocessor.layout.space)
             raise InputError(f"{subject} is missing or holds no numbers. The policy takes {expected}.") from None
+        if array.ndim < len(leaf.shape) and array.squeeze().shape == tuple(size for size in leaf.shape if size != 1):
+            array = array.reshape(leaf.shape)  # as the engine does in training, such as for a number in a Box of (1,)
         extra = array.ndim - len(leaf.shape)
         image = images.get(leaf.name)
         if image and array.shape[extra:] != leaf.shape and array.shape[extra:] == _other_order(image):
@@ -44,10 +48,13 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
         if extra not in (0, 1) or array.shape[extra:] != leaf.shape:
             raise InputError(f"{subject} has shape {array.shape}. The policy takes {leaf.shape}, or a batch.")
         batch_shapes.add(array.shape[:extra])
-        if problem := _misreading(leaf, array, image is not None):
+        if problem := _misreading(leaf, array, image, leaf.name in wide):
             raise InputError(f"{subject} {problem}.")
-        is_bytes = array.dtype == np.uint8
-        dtype = np.uint8 if is_bytes else np.float32 if isinstance(leaf.space, spaces.Box) else np.int64
+        dtype: type[np.generic] = np.float32 if isinstance(leaf.space, spaces.Box) else np.int64
+        if array.dtype == np.uint8:
+            dtype = np.uint8
+        elif leaf.name in wide:
+            dtype = np.int64 if array.dtype == np.int64 == leaf.dtype else np.float64
         arrays[leaf.name] = np.array(array.reshape(-1, *leaf.shape), dtype, order="C")
     if len(batch_shapes) > 1:
         raise InputError("The observation's keys have different batch sizes.")
@@ -58,16 +65,19 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
     return arrays, batch_shape[0] if batch_shape else 1, not batch_shape
 
 
-def _misreading(leaf: Leaf, array: Array, is_image: bool) -> str | None:
+def _misreading(leaf: Leaf, array: Array, image: ImageInput | None, is_wide: bool) -> str | None:
     """Why a cast to the leaf's type would change what these values mean, if it would."""
     is_float = array.dtype.kind == "f"
-    if is_float and not (np.isfinite(array) & (np.abs(array) <= np.finfo(np.float32).max)).all():
-        return "holds NaN, infinity or a number too large for float32"
+    if is_float and not np.isfinite(array).all():
+        return "holds NaN or infinity"
+    if is_float and not is_wide and (np.abs(array) > np.float32(FLOAT32_MAX)).any():
+        return "holds a number too large for float32"
     if not isinstance(leaf.space, spaces.Box):
         return "must hold whole numbers" if is_float and (array % 1).any() else None
-    if is_image and leaf.dtype == np.uint8 != array.dtype and ((array < 0) | (array > 255) | (array % 1 > 0)).any():
+    if image and leaf.dtype == np.uint8 != array.dtype and ((array < 0) | (array > 255) | (array % 1 > 0)).any():
         return "must hold whole numbers from 0 to 255. The policy scales pixels itself"
-    if is_image and array.dtype == np.uint8 != leaf.dtype and array.max(initial=0) > leaf.space.high.max():
+    is_scaled_by_bounds = image is not None and not image.moments
+    if is_scaled_by_bounds and array.dtype == np.uint8 != leaf.dtype and array.max(initial=0) > leaf.space.high.max():
         return f"holds bytes up to {array.max()}, and the policy takes {describe(leaf.space)}"
     return None
 
@@ -81,7 +91,8 @@ def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: 
         other, image = theirs.get(leaf.path), images.get(leaf.name)
         if other is None or image is None:
             return other is not None and _alike(leaf, other)
-        same_range = (leaf.dtype == np.uint8) == (other.dtype == np.uint8)
+        # An env's normaliser declares its images as floats, also after the policy has taken its place.
+        same_range = (leaf.dtype == np.uint8) == (other.dtype == np.uint8) or image.moments is not None
         return same_range and other.shape in (leaf.shape, _other_order(image))
 
     def acts(leaf: Leaf, other: Leaf) -> bool:

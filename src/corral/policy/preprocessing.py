@@ -6,6 +6,7 @@ key, then one array for each image. After storage come stacking, scaling and nor
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,8 +16,9 @@ from torch import Tensor, nn
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array, Layout, Leaf, Space
 from corral.policy.images import MAX_VALUES, ImageInput, detect_layout
+from corral.policy.origins import add_origins, choose_origins, is_wide, subtract_origins
 from corral.policy.settings import PolicySettings
-from corral.policy.statistics import RunningMoments
+from corral.policy.statistics import RobustMoments, RunningMoments
 
 MASK_KEY = "action_mask"
 MAX_COLUMNS = 2**22
@@ -58,6 +60,7 @@ class VectorInput(nn.Module):
 
 class Preprocessor(nn.Module):
     normalized: Tensor
+    origins: Tensor
     recency: Tensor
 
     def __init__(self, space: Space, settings: PolicySettings) -> None:
@@ -91,10 +94,21 @@ class Preprocessor(nn.Module):
             is_box = isinstance(vector.leaf.space, spaces.Box)
             normalized[vector.columns] = is_box and settings.normalizes_observations
         self.normalizes = bool(normalized.any())
-        self.moments = RunningMoments(self.columns)
+        self.moments = RobustMoments(self.columns)
+        # The normalised keys whose type is wider than float32. Only their columns have origins other than 0.
+        self.wide_vectors = [v for v in self.vectors if normalized[v.start] and is_wide(v.leaf.dtype)]
+        self.register_buffer("origins", torch.zeros(self.columns, dtype=torch.float64))
+        self.register_load_state_dict_post_hook(Preprocessor._drop_unused_origins)  # type: ignore[no-untyped-call]
         self._arrays: tuple[Array, ...] = ()
         self.register_buffer("normalized", torch.tensor(normalized), persistent=False)
         self.register_buffer("recency", torch.arange(self.stack - 1, -1, -1), persistent=False)
+
+    def _drop_unused_origins(self, _: object) -> None:
+        """With `init_from`, a float32 key may inherit the statistics of a float64 one."""
+        for vector in self.vectors:
+            if vector not in self.wide_vectors:
+                self.moments.mean[vector.columns] += self.origins[vector.columns]
+                self.origins[vector.columns] = 0
 
     @property
     def frame_types(self) -> list[tuple[tuple[int, ...], np.dtype[np.generic]]]:
@@ -120,10 +134,38 @@ class Preprocessor(nn.Module):
     def to_frames(self, observation: dict[str, Tensor]) -> list[Tensor]:
         """The stateless stage, on a batch of each leaf by name."""
         images = [image(observation[image.leaf.name]) for image in self.images]
-        columns = [vector(observation[vector.leaf.name]) for vector in self.vectors]
+        columns = [
+            subtract_origins(observation[vector.leaf.name].reshape(-1, vector.width), self.origins[vector.columns])
+            if vector in self.wide_vectors
+            else vector(observation[vector.leaf.name])
+            for vector in self.vectors
+        ]
         if not columns:
             return [torch.zeros(images[0].shape[0], 0, device=images[0].device), *images]
         return [torch.cat(columns, dim=1), *images]
+
+    def raw_values(self, vector: VectorInput, frames: Array) -> Array:
+        """One key of vector frames (rows, columns), as the env gave it but for float32's rounding."""
+        values = frames[:, vector.columns]
+        if vector.one_hot:
+            values = values.nonzero()[1].reshape(len(frames), -1) - vector.hot_offsets
+        elif vector in self.wide_vectors:
+            values = add_origins(values, self.origins[vector.columns].cpu().numpy(), vector.leaf.dtype)
+        return values.reshape(len(frames), *vector.leaf.shape).astype(vector.leaf.dtype)
+
+    def start_from_raw(self, observations: Any, valid: Array) -> None:
+        """Choose the origins by a run's first raw observations (steps, envs, ...), and add those to the statistics."""
+        if not valid.any():
+            return
+        values = {leaf.name: leaf.pick(observations)[valid] for leaf in self.leaves}
+        for vector in self.wide_vectors:
+            # Hindsight copies achieved goals over desired ones in the frames, so the two share their origins.
+            own = values[vector.leaf.name]
+            shared = values.get(vector.leaf.name.replace("desired_goal", "achieved_goal"), own)
+            rows = (shared if shared.shape == own.shape else own).reshape(len(own), -1)
+            self.origins[vector.columns] = torch.from_numpy(choose_origins(rows)).to(self.origins.device)
+        frames = self.to_frames({name: torch.from_numpy(part).to(self.origins.device) for name, part in values.items()})
+        self.observe([part.contiguous().cpu().numpy() for part in frames], valid[valid])
 
     @property
     def lacks_statistics(self) -> bool:
@@ -181,7 +223,8 @@ class Preprocessor(nn.Module):
                 plain = f"normalised, clipped to ±{self.clip:g}"
             steps[vector.leaf.name] = f"{vector.width} one-hot inputs" if vector.one_hot else plain
         lines = [f"{leaf.name}: {steps[leaf.name]}".removeprefix(": ") for leaf in self.leaves]
-        lines += [f"the last {self.stack} frames, stacked"] * (self.stack > 1)
+        if self.stack > 1:
+            lines.append(f"the last {self.stack} frames, stacked")
         return lines + ([f"{self.mask_leaf.name}: masks the actions"] if self.mask_leaf else [])
 
 

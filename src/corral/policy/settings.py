@@ -6,13 +6,15 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from corral.core.settings import OnlyFor, Settings
+from corral.core.settings import Count, OnlyFor, Settings
 
 MAX_TABLE = 4096  # actions
-Width = Annotated[int, Field(ge=1, le=65_536, strict=True)]
+Width = Annotated[Count, Field(ge=1, le=65_536)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 STOCHASTIC = OnlyFor(("ppo", "a2c", "sac"))  # the algorithms whose policy is a distribution
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
+# What a stored policy or run that lacks these settings was trained with.
+WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False}
 
 
 class PolicySettings(Settings):
@@ -41,6 +43,8 @@ class PolicySettings(Settings):
     """Normalise vector observations and scale rewards by running statistics; or only one of the two."""
     normalize_images: bool = False
     """Also normalise each pixel by its running statistics. It makes small moving things stand out."""
+    replace_normalizers: bool = True
+    """Leave out the env's `VecNormalize`, `NormalizeObservation` or `NormalizeReward`, and do their work here."""
     clip_obs: float = Field(10.0, gt=0)
     """The limit of a normalised observation."""
     frame_stack: int = Field(1, ge=1, le=256)
@@ -49,6 +53,8 @@ class PolicySettings(Settings):
     """The keys of a Dict observation to use, with dots for nesting. By default all."""
     image_layout: ImageLayout | dict[str, ImageLayout] = "auto"
     """`channels_first`, `channels_last`, or `flat` for an array that is no image; or one for each key."""
+    grid_images: bool = True
+    """Read a grid of 0 and 1 with channels, such as MinAtar's, as an image from 8x8 on."""
     resize: tuple[Width, Width] | None = None
     """Height and width to which images are scaled, or one number for both."""
     grayscale: bool = False
@@ -80,10 +86,19 @@ class PolicySettings(Settings):
             return value.tolist()
         return [cls._as_data(item) for item in value] if isinstance(value, list | tuple) else value
 
+    @field_validator("encoder", "encoder_kwargs", mode="before")
+    @classmethod
+    def _with_plain_numbers(cls, value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return {key: cls._with_plain_numbers(item) for key, item in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(cls._with_plain_numbers, value))
+        return value.item() if isinstance(value, np.generic) else value
+
     @field_validator("resize", mode="before")
     @classmethod
     def _square(cls, value: Any) -> Any:
-        return (value, value) if isinstance(value, int) else value
+        return (value, value) if isinstance(value, int | float | np.number) else value
 
     @field_validator("obs_keys", mode="before")
     @classmethod

@@ -10,6 +10,7 @@ from corral.core.seeding import Stream, derive_generator
 from corral.core.spaces import Array, describe
 from corral.policy.observations import check_spaces, other_channel_order
 from corral.policy.policy import Policy
+from corral.sources.normalizers import check_no_normalizer
 from corral.vector.envs import Envs
 
 
@@ -19,6 +20,8 @@ class Player:
     def __init__(self, policy: Policy, envs: Envs, deterministic: bool, seed: int) -> None:
         preprocessor = policy.preprocessor
         check_spaces(preprocessor, policy.coding.layout, envs.single_observation_space, envs.single_action_space)
+        if policy.settings.replace_normalizers:
+            check_no_normalizer(envs)
         self.policy, self.envs = policy, envs
         self.generator = None if deterministic else derive_generator(seed, Stream.EVALUATION_ENVS)
         leaves = zip(envs.observation_layout.leaves, envs.buffers.observations, strict=True)

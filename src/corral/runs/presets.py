@@ -12,6 +12,7 @@ from typing import Any
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.config import Config
+from corral.sources.normalizers import Replaced
 from corral.sources.rpc.names import asks_for_tile_game, default_count, is_remote
 
 
@@ -270,6 +271,17 @@ def with_defaults(given: Config, n_envs: int, images: bool, continuous: bool, on
     if given.algo == "a2c" and "batch_size" not in given.model_fields_set:
         values["batch_size"] = n_envs * values["n_steps"]
     return Config.parse(values)
+
+
+def with_replaced_normalizers(config: Config, replaced: Replaced, images: bool) -> Config:
+    """A whole config that also does the work of the env's normalisers, even if `normalize` was turned off for them."""
+    if not (replaced.observations or replaced.rewards):
+        return config
+    parts = config.normalizes_observations or replaced.observations, config.normalizes_rewards or replaced.rewards
+    values = config.given() | {"normalize": {(True, False): "obs", (False, True): "reward"}.get(parts, True)}
+    if images and replaced.observations:
+        values["normalize_images"] = True
+    return Config.parse(replaced.limits | values)
 
 
 def sequence_length(config: Config) -> int:
