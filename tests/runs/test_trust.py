@@ -126,6 +126,12 @@ def test_known_choices_need_no_trust(env, arguments, tmp_path):
     assert corral.read_config_file(edited(tmp_path, env=env, env_kwargs=arguments))["env_kwargs"] == arguments
 
 
+@pytest.mark.parametrize("changes", [{"out": "/nowhere"}, {"unseen": "/nowhere/private"}, {"trust": True}])
+def test_a_runs_config_gives_the_trainer_no_other_argument(changes, tmp_path):
+    with pytest.raises(InputError, match="--trust"):
+        corral.read_config_file(edited(tmp_path, **changes))
+
+
 NUMBERS = st.recursive(st.none() | st.booleans() | st.integers() | st.floats(), st.lists)
 
 

@@ -52,9 +52,10 @@ def is_deterministic(run: str, stochastic: bool | None) -> bool:
 
     if stochastic is not None:
         return not stochastic
+    path = Path(run).expanduser()
     try:
-        return RunFolder(run).read_config().get("eval_deterministic") is not False
-    except InputError:  # a policy file, or a folder that has lost its settings
+        return RunFolder(path.parent if path.is_file() else path).read_config().get("eval_deterministic") is not False
+    except InputError:  # a policy file outside its run, or a folder that has lost its settings
         return True
 
 

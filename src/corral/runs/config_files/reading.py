@@ -12,8 +12,9 @@ from corral.runs.config_files.keys import tidy_name, with_tidy_names
 from corral.runs.config_files.zoo import is_entry, zoo_settings
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.given_again import give_again
+from corral.runs.storage.plain_values import unknown_arguments
 from corral.runs.storage.stored_config import check_saved, settings_in, without_arguments
-from corral.runs.storage.trust import check_trusted
+from corral.runs.storage.trust import check_no_text, check_trusted
 
 
 def read_config_file(
@@ -51,6 +52,9 @@ def read_with_arguments(
     if (is_of_run or is_of_search) and not trust:
         kept = without_arguments(settings, rest) | ({"env": None} if env else {})
         check_trusted(settings, kept, folder.path, {"env": env} if env else {})
+        # A run stores only settings. Other names would reach `Trainer` or `Evolver` as arguments, such as `out`.
+        others = {name: value for name, value in settings.items() if name not in (*Config.model_fields, "curriculum")}
+        check_no_text(unknown_arguments(others | ({"trust": "true"} if others.get("trust") else {})), folder.path)
     if env is not None:
         filled["env"] = env
     if isinstance(filled.get("env_kwargs"), dict):  # those that they replace were not checked
