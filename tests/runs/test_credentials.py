@@ -22,7 +22,7 @@ from corral.runs.tracking.wandb_tracker import _copy_without_credentials
 from tests.envs import RandomWalk
 from tests.runs.test_resume import resume
 from tests.runs.test_trust import command
-from tests.tasks import trainer_for
+from tests.tasks import Flatten, trainer_for
 
 KEY = "Zq7Hush"
 BUILT = []
@@ -43,6 +43,12 @@ class Auth(gymnasium.Wrapper):
 
     def __getattr__(self, name):
         return getattr(self.env, name)
+
+
+class Pretrained(Flatten):
+    def __init__(self, space, hf_token):
+        super().__init__(space)
+        BUILT.append({"hf_token": hf_token})
 
 
 @pytest.fixture(autouse=True)
@@ -179,6 +185,33 @@ def test_the_digest_does_not_depend_on_the_credential(tmp_path, monkeypatch):
         trainer_for(ENV, out=tmp_path / f"run-{key}", env_kwargs={"api_key": f"{KEY}{key}"}).close()
     first, second = ([path.name for path in (tmp_path / key).glob("corral/trusted/*")] for key in ("first", "second"))
     assert first == second != []
+
+
+def test_an_encoder_gets_its_credential_from_the_environment(tmp_path, monkeypatch):
+    with trainer_for("CartPole-v1", out=tmp_path, encoder=Pretrained, encoder_kwargs={"hf_token": KEY}) as trainer:
+        trainer.learn(64)
+    command("resume", tmp_path, "--env-arg", f"hf_token={KEY}")
+    assert files_with(KEY, tmp_path) == []
+    with pytest.raises(InputError, match="CORRAL_ENCODER_HF_TOKEN"):
+        corral.load(tmp_path)
+    monkeypatch.setenv("CORRAL_ENCODER_HF_TOKEN", "another-one")
+    corral.load(tmp_path)
+    assert BUILT[-1] == {"hf_token": "another-one"}
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        [ENV, "--env-arg", f"api_key={KEY}-1", "--env-arg", "refuses=true"],
+        [ENV, "--env-arg", f"api_key:{KEY}-2"],
+        [ENV, "--set", f"env_kwargs=[{{password: {KEY}-3}}]"],
+        [f"rpc://me:{KEY}-4@127.0.0.1:1"],
+    ],
+)
+def test_no_error_shows_one(words, tmp_path):
+    with pytest.raises(corral.CorralError, match=r"\*\*\*") as error:
+        command("train", *words, "--out", tmp_path)
+    assert KEY not in str(error.value)
 
 
 def as_the_first_release_stored_it(run):

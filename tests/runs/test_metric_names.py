@@ -55,6 +55,13 @@ def test_every_row_and_metric_survives_a_resume(tmp_path, capsys):
     assert "\x1b" not in page
 
 
+def test_an_env_that_never_ends_shows_its_reward_per_step(tmp_path, capsys):
+    with trainer_for(lambda: Counter(10**9), out=tmp_path, verbose=True) as trainer:
+        trainer.learn(64)
+    assert "reward/step 1" in capsys.readouterr().out
+    assert "Training reward per step" in (tmp_path / "report.html").read_text()
+
+
 @given(st.text(st.sampled_from('=+-@;," \t\r\na') | st.characters(), max_size=300))
 def test_no_cell_of_the_header_is_a_formula(name):
     csv.writer(line := io.StringIO()).writerow([STEPS, column_name(name)])

@@ -13,7 +13,10 @@ import corral
 from corral.core.errors import InputError, MissingExtraError
 from corral.runs.storage.logs import STEPS, read_progress
 from corral.runs.tracking import wandb_link
+from tests.runs.test_credentials import KEY, files_with
+from tests.runs.test_metric_names import Odd
 from tests.runs.test_video import QUICK, Lamp
+from tests.tasks import trainer_for
 
 Record = pytest.importorskip("wandb.proto.wandb_internal_pb2").Record
 
@@ -166,3 +169,13 @@ def test_a_missing_extra_is_one_line_before_training(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
     with pytest.raises(MissingExtraError, match=r"pip install .*\[wandb\]"):
         corral.Trainer(Lamp, wandb="demo", **QUICK)
+
+
+def test_no_credential_and_no_control_character_is_sent(tmp_path):
+    arguments = {"env_kwargs": {"api_key": KEY}, "wandb_kwargs": {"config": {"password": KEY}}}
+    with trainer_for(lambda api_key: Odd(), out=tmp_path / "run", wandb="lamps", **arguments) as trainer:
+        trainer.learn(64)
+    (log,) = logs_in(tmp_path / "run")
+    assert values(log["history"][0].item)[r"rollout/a\rb"] == 0
+    assert log["artifact"]
+    assert files_with(KEY, tmp_path) == []

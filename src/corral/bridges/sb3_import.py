@@ -24,7 +24,7 @@ from corral.policy.settings import PolicySettings
 from corral.policy.torch_rng import seeded_torch
 from corral.runs.config import Config
 from corral.runs.config_files.zoo_entry import is_sb3_image
-from corral.runs.storage import stored_config
+from corral.runs.storage import stored_config, trust
 from corral.sources.make import make
 
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
@@ -75,6 +75,8 @@ def import_sb3(
         check_spaces(policy.preprocessor, policy.coding.layout, given, actions)
         data = stored_config.to_data(config)
         policy.env, policy.trusted = {name: data[name] for name in stored_config.RECIPE}, True
+        if target:
+            trust.remember(data)
     if saved.was_normalized and not normalizer:
         # SB3's DQN and SAC leave the same trace with and without it.
         finding = "was" if saved.algo == "ppo" else "does not record whether it was"

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from corral.core.credentials import hidden
 from corral.core.errors import InputError
 from corral.core.space_json import space_from_json, space_to_json
 from corral.core.spaces import Array
@@ -34,7 +35,8 @@ def write_policy(path: Path, policy: Policy, score: float | None = None) -> None
     header = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
-        "settings": PolicySettings.values_in(policy.settings) | {"encoder": named(policy.settings.encoder)},
+        "settings": PolicySettings.values_in(policy.settings)
+        | {"encoder": named(policy.settings.encoder), "encoder_kwargs": hidden(policy.settings.encoder_kwargs)},
         "env": policy.env,
         "steps": policy.steps,
         "score": score,
@@ -42,7 +44,12 @@ def write_policy(path: Path, policy: Policy, score: float | None = None) -> None
     write_tensors(path, "policy", VERSION, header, to_arrays(policy))
 
 
-def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: Any = None) -> Policy:
+def read_policy(
+    path: Path,
+    trusts: Callable[[dict[str, Any]], bool],
+    encoder: Any = None,
+    encoder_kwargs: dict[str, Any] | None = None,
+) -> Policy:
     """The policy, on the CPU. Code that the file names may run only if `trusts` accepts its settings."""
     header, arrays = read_tensors(path, "policy", VERSION)
     try:
@@ -55,6 +62,8 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], encoder: A
     except _MALFORMED as error:
         raise DamagedFileError(f"{path} is damaged: {error}") from None
 
+    if encoder_kwargs is not None:  # the stored ones, with the credentials that the file lacks
+        settings = settings.model_copy(update={"encoder_kwargs": encoder_kwargs})
     if not encoder and (code := code_named_by(settings.encoder)) and not trusted:
         raise InputError(
             f"{path} names code to import: {', '.join(code)}. If you trust it, pass trust=True or --trust."

@@ -1,5 +1,7 @@
 """Puts the credentials that the user gives again into the places where a stored run lacks them."""
 
+import os
+import re
 import shlex
 from collections.abc import Mapping
 from typing import Any
@@ -64,6 +66,16 @@ def give_again(settings: Mapping[str, Any], given: Mapping[str, Any]) -> tuple[d
         for place, credential in (assignments or {}).items():
             filled = _replaced(filled, place, credential)
     return filled, rest
+
+
+def from_environment(arguments: dict[str, Any], prefix: str, origin: object) -> dict[str, Any]:
+    """The arguments with each missing credential from the environment variable of its name, after `prefix`."""
+    for place, _ in list(markers_in(arguments)):
+        variable = prefix + re.sub(r"\W", "_", _dotted(place), flags=re.ASCII).upper()
+        if variable not in os.environ:
+            raise InputError(f"Credentials are not stored, and {origin} needs one. Set the variable {variable}.")
+        arguments = _replaced(arguments, place, os.environ[variable])
+    return dict(revealed(arguments))
 
 
 def _names(settings: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:

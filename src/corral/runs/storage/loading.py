@@ -9,6 +9,7 @@ from corral.policy.file import read_header, read_policy
 from corral.policy.policy import Policy
 from corral.policy.tensor_files import DamagedFileError
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.given_again import from_environment
 from corral.runs.storage.plain_values import unknown_arguments
 from corral.runs.storage.stored_config import without_credentials
 from corral.runs.storage.trust import check_no_text, made_here
@@ -43,10 +44,12 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None) -> Polic
 
 
 def _read(file: Path, trust: bool, encoder: Any, in_run: bool) -> Policy:
-    header = {} if trust else read_header(file)
+    header, arguments = read_header(file), None
     settings, recipe = header.get("settings"), header.get("env")
-    if isinstance(settings, dict) and isinstance(recipe, dict) and not made_here(recipe | settings):
-        check_no_text(unknown_arguments(settings.get("encoder_kwargs")), file)
-    policy = read_policy(file, lambda named: trust or (in_run and made_here(named)), encoder)
+    if isinstance(settings, dict) and isinstance(arguments := settings.get("encoder_kwargs"), dict):
+        if not (trust or (isinstance(recipe, dict) and made_here(recipe | settings))):
+            check_no_text(unknown_arguments(arguments), file)
+        arguments = from_environment(arguments, "CORRAL_ENCODER_", file)
+    policy = read_policy(file, lambda named: trust or (in_run and made_here(named)), encoder, arguments)
     policy.env = without_credentials(policy.env)  # the first release stored them, and a copy of its file must not
     return policy
