@@ -148,7 +148,7 @@ def test_what_this_env_would_not_fit_is_refused_before_it_is_allocated(monkeypat
     with pytest.raises(corral.InputError, match="A network of"):
         trainer_for(Counter, encoder=[{"linear": 60_000}] * 2)
     with pytest.raises(corral.InputError, match="with the rest of the run"):
-        dqn_for(Counter, buffer_size=10**8, batch_size=2 * 10**8)
+        dqn_for(Counter, buffer_size=10**8, batch_size=3 * 10**7)
     with trainer_for(Counter) as trainer:
         for call in (trainer.collect, trainer.evaluate):
             with pytest.raises(corral.InputError, match="the machine has"):

@@ -41,6 +41,6 @@ def describe_path(policy: Policy, config: Config, threads: int, gpu_is_idle: boo
     else:
         fast, obstacle = "Numba kernels", why_no_kernels(policy.network) if config.kernels else "kernels=false"
     path = f"PyTorch autograd on {policy.device} ({obstacle})" if obstacle else f"{fast} on {policy.device}"
-    means = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' * (threads > 1)}"
+    means = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' if threads > 1 else ''}"
     why = "a network this small should be slower on the GPU; device=cuda insists"
-    return [f"{path}, {means}"] + [why] * gpu_is_idle
+    return [f"{path}, {means}", why] if gpu_is_idle else [f"{path}, {means}"]

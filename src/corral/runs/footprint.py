@@ -29,19 +29,19 @@ def _parts(config: Config, weights: int, observation: int, action: int, state: i
     length = "train_freq" if config.off_policy else "n_steps"
     rollout = steps * (observation + action + _ROLLOUT_STEP_BYTES)
     rollout += (config.n_envs or 1) * (config.frame_stack * observation + state)
-    rows, others = config.batch_size, {}
+    others = {}
     if config.off_policy:
         replay = f"A replay of {config.buffer_size:,} steps", "Lower buffer_size, or resize the images."
         others[replay] = config.buffer_size * (observation + action + _REPLAY_STEP_BYTES)
+        row = config.frame_stack * (2 * observation + 16) + action + 32  # two stacks, and their places in the replay
+        others["A minibatch", "Lower batch_size or frame_stack."] = config.batch_size * row
     else:
-        rows, rollout = min(rows, steps), rollout + steps * (action + _TARGET_BYTES)
+        rollout += steps * (action + _TARGET_BYTES)
         if config.memory == "none":
             others["The order of the minibatches", "Lower n_epochs."] = 8 * config.n_epochs * steps
-    copies = 2 if config.off_policy else 0  # a rollout's minibatch may be read in place
     return others | {
         (f"A network of {weights:,} weights", _SMALLER_NETWORK): weights * _BYTES_PER_WEIGHT,
         ("A rollout", f"Lower {length} or n_envs, or resize the images."): rollout,
-        ("A minibatch", "Lower batch_size or frame_stack."): copies * rows * config.frame_stack * observation,
     }
 
 
