@@ -1,6 +1,9 @@
-import pytest
+from concurrent.futures import ThreadPoolExecutor
 
-from corral.core.cores import available_cores, cgroup_quotas
+import pytest
+import torch
+
+from corral.core.cores import available_cores, cgroup_quotas, torch_threads
 from corral.core.errors import InputError
 from corral.core.memory import cgroup_limits
 
@@ -45,3 +48,21 @@ def test_the_memory_limit_of_a_slurm_job_is_found(tmp_path, line, top, name, unl
     for folder, limit in (("slurm/job/step", unlimited), ("slurm/job", 4000), ("slurm/other", 1), ("", unlimited)):
         write(tmp_path / top / folder / name, f"{limit}\n")
     assert min(cgroup_limits(tmp_path, tmp_path / "self")) == 4000
+
+
+def test_threads_that_overlap_leave_pytorchs_count_as_the_program_set_it():
+    def borrow(count):
+        with torch_threads(count):
+            return torch.get_num_threads()
+
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with ThreadPoolExecutor(1) as pool:
+            with torch_threads(1):
+                assert pool.submit(borrow, 1).result() == 1
+            assert pool.submit(borrow, 2).result() == 2
+        with ThreadPoolExecutor(1) as pool:
+            assert pool.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 import corral
+from corral.core.credentials import scrubbed
 from corral.core.errors import CorralError
 
 # In the order of the help. Each is a module of `commands`, with a function `command`.
@@ -77,6 +78,6 @@ def main() -> None:
         # Typer's usage errors. Their class moves between releases; this method does not.
         if not hasattr(error, "format_message"):
             raise
-        print(f"error: {_usage_mistake(error)}", file=sys.stderr)
+        print(f"error: {scrubbed(_usage_mistake(error))}", file=sys.stderr)
         status = 2
     sys.exit(status)

@@ -33,12 +33,14 @@ def start_run(
         raise InputError(f"Name an env to train on, as in: {example}")
 
     from corral.runs.config import Config
-    from corral.runs.config_files.reading import read_config_file
+    from corral.runs.config_files.reading import read_with_arguments
     from corral.runs.presets import preset_for
     from corral.runs.storage.folder import OccupiedError, unused_folder
     from corral.runs.trainer import Trainer
 
-    values: dict[str, Any] = read_config_file(config, env, given.get("algo"), env_kwargs, trust) if config else {}
+    values: dict[str, Any] = {}
+    if config:
+        values, env_kwargs = read_with_arguments(config, env, given.get("algo"), env_kwargs, trust)
     if count:
         values["total_steps"] = count
     values |= given

@@ -56,19 +56,30 @@ def worker_environment(cores: int = 1) -> dict[str, str]:
     return dict.fromkeys((*names, "RAYON_NUM_THREADS", CORES_VARIABLE), str(cores))
 
 
+_threads_lock = threading.RLock()
+_host_counts: dict[int, int] = {}  # what each thread that has changed PyTorch's count will put back
+
+
 @contextmanager
 def torch_threads(count: int) -> Iterator[None]:
     """Give PyTorch `count` threads, then put the host program's setting back."""
     torch = sys.modules["torch"]
-    before = torch.get_num_threads()
-    if before == count:  # setting it drops PyTorch's cached convolution plans
-        yield
-        return
-    torch.set_num_threads(count)
+    thread = threading.get_ident()
+    with _threads_lock:
+        current, is_outermost = torch.get_num_threads(), thread not in _host_counts
+        # A new thread starts with the count that was set last, which may be another trainer's.
+        before = next(iter(_host_counts.values()), current) if is_outermost else current
+        if changes := not before == current == count:  # setting it drops PyTorch's cached convolution plans
+            _host_counts.setdefault(thread, before)
+            torch.set_num_threads(count)
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        if changes:
+            with _threads_lock:
+                torch.set_num_threads(before)
+                if is_outermost:
+                    del _host_counts[thread]
 
 
 class _BlasLimit:

@@ -5,10 +5,16 @@ import importlib
 import signal
 from collections.abc import Iterable
 from types import ModuleType
+from typing import Any
+
+from corral.core.credentials import scrubbed
 
 
 class CorralError(Exception):
     """Something that the user can mend. The message is one or two lines."""
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*(scrubbed(one) if isinstance(one, str) else one for one in arguments))
 
 
 class InputError(CorralError, ValueError):

@@ -1,30 +1,26 @@
 """Tells an env whose episodes may never end from one whose episodes are only long."""
 
-import math
 from contextlib import suppress
-
-from gymnasium.wrappers import TimeLimit
+from numbers import Real
 
 from corral.core.errors import CorralError
+from corral.runs.evaluation import MAX_EPISODE_STEPS
 from corral.vector.envs import Envs
 
 _LIMITED_SOURCES = ("corral/", "envpool:", "ALE/", "dm_control")
-_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps", "horizon")
+_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps", "horizon")  # the second is TimeLimit's
 _SHORTEST_CAP = 50
 
 
 def declares_an_end(envs: Envs) -> bool:
-    """Whether anything says, before an episode has ended, that one will."""
+    """Whether anything says, before an episode has ended, that one will. A limit such as 10**9 means none."""
     if envs.name.startswith(_LIMITED_SOURCES) or envs.engine.description.whole_games:
         return True
-    with suppress(CorralError):
-        if envs.is_wrapped(TimeLimit)[0]:
-            return True
     for name in ("spec", *_LIMIT_ATTRIBUTES):
         with suppress(AttributeError, CorralError):
             value = envs.get_attr(name)[0]
             limit = value.max_episode_steps if name == "spec" else value
-            if isinstance(limit, int | float) and 0 < limit < math.inf:
+            if isinstance(limit, Real) and 0 < float(limit) <= MAX_EPISODE_STEPS:
                 return True
     return False
 

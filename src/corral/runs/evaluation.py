@@ -13,6 +13,7 @@ from corral.core.cores import torch_threads
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
+from corral.core.text import printable
 from corral.policy.policy import Policy
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
@@ -49,7 +50,7 @@ class Evaluation:
             f"return {self.mean:,.1f} ± {self.std:,.1f}",
             f"length {statistics.fmean(self.lengths):,.0f}",
         ]
-        parts += [f"{name} {value:.4g}" for name, value in self.metrics.items()]
+        parts += [f"{printable(name)} {value:.4g}" for name, value in self.metrics.items()]
         if self.cut_short:
             parts.append(f"{self.cut_short} cut short")
         return f"{', '.join(parts)} over {len(self.returns)} episode{'s' if len(self.returns) > 1 else ''}"

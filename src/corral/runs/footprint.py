@@ -26,7 +26,7 @@ _EVALUATION_EPISODE_BYTES = 250
 def _parts(config: Config, weights: int, observation: int, action: int, state: int) -> dict[tuple[str, str], int]:
     """Bytes by subject and advice. The last three arguments are the bytes of one step's."""
     steps = (config.n_envs or 1) * (config.steps_per_rollout if config.off_policy else config.n_steps)
-    length = "train_freq" if config.off_policy else "n_steps"
+    length = "train_freq" if config.off_policy else "n_steps, n_epochs"
     rollout = steps * (observation + action + _ROLLOUT_STEP_BYTES)
     rollout += (config.n_envs or 1) * (config.frame_stack * observation + state)
     others = {}
@@ -38,7 +38,7 @@ def _parts(config: Config, weights: int, observation: int, action: int, state: i
     else:
         rollout += steps * (action + _TARGET_BYTES)
         if config.memory == "none":
-            others["The order of the minibatches", "Lower n_epochs."] = 8 * config.n_epochs * steps
+            rollout += 8 * config.n_epochs * steps  # the order of the minibatches
     return others | {
         (f"A network of {weights:,} weights", _SMALLER_NETWORK): weights * _BYTES_PER_WEIGHT,
         ("A rollout", f"Lower {length} or n_envs, or resize the images."): rollout,

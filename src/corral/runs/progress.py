@@ -14,6 +14,10 @@ from corral.vector.buffers import Episode
 
 PHASES = ("env", "acting", "update", "evaluation", "video", "logging")
 _RECENT = 100
+_OUR_NAMES = {
+    "rollout": ("ep_rew_mean", "ep_len_mean", "reward_per_step", "restarts", "exploration_rate"),
+    "eval": ("mean_reward", "std_reward", "mean_ep_length"),
+}
 _MORE = ("unlogged_reward", "reward_per_step", "episode_cap", "has_chosen_horizon")  # stored apart: see `to_data`
 
 
@@ -90,7 +94,7 @@ class Progress:
             **{f"time/{phase}_seconds": round(seconds, 3) for phase, seconds in self.seconds.items()},
         }
         if (mean := self.recent_return) is not None:
-            metrics |= {f"rollout/{name}": value for name, value in mean_metrics(self.recent).items()}
+            metrics |= _of_env("rollout", mean_metrics(self.recent))
             metrics["rollout/ep_rew_mean"] = mean
             metrics["rollout/ep_len_mean"] = statistics.fmean(episode.length for episode in self.recent)
         if self.reward_per_step is not None:
@@ -115,7 +119,12 @@ def evaluation_metrics(result: Evaluation) -> dict[str, float]:
         "std_reward": result.std,
         "mean_ep_length": statistics.fmean(result.lengths),
     }
-    return {f"eval/{name}": value for name, value in {**result.metrics, **spread}.items()}
+    return _of_env("eval", result.metrics) | {f"eval/{name}": value for name, value in spread.items()}
+
+
+def _of_env(group: str, metrics: dict[str, float]) -> dict[str, float]:
+    """An env's own metrics, none of which may replace one of ours or pass for it."""
+    return {f"{group}/{'env_' if name in _OUR_NAMES[group] else ''}{name}": value for name, value in metrics.items()}
 
 
 def is_due(every: int, last: int, now: int) -> bool:

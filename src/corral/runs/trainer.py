@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from corral.collect.experience import Experience
 from corral.core.cores import single_threaded_blas
+from corral.core.credentials import scrubbed
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.policy.file import write_policy
@@ -149,7 +150,7 @@ class Trainer:
 
     def _watch_over(self, given: Config) -> AbstractContextManager[None]:
         self._is_learning = True  # or as busy: nobody may close it yet
-        self._watchdog = Watchdog(name_of(given.env), given.step_timeout)
+        self._watchdog = Watchdog(name_of(given.env), given.step_timeout, given.backend != "process")
         self._watchdog.way_on = functools.partial(way_on, given, None)
         return self._watchdog.watching()
 
@@ -239,7 +240,7 @@ class Trainer:
             *(self._last_plan if self._closed else self._agent.plan()),
             *([("folder", str(self.out))] if self.out else []),
         ]
-        return "\n".join(f"{label:<13} {text}" for label, text in rows)
+        return scrubbed("\n".join(f"{label:<13} {text}" for label, text in rows))
 
     def learn(self, steps: int | float) -> Self:
         """Train for that many more env steps, rounded up to whole rollouts.

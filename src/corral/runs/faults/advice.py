@@ -16,5 +16,5 @@ def way_on(config: Config, records: Records | None) -> str:
     if records is None:
         return f"With {', '.join(settings)}, a simulator that fails is replaced." if settings else ""
     flags = "".join(f" --set {setting}" for setting in settings)
-    command = f"corral resume {shlex.quote(str(records.folder.path))}{flags}"
+    command = f"corral resume {shlex.quote(str(records.folder.path))}{flags}{records.credential_flags}"
     return f"The run is saved at {records.saved_steps:,} steps. To go on: {command}"

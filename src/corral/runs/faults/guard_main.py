@@ -15,13 +15,14 @@ import time
 from typing import Any
 
 _TICK = 0.25
+_SHOW_CURSOR = "\x1b[?25h\n"  # the progress bar hides it
 _ECHO_SECONDS = 0.5
 _SECONDS_AFTER_A_SECOND_SIGNAL = 2
 
 
 def _say(text: str) -> None:
     with contextlib.suppress(OSError):
-        os.write(2, f"{text}\n".encode(errors="replace"))
+        os.write(2, f"{_SHOW_CURSOR if os.isatty(2) else ''}{text}\n".encode(errors="replace"))
 
 
 def _is_stopped(process: int) -> bool:
@@ -41,6 +42,7 @@ def _must_end(report: dict[str, Any], silence: float, signals: list[float]) -> b
 
 
 def main(parent: int, signal_pipe: int) -> None:
+    signal_pipe = os.dup(signal_pipe)  # `select` takes only low numbers
     report: dict[str, Any] = {}
     unread, silence, has_spoken = b"", 0.0, False
     signals: list[float] = []
@@ -69,7 +71,7 @@ def main(parent: int, signal_pipe: int) -> None:
         if silence > report["patience"] and not has_spoken:
             _say(f"{frozen} Still waiting; Ctrl-C twice ends it. {report['way_on']}")
             has_spoken = True
-    if report:  # a trainer that ends in order kills its guard first
+    if report.get("is_inline"):  # a trainer that ends in order kills its guard first
         _say(
             f"error: The process ended abruptly. Unless it was killed, {report['name']} crashed it. {report['way_on']}"
         )

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from corral.core.credentials import scrubbed
 from corral.core.errors import SimulatorError
 from corral.core.notices import notice
 from corral.runs import signals
@@ -33,8 +34,9 @@ class BreakOff(BaseException):
 class Watchdog:
     """Keeps what it has learned about a simulator's pace from one `watching` block to the next."""
 
-    def __init__(self, name: str, step_timeout: float | None = None) -> None:
-        self.name = name
+    def __init__(self, name: str, step_timeout: float | None = None, is_inline: bool = True) -> None:
+        """`is_inline` says whether the simulator may run in this process, and so could crash it."""
+        self.name, self._is_inline = scrubbed(name), is_inline
         self.save: Callable[[], None] = lambda: None  # from any thread, and without asking the simulators anything
         self.way_on: Callable[[], str] = lambda: ""  # sentences on what is saved, and how to go on from it
         self.was_stuck = False  # when the latest block ended
@@ -100,6 +102,7 @@ class Watchdog:
         if self._guard:
             self._guard.report(
                 name=self.name[:300],
+                is_inline=self._is_inline,
                 way_on=self.way_on(),
                 patience=self._patience(),
                 signal_patience=signals.PATIENCE_SECONDS,
@@ -171,5 +174,8 @@ class Watchdog:
         if self._guard:
             self._guard.dismiss()
         with suppress(OSError):
-            os.write(2, f"{_SHOW_CURSOR if os.isatty(2) else ''}error: {message.strip()}\n".encode(errors="replace"))
+            os.write(
+                2,
+                f"{_SHOW_CURSOR if os.isatty(2) else ''}error: {scrubbed(message.strip())}\n".encode(errors="replace"),
+            )
         end_process(status)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from corral.core.credentials import holds_credential
 from corral.core.spaces import Array
 from corral.runs.storage import trust
 from corral.runs.storage.checkpoints import Checkpoint
@@ -24,7 +25,7 @@ def _for_digest(texts: list[str]) -> dict[str, Any]:
 
 
 def attributes_to_store(envs: Envs) -> dict[str, Array]:
-    state = save_attributes(envs.engine)
+    state = save_attributes(envs.engine, lambda name, value: not holds_credential({name: value}))
     if texts := _texts(read_attributes(state)):
         trust.remember(_for_digest(texts), always=True)
     return state

@@ -11,7 +11,7 @@ from corral.core.notices import notice
 from corral.policy.file import read_header, write_policy
 from corral.runs.agent import Agent
 from corral.runs.progress import Progress, is_due
-from corral.runs.storage import checkpoints, stored_config, trust
+from corral.runs.storage import checkpoints, given_again, stored_config, trust
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import RunLogs
@@ -48,6 +48,7 @@ class Records:
     def write_config(self) -> None:
         data = stored_config.to_data(self.agent.config)
         trust.remember(data)
+        self.credential_flags = given_again.flags_for(data)  # which a resume needs
         self.folder.write_config(data)
 
     def save(self, with_episodes: bool = True) -> Path:
