@@ -1,11 +1,11 @@
 """Evaluation during training, on envs of its own or, where there is only one simulator, on borrowed ones."""
 
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 
 import gymnasium
 
-from corral.core.errors import CorralError
+from corral.core.errors import CorralError, SimulatorError
 from corral.core.notices import notice
 from corral.runs.agent import Agent
 from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, check_evaluation, default_env_count, play_episodes
@@ -26,7 +26,9 @@ class Evaluator:
         self._borrows = borrows_envs(config)
         self.envs: Envs | None = None
         self.max_episode_steps = MAX_EPISODE_STEPS
-        if not self._borrows and (config.eval_env is not None or config.eval_env_kwargs):
+        is_other_env = config.eval_env is not None or bool(config.eval_env_kwargs)
+        self._may_fall_back = not (self._borrows or is_other_env)  # until its own envs have taken a step
+        if is_other_env and not self._borrows:
             # A mistake in these should show now, and not an hour into the run.
             try:
                 Player(agent.policy, self._own_envs(), True, 0)
@@ -37,17 +39,18 @@ class Evaluator:
     @property
     def borrows(self) -> bool:
         """Whether it uses the training envs. It tries to open its own first, as a port or a lock may allow no more."""
-        config = self.agent.config
-        if not self._borrows and self.envs is None and config.eval_env is None and not config.eval_env_kwargs:
+        if not self._borrows and self._may_fall_back:
             try:
-                envs = self._own_envs()
-                envs.reset_in_place([config.seed] * envs.num_envs)
+                self._own_envs()
             except CorralError as error:
-                with suppress(Exception):
-                    self.close()
-                self._borrows, self.envs = True, None
-                notice(f"Evaluation borrows the training envs, as no more would start: {str(error).splitlines()[0]}")
+                self._fall_back(error)
         return self._borrows
+
+    def _fall_back(self, error: CorralError) -> None:
+        with suppress(Exception):
+            self.close()
+        self._borrows, self._may_fall_back = True, False
+        notice(f"Evaluation borrows the training envs, as no more would start: {str(error).splitlines()[0]}")
 
     def _own_envs(self) -> Envs:
         if self.envs is None:
@@ -62,7 +65,22 @@ class Evaluator:
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         agent, seed = self.agent, self.agent.config.seed
         check_evaluation(episodes, seed)
-        with agent.lending_envs() if self.borrows else nullcontext(self._own_envs()) as envs:
+
+        def stepped() -> None:
+            self._may_fall_back = False
+            if after_step:
+                after_step()
+
+        if not self.borrows:
+            try:
+                return play_episodes(
+                    agent.policy, self._own_envs(), episodes, seed, deterministic, self.max_episode_steps, stepped
+                )
+            except SimulatorError as error:
+                if not self._may_fall_back:
+                    raise
+                self._fall_back(error)  # many simulators connect only in their first reset
+        with agent.lending_envs() as envs:
             return play_episodes(agent.policy, envs, episodes, seed, deterministic, self.max_episode_steps, after_step)
 
     def run_capped(self, cap: int | None, after_step: Callable[[], None]) -> Evaluation:
