@@ -32,6 +32,7 @@ class LocalCollector(Collector):
         ]
         self.tail = Frames(policy, 0, envs.num_envs).tail()
         self.env_steps = 0  # that each env has taken; errors quote it
+        self.was_reset = False
 
     def reset(self, seeds: list[int] | None = None) -> None:
         self.envs.reset_in_place(seeds)
@@ -39,7 +40,7 @@ class LocalCollector(Collector):
         self.writer.check(self.env_steps)
         blank = Frames(self.policy, 0, self.envs.num_envs)
         self.writer.write(blank, blank.stack - 1)
-        self.tail = blank.tail()
+        self.tail, self.was_reset = blank.tail(), True
 
     def forget_warm_up(self) -> None:
         self.reset()
@@ -52,6 +53,9 @@ class LocalCollector(Collector):
         stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
         coding, masked = self.policy.coding, rollout.masks.size > 0
         rollout.start_from(self.tail)
+        if self.was_reset:  # a Ray worker gets the policy, and with it the frames' origins, only after its reset
+            writer.write(rollout, rollout.stack - 1)
+            self.was_reset = False
         actor.begin(rollout)
 
         noises = self.policy.network.noise(self.generator, rollout.envs, rollout.steps) if noise is None else noise
@@ -133,4 +137,5 @@ class LocalCollector(Collector):
 
     def restore(self, state: dict[str, Array]) -> None:
         self.actor.state, self.env_steps = state["memory"].copy(), int(state["env_steps"])
+        self.was_reset = False
         self.tail = [state[f"tail.{index}"] for index in range(len(self.tail))]

@@ -25,6 +25,7 @@ from corral.collect.local import LocalCollector
 from corral.collect.remote.collector import RayCollector
 from corral.collect.rollout import Rollout
 from corral.collect.step_infos import RolloutWithInfos
+from corral.collect.warm_up import warm_up
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError
 from corral.core.notices import notice
@@ -46,10 +47,9 @@ from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.env_attributes import attributes_to_store
 from corral.runs.storage.env_changes import check_key_order, has_other_env
 from corral.runs.teaching import Teacher
+from corral.sources.normalizers import Replaced
 from corral.vector.envs import Envs
 
-_WARM_UP_STEPS = 512  # over all envs
-_WARM_UP_LENGTH = 32  # the least for each env
 # Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
 _MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
 _WORTH_COLLECTING = 2**25  # bytes; a search for garbage takes a tenth of a second
@@ -62,6 +62,7 @@ class Agent:
         images = bool(Preprocessor(observations, given).images)
         continuous = any(isinstance(leaf.space, spaces.Box) for leaf in envs.action_layout.leaves)
         config = presets.with_defaults(given, count, images, continuous, images and device.type == "cuda")
+        config = presets.with_replaced_normalizers(config, Replaced.of(envs), images)
         self.config, self.envs, self.env_state = config, envs, EnvState(envs)
         self.lock = threading.RLock()  # held while the run's state changes, so that another thread can save it whole
 
@@ -129,13 +130,9 @@ class Agent:
         seeds = derive_seeds(self.config.seed, Stream.TRAINING_ENVS, count, self.fresh_starts)
         self.fresh_starts += 1
         self.collector.reset(seeds)
-        if preprocessor.lacks_statistics and not self.config.off_policy:  # those start with random steps anyway
-            steps = min(self.config.n_steps, math.ceil(_WARM_UP_STEPS / count))
-            warm_up = Rollout(self.policy, max(steps, _WARM_UP_LENGTH), count)
+        if preprocessor.lacks_statistics:
             with self.threads.using(self.acting_threads):
-                self.collector.fill(warm_up)
-            preprocessor.observe([warm_up.current(frames) for frames in warm_up.frames], warm_up.valid)
-            self.collector.forget_warm_up()
+                warm_up(self.collector, self.policy, count, self.rollout.steps)
         self.in_episodes = True
 
     def collect(self) -> int:
