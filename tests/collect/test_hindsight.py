@@ -27,7 +27,9 @@ class Line(gymnasium.Env):
         self.quirk, self.total = quirk, 0
 
     def compute_reward(self, achieved, desired, info):
-        reward = (np.linalg.norm(achieved - desired, axis=-1) <= (0.05 if self.quirk == "unpaid" else 0.1)) - 1.0
+        reward = (
+            np.linalg.norm(achieved - desired, axis=-1) <= (0.05 if self.quirk in ("unpaid", "crash") else 0.1)
+        ) - 1.0
         if self.quirk == "reads info":
             return reward - info["effort"][0]
         return reward - info.get("effort", [0])[0] if self.quirk == "may read info" else reward

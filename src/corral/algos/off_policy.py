@@ -171,11 +171,13 @@ class OffPolicyLearner(Learner):
             preprocessor.observe([self.hindsight.as_if_reached(frames[0]), *frames[1:]], rollout.valid)
         if self.policy.settings.normalizes_rewards:
             self.reward_scaler.observe(rollout)
+        else:
+            self.reward_scaler.observe_sizes(rollout.rewards)
         self.steps, self.replay_steps = self.steps + added, self.replay_steps + added
         return added
 
     def recipe(self, progress: float) -> Recipe:
-        settings, scale, limit = self.shared, 1.0, math.inf
+        settings, scale, limit = self.shared, 1.0, self.reward_scaler.raw_limit()
         if self.policy.settings.normalizes_rewards:
             scale = self.reward_scaler.scale()
         if self.clips_rewards:
@@ -193,7 +195,8 @@ class OffPolicyLearner(Learner):
         if not self.replay.fill(batch, recipe):
             return None
         if self.hindsight:
-            self.hindsight.relabel(batch, self.replay, recipe)
+            # A reached goal may pay far more than any real step has so far, which `raw_limit` goes by.
+            self.hindsight.relabel(batch, self.replay, recipe, recipe.reward_limit if self.clips_rewards else math.inf)
         return batch
 
     def minibatches(self, batch: Batch) -> Iterator[Minibatch]:
@@ -242,6 +245,8 @@ class OffPolicyLearner(Learner):
         if "replay" in groups:
             self.replay.restore(groups["replay"])
             self.replay_steps = header["replay_steps"]
+            if "largest_rewards" not in groups["rewards"]:
+                self.reward_scaler.observe_sizes(self.replay.ring.rewards)
 
     def episode_state(self) -> dict[str, Array]:
         return super().episode_state() | {"latest": self.replay.latest}

@@ -8,7 +8,7 @@ from corral.collect.step_infos import RolloutWithInfos, decode_infos
 from corral.core.errors import InputError, SimulatorError
 from corral.core.spaces import Array, describe
 from corral.kernels.off_policy.replay import NONE, Recipe
-from corral.policy.preprocessing import Preprocessor, VectorInput
+from corral.policy.preprocessing import Preprocessor
 from corral.sources.goal_rewards import GoalRewards, GoalStep, goal_names
 from corral.sources.goal_rewards import RewardFunction as RewardFunction
 from corral.vector.block import Info
@@ -26,7 +26,7 @@ class Hindsight:
         if len({(goal.leaf.shape, goal.width, goal.one_hot) for goal in (self.achieved, self.desired)}) > 1:
             found = " and ".join(describe(goal.leaf.space) for goal in (self.achieved, self.desired))
             raise InputError(f"hindsight needs achieved_goal and desired_goal to be alike, and they are {found}.")
-        self.rewards = GoalRewards(compute_reward)
+        self.rewards, self.raw_values = GoalRewards(compute_reward), preprocessor.raw_values
 
     def as_if_reached(self, frames: Array) -> Array:
         """A copy of vector frames whose desired goals are the achieved ones."""
@@ -34,26 +34,26 @@ class Hindsight:
         frames[..., self.desired.columns] = frames[..., self.achieved.columns]
         return frames
 
-    def relabel(self, batch: Batch, replay: Replay, recipe: Recipe) -> None:
+    def relabel(self, batch: Batch, replay: Replay, recipe: Recipe, highest_reward: float) -> None:
         frames, rows = batch.frames[0], np.flatnonzero(batch.goals != NONE)
         if not len(rows):
             return
         goal_frames, slots = replay.stores[0][batch.goals[rows]], batch.slots[-1, rows]
-        reached = _goals(self.achieved, frames[-1, batch.rows + rows])
+        reached = self.raw_values(self.achieved, frames[-1, batch.rows + rows])
         infos = [Info() for _ in rows]
         if replay.infos is not None:
             infos = decode_infos(replay.infos[batch.slots[-1, batch.rows + rows]])
-        rewards = self.rewards(reached, _goals(self.achieved, goal_frames), infos)
+        rewards = self.rewards(reached, self.raw_values(self.achieved, goal_frames), infos)
 
         # What a crash costs beyond compute_reward, it costs under any goal.
         if len(ends := np.flatnonzero(replay.ring.terminated[slots])):
-            real_goals, paid = _goals(self.desired, frames[-1, rows[ends]]), replay.ring.rewards[slots[ends]]
+            real_goals, paid = self.raw_values(self.desired, frames[-1, rows[ends]]), replay.ring.rewards[slots[ends]]
             computed = self.rewards(reached[ends], real_goals, [infos[end] for end in ends])
             rewards[ends] -= np.where(np.isclose(computed, paid), 0, np.maximum(computed - paid, 0))
 
         goals = goal_frames[:, self.achieved.columns]
         frames[:, rows, self.desired.columns] = frames[:, batch.rows + rows, self.desired.columns] = goals
-        batch.rewards[rows] = (rewards * recipe.reward_scale).clip(-recipe.reward_limit, recipe.reward_limit)
+        batch.rewards[rows] = (rewards * recipe.reward_scale).clip(-recipe.reward_limit, highest_reward)
 
     def check(self, rollout: Rollout) -> None:
         """Raise unless `compute_reward` gives every step's reward. Relabelled rows would teach another task."""
@@ -71,19 +71,15 @@ class Hindsight:
         paid = rollout.rewards[steps, envs]
         # Whether it takes batches is found from relabelled goals, whose rewards vary more.
         compute = self.rewards if self.rewards.takes_batches else self.rewards.one_by_one
-        computed = compute(_goals(self.achieved, after), _goals(self.desired, before), infos)
+        computed = compute(self.raw_values(self.achieved, after), self.raw_values(self.desired, before), infos)
         for row in np.flatnonzero(~self.rewards.agree(computed, paid)):
-            goals = [_goals(goal, seen[[row]])[0] for seen in (before, after) for goal in (self.achieved, self.desired)]
+            goals = [
+                self.raw_values(goal, seen[[row]])[0]
+                for seen in (before, after)
+                for goal in (self.achieved, self.desired)
+            ]
             outcome = infos[row], float(paid[row]), bool(rollout.terminated[steps[row], envs[row]])
             if problem := self.rewards.disagreement(GoalStep._make([*goals, *outcome])):
                 raise SimulatorError(
                     f"{problem} hindsight needs them to agree. Does a wrapper change rewards or goals?{advice}"
                 )
-
-
-def _goals(goal: VectorInput, frames: Array) -> Array:
-    """One goal from each vector frame, as the env gave it."""
-    columns = frames[:, goal.columns]
-    if goal.one_hot:
-        columns = columns.nonzero()[1].reshape(len(columns), -1) - goal.hot_offsets
-    return columns.reshape(len(columns), *goal.leaf.shape).astype(goal.leaf.dtype)
