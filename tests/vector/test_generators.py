@@ -12,7 +12,7 @@ from corral.vector import generators
 from corral.vector.reach import reach_of
 from tests.envs import Counter, RandomWalk
 from tests.vector.test_envs import step_in_place
-from tests.vector.worlds import Draws, DrawsLate
+from tests.vector.worlds import Draws, DrawsLate, SeedsEachEpisode
 
 pytestmark = pytest.mark.legacy
 
@@ -55,6 +55,12 @@ def test_an_env_that_seeds_them_gets_its_own_stream_and_rewinds_nobody():
         for numbers in expected:
             other.reset(seed=5)
             assert envs.step([0, 0])[0][0, 1:3].tolist() == numbers
+
+
+def test_seeding_numpy_with_none_gives_new_episodes_and_the_same_run():
+    steps = run(SeedsEachEpisode)
+    assert steps == run(SeedsEachEpisode)
+    assert len({observation[1] for step in steps for observation in step[0][0]}) == 3 * 40
 
 
 def test_their_states_are_saved():

@@ -130,6 +130,12 @@ class Draws(gymnasium.Env):
         self.count, self.offset = int(state["count"]), float(state["offset"])
 
 
+class SeedsEachEpisode(Draws):
+    def reset(self, *, seed=None, options=None):
+        np.random.seed(seed)
+        return super().reset()
+
+
 class DrawsLate(Counter):
     def step(self, action):
         observation, reward, *rest = super().step(action)

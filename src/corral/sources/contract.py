@@ -7,7 +7,7 @@ package inside functions, and recognise its objects without importing it.
 
 **A batched env** becomes a `gymnasium.vector.VectorEnv`, whose `num_envs` may be fixed. It is never split
 over processes. Give it a `metadata` dict of its own, with `autoreset_mode`. The engine converts all three
-rules, so keep the source's own.
+rules, so keep the source's own. Where the rule is not known, declare none, and the engine infers it.
 - `reset(seed=, options=)` gets None or one seed for each env. If a list makes it raise, it gets the first
   seed alone. A source seeded at creation ignores them, and one with no reset returns where it stands, or
   builds itself again.
@@ -24,6 +24,7 @@ rules, so keep the source's own.
 **Both kinds**
 - Optional, where the API has no seeds: `rebuild_with(build)` is called if the user's factory takes one.
   `build(seed)` returns a new foreign env.
+- `corral.vector.simulator_state` says what `get_state()` may hold, and how a wrapper is saved with its env.
 - `metadata["plan"]` lists short lines for the printed plan, such as preprocessing inside the env.
 - The ending step's info, or its `final_info`, may hold `is_success` and a dict `episode_metrics`.
 - `metadata["reports_episodes"] = True` says that the learner's episodes and rewards are not the ones to

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from corral.core.credentials import hidden
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
 from corral.sources.composing import compose
@@ -56,6 +57,7 @@ def make(
     arguments = dict(locals())
     options = EngineOptions(backend, workers, step_timeout, max_restarts)
     kwargs = dict(env_kwargs or {})
+    hidden([kwargs, wrappers])  # from here on, no message shows a credential among them
     n_envs = kwargs.get("num_envs") if n_envs is None else n_envs
     if n_envs is not None:
         require_count("n_envs", n_envs, 1)

@@ -20,6 +20,7 @@ from corral.vector.probe import StepCost
 from corral.vector.processes import child_ids, current_core, kill_children, spread_over_cores, started_here
 from corral.vector.sharing import Sharing
 from corral.vector.single import SingleBlock
+from corral.vector.threaded import ThreadedBlock
 from corral.vector.worker import SharedFile, Worker, close_workers
 
 BACKENDS = ("auto", "inline", "process")
@@ -113,6 +114,8 @@ class Fleet:
         for worker in self.workers:
             if worker.is_awaited:
                 return worker.activity()
+        if isinstance(self.local, ThreadedBlock):
+            return name_envs(self.source.name, self.local.busy_rows())
         if not isinstance(self.local, SingleBlock):
             return self.source.name
         index = self._host.cursor[0]

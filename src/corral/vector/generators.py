@@ -11,8 +11,10 @@ import itertools
 import random
 import struct
 import sys
+import threading
 import zlib
 from collections.abc import Callable
+from operator import call
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +24,7 @@ from corral.core.spaces import Array
 from corral.vector.packing import pack, unpack
 from corral.vector.reach import Reach
 
+_LOCK = threading.RLock()
 _LOCK_SECONDS = 10  # an env that hangs in one thread must not stop those of the others for good
 _unseeded = itertools.count()
 
@@ -42,37 +45,43 @@ class PrivateGenerators:
 
     def __init__(self, reach: Reach) -> None:
         self._generators = _generators_of(reach) if reach.may_draw else {}
-        self._slots = [slot for one in self._generators.values() for slot in one.quick or [one.state]]
-        self._own = [slot.get() for slot in self._slots]
+        slots = [slot for one in self._generators.values() for slot in one.quick or [one.state]]
+        self._getters, self._setters = [slot.get for slot in slots], [slot.set for slot in slots]
+        self._own = [get() for get in self._getters]
+        if self._generators and hasattr(np.random.bit_generator, "randbits"):
+            # NumPy's source of fresh seeds, as for `np.random.seed(seed)` in a reset that has none.
+            source, entropy = _attribute(np.random.bit_generator, "randbits"), random.Random()
+            self._generators["entropy"] = _describe(entropy)
+            self._getters.append(source.get)
+            self._setters.append(source.set)
+            self._own.append(entropy.getrandbits)
         self._outside: list[Any] | None = None
+        self._uses_torch = "torch" in self._generators
         # Threads take turns, but an env that is not known to draw never waits for its turn.
         self._patience = _LOCK_SECONDS if reach.draws else 0
 
     def __bool__(self) -> bool:
-        return bool(self._slots)
+        return bool(self._generators)
 
     def __enter__(self) -> None:
-        if self._slots and TORCH_GENERATOR_LOCK.acquire(timeout=self._patience):
-            self._outside = self._swap(self._own)
+        if self._uses_torch:
+            TORCH_GENERATOR_LOCK.acquire()
+        if self._generators and _LOCK.acquire(True, self._patience):
+            self._outside = [*map(call, self._getters)]
+            list(map(call, self._setters, self._own))
 
     def __exit__(self, *_: object) -> None:
-        if (outside := self._outside) is not None:
+        if self._outside is not None:
+            self._own = [*map(call, self._getters)]
+            list(map(call, self._setters, self._outside))
             self._outside = None
-            try:
-                self._own = self._swap(outside)
-            finally:
-                TORCH_GENERATOR_LOCK.release()
-
-    def _swap(self, states: list[Any]) -> list[Any]:
-        before = []
-        for (get, put), state in zip(self._slots, states, strict=True):
-            before.append(get())
-            put(state)
-        return before
+            _LOCK.release()
+        if self._uses_torch:
+            TORCH_GENERATOR_LOCK.release()
 
     def seed(self, seed: int | None, purpose: int = 0) -> None:
         """Without a seed they follow from NumPy's global state, which a program may have seeded, and leave it as is."""
-        if not self._slots:
+        if not self._generators:
             return
         entropy = [seed] if seed is not None else [zlib.crc32(repr(np.random.get_state()).encode()), next(_unseeded)]
         with self:

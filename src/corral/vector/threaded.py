@@ -41,15 +41,18 @@ class _Member(threading.Thread):
     def __init__(self, block: SingleBlock) -> None:
         super().__init__(daemon=True)
         self.block = block
+        self.is_busy = False
         self.jobs: SimpleQueue[tuple[Job, _Answers] | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
         for job, answers in iter(self.jobs.get, None):
+            self.is_busy = True
             try:
                 answer = job(self.block)
             except BaseException as error:
                 answer = error
+            self.is_busy = False
             answers.put(self.block.rows.start, answer)
 
 
@@ -76,6 +79,10 @@ class ThreadedBlock(Block):
             )
             for row in range(len(rows))
         ]
+
+    def busy_rows(self) -> range:
+        """The first env that has not answered yet."""
+        return next((member.block.rows for member in self._members if member.is_busy), range(0))
 
     def _at(self, indices: Sequence[int], method: str, *arguments: Any) -> list[Any]:
         members = [self._members[index - self.rows.start] for index in indices]

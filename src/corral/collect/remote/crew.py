@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import re
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -35,6 +36,13 @@ class Job:
     tickets: dict[int, tuple[Any, Any]]  # the actor that was asked, and its promise
 
 
+def _renumbered(message: str, first: int) -> str:
+    """A worker counts its envs from 0."""
+    pattern = r"(?<=\(env )\d+(?=\))|(?<=\(envs )\d+|(?<=\d to )\d+(?=\) )|(?<=^Env )\d+"
+    line, newline, rest = message.partition("\n")
+    return re.sub(pattern, lambda number: str(first + int(number[0])), line) + newline + rest
+
+
 class Crew:
     def __init__(
         self, cluster: Cluster, settings: RaySettings, env: Any, opening: Callable[[int], tuple[Any, ...]]
@@ -44,6 +52,7 @@ class Crew:
         self.workers = range(settings.ray_workers)
         self.losses: Counter[int] = Counter()
         self.openings = 0
+        self.first_envs: dict[int, int] = {}  # each worker's, as the run counts them
         self._failed_starts: defaultdict[int, list[str]] = defaultdict(list)  # the reasons, by worker
         self._env_name = anchor(env) if isinstance(env, str) else None
         self._sampling: list[Any] = []  # the promises of the latest rollout
@@ -138,7 +147,7 @@ class Crew:
         except (errors.RayActorError, errors.ObjectLostError, errors.OutOfMemoryError, errors.LocalRayletDiedError):
             return _LOST
         if isinstance(answer, Failure):
-            raise answer.kind(f"Ray worker {worker}: {answer.message}")
+            raise answer.kind(f"Ray worker {worker}: {_renumbered(answer.message, self.first_envs.get(worker, 0))}")
         return self._unpickled(answer) if isinstance(answer, bytes) else answer
 
     def _unpickled(self, answer: bytes) -> Any:

@@ -83,6 +83,7 @@ class RayEngine(BaseEngine):
         seed = derive_seeds(self._seed, Stream.RAY_WORKERS, worker + 1, 2 * generation)[-1]
         pickled = cloudpickle.dumps(requests)  # they may hold objects of classes that only opening the envs imports
         rows = range(sum(self._counts[:worker]), sum(self._counts[: worker + 1]))
+        self.crew.first_envs[worker] = rows.start
         constructor_seeds = derive_seeds(self._seed, Stream.TRAINING_ENVS, rows.stop)[rows.start :]
         return self._parcel, self._opener, rows, self._is_exact, seed, constructor_seeds, pickled
 
