@@ -20,7 +20,7 @@ RUNS = sorted(path.name for path in FIXTURES.glob("run-*"))
 
 
 @pytest.mark.legacy
-@pytest.mark.parametrize("name", [*RUNS, "policy-1"])
+@pytest.mark.parametrize("name", [*RUNS, "policy-1", "policy-2"])
 def test_a_stored_policy_acts_as_it_did(name):
     policy, state = corral.load(FIXTURES / name / "policy.safetensors"), None
     record = json.loads((FIXTURES / name / "actions.json").read_text())

@@ -198,10 +198,65 @@ def test_an_atari_model_plays_on_corrals_frames(tmp_path):
     np.testing.assert_allclose(policy.features(frames[3], state), expected, atol=1e-5)
 
 
-def test_forgotten_statistics_are_noticed(tmp_path, caplog):
-    saved_model(tmp_path, normalize={})
-    import_sb3(tmp_path / "model.zip")
-    assert "pass --vecnormalize" in caplog.text
+FAR = Box(90, 110, (4,))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [{}, {"algorithm": sb3.SAC}, {"stack": 2}, {"observations": Box(1e9, 1e9 + 1, (2,), np.float64)}],
+)
+def test_statistics_are_found_beside_the_zip_or_missed(tmp_path, case):
+    model, tap = saved_model(tmp_path, **{"observations": FAR, "normalize": {}} | case)
+    assert_same_actions(import_sb3(tmp_path / "model.zip"), model, tap)
+    (tmp_path / "vecnormalize.pkl").unlink()
+    with pytest.raises(InputError, match="statistics are not beside it"):
+        import_sb3(tmp_path / "model.zip", tmp_path / "policy")
+    assert not (tmp_path / "policy").exists()
+    assert not import_sb3(tmp_path / "model.zip", vecnormalize="none").settings.normalize
+
+
+def test_each_checkpoint_gets_its_own_statistics(tmp_path):
+    from stable_baselines3.common.callbacks import CheckpointCallback
+
+    def mean_of(name, **given):
+        return import_sb3(tmp_path / name, **given).preprocessor.moments.mean.tolist()
+
+    model, _ = saved_model(tmp_path, FAR, normalize={})
+    model.env.training = True
+    model.learn(32, CheckpointCallback(6, tmp_path, save_vecnormalize=True)).save(tmp_path / "best_model")
+    first = mean_of("rl_model_12_steps.zip")
+    assert first == mean_of("model.zip", vecnormalize=tmp_path / "rl_model_vecnormalize_12_steps.pkl")
+    assert len({tuple(first), tuple(mean_of("rl_model_24_steps.zip")), tuple(mean_of("model.zip"))}) == 3
+
+    (tmp_path / "rl_model_12_steps.zip").unlink()
+    with pytest.raises(InputError, match=r"Several files .* rl_model_vecnormalize_12_steps\.pkl, vecnormalize\.pkl"):
+        mean_of("best_model.zip")
+    model.env.save(tmp_path / "saved with it.pkl")
+    assert mean_of("best_model.zip") == model.env.obs_rms.mean.tolist()
+
+
+@pytest.mark.parametrize("name", ["Noise-v0.zip", "best_model.zip"])
+def test_statistics_are_found_in_the_zoos_layout(tmp_path, name):
+    model, tap = saved_model(tmp_path, FAR, normalize={})
+    (tmp_path / "Noise-v0").mkdir()
+    (tmp_path / "Noise-v0" / "config.yml").touch()
+    (tmp_path / "vecnormalize.pkl").rename(tmp_path / "Noise-v0" / "vecnormalize.pkl")
+    assert_same_actions(import_sb3((tmp_path / "model.zip").rename(tmp_path / name)), model, tap)
+
+
+def test_another_models_statistics_are_not_taken(tmp_path):
+    saved_model(tmp_path, FAR, normalize={})
+    saved_model(tmp_path, FAR)
+    assert not import_sb3(tmp_path / "model.zip").settings.normalize
+    saved_model(tmp_path, FAR, algorithm=sb3.SAC)
+    with pytest.raises(InputError, match="does not show whether"):
+        import_sb3(tmp_path / "model.zip")
+
+
+def test_an_env_whose_own_statistics_are_lost_is_refused(tmp_path):
+    sb3.PPO("MlpPolicy", "CartPole-v1").save(tmp_path / "model")
+    with pytest.raises(InputError, match="running statistics"):
+        import_sb3(tmp_path / "model.zip", env="CartPole-v1", wrappers=[gymnasium.wrappers.NormalizeObservation])
 
 
 def test_the_command_needs_no_sb3_and_its_file_evaluates_and_trains_on(tmp_path, run_corral):
@@ -346,4 +401,4 @@ def test_an_altered_pickle_is_read_or_refused_plainly(statistics_file, place, re
 def test_a_dqn_zip_is_not_said_to_be_normalised(tmp_path, caplog):
     sb3.DQN("MlpPolicy", "CartPole-v1", buffer_size=10).learn(4).save(tmp_path / "model")
     import_sb3(tmp_path / "model.zip")
-    assert "does not record whether it was trained under VecNormalize" in caplog.text
+    assert "shows no trace of a VecNormalize" in caplog.text

@@ -11,6 +11,7 @@ from corral.core.errors import InputError
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
 from corral.policy.statistics import RunningMoments
+from corral.policy.tensor_files import read_tensors, write_tensors
 from tests.strategies import nested_spaces
 from tests.tasks import Flatten, Sampler, trainer_for
 
@@ -225,6 +226,75 @@ def test_the_small_encoder_sees_the_last_row_and_column(shape):
 def test_predict_refuses_what_it_would_misread(space, arguments, message):
     with pytest.raises(InputError, match=message):
         policy_for(space).predict(**arguments)
+
+
+@pytest.mark.parametrize(("shape", "given"), [((1,), 0), ((1, 1), [0.5]), ((3, 1), [1, 2, 3])])
+def test_predict_takes_an_observation_without_its_axes_of_one(shape, given):
+    policy = policy_for(spaces.Box(-9, 9, shape))
+    np.testing.assert_array_equal(policy.features(given), policy.features(np.reshape(given, shape)))
+
+
+def test_whole_floats_and_numpy_numbers_are_settings(tmp_path):
+    given = {
+        "net_arch": {"pi": [1e1, np.int64(8)], "vf": np.array([8.0])},
+        "n_steps": "8e0",
+        "resize": np.float32(8),
+        "learning_rate": np.array([1e-3, 1e-4]),
+        "clip_range": [np.float32(0.25), 0.125],
+        "normalize": np.False_,
+        "encoder_kwargs": {"features_dim": np.float32(16)},
+        "frame_stack": np.array(2.0),
+    }
+    with trainer_for(lambda: Sampler(pixels(12, 12, 3), TWO), out=tmp_path, **given) as trainer:
+        trainer.learn(32)
+    policy = corral.load(tmp_path)
+    assert (policy.settings.net_arch, policy.settings.resize) == ({"pi": [10, 8], "vf": [8]}, (8, 8))
+    assert policy.features(pixels(12, 12, 3).sample()).shape == (16,)
+    for widths in ([64.5], [True], [np.True_]):
+        with pytest.raises(InputError, match="net_arch"):
+            policy_for(TWO, net_arch=widths)
+
+
+@pytest.mark.parametrize(
+    ("space", "settings", "is_image"),
+    [
+        (spaces.Box(0, 1, (10, 10, 4), bool), {}, True),
+        (spaces.Box(0, 1, (10, 10, 10), bool), {}, True),
+        (spaces.Box(0, 1, (12, 8, 8), np.int8), {}, False),
+        (spaces.Box(0, 1, (10, 10, 4), bool), {"encoder": "mlp"}, False),
+        (spaces.Box(0, 1, (3, 3, 2), bool), {}, False),
+        (pixels(7, 7, 3), {}, False),
+    ],
+)
+def test_grids_of_booleans_are_images(space, settings, is_image):
+    policy = policy_for(space, **settings)
+    assert [image.shape for image in policy.preprocessor.images] == [space.shape] * is_image
+    assert policy.predict(space.sample())[0] in (0, 1)
+
+
+def test_a_grid_policy_of_format_1_keeps_its_mlp(tmp_path):
+    def build():
+        return Sampler(spaces.Box(0, 1, (10, 10, 4), bool), TWO)
+
+    with trainer_for(build, grid_images=False, out=tmp_path / "run") as trainer:
+        header, arrays = read_tensors(trainer.learn(64).save(tmp_path / "old"), "policy", 2)
+    del header["settings"]["grid_images"], arrays["preprocessor.origins"]
+    write_tensors(tmp_path / "old", "policy", 1, header, arrays)
+    config = tmp_path / "run" / "config.yaml"
+    config.write_text(config.read_text().replace("grid_images: false", ""))
+    with (
+        trainer_for(build, init_from=str(tmp_path / "old")) as child,
+        corral.Trainer.resume(config.parent, build) as on,
+    ):
+        assert not child.learn(64).policy.preprocessor.images
+        assert not on.learn(64).policy.preprocessor.images
+
+
+def test_minatar_trains_through_a_cnn():
+    minatar = pytest.importorskip("minatar.gym")
+    with trainer_for(lambda: minatar.BaseEnv("breakout")) as trainer:
+        assert "small CNN on 4 channels of 10x10" in trainer.learn(64).plan
+        assert trainer._agent.rollout.frames[1].dtype == np.uint8
 
 
 def test_whole_numbers_of_any_type_are_pixels():

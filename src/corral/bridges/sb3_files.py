@@ -52,7 +52,8 @@ class SavedModel:
     use_sde: bool
     sde_sample_freq: int
     steps: int
-    was_normalized: bool
+    latest: dict[str, Array]  # by key, each env's latest observation as the network saw it
+    raw_latest: dict[str, Array]  # SB3's `_last_original_obs`
     exploration_rate: float
 
 
@@ -69,6 +70,7 @@ class SavedNormalizer:
     moments: dict[str, Moments]  # by key; the key is empty where the space is no Dict
     clip: float
     scales_rewards: bool
+    latest: dict[str, Array]  # by key, each env's latest raw observation
 
 
 @contextmanager
@@ -104,7 +106,8 @@ def read_model(path: Path) -> SavedModel:
             bool(data.get("use_sde")),
             int(data.get("sde_sample_freq", -1)),
             int(to_array(entry("num_timesteps"))),
-            data.get("_last_original_obs") is not None,
+            _to_observations(entry("_last_obs") if "_last_obs" in data else None),
+            _to_observations(entry("_last_original_obs") if "_last_original_obs" in data else None),
             float(to_array(entry("exploration_rate"))) if "exploration_rate" in data else 0.0,
         )
 
@@ -159,7 +162,14 @@ def read_normalizer(path: Path) -> SavedNormalizer:
                 if leaf.name in keys:
                     moments[leaf.name] = _to_moments(by_key[leaf.name].state, state["epsilon"], leaf.shape)
         clip = min(float(to_array(state["clip_obs"])), float(np.finfo(np.float32).max))
-        return SavedNormalizer(space, moments, clip, bool(state["norm_reward"]))
+        return SavedNormalizer(space, moments, clip, bool(state["norm_reward"]), _to_observations(state.get("old_obs")))
+
+
+def _to_observations(saved: Any) -> dict[str, Array]:
+    if saved is None:
+        return {}
+    is_dict = isinstance(saved, dict) or (isinstance(saved, StandIn) and saved.short_name == "OrderedDict")
+    return {key: to_array(value) for key, value in (_items(saved) if is_dict else {"": saved}).items()}
 
 
 def _to_moments(state: Mapping[str, Any], epsilon: Any, shape: tuple[int, ...]) -> Moments:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces
 from torch import Tensor
@@ -12,6 +13,7 @@ from corral.bridges.inert_pickle import StandIn
 from corral.bridges.sb3_files import SavedModel, SavedNormalizer, read_model, read_normalizer
 from corral.bridges.sb3_inputs import find_routes
 from corral.bridges.sb3_off_policy import DQNWeights, SACWeights
+from corral.bridges.sb3_statistics import find_statistics
 from corral.bridges.sb3_weights import ActorCriticWeights, Weights
 from corral.core.errors import InputError
 from corral.core.notices import notice
@@ -19,13 +21,16 @@ from corral.core.spaces import Layout, Space, describe
 from corral.policy.file import write_policy
 from corral.policy.layers import ACTIVATIONS
 from corral.policy.observations import check_spaces
+from corral.policy.origins import origins_for
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
+from corral.policy.statistics import EPSILON
 from corral.policy.torch_rng import seeded_torch
 from corral.runs.config import Config
 from corral.runs.config_files.zoo_entry import is_sb3_image
 from corral.runs.storage import stored_config, trust
 from corral.sources.make import make
+from corral.sources.normalizers import Replaced, without_normalizers
 
 _EXTRACTORS = ("FlattenExtractor", "NatureCNN", "CombinedExtractor")
 _WEIGHTS: dict[str, Callable[[Mapping[str, Tensor]], Weights]] = {
@@ -47,13 +52,19 @@ def import_sb3(
 ) -> Policy:
     """The policy of a PPO, A2C, RecurrentPPO, DQN or SAC zip, also written to `out` if that is given.
 
+    `vecnormalize` is the file of a model that had a `VecNormalize`. By default it is looked for beside the zip;
+    "none" says that observations were not normalised.
+
     The zip does not record its frame stack. That follows from `env` or `vecnormalize`, or is `frame_stack`;
     with none of them, the policy takes observations that are already stacked, as SB3's `predict` does.
     """
     path = Path(model).expanduser()
     if not path.exists() and Path(f"{path}.zip").exists():  # SB3 adds the suffix by itself
         path = Path(f"{path}.zip")
-    statistics = None if vecnormalize is None else Path(vecnormalize).expanduser()
+    saved = read_model(path)
+    statistics = find_statistics(path, saved) if vecnormalize is None else None
+    if vecnormalize is not None and str(vecnormalize).lower() != "none":
+        statistics = Path(vecnormalize).expanduser()
     target = None if out is None else Path(out).expanduser()
     if target and target.resolve() in (path.resolve(), statistics and statistics.resolve()):
         raise InputError(f"{target} is a file to be imported. Choose another name for the policy.")
@@ -62,28 +73,26 @@ def import_sb3(
     recipe = {"env": env, "env_kwargs": dict(env_kwargs or {}), "wrappers": list(wrappers)}
     config = Config.parse({**recipe, "frame_stack": 1 if frame_stack is None else frame_stack})
 
-    saved, normalizer = read_model(path), read_normalizer(statistics) if statistics else None
+    normalizer = read_normalizer(statistics) if statistics else None
     if env is None:
         # Statistics that were taken after stacking say nothing about the env's own space.
         is_unstacked = normalizer and not _same_shapes(normalizer.observation_space, saved.observation_space)
         given = normalizer.observation_space if normalizer and is_unstacked else None
         policy = _convert(saved, normalizer, given, frame_stack)
     else:
-        with make(**recipe, backend="inline") as envs:
+        with make(**recipe | {"wrappers": [*wrappers, without_normalizers]}, backend="inline") as envs:
             given, actions = envs.single_observation_space, envs.single_action_space
+            if Replaced.of(envs).observations and not normalizer:
+                raise InputError(
+                    f"{envs.name} normalises its observations by running statistics, and the zip does not hold those "
+                    "that the model learned with. Pass a saved VecNormalize with --vecnormalize."
+                )
         policy = _convert(saved, normalizer, given, frame_stack)
         check_spaces(policy.preprocessor, policy.coding.layout, given, actions)
         data = stored_config.to_data(config)
         policy.env, policy.trusted = {name: data[name] for name in stored_config.RECIPE}, True
         if target:
             trust.remember(data)
-    if saved.was_normalized and not normalizer:
-        # SB3's DQN and SAC leave the same trace with and without it.
-        finding = "was" if saved.algo == "ppo" else "does not record whether it was"
-        notice(
-            f"{path.name} {finding} trained under VecNormalize. If that normalised observations, this policy "
-            "acts wrongly without its statistics: pass --vecnormalize."
-        )
     if target:
         write_policy(target, policy)
     return policy
@@ -118,6 +127,7 @@ def _convert(
         "image_layout": {key: route.layout for key, route in routes.items()},
         "frame_stack": next(iter(routes.values())).stack,
         "normalize": {(True, False): "obs", (False, True): "reward"}.get(parts, parts[0]),
+        "replace_normalizers": parts[0],
         "clip_obs": normalizer.clip if normalizer else 10.0,
         "action_mask": "none",
         "scale_actions": False,
@@ -185,7 +195,12 @@ def _set_statistics(policy: Policy, normalizer: SavedNormalizer) -> None:
                 f"{vector.leaf.shape}. If it came after VecFrameStack, import without --env and "
                 "--frame-stack, and give the policy stacked observations."
             )
-        preprocessor.moments.mean[vector.columns] = torch.tensor(moments.mean.ravel())
-        # Corral adds an epsilon of 1e-8 again.
-        preprocessor.moments.variance[vector.columns] = torch.tensor(moments.variance.ravel() - 1e-8)
+        mean, variance, columns = moments.mean.ravel(), moments.variance.ravel(), vector.columns
+        if vector in preprocessor.wide_vectors:
+            origins = origins_for(mean if vector.leaf.dtype.kind == "f" else mean.round(), np.sqrt(variance))
+            preprocessor.origins[columns], mean = torch.tensor(origins), mean - origins
+        epsilon = np.minimum(variance, EPSILON)  # Corral adds it again
+        preprocessor.moments.mean[columns] = torch.tensor(mean)
+        preprocessor.moments.variance[columns] = torch.tensor(variance - epsilon)
+        preprocessor.moments.epsilon[columns] = torch.tensor(epsilon)
         preprocessor.moments.count.fill_(moments.count)

@@ -21,8 +21,11 @@ def is_wide(dtype: np.dtype[np.generic]) -> bool:
 
 def choose_origins(values: Array) -> Array:
     """For each column of (rows, columns), its median if that is far from zero, and otherwise 0."""
-    median, spread = median_and_spread(values.astype(np.float64))
-    return np.where(np.abs(median) / _FAR > np.where(spread > 0, spread, 1), median, 0.0)
+    return origins_for(*median_and_spread(values.astype(np.float64)))
+
+
+def origins_for(centers: Array, spreads: Array) -> Array:
+    return np.where(np.abs(centers) / _FAR > np.where(spreads > 0, spreads, 1), centers, 0.0)
 
 
 def subtract_origins(values: Tensor, origins: Tensor) -> Tensor:

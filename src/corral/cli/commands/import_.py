@@ -9,7 +9,10 @@ from corral.cli.options import EnvArgs, parse_pairs, unless_taken
 def command(
     model: Annotated[Path, typer.Argument(metavar="MODEL.zip", help="A PPO, A2C, RecurrentPPO, DQN or SAC model.")],
     vecnormalize: Annotated[
-        Path | None, typer.Option(metavar="FILE", help="The saved VecNormalize, if it had one.")
+        Path | None,
+        typer.Option(
+            metavar="FILE", help="The saved VecNormalize, or none. By default it is looked for beside the model."
+        ),
     ] = None,
     env: Annotated[str | None, typer.Option(metavar="ENV", help="The env to record, for corral eval.")] = None,
     env_args: EnvArgs = None,
