@@ -32,6 +32,10 @@ def launching(**arguments):
     return Counter()
 
 
+def counter():
+    return Counter()
+
+
 @pytest.fixture
 def env_id(monkeypatch):
     BUILT.clear()
@@ -225,3 +229,14 @@ def test_a_search_from_elsewhere_passes_on_no_text(old, new, refusal, tmp_path):
     plan.write_text(plan.read_text().replace(old, new))
     with pytest.raises(InputError, match=refusal):
         command("search", plan.parent)
+
+
+def test_a_list_of_factories_is_stored_and_evaluated(tmp_path, become_another_user):
+    with trainer_for([Counter, counter], n_envs=2, out=tmp_path / "run", eval_every=32, eval_episodes=2) as trainer:
+        assert trainer.learn(32).progress.best is not None
+    assert corral.read_config_file(tmp_path / "run")["env"] == ["tests.envs:Counter", "tests.runs.test_trust:counter"]
+    assert len(corral.evaluate(corral.load(tmp_path / "run"), episodes=3).returns) == 3
+    resume(tmp_path / "run").close()
+    become_another_user()
+    with pytest.raises(InputError, match=r"test_trust:counter.*--trust"):
+        corral.evaluate(corral.load(tmp_path / "run"))

@@ -354,3 +354,11 @@ def test_a_search_stores_no_credential_and_takes_it_again(search, trained, tmp_p
     assert key not in printed
     best = read_config_file(out / "best.yaml", env_kwargs={"api_key": "a", "password": "b"})
     assert best["env_kwargs"] == {"api_key": "a", "refuses": False, "login": {"password": "b"}}
+
+
+def test_a_hung_simulator_fails_its_trial_without_any_time_limit(search, monkeypatch):
+    monkeypatch.setattr("corral.tuning.training.HUNG_SECONDS", 1.0)
+    study = search({"env_kwargs": {"fault": [None, "hang"]}}, trials=2, prune=False)
+    results = {trial.result.outcome: trial.result for trial in study.trials}
+    assert results.keys() == {"complete", "failed"}
+    assert "has not returned from step()" in results["failed"].cause

@@ -8,6 +8,7 @@ import os
 import signal
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from multiprocessing.connection import Connection
 from typing import Any
 
@@ -17,11 +18,14 @@ from corral.core.credentials import scrubbed
 from corral.core.errors import CorralError, InputError, Terminated
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
+from corral.runs.faults.watchdog import Watchdog
 from corral.runs.trainer import Trainer
+from corral.sources.resolve import name_of
 from corral.tuning.trials import CHECKS, Point, Result
 
 _TRAINING_PHASES = ("env", "acting", "update")
 _MAX_ERROR_LENGTH = 4000
+HUNG_SECONDS = 600.0  # for one call of a simulator
 
 
 class _Referee(Callback):
@@ -63,6 +67,12 @@ class _Referee(Callback):
                     break
 
 
+def _ending_a_hang(config: Config) -> AbstractContextManager[None]:
+    """A run would go on waiting for its user to decide. A trial fails, so that the search can go on."""
+    patience = max(HUNG_SECONDS, 2 * (config.step_timeout or 0))
+    return Watchdog(name_of(config.env)).watching(time_limit=0, patience=patience)
+
+
 def train(settings: Mapping[str, Any], trust: bool, may_go_on: Callable[[Point], bool] | None) -> Result:
     config, trainer = Config.parse(settings), None
     referee = _Referee(config, may_go_on)
@@ -70,7 +80,10 @@ def train(settings: Mapping[str, Any], trust: bool, may_go_on: Callable[[Point],
     if config.stop_reward is None and config.stop_plateau is None:
         unwatched["eval_every"] = 0
     try:
-        with Trainer(callbacks=[referee], verbose=False, trust=trust, **{**settings, **unwatched}) as trainer:
+        with (
+            _ending_a_hang(config),
+            Trainer(callbacks=[referee], verbose=False, trust=trust, **{**settings, **unwatched}) as trainer,
+        ):
             with event.install_listener("numba:compiler_lock", referee.compiling):
                 trainer.learn(referee.steps)
                 last = referee.checks[-1] if referee.pruned else referee.measure(trainer)
