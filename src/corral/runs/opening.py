@@ -24,7 +24,8 @@ from corral.runs.storage.stored_config import (
 )
 from corral.sources.make import make
 from corral.sources.masks import ExposeActionMask
-from corral.sources.resolve import is_instance
+from corral.sources.normalizers import check_no_normalizer, without_normalizers
+from corral.sources.resolve import as_list, is_instance
 from corral.sources.rpc.names import is_server
 from corral.vector.envs import Envs
 from corral.vector.fleet import EnvCountError
@@ -39,6 +40,11 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
     """Without `n_envs` there are `default_count` envs, unless the simulator comes with a count of its own."""
     options = {name: with_tuples(value) for name, value in options.items()}
     without_credentials(options)  # from here on, no message shows them
+    if options.pop("replace_normalizers"):
+        if isinstance(options["env"], Envs):
+            check_no_normalizer(options["env"])
+        if options.get("wrappers") or not isinstance(options["env"], Envs):
+            options["wrappers"] = [*as_list(options.get("wrappers")), without_normalizers]
     if action_mask == "env":
         options["wrappers"] = [*options.get("wrappers", ()), ExposeActionMask]
     if options.get("n_envs") or _has_own_count(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
@@ -72,7 +78,7 @@ def borrows_envs(config: Config) -> bool:
 
 
 def training_options(config: Config) -> dict[str, Any]:
-    return EnvSettings.values_in(config)
+    return EnvSettings.values_in(config) | {"replace_normalizers": config.replace_normalizers}
 
 
 def evaluation_options(training: Mapping[str, Any], eval_env: Any, eval_kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -138,4 +144,5 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
     check_saved(filled)
     filled = revealed(filled)
     options = {"env": env, "evaluation": True, **filled, "env_kwargs": filled["env_kwargs"] | kwargs, **given}
+    options["replace_normalizers"] = policy.settings.replace_normalizers
     return open_envs(options, policy.settings.action_mask, default_count)

@@ -7,6 +7,7 @@ from corral.collect.remote.settings import RaySettings
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.notices import notice
+from corral.policy.settings import WHEN_NOT_STORED
 from corral.runs.config import Config
 from corral.runs.preset_arguments import keeping_env_kwargs
 from corral.runs.storage import checkpoints
@@ -18,7 +19,16 @@ from corral.runs.storage.stored_config import check_saved, without_arguments, wi
 from corral.runs.storage.trust import check_trusted, leave_untrusted
 
 # The checkpoint would load under other values, and then mean something else.
-_FIXED = ("algo", "optimizer", "activation", "scale_actions", "action_grid", "action_list", "use_expln")
+_FIXED = (
+    "algo",
+    "optimizer",
+    "activation",
+    "scale_actions",
+    "action_grid",
+    "action_list",
+    "use_expln",
+    *WHEN_NOT_STORED,
+)
 
 
 def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) -> Config:
@@ -35,7 +45,7 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
         leave_untrusted({**kept, **changes}, unused & kept.keys())
     filled = {name: value for name, value in without_arguments(filled, added).items() if name not in changes}
     check_saved(filled)
-    config = Config.parse({**revealed(filled), **changes})
+    config = Config.parse({**WHEN_NOT_STORED, **revealed(filled), **changes})
     if added:
         config = Config.parse(config.given() | {"env_kwargs": config.env_kwargs | added})
     if added or changes.keys() & {"env_kwargs", "eval_env_kwargs"}:
