@@ -127,3 +127,22 @@ def test_a_missing_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "ale_py", None)
     with pytest.raises(MissingExtraError, match=r"\[atari\]"):
         corral.make("ALE/Pong-v5")
+
+
+@pytest.mark.parametrize("name", ["ALE/Breakout-v5", "SpaceInvadersNoFrameskip-v4"])
+def test_saved_games_go_on_in_other_emulators_as_they_would_have(name):
+    with corral.make(name, seed=0) as envs, corral.make(name, seed=1) as others:
+        envs.reset()
+        for leg in range(6):
+            play(envs, 11, leg)
+            others.set_state(envs.get_state())
+            np.testing.assert_equal(play(others, 30, leg), play(envs, 30, leg))
+            assert others.get_state()["env0/own/counters"].tolist() == envs.get_state()["env0/own/counters"].tolist()
+
+
+def test_a_resumed_run_goes_on_with_its_game(tmp_path):
+    settings = {"n_envs": 1, "n_steps": 8, "batch_size": 8, "n_epochs": 1, "kernels": False, "eval_every": 0}
+    with corral.Trainer("ALE/Pong-v5", out=tmp_path, verbose=False, **settings) as trainer:
+        frame = trainer.learn(8).envs.get_attr("ale")[0].getEpisodeFrameNumber()
+    with corral.Trainer.resume(tmp_path, verbose=False) as trainer:
+        assert trainer.learn(8).envs.get_attr("ale")[0].getEpisodeFrameNumber() == frame + 8 * 4

@@ -22,6 +22,7 @@ from corral.sources.locate import locate_env
 _NAME = re.compile(r"(ale_py:)?(ALE/\w+|\w+NoFrameskip)(-v\d+)?")
 _FRAMES_PER_SECOND = 60
 _NOOP, _FIRE = 0, 1  # ALE's own codes
+_FRAMES_TO_STICK = 50  # enough for an action to take over from a sticky one
 
 
 class AtariSettings(Settings):
@@ -95,6 +96,7 @@ class Atari(gymnasium.Env[Array, Any]):
         self.action_space = spaces.Discrete(len(self._actions))
         self._score = self._length = self._lives = 0
         self._between_lives = False
+        self._last_action = self._noop
 
     def _load(self, seed: int) -> None:
         """The emulator reads its seed only when it loads a game."""
@@ -117,6 +119,7 @@ class Atari(gymnasium.Env[Array, Any]):
         if seed is not None or not self._between_lives:
             self.ale.reset_game()
             self._score = self._length = 0
+            self._last_action = self._noop
             if noop_max := self.settings.noop_max:
                 self._score += sum(self.ale.act(self._noop) for _ in range(self.np_random.integers(1, noop_max + 1)))
             self._grab(self._screen)
@@ -145,7 +148,7 @@ class Atari(gymnasium.Env[Array, Any]):
 
     def _repeat(self, action: Any) -> int:
         """Hold an action, and keep the brighter of the last two frames, since sprites flicker."""
-        act, reward = self.ale.act, 0
+        act, reward, self._last_action = self.ale.act, 0, action
         for _ in range(self.settings.frame_skip - 1):
             reward += act(action)  # does nothing once the game is over
         self._grab(self._previous)
@@ -161,6 +164,23 @@ class Atari(gymnasium.Env[Array, Any]):
         reward = self._repeat(self._fire) + self._repeat(self._noop) if self._serves else 0
         self._lives = self.ale.lives()
         return reward
+
+    def get_state(self) -> dict[str, Array]:
+        """The emulator with the generator of its sticky actions, and the score of the game so far."""
+        emulator = self.ale.cloneState(include_rng=True).serialize()
+        counters = np.array([self._score, self._length, self._lives, self._between_lives, self._last_action.value])
+        return {"emulator": np.frombuffer(emulator, np.uint8), "counters": counters, "screen": self._screen}
+
+    def set_state(self, state: dict[str, Array]) -> None:
+        ale_py = import_extra("ale_py", "atari")
+        self._score, self._length, self._lives, between_lives, action = state["counters"].tolist()
+        self._between_lives, self._last_action = bool(between_lives), ale_py.Action(action)
+        # ALE's state leaves out the action that a sticky frame repeats. Playing it is the only way to set it.
+        self.ale.reset_game()
+        for _ in range(_FRAMES_TO_STICK):
+            self.ale.act(self._last_action)
+        self.ale.restoreState(ale_py.ALEState(state["emulator"].tobytes()))
+        self._screen[...] = state["screen"]
 
     def render(self) -> Any:
         return self.ale.getScreenRGB()
