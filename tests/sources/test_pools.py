@@ -124,3 +124,25 @@ def test_a_missing_qt_or_extra_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "envpool", None)
     with pytest.raises(MissingExtraError, match=r"\[envpool\]"):
         corral.make("envpool:CoinrunEasy-v0")
+
+
+@pytest.mark.parametrize("evaluation", [False, True])
+def test_vizdoom_has_a_choice_of_buttons_and_logs_its_episodes(evaluation, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # ViZDoom writes its settings there
+    kwargs = {"max_episode_steps": 5, "episodic_life": True}
+    with corral.make("envpool:D1Basic-v1", env_kwargs=kwargs, evaluation=evaluation) as envs:
+        envs.reset()
+        play(envs, 10)
+        assert [episode.length for episode in envs.pop_episodes()] == [5, 5]
+
+
+def test_floats_with_no_bounds_are_unbounded():
+    with corral.make("envpool:LunarLander-v3") as envs:
+        assert np.isneginf(envs.single_observation_space.low).all()
+
+
+@pytest.mark.parametrize("name", ["Tetris-v0", "Cleaner-v0"])
+def test_jumanjis_masks_fit_its_actions(name):
+    with corral.Trainer(f"envpool:{name}", n_envs=2, seed=0, verbose=False) as trainer:
+        # A forbidden action would end the episode at once.
+        assert min(trainer.evaluate(episodes=2, deterministic=False).lengths) > 4

@@ -1,6 +1,7 @@
 """EnvPool: `envpool:Id` names, Procgen's level ranges, and live pools."""
 
 import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from corral.core.errors import InputError, MissingExtraError, import_extra, sugg
 from corral.core.spaces import Array, set_spaces
 from corral.sources.contract import Request
 from corral.sources.foreign import descends_from
+from corral.sources.pool_spaces import masked_choices, with_true_bounds
 
 PREFIX = "envpool:"
 _TRAINING_LEVELS = {0: 200, 1: 500}  # by distribution mode: Easy and Hard, as in the Procgen paper
@@ -28,12 +30,18 @@ def is_pool(env: Any) -> bool:
     return descends_from(env, "envpool", "EnvPoolMixin")
 
 
-def build_pool(request: Request) -> "Pool":
-    envpool, task = import_extra("envpool", "envpool"), request.name.removeprefix(PREFIX)
+def on_training_levels(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """Arguments with which evaluation envs play the training levels, unless the user has asked for unseen ones."""
+    has_levels = isinstance(env, str) and is_pool_name(env) and "start_level" in _default_config(env)
+    return {"unseen_levels": False, **kwargs} if has_levels else dict(kwargs)
+
+
+def _default_config(name: str) -> dict[str, Any]:
+    envpool, task = import_extra("envpool", "envpool"), name.removeprefix(PREFIX)
     if task not in (tasks := envpool.list_all_envs()):
         raise InputError(f"EnvPool has no env {task!r}.{suggestion(task, tasks)}")
     try:
-        defaults = envpool.make_spec(task).config._asdict()
+        return dict(envpool.make_spec(task).config._asdict())
     except ImportError as error:
         if "Qt" not in str(error):
             raise
@@ -41,15 +49,20 @@ def build_pool(request: Request) -> "Pool":
             "Procgen needs Qt 5. Run: sudo apt install libqt5gui5 (Fedora: sudo dnf install qt5-qtbase-gui)"
         ) from None
 
-    kwargs, plan = dict(request.kwargs), []
+
+def build_pool(request: Request) -> "Pool":
+    envpool, task = import_extra("envpool", "envpool"), request.name.removeprefix(PREFIX)
+    defaults, kwargs, plan = _default_config(request.name), dict(request.kwargs), []
     is_procgen = "start_level" in defaults
     known = [*defaults, *_RENDER_ARGUMENTS, "from_pixels", *["unseen_levels"] * is_procgen]
     for key in kwargs.keys() - set(known):
         raise InputError(f"{request.name} takes no argument {key!r}.{suggestion(key, known)}")
     if is_procgen:
         plan.append(_choose_levels(kwargs, defaults["distribution_mode"], request.evaluation))
-    if request.evaluation and "episodic_life" in defaults:
-        kwargs |= {"episodic_life": False, "reward_clip": False}
+    if request.evaluation:
+        kwargs |= {name: False for name in ("episodic_life", "reward_clip") if name in defaults}
+    if "use_combined_action" in defaults:  # otherwise ViZDoom's buttons are unbounded floats, pressed unless exactly 0
+        kwargs.setdefault("use_combined_action", True)
     kwargs.setdefault("num_threads", min(request.count, available_cores()))
     if "seed" not in kwargs:  # EnvPool's default would make every unseeded run the same
         kwargs.setdefault("env_seed", request.seeds or _random_seeds(np.random.default_rng(), request.count))
@@ -93,10 +106,11 @@ class Pool(VectorEnv):
         self.pool, self.num_envs, self.render_mode = pool, len(pool), pool.render_mode
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*precision lowered")  # EnvPool's bounds are float64
-            set_spaces(self, pool.observation_space, pool.action_space)
+            actions, self._to_pool_actions = masked_choices(pool.observation_space, with_true_bounds(pool.action_space))
+            set_spaces(self, with_true_bounds(pool.observation_space), actions)
         self._unused = unused
         self._is_procgen = "start_level" in config
-        self._keeps_score = bool(config.get("episodic_life") or config.get("reward_clip"))
+        self._keeps_score = "reward_clip" in config and bool(config["episodic_life"] or config["reward_clip"])  # Atari
         self._scores, self._ended = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
         self.metadata = {
             "autoreset_mode": AutoresetMode.NEXT_STEP,
@@ -151,6 +165,7 @@ class Pool(VectorEnv):
         return spread(observations), spread(info)
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, dict[str, Any]]:
+        actions = self._to_pool_actions(actions) if self._to_pool_actions else actions
         observations, rewards, terminated, truncated, info = self.pool.step(actions)
         ended = self._ended[:] = terminated | truncated
         if self._keeps_score:
@@ -164,6 +179,9 @@ class Pool(VectorEnv):
         if self._is_procgen and ended.any():
             info["is_success"], info["_is_success"] = info["prev_level_complete"].astype(bool), ended
         return observations, rewards, terminated, truncated, info
+
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self.render_envs(list(range(self.num_envs))))
 
     def render_envs(self, indices: list[int]) -> list[Any]:
         return list(self.pool.render(indices))
