@@ -2,6 +2,7 @@
 
 from corral.sources.atari import build_atari, is_atari
 from corral.sources.contract import Adapter, NameHook
+from corral.sources.control_suite import build_control_task, is_control_task
 from corral.sources.deepmind import DmEnv, is_dm_env
 from corral.sources.gym_three import Gym3, is_gym3
 from corral.sources.legacy_gym import LegacyGym, build_gym, is_gym, is_gym_name
@@ -21,5 +22,6 @@ NAME_HOOKS: tuple[NameHook, ...] = (
     NameHook(is_remote, build_remote, remote=True),
     NameHook(is_atari, build_atari),
     NameHook(is_pool_name, build_pool),
+    NameHook(is_control_task, build_control_task),
     NameHook(is_gym_name, build_gym),
 )

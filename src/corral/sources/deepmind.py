@@ -9,6 +9,7 @@ from gymnasium import spaces
 from corral.core.errors import InputError
 from corral.core.spaces import Space
 from corral.sources.foreign import ForeignEnv
+from corral.sources.unsized import Unsized
 
 
 def is_dm_env(env: Any) -> bool:
@@ -18,13 +19,16 @@ def is_dm_env(env: Any) -> bool:
     )
 
 
-def convert_spec(spec: Any, is_action: bool) -> Space:
+def convert_spec(spec: Any, is_action: bool, is_part: bool = False) -> Space:
+    """`is_part` says that the spec lies within another."""
     if isinstance(spec, Mapping):
-        return spaces.Dict([(key, convert_spec(child, is_action)) for key, child in spec.items()])
+        return spaces.Dict([(key, convert_spec(child, is_action, True)) for key, child in spec.items()])
     if isinstance(spec, list | tuple):
-        return spaces.Tuple(convert_spec(child, is_action) for child in spec)
+        return spaces.Tuple(convert_spec(child, is_action, True) for child in spec)
     dtype, shape = np.dtype(spec.dtype), tuple(spec.shape)
     if dtype.kind not in "biuf" or any(length < 0 for length in shape):
+        if is_part and not is_action:
+            return Unsized()
         raise InputError(f"Corral takes arrays of numbers with a fixed shape, not {spec}.")
     if hasattr(spec, "num_values"):
         return spaces.Discrete(int(spec.num_values))
@@ -50,14 +54,22 @@ def _as_specified(value: Any, spec: Any) -> Any:
     return np.asarray(value, spec.dtype)[()]
 
 
+def _largest_discount(discount: Any) -> float:
+    """There is one reward, so of several discounts the largest counts: the future is worthless only if all are 0."""
+    if isinstance(discount, Mapping | list | tuple):
+        return max(map(_largest_discount, discount.values() if isinstance(discount, Mapping) else discount))
+    return float(np.max(discount))
+
+
 def _find_renderer(env: Any) -> Any:
     return getattr(env, "render", None) or getattr(getattr(env, "physics", None), "render", None)
 
 
 class DmEnv(ForeignEnv):
-    """A last step with discount 0 is a termination, and with any other a truncation."""
+    """A last step with discount 0 is a termination, and with any other a truncation. `view` goes to `render`."""
 
-    def __init__(self, env: Any) -> None:
+    def __init__(self, env: Any, view: Mapping[str, Any] | None = None) -> None:
+        self._view, self._discount = view or {}, 1.0
         self._action_spec = env.action_spec()
         self.observation_space = convert_spec(env.observation_spec(), is_action=False)
         self.action_space = convert_spec(self._action_spec, is_action=True)
@@ -68,6 +80,7 @@ class DmEnv(ForeignEnv):
         self._draw = _find_renderer(env)
         self.render_mode = "rgb_array" if self._draw else None
         self.metadata = {"render_modes": ["rgb_array"] if self._draw else [], "seedable": bool(self._seed)}
+        self.metadata["discounts"] = True
         if not self._seed:
             self.metadata["plan"] = ["this dm_env has no seed method, so the run's seed does not reach it"]
         self.foreign = env
@@ -92,7 +105,9 @@ class DmEnv(ForeignEnv):
     def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
         step = self.foreign.step(_as_specified(action, self._action_spec))
         last = bool(step.last())
-        terminated = last and not np.any(step.discount)
+        discount = float(not last) if step.discount is None else _largest_discount(step.discount)
+        self._discount *= discount
+        terminated = last and discount == 0
         return (
             step.observation,
             0.0 if step.reward is None else step.reward,
@@ -101,5 +116,9 @@ class DmEnv(ForeignEnv):
             {},
         )
 
+    def pop_discount(self) -> float:
+        discount, self._discount = self._discount, 1.0
+        return discount
+
     def render(self) -> Any:
-        return self._draw() if self._draw else None
+        return self._draw(**self._view) if self._draw else None

@@ -3,6 +3,9 @@
 from typing import Any
 
 import gymnasium
+from gymnasium.vector import VectorEnv
+
+from corral.core.spaces import set_spaces
 
 # A saved state would lack the foreign generator, so a resume from it would not be exact.
 _NOT_PASSED_ON = ("foreign", "get_state", "set_state")
@@ -38,3 +41,57 @@ class ForeignEnv(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         if hasattr(self.foreign, "close"):
             self.foreign.close()
+
+
+def as_gymnasium_class(env: Any) -> Any:
+    """An env that has Gymnasium's methods as an instance of its base class, on which its wrappers insist."""
+    if hasattr(env, "single_observation_space"):
+        return env if isinstance(env, VectorEnv) else _PlainBatch(env)
+    return env if isinstance(env, gymnasium.Env) else _PlainEnv(env)
+
+
+class _Plain:
+    """Passes everything on to an env that has Gymnasium's interface but not its base class."""
+
+    stateless = True
+    env: Any
+
+    def _adopt(self, env: Any) -> None:
+        vars(self).update(
+            env=env, metadata=getattr(env, "metadata", None) or {}, render_mode=getattr(env, "render_mode", None)
+        )
+
+    @property
+    def unwrapped(self) -> Any:
+        return getattr(self.env, "unwrapped", self.env)
+
+    def reset(self, **kwargs: Any) -> Any:
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        return self.env.step(action)
+
+    def render(self) -> Any:
+        return self.env.render()
+
+    def close(self, **kwargs: Any) -> None:
+        self.env.close()
+
+
+class _PlainEnv(_Plain, gymnasium.Env[Any, Any]):
+    def __init__(self, env: Any) -> None:
+        self._adopt(env)
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+
+    def has_wrapper_attr(self, name: str) -> bool:
+        return hasattr(self.env, name)
+
+    def get_wrapper_attr(self, name: str) -> Any:
+        return getattr(self.env, name)
+
+
+class _PlainBatch(_Plain, VectorEnv):
+    def __init__(self, env: Any) -> None:
+        self._adopt(env)
+        self.num_envs = env.num_envs
+        set_spaces(self, env.single_observation_space, env.single_action_space)

@@ -85,6 +85,9 @@ class Gym3(VectorEnv):
         infos = ({key: value for key, value in info.items() if key != "rgb"} for info in self.foreign.get_info())
         return batch_infos(dict(enumerate(infos)), self.num_envs)
 
+    def render(self) -> tuple[Any, ...]:
+        return tuple(self.render_envs(list(range(self.num_envs))))
+
     def render_envs(self, indices: list[int]) -> list[Any]:
         infos = self.foreign.get_info()
         return [np.array(infos[index]["rgb"]) if "rgb" in infos[index] else None for index in indices]

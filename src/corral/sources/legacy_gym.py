@@ -11,6 +11,7 @@ from corral.core.errors import InputError, MissingExtraError
 from corral.core.spaces import Space
 from corral.sources.contract import Request
 from corral.sources.foreign import ForeignEnv, descends_from
+from corral.sources.unsized import Unsized
 
 
 def is_gym_name(name: str) -> bool:
@@ -35,8 +36,8 @@ def is_gym(env: Any) -> bool:
     return descends_from(env, "gym", "Env") or descends_from(getattr(env, "action_space", None), "gym")
 
 
-def convert_space(space: Any) -> Space:
-    """Gymnasium's form of a `gym` space. A Gymnasium space comes back as it is."""
+def convert_space(space: Any, is_part: bool = False) -> Space:
+    """Gymnasium's form of a `gym` space. A Gymnasium space comes back as it is. `is_part`: it lies within another."""
     if isinstance(space, spaces.Space):
         return space
     if descends_from(space, "gym", "Box"):
@@ -48,9 +49,11 @@ def convert_space(space: Any) -> Space:
     if descends_from(space, "gym", "MultiBinary"):
         return spaces.MultiBinary(space.n)
     if descends_from(space, "gym", "Tuple"):
-        return spaces.Tuple(map(convert_space, space.spaces))
+        return spaces.Tuple(convert_space(child, True) for child in space.spaces)
     if descends_from(space, "gym", "Dict"):
-        return spaces.Dict([(key, convert_space(child)) for key, child in space.spaces.items()])
+        return spaces.Dict([(key, convert_space(child, True)) for key, child in space.spaces.items()])
+    if is_part:
+        return Unsized()
     raise InputError(
         f"Corral cannot take gym's {type(space).__name__} space. "
         "It takes Box, Discrete, MultiDiscrete and MultiBinary, in any nesting of Dict and Tuple."

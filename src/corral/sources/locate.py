@@ -4,10 +4,12 @@ import difflib
 import functools
 import hashlib
 import importlib
+import importlib.metadata
 import importlib.util
 import re
 import sys
 import threading
+import warnings
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -28,12 +30,12 @@ def locate_env(name: str) -> Any:
     if not place:
         if name.endswith(".py"):
             raise InputError(f"Say which class or function of {name} builds the env: {name}:MyEnv.")
-        return _find_spec(name)
+        return _find_spec(name, None)
     module = load_module(place)
     is_path = all(part.isidentifier() for part in member.split("."))
     if is_path and (hasattr(module, member.partition(".")[0]) or not _versions(member)):
         return _member(module, place, member)
-    return _find_spec(member)
+    return _find_spec(member, place)
 
 
 def locate_object(path: str) -> Any:
@@ -61,7 +63,7 @@ def load_module(place: str) -> ModuleType:
         return _load_file(Path(place).expanduser().resolve()) if place.endswith(".py") else _import(place)
     except CorralError:
         raise
-    except Exception as error:
+    except BaseException as error:  # also sys.exit, as from argparse
         raise fault_from(error, place, range(0), "its import") from error
     finally:
         _importing.remove(entry)
@@ -114,7 +116,19 @@ def _versions(name: str) -> list[EnvSpec]:
     return sorted(specs, key=lambda spec: spec.version or 0)
 
 
-def _find_spec(name: str) -> EnvSpec:
+def _load_plugins(name: str, place: str | None) -> None:
+    """Some packages, such as MinAtar, register their ids only in a plugin, which Gymnasium 1 does not load."""
+    package = place.partition(".")[0] if place else re.split("[/-]", name)[0].lower()
+    for plugin in importlib.metadata.entry_points(group="gymnasium.envs"):
+        if plugin.module.partition(".")[0] == package:
+            with warnings.catch_warnings(action="ignore"):  # of the ids that importing it has registered already
+                if callable(register := plugin.load()):
+                    register()
+
+
+def _find_spec(name: str, place: str | None) -> EnvSpec:
+    if name not in gymnasium.registry and not _versions(name):
+        _load_plugins(name, place)
     if name in gymnasium.registry:
         return gymnasium.registry[name]
     if versions := _versions(name):
