@@ -57,11 +57,18 @@ def test_tensors_equal_the_packages_own(array):
     ],
 )
 def test_the_last_discount_tells_termination_from_truncation(join, last, has_discount, terminated):
-    envs = join(Scripted([(pb.RUNNING, 0), last], has_discount), observations="count")
+    envs = join(Scripted([GOES_ON, last], has_discount), observations="count")
     middle, end, again = play(envs, 3)
     assert not middle[2] | middle[3]
     assert (end[2][0], end[3][0]) == (terminated, not terminated)
     assert [end[4]["final_obs"][0], end[0][0], again[0][0]] == [2, 0, 1]
+
+
+def test_a_discount_of_0_ends_the_learners_episode_but_not_the_servers(join):
+    envs = join(Scripted([(pb.RUNNING, 0), GOES_ON, (pb.TERMINATED, 0)]), observations="count")
+    steps = play(envs, 3)
+    assert [(step[0][0, 0], step[2][0]) for step in steps] == [(1, True), (2, False), (0, True)]
+    assert [episode.length for episode in envs.pop_episodes()] == [3]
 
 
 def test_spaces_come_from_the_specs_and_actions_keep_their_types(join):

@@ -1,3 +1,4 @@
+import contextlib
 import re
 import shutil
 import signal
@@ -7,17 +8,26 @@ import threading
 from functools import partial
 
 import gymnasium
+import hypothesis
 import numpy as np
 import pytest
 from dm_env_rpc.v1 import dm_env_adaptor, tensor_utils
 from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from dm_env_rpc.v1.error import DmEnvRpcError
 from gymnasium import spaces
+from hypothesis import given
+from hypothesis import strategies as st
 
 import corral
+from corral.bridges import rpc_server
+from corral.bridges.rpc_server import Server
 from corral.core.errors import InputError, SimulatorError
+from corral.core.space_json import space_to_json
 from tests.envs import Counter, RandomWalk
 from tests.rpc.conftest import eventually
+from tests.sources.dm_envs import Fork, learner_return
+from tests.strategies import nested_spaces
+from tests.tasks import trainer_for
 
 
 class Echo(gymnasium.Env):
@@ -78,10 +88,93 @@ def test_nested_spaces_cross_the_wire(serve):
     space = spaces.Dict(gear=spaces.Discrete(3, start=-1), reward=spaces.Box(np.float32([0, -np.inf]), 1), inner=inner)
     with corral.make(serve(partial(Echo, space)), seed=0) as envs:
         assert envs.single_action_space == space
-        assert envs.single_observation_space == spaces.Dict(observation=space)  # since `reward` is taken
+        assert envs.single_observation_space == space
         envs.reset()
         action = envs.action_space.sample()
-        np.testing.assert_equal(envs.step(action)[0]["observation"], action)
+        np.testing.assert_equal(envs.step(action)[0], action)
+
+
+def keyed(inner):
+    keys = st.lists(st.sampled_from(["move", "fire", "a b", "x.y", "reward", "é", "", 7]), min_size=1, unique=True)
+    return st.builds(lambda names, parts: spaces.Dict(list(zip(names, parts, strict=False))), keys, inner)
+
+
+unusual_leaves = st.sampled_from(
+    [
+        *(spaces.Box(0, 1, (2,), dtype) for dtype in (bool, np.float16, np.int16, np.uint8, np.uint64)),
+        spaces.Box(0, 10**6, (), np.int64),
+        spaces.Box(0, 1, (0,)),
+        spaces.Discrete(5000, start=3),
+        spaces.MultiBinary([3]),
+        spaces.MultiDiscrete([2, 3], np.int8),
+    ]
+)
+parts = st.lists(nested_spaces | unusual_leaves, min_size=1, max_size=12)
+
+
+@hypothesis.settings(max_examples=15)
+@given(nested_spaces | keyed(parts) | parts.map(spaces.Tuple))
+def test_a_served_space_arrives_as_it_was(space):
+    with (
+        contextlib.closing(Server(partial(Echo, space))) as server,
+        corral.make(f"rpc://{server.address}", seed=0) as envs,
+    ):
+        for arrived in (envs.single_observation_space, envs.single_action_space):
+            assert arrived == space
+            assert space_to_json(arrived) == space_to_json(space)  # with the order of keys
+        envs.reset()
+        action = envs.action_space.sample()
+        np.testing.assert_equal(envs.step(action)[0], action)
+
+
+class Shooter(gymnasium.Env):
+    """Allows one random choice for each part of its action, and pays for those alone."""
+
+    action_space = spaces.Dict([("move", spaces.Discrete(3)), ("fire", spaces.Discrete(2))])
+    observation_space = spaces.Dict(reward=spaces.Discrete(1))  # a name that the protocol has taken
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.allowed = {"move": self.np_random.integers(3), "fire": self.np_random.integers(2)}
+        return {"reward": 0}, {}
+
+    def action_masks(self):
+        return [np.arange(part.n) == self.allowed[key] for key, part in self.action_space.items()]
+
+    def step(self, action):
+        return {"reward": 0}, float(action == self.allowed), True, False, {}
+
+
+@pytest.mark.parametrize("chosen", [{}, {"actions": "fire, move"}])
+def test_a_served_mask_holds(serve, chosen):
+    with trainer_for(serve(Shooter, action_mask="env"), n_envs=1, n_steps=32, env_kwargs=chosen) as trainer:
+        assert trainer.evaluate(episodes=20, deterministic=False).returns == [1] * 20
+
+
+def test_tensor_names_stay_plain_and_a_client_may_go_by_them_alone(serve, connect):
+    name = serve(Shooter)
+    adaptor, _ = enter(connect(name))
+    assert (set(adaptor.action_spec()), set(adaptor.observation_spec())) == ({"move", "fire"}, {"observation"})
+    with corral.make(name, env_kwargs={"profile": "none"}) as envs:
+        assert list(envs.single_action_space) == ["fire", "move"]
+
+
+@pytest.mark.parametrize(("kwargs", "unseen"), [({}, False), ({"unseen_levels": True}, True)])
+def test_procgen_is_served_with_its_training_levels(kwargs, unseen):
+    pytest.importorskip("envpool")
+    server = Server("envpool:CoinrunEasy-v0", env_kwargs={"num_levels": 5, **kwargs})
+    with contextlib.closing(server), contextlib.closing(server._open_world()) as world:
+        levels = {world.envs.reset()[1]["level_seed"][0] for _ in range(40)}
+    assert min(levels) >= 5 if unseen else levels == set(range(5))
+
+
+def test_a_served_dm_env_keeps_its_discounts(serve, connect):
+    name = serve(partial(Fork, 0.25))
+    adaptor, _ = enter(connect(name))
+    adaptor.reset()
+    assert [adaptor.step({"action": 1}).discount for _ in range(2)] == [0.25, 0]
+    with corral.make(name, seed=0) as envs:
+        assert learner_return(envs, 400) == pytest.approx(2.5, abs=0.8)
 
 
 def test_a_full_hd_frame_arrives_whole(serve):
@@ -213,7 +306,7 @@ def test_an_envs_error_reaches_the_client_and_its_traceback_the_log(serve, conne
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl makes the certificates")
-def test_channels_may_be_local_or_tls(serve, tmp_path):
+def test_channels_may_be_local_or_tls(serve, tmp_path, monkeypatch, caplog):
     from corral.bridges.rpc_server import tls_credentials
 
     for who in ("game", "client"):
@@ -233,6 +326,16 @@ def test_channels_may_be_local_or_tls(serve, tmp_path):
             corral.make(name, env_kwargs=kwargs)
     with pytest.raises(InputError, match="not the unencrypted private key"):
         tls_credentials(game, client_key, None)
+
+    monkeypatch.setattr(rpc_server, "_check_address", lambda host, port: False)  # as if others could reach loopback
+    for files, admits_anyone in [
+        ((None,) * 3, True),
+        ((game, game_key, None), True),
+        ((game, game_key, client), False),
+    ]:
+        caplog.clear()
+        serve(Counter, credentials=tls_credentials(*files))
+        assert ("Anyone who can reach" in caplog.text) == admits_anyone
 
 
 def test_the_command_listens_on_loopback_and_stops_cleanly(resources, run_corral):

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 from dm_env_rpc.v1 import dm_env_rpc_pb2_grpc
@@ -19,7 +19,9 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.runs.viewing.pictures import RENDER_MODE, drawing
 from corral.sources.make import make
-from corral.sources.resolve import name_of
+from corral.sources.masks import ExposeActionMask
+from corral.sources.pools import on_training_levels
+from corral.sources.resolve import as_list, name_of
 from corral.sources.rpc.link import join_address, read_key_pair, read_pem
 from corral.vector.envs import Envs
 
@@ -36,6 +38,11 @@ _OPTIONS = (
 )
 
 
+class Tls(NamedTuple):
+    credentials: grpc.ServerCredentials
+    checks_clients: bool  # without this, TLS hides the traffic but admits anyone
+
+
 class Server:
     """Listens until it is closed. `options` are those of `make`, and clients can change none of them."""
 
@@ -49,10 +56,15 @@ class Server:
         max_message_bytes: int = 4_000_000,
         env_kwargs: Mapping[str, Any] | None = None,
         render: bool = False,
-        credentials: grpc.ServerCredentials | None = None,
+        credentials: Tls | None = None,
+        action_mask: str | None = None,
         **options: Any,
     ) -> None:
-        self._env, self._env_kwargs, self._draws = env, env_kwargs or {}, render
+        self._env, self._env_kwargs, self._draws = env, on_training_levels(env, env_kwargs or {}), render
+        if action_mask not in (None, "env"):
+            raise InputError(f"A server's action_mask can only be env, not {action_mask!r}. The client picks a key.")
+        if action_mask:
+            options["wrappers"] = [*as_list(options.get("wrappers")), ExposeActionMask]
         self._kind = World if options.get("wrappers") else _kind_of_world(env)
         self._options = {"render_mode": RENDER_MODE if render else None, **options}
         self._building = threading.Lock()  # imports and many constructors cannot run twice at once
@@ -70,15 +82,16 @@ class Server:
         wanted = join_address(host, port)
         try:
             if credentials:
-                port = self._server.add_secure_port(wanted, credentials)
+                port = self._server.add_secure_port(wanted, credentials.credentials)
             else:
                 port = self._server.add_insecure_port(wanted)
         except RuntimeError:
             raise InputError(f"Cannot listen on {wanted}.") from None
         self.address = join_address(host, port)
         self._server.start()
-        if not (is_private or credentials):
-            notice(f"Anyone who can reach {self.address} can use this server. See --tls-cert and --tls-ca.")
+        if not (is_private or (credentials and credentials.checks_clients)):
+            needed = "--tls-ca" if credentials else "--tls-cert, --tls-key and --tls-ca"
+            notice(f"Anyone who can reach {self.address} can use this server. Admit only known clients with {needed}.")
 
     def _open_world(self) -> World:
         with self._building, contextlib.ExitStack() as undo:
@@ -111,19 +124,21 @@ def _kind_of_world(env: Any) -> type[World]:
 def _check_address(host: str, port: int) -> bool:
     """Whether only this machine can reach the address. gRPC would not say why it cannot listen there."""
     try:
-        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, *_, address = found[0]
         socket.create_server(address, family=family).close()
     except (OSError, UnicodeError) as error:
         reason = str(getattr(error, "strerror", None) or error).partition(" (while")[0]
         raise InputError(f"Cannot listen on {join_address(host, port)}: {reason}.") from None
-    return ipaddress.ip_address(address[0]).is_loopback
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)  # gRPC listens on them all
 
 
-def tls_credentials(cert: Path | None, key: Path | None, clients: Path | None) -> grpc.ServerCredentials | None:
+def tls_credentials(cert: Path | None, key: Path | None, clients: Path | None) -> Tls | None:
     """`clients` is the authority whose certificates alone may connect."""
     if not (cert or key or clients):
         return None
     if not (cert and key):
         raise InputError("TLS needs both --tls-cert and --tls-key.")
     authority = read_pem(clients) if clients else None
-    return grpc.ssl_server_credentials([read_key_pair(key, cert)], authority, require_client_auth=bool(clients))
+    pairs = [read_key_pair(key, cert)]
+    return Tls(grpc.ssl_server_credentials(pairs, authority, require_client_auth=bool(clients)), bool(clients))

@@ -14,6 +14,7 @@ from corral.bridges.rpc_world import World
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.sources.rpc.link import SEED_HEADER
+from corral.sources.rpc.served_spaces import SPACES_EXTENSION, SPACES_HEADER
 
 Code = grpc.StatusCode
 
@@ -50,7 +51,7 @@ class Service:
 
     def Process(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:  # noqa: N802
         stream = _Stream(context.is_active)
-        context.send_initial_metadata(((SEED_HEADER, self._seed_setting),))
+        context.send_initial_metadata(((SEED_HEADER, self._seed_setting), (SPACES_HEADER, SPACES_EXTENSION)))
         try:
             for request in requests:
                 yield self._answer(stream, request)
@@ -60,8 +61,8 @@ class Service:
     def _answer(self, stream: _Stream, request: Any) -> Any:
         kind, response = request.WhichOneof("payload"), pb.EnvironmentResponse()
         try:
-            if kind in (None, "extension"):
-                raise _RefusalError(Code.UNIMPLEMENTED, "This server takes no extensions and no empty requests.")
+            if kind is None or (kind == "extension" and request.extension.type_url != SPACES_EXTENSION):
+                raise _RefusalError(Code.UNIMPLEMENTED, "This server takes no such extension, and no empty requests.")
             reply = getattr(response, kind)
             reply.SetInParent()
             getattr(self, f"_{kind}")(stream, getattr(request, kind), reply)
@@ -99,6 +100,9 @@ class Service:
             self._leave_world(stream)
             raise
         reply.specs.CopyFrom(entry.world.specs)
+
+    def _extension(self, stream: _Stream, request: Any, reply: Any) -> None:
+        reply.type_url, reply.value = SPACES_EXTENSION, _joined(stream).spaces()
 
     def _step(self, stream: _Stream, request: Any, reply: Any) -> None:
         _joined(stream).step(request, reply)

@@ -17,6 +17,7 @@ from corral.sims.tiles.plans import make_plan
 from corral.sims.tiles.settings import TilesSettings
 from corral.sources.rpc import tile_game as game
 from corral.sources.rpc.env import INTERRUPTED, REWARD, RUNNING
+from corral.sources.rpc.served_spaces import encode_spaces
 from corral.vector.envs import Envs
 
 
@@ -49,6 +50,9 @@ class TileWorld(World):
             view = Field(game.RAYS, self.envs.observation_layout.leaves[0].space)
         flags = Field(REWARD, spaces.Box(0, 1, ())), Field(game.DONE, spaces.Box(0, 1, (), np.int8))
         return [move, Field(game.JUMP, spaces.Box(0, 1, (1,), np.int8))], [view, *flags]
+
+    def spaces(self) -> bytes:
+        return encode_spaces({})  # what travels has the game's form, and not the env's
 
     def _observed(self) -> list[Any]:
         (view,) = self._shown

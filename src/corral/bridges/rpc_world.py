@@ -12,6 +12,7 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.runs.viewing.pictures import render
 from corral.sources.rpc.env import DISCOUNT, INTERRUPTED, RENDER, REWARD, RUNNING, TERMINATED
+from corral.sources.rpc.served_spaces import ServedSpace, encode_spaces
 from corral.sources.rpc.tensors import write_tensor
 from corral.vector.envs import Envs
 
@@ -24,7 +25,7 @@ class World:
     def __init__(self, open_envs: Callable[[dict[str, Any]], Envs], env_kwargs: Mapping[str, Any], draws: bool) -> None:
         self.envs = envs = open_envs(dict(env_kwargs))
         self._turn = threading.Condition()  # any stream may reset or destroy a world
-        self._state, self._reward = INTERRUPTED, 0.0
+        self._state, self._reward, self._discount = INTERRUPTED, 0.0, 1.0
         self._shown: list[Array] = []
         self._picture: Array | None = None  # the latest of this episode
         self._seed: int | None = None
@@ -44,9 +45,22 @@ class World:
             Field(DISCOUNT, spaces.Box(0, 1, (), np.float64)),
         ]
 
+    def spaces(self) -> bytes:
+        """The env's own spaces, for Corral's client."""
+        parts = (
+            ("action", self.envs.action_layout, self._actions),
+            ("observation", self.envs.observation_layout, self._observations),
+        )
+        return encode_spaces(
+            {
+                kind: ServedSpace(layout, [field.name for field in fields[: len(layout.leaves)]])
+                for kind, layout, fields in parts
+            }
+        )
+
     def _observed(self) -> list[Any]:
         """The value of each observation of `_fields`."""
-        return [*self._shown, self._reward, self._state != TERMINATED]
+        return [*self._shown, self._reward, 0.0 if self._state == TERMINATED else self._discount]
 
     def _act(self, actions: list[Array]) -> None:
         for target, action in zip(self.envs.buffers.actions, actions, strict=True):
@@ -88,6 +102,7 @@ class World:
             if not 0 < uid <= len(self._observations):
                 raise InputError(f"There is no observation with UID {uid}.")
         with self._turn:
+            self._discount = 1.0
             if self._owes_interruption:
                 self._reward = 0.0
                 self.end_episode()
@@ -127,6 +142,8 @@ class World:
         self._state = INTERRUPTED  # and so it stays if the env raises
         self.envs.step_in_place()
         self._reward = buffers.rewards[0]
+        if self.envs.metadata.get("discounts"):
+            (self._discount,) = self.envs.call("pop_discount")
         if not (buffers.terminated[0] or buffers.truncated[0]):
             self._state, self._shown = RUNNING, [leaf[0].copy() for leaf in buffers.observations]
             return

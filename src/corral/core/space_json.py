@@ -23,7 +23,8 @@ def space_to_json(space: Space) -> dict[str, Any]:
         return {"type": "Discrete", **data, "n": int(space.n), "start": int(space.start)}
     if isinstance(space, spaces.MultiDiscrete):
         return {"type": "MultiDiscrete", **data, "n": _pack(space.nvec), "start": _pack(space.start)}
-    return {"type": "MultiBinary", **data}
+    is_sequence = isinstance(getattr(space, "n", 0), tuple)  # Gymnasium tells MultiBinary([3]) from MultiBinary(3)
+    return {"type": "MultiBinary", **data, **({"n": data["shape"]} if is_sequence else {})}
 
 
 def _pack(array: Array) -> list[Any]:
@@ -33,6 +34,10 @@ def _pack(array: Array) -> list[Any]:
     return [value if math.isfinite(value) else str(value) for value in values.tolist()]
 
 
+def _key(stored: Any) -> Any:
+    return tuple(stored) if isinstance(stored, list) else stored
+
+
 def space_from_json(data: Any) -> Space:
     """Raises ValueError, TypeError, KeyError or AssertionError where the data is no space."""
     remaining = MAX_ELEMENTS
@@ -40,7 +45,7 @@ def space_from_json(data: Any) -> Space:
     def build(node: Any) -> Space:
         nonlocal remaining
         if node["type"] == "Dict":
-            return spaces.Dict([(key, build(child)) for key, child in node["items"]])
+            return spaces.Dict([(_key(key), build(child)) for key, child in node["items"]])
         if node["type"] == "Tuple":
             return spaces.Tuple([build(child) for child in node["items"]])
         shape, dtype = tuple(map(int, node["shape"])), np.dtype(node["dtype"]).type
@@ -60,7 +65,7 @@ def space_from_json(data: Any) -> Space:
         if node["type"] == "MultiDiscrete":
             return spaces.MultiDiscrete(unpack("n"), dtype, start=unpack("start"))
         if node["type"] == "MultiBinary":
-            return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape)
+            return spaces.MultiBinary(shape[0] if len(shape) == 1 and "n" not in node else shape)
         raise ValueError(f"unknown space type {node['type']!r}")
 
     return build(data)

@@ -10,7 +10,7 @@ import typer
 from corral.cli.options import EnvArgs, EnvArgument, Settings, check_names, parse_pairs
 from corral.core.errors import import_extra
 
-_SETTINGS = ("backend", "step_timeout", "wrappers", "source_autoreset", "vector_entry_point")
+_SETTINGS = ("backend", "step_timeout", "wrappers", "source_autoreset", "vector_entry_point", "action_mask")
 
 
 def command(
@@ -34,10 +34,10 @@ def command(
 
     import_extra("dm_env_rpc", "rpc")
     from corral.bridges.rpc_server import Server, tls_credentials
-    from corral.runs.viewing.pictures import lacks_display
+    from corral.sources.rendering import lacks_display
 
     if render and lacks_display():
-        os.environ["SDL_VIDEODRIVER"] = "dummy"
+        os.environ["SDL_VIDEODRIVER"] = "offscreen"
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     server = Server(
         env,

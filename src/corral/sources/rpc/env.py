@@ -30,10 +30,11 @@ class SessionEnv(gymnasium.Env[Any, Any]):
         self._running = False  # as the server sees it
         self._steps = 0
         self.render_mode = "rgb_array" if can_draw else None
-        plan = plan + [f"each action is repeated {self._repeat} times"] * (self._repeat > 1)
+        plan = plan + ([f"each action is repeated {self._repeat} times"] if self._repeat > 1 else [])
         plan += [f"game logs go to {session.game.log.parent}"] if session.game else []
         plan += [] if session.seed_setting else ["no seed_setting, so the run's seed does not reach the server"]
-        self.metadata = {"render_modes": ["rgb_array"] * can_draw, "seedable": bool(session.seed_setting), "plan": plan}
+        modes = ["rgb_array"] if can_draw else []
+        self.metadata = {"render_modes": modes, "seedable": bool(session.seed_setting), "plan": plan}
 
     def _request(self, action: Any | None) -> Any:
         """The step that applies this action. With None, the one that starts an episode."""
@@ -95,27 +96,43 @@ class RemoteEnv(SessionEnv):
         offered = session.observations
         reward = options.reward or (REWARD if REWARD in offered.usable else None)
         self._reward = offered.slot(reward) if reward else None
-        self._discount = offered.slot(DISCOUNT) if DISCOUNT in offered.usable else None
-        names = options.observations or [name for name in offered.usable if name not in (reward, DISCOUNT, RENDER)]
-        self._observation_layout, self._observed = offered.choose(dict.fromkeys(names))
-        self._action_layout, self._acted = session.actions.choose(
-            options.actions or dict.fromkeys(session.actions.usable)
+        discounts = [name for name in offered.usable if name.partition(".")[0] == DISCOUNT]
+        self._discounts = [offered.slot(name) for name in discounts]
+        names = options.observations or [name for name in offered.usable if name not in (reward, *discounts, RENDER)]
+        is_whole = offered.served and not options.observations and reward not in offered.served.names
+        self._observation_layout, self._observed = (
+            offered.as_served() if is_whole else offered.choose(dict.fromkeys(names))
+        )
+        # A mask has the order of the server's actions.
+        actions, is_masked = session.actions, any(name.endswith("action_mask") for name in names)
+        self._action_layout, self._acted = (
+            actions.as_served()
+            if actions.served and not options.actions
+            else actions.choose(
+                options.actions or dict.fromkeys(actions.usable), is_masked and options.profile != "none"
+            )
         )
         self.observation_space, self.action_space = self._observation_layout.space, self._action_layout.space
 
-        candidates = [RENDER] * (RENDER in offered.usable) + names + offered.usable
+        candidates = [name for name in (RENDER, *names, *offered.usable) if name in offered.usable]
         pictures = [offered.slot(options.picture)] if options.picture else map(offered.slot, candidates)
         self._picture = next((slot for slot in pictures if options.picture or _is_picture(slot)), None)
         self._always_draws, self._was_drawn = render_mode is not None, False
         self._last_picture: Any = None  # the latest reply that holds one
         self._request_for_choice = functools.lru_cache(self._new_request)
-        self._uids = _uids([*self._observed, self._reward, self._discount])
-        self._uids_with_picture = _uids([*self._observed, self._reward, self._discount, self._picture])
+        self._uids = _uids([*self._observed, self._reward, *self._discounts])
+        self._uids_with_picture = _uids([*self._observed, self._reward, *self._discounts, self._picture])
 
-        left_out = offered.unusable * (not options.observations) + session.actions.unusable * (not options.actions)
-        plan = [f"left out, as not numbers of a fixed shape: {', '.join(left_out)}"] * bool(left_out)
+        left_out = ([] if options.observations else offered.unusable) + ([] if options.actions else actions.unusable)
+        plan = [f"left out, as not numbers of a fixed shape: {', '.join(left_out)}"] if left_out else []
         plan += [] if reward else ["the server has no observation named reward, so rewards are 0; see reward="]
         super().__init__(session, options, self._picture is not None, plan)
+        self.metadata["discounts"] = bool(discounts)
+        self._discount_so_far = 1.0
+
+    def pop_discount(self) -> float:
+        discount, self._discount_so_far = self._discount_so_far, 1.0
+        return discount
 
     def _request(self, action: Any | None) -> Any:
         # A picture comes only with a step. Ask at each episode's start, and then for as long as someone looks.
@@ -134,12 +151,15 @@ class RemoteEnv(SessionEnv):
 
     def _outcome(self, reply: Any) -> tuple[float, bool, bool]:
         reward = read_number(reply, self._reward) if self._reward else 0.0
+        # Of several discounts the largest counts, as in a dm_env.
+        discounts = (float(read_slot(reply, slot, flat=True).max(initial=0)) for slot in self._discounts)
+        discount = max(discounts, default=float(reply.state != TERMINATED))
+        self._discount_so_far *= discount
         if reply.state == RUNNING:
             return reward, False, False
         if reply.state not in (TERMINATED, INTERRUPTED):
             raise SimulatorError("The server's step has no state: it must be RUNNING, TERMINATED or INTERRUPTED.")
-        terminated = read_number(reply, self._discount) == 0 if self._discount else reply.state == TERMINATED
-        return reward, terminated, not terminated
+        return reward, discount == 0, discount != 0
 
     def _observe(self, reply: Any) -> Any:
         if self._picture and self._picture.uid in reply.observations:

@@ -11,6 +11,7 @@ from corral.sources.rpc.game import HOST, Game
 from corral.sources.rpc.link import SEED_HEADER, Link
 from corral.sources.rpc.names import TILE_GAME, address_of, is_program, program_of
 from corral.sources.rpc.options import RemoteOptions
+from corral.sources.rpc.served_spaces import SPACES_EXTENSION, SPACES_HEADER, ServedSpace, decode_spaces
 from corral.sources.rpc.specs import Specs
 from corral.sources.rpc.tensors import pack_settings
 
@@ -35,6 +36,7 @@ class Session:
             self._link = Link(host, port, options, self.game)
             self.world = self._create(create) if options.world is None else options.world
             self._specs = self._join(join)
+            served = self._served_spaces() if self._link.header(SPACES_HEADER) and options.profile != "none" else {}
         except BaseException as error:
             self.close()
             # The tile game shows its specs, by which it is known, only to a client that has its settings.
@@ -43,8 +45,8 @@ class Session:
             raise
         offered = self._link.header(SEED_HEADER)
         self.is_corral, self.seed_setting = offered is not None, options.seed_setting or offered
-        self.actions = Specs(self._specs.actions, "action")
-        self.observations = Specs(self._specs.observations, "observation")
+        self.actions = Specs(self._specs.actions, "action", served.get("action"))
+        self.observations = Specs(self._specs.observations, "observation", served.get("observation"))
 
     def call(self, request: Any) -> Any:
         if self._link is None:
@@ -60,6 +62,11 @@ class Session:
         reply = self.call(pb.EnvironmentRequest(join_world={"world_name": self.world, "settings": settings}))
         self._joined = True
         return reply.specs
+
+    def _served_spaces(self) -> dict[str, ServedSpace]:
+        request = pb.EnvironmentRequest()
+        request.extension.type_url = SPACES_EXTENSION
+        return decode_spaces(self.call(request).value)
 
     def reset(self, seed: int | None) -> None:
         """End the episode. The next step starts a new one."""

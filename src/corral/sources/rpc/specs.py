@@ -8,8 +8,9 @@ from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from dm_env_rpc.v1 import tensor_spec_utils, tensor_utils
 from gymnasium import spaces
 
-from corral.core.errors import InputError, suggestion
+from corral.core.errors import InputError, SimulatorError, suggestion
 from corral.core.spaces import Layout, LeafSpace, Space
+from corral.sources.rpc.served_spaces import ServedSpace
 
 _MOST_CHOICES = 4096  # a whole number with a wider range is a quantity
 
@@ -24,12 +25,15 @@ class Slot(NamedTuple):
 
 
 class Specs:
-    """The actions or the observations of a server."""
+    """The actions or the observations of a server. `served` is the env's own space, where the server tells it."""
 
-    def __init__(self, by_uid: Mapping[int, Any], kind: str) -> None:
-        self._kind = kind
+    def __init__(self, by_uid: Mapping[int, Any], kind: str, served: ServedSpace | None = None) -> None:
+        self._kind, self.served = kind, served
+        self._served_leaves = dict(zip(served.names, served.layout.leaves, strict=True)) if served else {}
         self._by_name = {spec.name: (uid, spec) for uid, spec in sorted(by_uid.items())}
-        self.usable = [name for name, (_, spec) in self._by_name.items() if _is_array(spec)]
+        self.usable = [
+            name for name, (_, spec) in self._by_name.items() if _is_array(spec, name in self._served_leaves)
+        ]
         self.unusable = [name for name in self._by_name if name not in self.usable]
 
     def slot(self, name: str) -> Slot:
@@ -41,19 +45,33 @@ class Specs:
         uid, spec = self._by_name[name]
         return Slot(uid, name, tuple(spec.shape), tensor_utils.data_type_to_np_type(spec.dtype))
 
-    def choose(self, chosen: Mapping[str, tuple[Any, Any] | None]) -> tuple[Layout, list[Slot]]:
-        """The space of these names, with any bounds that the user gave, and the slot of each of its leaves."""
+    def as_served(self) -> tuple[Layout, list[Slot]]:
+        """The env's own space, and the slot of each of its leaves."""
+        assert self.served
+        slots = [self.slot(name) for name in self.served.names]
+        for slot, leaf in zip(slots, self.served.layout.leaves, strict=True):
+            if slot.shape != leaf.shape:
+                raise SimulatorError(f"The server gives its {self._kind} {slot.name!r} two different shapes.")
+        return self.served.layout, slots
+
+    def choose(self, chosen: Mapping[str, tuple[Any, Any] | None], in_order: bool = False) -> tuple[Layout, list[Slot]]:
+        """The space of these names, with any bounds that the user gave, and the slot of each of its leaves.
+
+        Keys are sorted, unless `in_order` keeps them in the server's order.
+        """
         if not chosen:
             raise InputError(f"The server has no {self._kind} that is an array of numbers with a fixed shape.")
         leaves = {name: self._space(self.slot(name), bounds) for name, bounds in chosen.items()}
         if len(leaves) == 1:
             ((name, space),) = leaves.items()
             return Layout(space), [self.slot(name)]
-        layout = Layout(_nest(leaves.items()))
+        layout = Layout(_nest([(name, leaves[name]) for name in self._by_name if name in leaves], in_order))
         return layout, [self.slot(leaf.name) for leaf in layout.leaves]
 
     def _space(self, slot: Slot, given: tuple[Any, Any] | None) -> LeafSpace:
         shape, dtype, spec = slot.shape, slot.dtype, self._by_name[slot.name][1]
+        if slot.name in self._served_leaves and not given:
+            return self._served_leaves[slot.name].space
         if dtype.kind == "b":
             return spaces.MultiBinary(shape[0] if len(shape) == 1 else shape) if shape else spaces.Discrete(2)
         try:
@@ -85,17 +103,20 @@ class Specs:
         return spaces.MultiDiscrete(counts.astype(np.int64), start=low.astype(np.int64))
 
 
-def _is_array(spec: Any) -> bool:
+def _is_array(spec: Any, may_be_empty: bool) -> bool:
     not_numbers = pb.DataType.INVALID_DATA_TYPE, pb.DataType.STRING, pb.DataType.PROTO
-    return spec.dtype not in not_numbers and all(length > 0 for length in spec.shape)
+    return spec.dtype not in not_numbers and all(length >= (0 if may_be_empty else 1) for length in spec.shape)
 
 
-def _nest(leaves: Iterable[tuple[str, Space]]) -> Space:
+def _nest(leaves: Iterable[tuple[str, Space]], in_order: bool) -> Space:
     """Dots nest. Where `a` is an array itself, `a.b` stays beside it."""
     flat = dict(leaves)
-    groups: dict[str, list[tuple[str, Space]]] = {}
-    for name in list(flat):
+    children: dict[str, Any] = {}
+    for name, space in flat.items():
         head, dot, rest = name.partition(".")
         if dot and head not in flat:
-            groups.setdefault(head, []).append((rest, flat.pop(name)))
-    return spaces.Dict(flat | {head: _nest(members) for head, members in groups.items()})
+            children.setdefault(head, []).append((rest, space))
+        else:
+            children[name] = space
+    nested = {key: _nest(child, in_order) if isinstance(child, list) else child for key, child in children.items()}
+    return spaces.Dict([(key, nested[key]) for key in (nested if in_order else sorted(nested))])
