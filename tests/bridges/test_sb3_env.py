@@ -6,8 +6,9 @@ import pytest
 import torch
 
 import corral
-from corral.core.errors import MissingExtraError
+from corral.core.errors import InputError, MissingExtraError
 from tests.envs import Counter, RandomWalk
+from tests.vector.toys import BatchedCounter
 
 pytestmark = pytest.mark.legacy
 sb3 = pytest.importorskip("stable_baselines3")
@@ -134,3 +135,39 @@ def test_episodes_from_before_a_reset_are_not_logged(open_sb3):
         envs.corral_envs.step([0, 0])
     envs.reset()
     assert not any("episode" in info for info in envs.step(np.zeros(2))[3])
+
+
+class Undeclared(BatchedCounter):
+    def __init__(self, num_envs):
+        super().__init__(num_envs, "NextStep")
+        self.metadata = {}
+
+
+@pytest.mark.parametrize(
+    ("env", "count", "options"),
+    [
+        (BatchedCounter, 2, {"env_kwargs": {"rule": "NextStep"}}),
+        (BatchedCounter, 2, {"env_kwargs": {"rule": "NextStep"}, "backend": "process", "workers": 1}),
+        (BatchedCounter(1, "NextStep"), 1, {}),
+        (Undeclared, 2, {}),
+        (BatchedCounter, 2, {}),
+    ],
+)
+def test_sb3_never_sees_a_filler_step(open_sb3, env, count, options):
+    envs = open_sb3(env, count, **options)
+    envs.set_attr("track_length", 7)
+    envs.reset()
+    steps = [envs.step(np.zeros((count, 1), np.float32)) for _ in range(9)]
+    assert [(seen[-1, 0], rewards[-1], dones[-1]) for seen, rewards, dones, _ in steps] == [
+        (1, 1, False),
+        (2, 1, False),
+        (0, 1, True),
+    ] * 3
+    assert (steps[-1][3][-1]["episode"]["l"], steps[-1][3][-1]["TimeLimit.truncated"]) == (3, True)
+    assert envs.get_attr("track_length") == [7] * count
+
+
+@pytest.mark.parametrize("env", [BatchedCounter(2, "NextStep"), lambda: BatchedCounter(2, "NextStep")])
+def test_filler_steps_that_cannot_be_avoided_are_an_error(open_sb3, env):
+    with pytest.raises(InputError, match="spends a step on each reset"):
+        open_sb3(env)

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 import corral
+from corral.bridges import rllib
 from corral.bridges.rllib import _Creator
 from corral.collect.remote.shipping import Parcel
 from corral.core.errors import InputError
+from tests.vector.toys import BatchedCounter
 
 pytestmark = pytest.mark.legacy
 
@@ -155,3 +157,19 @@ def test_mistakes_show_at_registration():
         corral.to_rllib("CartPole-v1", wrapper=[])
     with pytest.raises(InputError, match="live env"):
         corral.to_rllib(gymnasium.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize("context", [{}, {"num_envs": 2}])
+def test_a_batch_that_cannot_pause_loses_no_first_step(context):
+    creator = _Creator(Parcel.pack({"env": BatchedCounter}, False), False)
+    rllib._options[creator.key] = {"env": BatchedCounter, "backend": "inline"}
+    env, paid = creator(context), []
+    env.reset(seed=0)
+    for _ in range(8):
+        _, reward, _, truncated, _ = env.step(env.action_space.sample())
+        paid.append(np.ravel(reward)[0])
+        if not context and truncated:
+            assert env.reset()[0] == 0
+            paid.append(0)
+    env.close()
+    assert paid[:8] == [1, 1, 1, 0] * 2

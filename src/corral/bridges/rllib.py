@@ -14,6 +14,7 @@ from gymnasium.spaces import Box
 from gymnasium.vector import VectorWrapper
 from gymnasium.vector.utils import batch_space
 
+from corral.bridges.unbatching import cannot_unbatch, unbatched
 from corral.collect.remote.shipping import Parcel
 from corral.core.cores import CORES_VARIABLE
 from corral.core.errors import InputError, MissingExtraError, import_extra, suggestion
@@ -76,8 +77,13 @@ class _Creator:
         options = options | {"env_kwargs": {**(options.get("env_kwargs") or {}), **arguments}}
         # For simulators that are seeded when they are built. With a seed, RLlib has seeded NumPy for this runner.
         seed = int(np.random.randint(2**31))
-        made = make(**options, n_envs=count or 1, seed=seed, autoreset="next_step")
-        envs = BatchedEnv(made, self.float_images, getattr(context, "worker_index", None) or 0)
+        made = make(**options, n_envs=count or 1, seed=seed)
+        can_hold = made.engine.description.can_hold
+        delayed = make(made, autoreset="next_step") if can_hold else unbatched(made, "next_step")
+        if delayed is None:
+            made.close()
+            raise cannot_unbatch(made, "cannot pause one env, so RLlib would miss each episode's first step")
+        envs = BatchedEnv(delayed, self.float_images, getattr(context, "worker_index", None) or 0)
         return SingleEnv(envs) if count is None else envs
 
 
@@ -103,6 +109,9 @@ class BatchedEnv(VectorWrapper):
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
         observations, rewards, terminated, truncated, info = self.env.step(actions)
         return self._shown(observations), rewards, terminated, truncated, self._regular(info)
+
+    def close(self, **kwargs: Any) -> None:
+        self.env.engine.close()  # closing a view of envs would leave them open
 
     def _shown(self, observations: Any) -> Any:
         return observations / np.float32(255) if self._scales else observations

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from corral.bridges.unbatching import cannot_unbatch, unbatched
 from corral.core.errors import CorralError, import_extra
-from corral.core.notices import notice
 from corral.core.spaces import Array
 from corral.sources.make import make
 from corral.vector.infos import split_info
@@ -18,6 +18,7 @@ try:
 except ModuleNotFoundError:  # `to_sb3` says what to install; naming it must not fail
     VecEnv = object  # type: ignore[assignment,misc]
 
+_FILLER = "spends a step on each reset, which SB3 would learn from"
 Indices = int | Iterable[int] | None
 
 
@@ -25,6 +26,7 @@ def to_sb3(envs: Any) -> "CorralVecEnv":
     """The envs from `corral.make` as an SB3 `VecEnv`. Closing it closes them.
 
     Like the envs of SB3's `make_vec_env`, it is monitored: an episode's last info has its raw score.
+    A batch with filler steps is closed, and each of its envs is opened alone.
     """
     import_extra("stable_baselines3", "sb3")
     return CorralVecEnv(envs)
@@ -34,12 +36,32 @@ class CorralVecEnv(VecEnv):
     def __init__(self, envs: Any) -> None:
         self._given = envs
         self.corral_envs = envs = make(envs)  # a view with same-step resets
+        if envs.engine.description.has_filler_steps and not self._unbatch():
+            raise cannot_unbatch(envs, _FILLER)
+        self._may_have_filler = envs.engine.description.has_filler_steps is None  # it declares no reset rule
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         if envs.render_fps:
             self.metadata["render_fps"] = envs.render_fps
         self._actions: Any = None
         self._start = time.time()
-        self._noticed_filler = False
+
+    def _unbatch(self) -> bool:
+        separate = unbatched(self.corral_envs)
+        self.corral_envs = separate or self.corral_envs
+        return separate is not None
+
+    def _restart_unbatched(self, observations: Any, dones: Array, infos: list[dict[str, Any]]) -> Any:
+        """Move to separate envs before the first filler step. The episodes under way end there, as truncated."""
+        layout, self._may_have_filler = self.corral_envs.observation_layout, False
+        if not self._unbatch():
+            return observations
+        for index in (~dones).nonzero()[0]:
+            last = layout.unflatten([leaf[index] for leaf in layout.flatten(observations)])
+            infos[index] |= {"terminal_observation": last, "TimeLimit.truncated": True}
+        dones[:] = True
+        observations, info = self.corral_envs.reset()
+        self.reset_infos = split_info(info, self.num_envs)
+        return observations
 
     def reset(self) -> Any:
         envs, seeds, options = self.corral_envs, self._seeds, self._options
@@ -73,9 +95,10 @@ class CorralVecEnv(VecEnv):
         for episode in envs.pop_episodes():
             seconds = round(time.time() - self._start, 6)
             infos[episode.env]["episode"] = {"r": episode.total_reward, "l": episode.length, "t": seconds}
-        if not self._noticed_filler and "valid" in info and (~envs.buffers.valid & ~dones).any():
-            self._noticed_filler = True
-            notice(f"{envs.name} spends a step on each reset. SB3 cannot skip it, and will learn from it.")
+        if "valid" in info and (~envs.buffers.valid & ~dones).any():
+            raise cannot_unbatch(envs, _FILLER)
+        if self._may_have_filler and any(map(envs.buffers.may_await_reset, dones.nonzero()[0].tolist())):
+            observations = self._restart_unbatched(observations, dones, infos)
         return observations, rewards.astype(np.float32), dones, infos
 
     def get_attr(self, attr_name: str, indices: Indices = None) -> list[Any]:
