@@ -80,7 +80,7 @@ def import_sb3(
         given = normalizer.observation_space if normalizer and is_unstacked else None
         policy = _convert(saved, normalizer, given, frame_stack)
     else:
-        with make(**recipe | {"wrappers": [*wrappers, without_normalizers]}, backend="inline") as envs:
+        with make(env, env_kwargs=env_kwargs, wrappers=[*wrappers, without_normalizers], backend="inline") as envs:
             given, actions = envs.single_observation_space, envs.single_action_space
             if Replaced.of(envs).observations and not normalizer:
                 raise InputError(
