@@ -13,6 +13,23 @@ CURES = {
     "reward": "Return one finite number for each env.",
     "reused-arrays": "Return a copy. Corral makes its own, but other tools store what they are given.",
     "seed": "Call super().reset(seed=seed), draw only from self.np_random, and reset all state in reset.",
+    "global-random": "Corral gives each env a seeded state of its own. For other tools, draw only from self.np_random.",
+    "shared-world": "Keep all state in the instance, as with a PyBullet client of its own. Until then Corral gives "
+    "each copy its own process, which is slower.",
+    "one-instance": "Corral gives each copy its own process.",
+    "running-statistics": "Take the wrapper off, as Corral normalises by itself and keeps the statistics in the "
+    "policy file. If it adds noise, draw that from self.np_random.",
+    "state": "Let get_state return all that later steps depend on, as a dict of arrays or plain data, and let "
+    "set_state put all of it back.",
+    "action-mask": "Give a 0 or 1 for each option, in the order of the action space. Allow at least one, or end the "
+    "episode.",
+    "changed-action": "Copy the action first. Corral passes a copy, but other tools store the one that they pass.",
+    "compute-reward": "Pay exactly compute_reward(achieved_goal, desired_goal, info). Hindsight stops at this.",
+    "outliers": "Corral keeps such values from spoiling its running statistics. If one is a glitch, mend it there.",
+    "precision": "Corral subtracts the offset from a float64 or an integer that it normalises. A float32 has lost "
+    "the detail already, so subtract it in the simulator.",
+    "blank-observation": "See that its camera draws without a window too.",
+    "metrics": "Put single numbers under plain names in a dict, info['episode_metrics']. NaN means not applicable.",
     "never-ends": "Return truncated=True at a time limit, or add gymnasium.wrappers.TimeLimit.",
     "time-limit": "At a time limit, return terminated=False and truncated=True. Learners then bootstrap. "
     "If the task truly ends there, pass --allow time-limit.",
@@ -37,6 +54,6 @@ class Finding(NamedTuple):
 class UncheckableError(Exception):
     """A fault after which the simulator cannot be stepped."""
 
-    def __init__(self, name: str, problem: str) -> None:
+    def __init__(self, name: str, problem: str, own_cure: str | None = None) -> None:
         super().__init__(problem)
-        self.finding = Finding(name, problem)
+        self.finding = Finding(name, problem, True, own_cure)

@@ -1,7 +1,7 @@
 """Judges what a simulator returned. Each function is pure."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ from gymnasium import spaces
 
 from corral.core.spaces import Array, Layout, Leaf, bounds_of
 from corral.sources.checker.findings import Finding, UncheckableError
+from corral.vector.block import Info, as_array, unfit_value
+from corral.vector.infos import episode_metrics
 
 _ROUNDING = 1e-5
 _OVERSHOOT = 0.05  # of the range. An integrator that passes a limit by less harms no learner.
@@ -18,14 +20,14 @@ def observation_arrays(layout: Layout, observation: Any, batch: tuple[int, ...],
     arrays = []
     for leaf in layout.leaves:
         try:
-            array = np.asarray(value := leaf.pick(observation))
+            array = as_array(value := leaf.pick(observation))
         except (LookupError, TypeError, ValueError):
-            raise UncheckableError("shape", f"{_name(leaf)} is missing or is no array, {when}.") from None
+            raise UncheckableError("shape", f"{name_of_leaf(leaf)} is missing or is no array, {when}.") from None
         if array.dtype.kind not in "biuf":
-            raise UncheckableError("dtype", f"{_name(leaf)} is not made of numbers, {when}.")
+            raise UncheckableError("dtype", f"{name_of_leaf(leaf)} is not made of numbers, {when}.")
         if array.shape != (shape := (*batch, *leaf.shape)):
             raise UncheckableError(
-                "shape", f"{_name(leaf)} has shape {array.shape} {when}, but its space says {shape}."
+                "shape", f"{name_of_leaf(leaf)} has shape {array.shape} {when}, but its space says {shape}."
             )
         if type(value) is float and leaf.dtype.kind == "f":  # Python's own number has no dtype to be wrong
             array = array.astype(leaf.dtype)
@@ -35,10 +37,13 @@ def observation_arrays(layout: Layout, observation: Any, batch: tuple[int, ...],
 
 def judge_leaf(leaf: Leaf, array: Array, when: str) -> Iterator[Finding]:
     is_box = isinstance(leaf.space, spaces.Box)  # the other spaces take any integers
-    if (array.dtype != leaf.dtype) if is_box else (array.dtype.kind == "f"):
-        yield Finding("dtype", f"{_name(leaf)} is {array.dtype} {when}, but its space says {leaf.dtype}.")
+    if (lost := unfit_value(array, leaf.dtype)) is not None:
+        problem = f"{name_of_leaf(leaf)} has {lost} {when}, which its space's dtype, {leaf.dtype}, cannot hold."
+        yield Finding("dtype", problem, own_cure="Declare a Box whose dtype holds its values. Training stops at this.")
+    elif (array.dtype != leaf.dtype) if is_box else (array.dtype.kind == "f"):
+        yield Finding("dtype", f"{name_of_leaf(leaf)} is {array.dtype} {when}, but its space says {leaf.dtype}.")
     if not (finite := np.isfinite(array)).all():
-        yield Finding("nan", f"{_name(leaf)} has {_first(array, ~finite)} {when}.")
+        yield Finding("nan", f"{name_of_leaf(leaf)} has {_first(array, ~finite)} {when}.")
     low, high = bounds_of(leaf.space)
     outside = finite & ((array < low) | (array > high))
     if not outside.any():
@@ -51,11 +56,11 @@ def judge_leaf(leaf: Leaf, array: Array, when: str) -> Iterator[Finding]:
         far = outside & ((array < low - margin) | (array > high + margin))
     if (shown := far if far.any() else outside).any():
         limits = f"[{low[shown][0]:g}, {high[shown][0]:g}]"
-        problem = f"{_name(leaf)} has {_first(array, shown)} {when}, outside {limits}."
+        problem = f"{name_of_leaf(leaf)} has {_first(array, shown)} {when}, outside {limits}."
         yield Finding("bounds", problem, is_fault=bool(far.any()))
 
 
-def _name(leaf: Leaf) -> str:
+def name_of_leaf(leaf: Leaf) -> str:
     return f"The observation's {leaf.name!r}" if leaf.path else "The observation"
 
 
@@ -79,6 +84,23 @@ def judge_endings(endings: list[tuple[int, bool]]) -> Iterator[Finding]:
         )
 
 
+def judge_metrics(info: Info) -> Iterator[Finding]:
+    """Of one env's last info in an episode."""
+    metrics = info.get("episode_metrics")
+    if not isinstance(metrics, Mapping | None):
+        yield Finding("metrics", f"episode_metrics is a {type(metrics).__name__}, so nothing in it is logged.", False)
+        return
+    logged = episode_metrics(info, whole_games=False)
+    given = {**(metrics or {}), "is_success": info.get("is_success")}
+    for key, value in given.items():
+        is_absent = value is None or (np.isscalar(value) and value != value)  # NaN means not applicable
+        if not str(key).isprintable():
+            yield Finding("metrics", f"The metric {key!r:.60} has a control character in its name.", False)
+        elif not is_absent and not np.isfinite(logged.get(str(key), np.nan)):
+            shown = " ".join(f"{value!r:.60}".split())
+            yield Finding("metrics", f"The metric {key!r:.60} is {shown}, not one finite number.", False)
+
+
 def judge_frames(frames: list[Any]) -> Iterator[Finding]:
     for frame in frames:
         if not isinstance(frame, np.ndarray):
@@ -90,4 +112,7 @@ def judge_frames(frames: list[Any]) -> Iterator[Finding]:
     if len(shapes := {frame.shape for frame in frames}) > 1:
         yield Finding("render", f"Frames change size: {sorted(shapes)}.", own_cure="Keep one size, as video needs.")
     elif len({frame.tobytes() for frame in frames}) == 1 and np.ptp(frames[0], axis=(0, 1)).max() == 0:
-        yield Finding("render", "Every frame is the same blank picture.", is_fault=False)
+        if frames[0].any():
+            yield Finding("render", "Every frame is the same blank picture.", is_fault=False)
+        else:
+            yield Finding("render", "Every frame is black.", own_cure="See that it draws without a window too.")
