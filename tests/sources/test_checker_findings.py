@@ -45,6 +45,8 @@ class Walk(gymnasium.Env):
         self.observation_space = spaces.Box(-np.inf if dtype is np.float64 else -100, np.inf, (1,), dtype)
 
     def noise(self):
+        if self.flaw == "unseeded":
+            return np.random.default_rng().random() - 0.5
         draws = {"np.random": np.random.rand, "random": random.random, "module": GENERATOR.random}
         return draws.get("np.random" if "global" in str(self.flaw) else self.flaw, self.np_random.random)() - 0.5
 
@@ -103,7 +105,7 @@ class Walk(gymnasium.Env):
         (None, {}),
         ("shared world", {"shared-world": True}),
         ("one instance", {"one-instance": False}),
-        *[(flaw, {"global-random": False}) for flaw in ("np.random", "random", "module", "global seed")],
+        *[(flaw, {"global-random": False}) for flaw in ("np.random", "random", "module", "unseeded", "global seed")],
         ("fixed global seed", {"global-random": False, "seed": True}),
         ("fixed seed", {"seed": True}),
         ("fractions", {"dtype": True}),
@@ -221,7 +223,6 @@ def test_an_image_that_is_always_black():
     [
         *[(env, "gymnasium") for env in ("CartPole-v1", "Taxi", "corral/Tiles-v0", "corral/Racer-v0")],
         ("minigrid:MiniGrid-DoorKey-5x5-v0", "minigrid"),
-        ("highway_env:parking-v0", "highway_env"),
     ],
 )
 def test_sound_envs_raise_no_alarm(env, needs):

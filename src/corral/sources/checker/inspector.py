@@ -12,6 +12,7 @@ from corral.sources.checker.findings import Finding, UncheckableError
 from corral.sources.checker.subject import Subject
 from corral.sources.normalizers import without_normalizers
 from corral.vector.block import Source, discard, fault_from, wrapper_chain
+from corral.vector.building import reach_of_copy
 from corral.vector.sharing import find_sharing
 
 
@@ -61,7 +62,7 @@ class Inspector(gymnasium.Env[Any, Any]):
             raw = without_normalizers(self._envs[-1])  # as in training
         except InputError as error:
             raise UncheckableError("running-statistics", str(error)) from None
-        self._subject = Subject(raw, source.autoreset, self._progress.findings)
+        self._subject = Subject(raw, source.autoreset, reach_of_copy(source, raw), self._progress.findings)
         if raw is not self._envs[-1]:
             problem = "A wrapper normalises by running statistics, which would not reach the policy file."
             cure = "Corral leaves that wrapper out and normalises in the policy. The check leaves it out too."

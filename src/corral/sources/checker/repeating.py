@@ -31,7 +31,9 @@ def _global_states(subject: Subject, call: Callable[[], Any], seed: int) -> dict
     generators = _seeded_globals(subject, seed)
     with generators:
         call()
-    return {key.rpartition("/")[2]: state.tobytes() for key, state in generators.get_state("").items()}
+    states = {key.rpartition("/")[2]: state.tobytes() for key, state in generators.get_state("").items()}
+    states.pop("entropy", None)  # it seeds new generators, and many envs make one that they never draw from
+    return states
 
 
 def _in_words(names: list[str]) -> str:
@@ -55,10 +57,10 @@ def _first_difference(first: Trajectory, second: Trajectory) -> int | None:
     return None
 
 
-def _step_at_which_runs_part(subject: Subject, seconds: float) -> int | None:
+def _step_at_which_runs_part(subject: Subject, seconds: float, second_global_seed: int = 1) -> int | None:
     with _seeded_globals(subject, 1):
         first = [subject.reset(1), *_play(subject, _REPLAYED_STEPS, seconds / 2)]
-    with _seeded_globals(subject, 1):
+    with _seeded_globals(subject, second_global_seed):
         return _first_difference(first, [subject.reset(1), *_play(subject, len(first) - 1, seconds)])
 
 
@@ -69,12 +71,14 @@ def try_seeds(subject: Subject, seconds: float) -> None:
         return
     subject.note(*_judge_generators(subject, seconds / 4))
     if (number := _step_at_which_runs_part(subject, seconds / 2)) is None:
+        if subject.reach.may_draw and _step_at_which_runs_part(subject, seconds / 4, 2) is not None:
+            subject.note(Finding("global-random", "It draws from a generator that it makes with no seed.", False))
         subject.note(*_judge_rows(subject))
         return
     # Blame the innermost layer whose runs differ.
     *wrappers, core = wrapper_chain(subject.env)
     for layer in (core, *reversed(wrappers)) if wrappers else ():
-        if _step_at_which_runs_part(Subject(layer, subject.declared_rule, {}), seconds / 4) is not None:
+        if _step_at_which_runs_part(Subject(layer, subject.declared_rule, subject.reach, {}), seconds / 4) is not None:
             if layer is core:
                 break
             problem = f"Its wrapper {type(layer).__name__} gives other values each time that one run is repeated."

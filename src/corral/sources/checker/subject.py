@@ -12,7 +12,7 @@ from corral.sources.checker.findings import Finding, UncheckableError
 from corral.sources.checker.masks import ActionMasks, find_mask
 from corral.sources.checker.values import judge_leaf, observation_arrays
 from corral.vector.block import Info, as_array
-from corral.vector.reach import reach_of
+from corral.vector.reach import Reach
 from corral.vector.reset_rules import declared_rule
 
 # What decides the next actions. A saved state is played on from a copy of these.
@@ -30,8 +30,8 @@ class Step(NamedTuple):
 class Subject:
     """A single or a batched env. It looks at each value on its way out, and keeps the first of each fault."""
 
-    def __init__(self, env: Any, rule: str | None, findings: dict[str, Finding]) -> None:
-        self.env, self.findings = env, findings
+    def __init__(self, env: Any, rule: str | None, reach: Reach, findings: dict[str, Finding]) -> None:
+        self.env, self.reach, self.findings = env, reach, findings
         self.batched = hasattr(env, "single_observation_space")
         self.count = int(env.num_envs) if self.batched else 1
         self.rule = self.declared_rule = (rule or declared_rule(env)) if self.batched else "disabled"
@@ -43,7 +43,6 @@ class Subject:
             raise UncheckableError("space", str(error)) from None
         space = self.action_layout.space
         self.actions = batch_space(space, self.count) if self.batched else copy.deepcopy(space)
-        self.reach = reach_of(env)
         self.observations: list[Array] = []
         self.resetting = np.zeros(self.count, bool)  # the envs whose next step is only their reset
         self.call = ""
