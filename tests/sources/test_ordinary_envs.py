@@ -14,6 +14,7 @@ from gymnasium.wrappers import vector
 
 import corral
 from corral.core.errors import InputError, SimulatorError
+from corral.sources.normalizers import without_normalizers
 from tests.conftest import REPOSITORY
 from tests.envs import Counter, RandomWalk
 from tests.tasks import trainer_for
@@ -212,3 +213,16 @@ def test_the_racer_takes_gymnasiums_vector_wrappers(wrapper):
 def test_a_wrapper_for_batches_is_refused_on_a_single_env():
     with pytest.raises(InputError, match="wraps batched ones"):
         corral.make(Counter, wrappers=[vector.FlattenObservation])
+
+
+def test_a_normaliser_that_is_taken_out_leaves_first_and_final_observations_raw():
+    for env, wrappers in (
+        (same_step_counters, [vector.NormalizeObservation]),
+        (partial(Counter, 2), [gymnasium.wrappers.NormalizeObservation, PlainReset]),
+    ):
+        with corral.make(env, 1, wrappers=[*wrappers, without_normalizers]) as envs:
+            for _ in range(2):
+                assert envs.reset()[0] == 0
+                envs.step([0])
+                observations, *_, info = envs.step([0])
+                assert (observations[0], info["final_obs"][0]) == (0, 2)

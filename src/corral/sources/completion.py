@@ -25,6 +25,8 @@ def complete(env: Any) -> None:
             continue
         if not hasattr(layer, "close"):
             layer.close = _nothing_to_close
+        if isinstance(own := vars(layer).get("reset"), _FullReset) and own.layer is not layer:
+            del layer.reset  # the layer is a copy, and this would reset the original
         if (taken := _taken_by(layer.reset)) != _RESET_ARGUMENTS:
             layer.reset = _FullReset(layer, taken)
             if "seed" not in taken and _inner(layer) is None and not callable(getattr(layer, "seed", None)):
@@ -56,18 +58,18 @@ class _FullReset:
     """Calls the layer's own `reset` with the arguments that it takes, and seeds it by other means if it must."""
 
     def __init__(self, layer: Any, taken: frozenset[str]) -> None:
-        self._layer, self._reset, self._taken = layer, layer.reset, taken
+        self.layer, self._reset, self._taken = layer, layer.reset, taken
 
     def __call__(self, seed: Any = None, options: Mapping[str, Any] | None = None, **others: Any) -> Any:
         if options and "options" not in self._taken:
-            raise InputError(f"{type(self._layer).__name__}.reset takes no options, so not {', '.join(options)}.")
+            raise InputError(f"{type(self.layer).__name__}.reset takes no options, so not {', '.join(options)}.")
         if seed is not None and "seed" not in self._taken:
             self._seed(seed)
         given = {"seed": seed, "options": options}
         return self._reset(**{name: given[name] for name in self._taken}, **others)
 
     def _seed(self, seed: Any) -> None:
-        layer = self._layer
+        layer = self.layer
         if (inner := _inner(layer)) is not None:  # the wrapper's own reset then goes on from this seed
             inner.reset(seed=seed)
             return

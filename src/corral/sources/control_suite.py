@@ -1,7 +1,10 @@
 """Tasks of the DeepMind Control Suite by name: `dm_control:cartpole-swingup`, or Shimmy's form of it."""
 
+import functools
+import os
 import re
 import warnings
+from ctypes.util import find_library
 from importlib import import_module
 from typing import Any
 
@@ -21,15 +24,22 @@ def is_control_task(name: str) -> bool:
     return _NAME.fullmatch(name) is not None and name not in gymnasium.registry
 
 
-def build_control_task(request: Request) -> DmEnv:
+@functools.cache
+def _import_suite() -> Any:
     try:
-        with warnings.catch_warnings():  # where GLFW finds no display, dm_control goes on to EGL
-            warnings.filterwarnings("ignore", module="glfw")
-            suite = import_module("dm_control.suite")
+        with warnings.catch_warnings():
+            # Without a display GLFW only warns, and dm_control keeps it. On an error it goes on to EGL.
+            may_use_egl = "MUJOCO_GL" not in os.environ and find_library("EGL")
+            warnings.filterwarnings("error" if may_use_egl else "ignore", module="glfw")
+            return import_module("dm_control.suite")
     except ModuleNotFoundError as error:
         if error.name != "dm_control":
             raise
-        raise MissingExtraError(f"{request.name} needs dm_control. Run: pip install dm_control") from None
+        raise MissingExtraError("dm_control is not installed. Run: pip install dm_control") from None
+
+
+def build_control_task(request: Request) -> DmEnv:
+    suite = _import_suite()
     match = _NAME.fullmatch(request.name)
     assert match
     domain, task = match.groups()

@@ -55,7 +55,7 @@ def apply_wrapper(wrap: Callable[..., Any], env: Any, kwargs: Mapping[str, Any],
     chain = wrapper_chain(wrapped)
     added = chain[: len(chain) - len(wrapper_chain(env))] if any(layer is env for layer in chain) else []
     if any(isinstance(layer, VectorObservationWrapper) for layer in added):
-        return _TransformFinals(wrapped, added[::-1])
+        return _TransformFinals(wrapped, len(added))
     return wrapped
 
 
@@ -92,22 +92,25 @@ def _transform(layer: Any, observations: Any) -> Any:
 
 
 class _TransformFinals(VectorWrapper):
-    """`layers` are the wrappers right inside it, innermost first."""
+    """Serves the `depth` wrappers right inside it. It looks them up each time, as a normaliser may be taken out."""
 
     stateless = True
 
-    def __init__(self, env: Any, layers: list[Any]) -> None:
+    def __init__(self, env: Any, depth: int) -> None:
         super().__init__(env)
-        self._layers = layers
-        self._transforming = [layer for layer in layers if _leaves_finals_alone(layer)]
+        self._depth = depth
+
+    def _layers(self) -> list[Any]:
+        """Innermost first."""
+        return wrapper_chain(self.env)[: self._depth][::-1]
 
     def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
-        mask = (options or {}).get("reset_mask")
-        if mask is None or mask.all() or self._transforming != self._layers:
+        mask, layers = (options or {}).get("reset_mask"), self._layers()
+        if mask is None or mask.all() or not all(map(_leaves_finals_alone, layers)):
             return self.env.reset(seed=seed, options=options)
         # NormalizeObservation refuses to reset some envs only, since it would count the others twice.
-        observations, info = self._layers[0].env.reset(seed=seed, options=options)
-        for layer in self._layers:
+        observations, info = layers[0].env.reset(seed=seed, options=options)
+        for layer in layers:
             observations = _transform(layer, observations)
         return observations, info
 
@@ -116,7 +119,7 @@ class _TransformFinals(VectorWrapper):
         for key in ("final_obs", "final_observation"):
             if key in info:
                 finals = info[key]
-                for layer in self._transforming:
+                for layer in filter(_leaves_finals_alone, self._layers()):
                     finals = self._transform_finals(layer, finals)
                 info = {**info, key: finals}
         return observations, rewards, terminated, truncated, info
