@@ -71,6 +71,15 @@ def test_a_discount_of_0_ends_the_learners_episode_but_not_the_servers(join):
     assert [episode.length for episode in envs.pop_episodes()] == [3]
 
 
+def test_a_server_without_a_reward_is_refused_until_one_is_named(join):
+    server = Scripted()
+    server.observations[7].name = "score"
+    with pytest.raises(InputError, match=r"no observation named reward.*score"):
+        join(server)
+    assert "score" not in join(server, reward="score").single_observation_space.spaces
+    assert "gives no rewards" in "".join(join(server, reward=None).plan)
+
+
 def test_spaces_come_from_the_specs_and_actions_keep_their_types(join):
     envs = join(server := Scripted())
     camera = spaces.Dict(rgb=spaces.Box(0, 255, (8, 6, 3), np.uint8))

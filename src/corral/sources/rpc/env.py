@@ -125,7 +125,7 @@ class RemoteEnv(SessionEnv):
 
         left_out = ([] if options.observations else offered.unusable) + ([] if options.actions else actions.unusable)
         plan = [f"left out, as not numbers of a fixed shape: {', '.join(left_out)}"] if left_out else []
-        plan += [] if reward else ["the server has no observation named reward, so rewards are 0; see reward="]
+        plan += [] if reward else ["the server gives no rewards"]
         super().__init__(session, options, self._picture is not None, plan)
         self.metadata["discounts"] = bool(discounts)
         self._discount_so_far = 1.0

@@ -1,8 +1,9 @@
 """From a name and its options to an env."""
 
+from corral.core.errors import InputError
 from corral.sources.contract import Request
 from corral.sources.rpc import tile_game
-from corral.sources.rpc.env import RemoteEnv, SessionEnv
+from corral.sources.rpc.env import REWARD, RemoteEnv, SessionEnv
 from corral.sources.rpc.names import TILE_GAME, asks_for_tile_game
 from corral.sources.rpc.options import RemoteOptions
 from corral.sources.rpc.session import Session
@@ -18,6 +19,12 @@ def open_env(request: Request) -> SessionEnv:
         if options.profile == TILE_GAME or (options.profile == "auto" and tile_game.is_tile_game(session)):
             return tile_game.TileGameEnv(session, options, course)
         options.refuse(("level", "tile_table", "jump"), f"is for the tile game, with profile={TILE_GAME}")
+        offered = session.observations.usable
+        if not (REWARD in offered or "reward" in options.model_fields_set or request.evaluation):
+            raise InputError(
+                f"{request.name} has no observation named reward, so nothing would be learned. Name one of "
+                f"{', '.join(offered):.300} with reward=NAME, or set reward=null if a wrapper gives the rewards."
+            )
         return RemoteEnv(session, options, request.render_mode)
     except BaseException:
         session.close()
