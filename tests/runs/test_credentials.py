@@ -37,12 +37,11 @@ def connected(**arguments):
 
 
 class Auth(gymnasium.Wrapper):
+    stateless = True
+
     def __init__(self, env, **arguments):
         super().__init__(env)
         BUILT.append(arguments)
-
-    def __getattr__(self, name):
-        return getattr(self.env, name)
 
 
 class Pretrained(Flatten):
@@ -84,6 +83,7 @@ def files_with(text, *folders):
         {"flags": f"--port {{port}} --token={KEY}"},
         {"flags": f"-password 'a {KEY}' --fast"},
         {"flags": ["--api-key", KEY, "--fast"]},
+        {"flags": "--fast --pin=48151623"},
         {"options": json.dumps({"secret": KEY})},
         {"anything": f"ghp_{KEY * 4}"},
         {"tls_key": f"-----BEGIN PRIVATE KEY-----\n{KEY}\n-----END PRIVATE KEY-----"},

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import corral
 from corral.cli.app import build_app
+from corral.cli.options import is_deterministic
 from corral.core.errors import InputError
 from corral.core.files import data_folder
 from corral.curricula import Evolver
@@ -240,3 +241,9 @@ def test_a_list_of_factories_is_stored_and_evaluated(tmp_path, become_another_us
     become_another_user()
     with pytest.raises(InputError, match=r"test_trust:counter.*--trust"):
         corral.evaluate(corral.load(tmp_path / "run"))
+
+
+def test_a_policy_file_in_its_run_acts_as_the_run_was_evaluated(tmp_path):
+    run = edited(tmp_path, eval_deterministic=False)
+    assert not is_deterministic(str(run / "policy.safetensors"), None)
+    assert is_deterministic(shutil.copy(run / "policy.safetensors", tmp_path), None)

@@ -35,11 +35,11 @@ _ABOUT_ONE = (  # these describe a credential, or mean another kind of key or to
 _NO_VALUE = r"(?is)|none|null|true|false|off|auto|value|\.+|\*+|<not saved: .*"
 _FILE = r"\S*\.(pem|key|crt|p12|json|txt|ya?ml)"
 
-# In each, the group `secret` is a credential whatever surrounds it.
+# In each, the group `secret` is a credential whatever surrounds it. The limits keep a search of long text quick.
 _SHAPES = (
-    r"://[^\s/:@]*:(?!\d+(/|\s|$))(?P<secret>\S+)@",
+    r"://[^\s/:@]*:(?!\d+(/|\s|$))(?P<secret>\S{1,2048})@",
     r"(?i)\b(https?|wss?|g?rpc|ray)://(?P<secret>[^\s/:@]+)@",
-    r"(?<![\w./:-])[\w.-]+:(?P<secret>[^\s/@]+)@(?!sha256)[\w\[]",
+    r"(?<![\w./:-])[\w.-]+:(?P<secret>[^\s/@]{1,2048})@(?!sha256)[\w\[]",
     r"\b[Bb]earer +(?P<secret>[\w.~+/=-]+)",
     r"(?<![\w-])(?P<secret>(sk-|gh[pousr]_|github_pat_|hf_|glpat-|xox[abp]-|AIza|eyJ)(?=[a-z_-]*[A-Z\d])[\w.-]{20,})",
     r"\b(?P<secret>AKIA[A-Z\d]{16})\b",
@@ -105,9 +105,10 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
     """Where the text holds credentials."""
     for shape in _SHAPES:
         yield from (match.span("secret") for match in re.finditer(shape, text))
+    read = 0
     for match in re.finditer(_NAMED, text):
         start, name = match.end(), match["flag"] or match["name"] or match["header"]
-        if not is_credential(name, "X123"):
+        if start < read or _kind(name) is None:
             continue
         if (quote := text[start : start + 1]) in ("'", '"'):
             start += 1
@@ -116,6 +117,8 @@ def _spans(text: str) -> Iterator[tuple[int, int]]:
             pattern = r"""[^\n'"]*""" if match["header"] else r"[^\s&]*"
         found = re.compile(pattern).match(text, start)
         value = found[0] if found else ""
+        if len(value) > 200:  # not again for each name within it, which could take minutes
+            read = start + len(value)
         if quote not in ("'", '"') and value.strip("."):
             value = value.rstrip("""'",.)]}""")
         number = float(value) if re.fullmatch(r"\d+\.\d+|\d\d?", value) else None
