@@ -38,7 +38,7 @@ def read_progress(path: Path) -> list[dict[str, float]]:
     text = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
     # We end lines with a line feed alone. In such a file a carriage return is a part of a name, as the first release
     # wrote it. In any other, as from a spreadsheet, it ends a line.
-    is_ours = "\n" in text and not re.search(r"[\d,]\r\n\d", text)
+    is_ours = "\n" in text and not re.search(r"\n\d[^\r\n]*\r\n", text)
     text = text.replace("\r", r"\r") if is_ours else re.sub(r"\r\n?", "\n", text)
     reader, rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])), []
     reader.fieldnames = list(map(column_name, reader.fieldnames or ()))
