@@ -8,6 +8,7 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, SimulatorError
+from corral.sources.throughput import try_backends
 from corral.vector.sharing import find_sharing
 from tests.envs import Counter, RandomWalk
 from tests.vector import worlds
@@ -67,6 +68,11 @@ def test_a_second_set_of_envs_leaves_the_first_alone():
                 assert observed(evaluation, 2) == [[1], [2]]
             assert observed(training, 1) == [[2]]
             assert training.plan[0] == "stepped inline"
+
+
+def test_only_a_process_each_is_timed_for_copies_that_share():
+    (trial,) = try_backends(worlds.ModuleWorld, 2, 0.01)
+    assert "one for each env" in trial.placement
 
 
 def test_pybullets_default_client():

@@ -1,6 +1,7 @@
 """`corral.make`: any simulator as one fast vector env."""
 
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
@@ -14,6 +15,9 @@ from corral.vector.engine import Engine
 from corral.vector.envs import Envs
 from corral.vector.fleet import EngineOptions, EnvCountError, require_count
 from corral.vector.reset_rules import reset_rule
+
+# A Ray worker sets those of its share of the envs, so that their constructors draw what they would in a local run.
+CONSTRUCTOR_SEEDS: ContextVar[Sequence[int]] = ContextVar("constructor_seeds", default=())
 
 
 def make(
@@ -32,7 +36,6 @@ def make(
     render_mode: str | None = None,
     vector_entry_point: bool = False,
     evaluation: bool = False,
-    _constructor_seeds: Sequence[int] = (),
 ) -> Envs:
     """Open `n_envs` copies of a simulator as a `gymnasium.vector.VectorEnv`.
 
@@ -81,7 +84,8 @@ def make(
     seeds = None if seed is None else derive_seeds(seed, stream, n_envs or 1)
     request = Request(name_of(env), n_envs or 1, seeds, kwargs, render_mode, evaluation)
     source = compose(env, request, wrappers, vector_entry_point, source_rule)
-    source = replace(source, seeds=_constructor_seeds or seeds or ())  # a Ray worker gets those of its share
+    source = replace(source, seeds=CONSTRUCTOR_SEEDS.get() or seeds or ())
+    CONSTRUCTOR_SEEDS.set(())  # an env may call `make` itself
     envs = Envs(Engine(source, n_envs, options, seed, stream), rule == "next_step")
     envs.arguments = arguments
     if seed is not None:

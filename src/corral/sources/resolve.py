@@ -145,13 +145,3 @@ def _from_spec(named: EnvSpec | str, request: Request, batched: bool) -> Any:
         return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
     except gymnasium.error.DependencyNotInstalled as error:
         raise InputError(f"{spec.id} needs another package: {error}") from None
-
-
-def registered_here() -> list[EnvSpec]:
-    """Ids that a script's factory may count on, and that a new process would not know."""
-    return [
-        spec
-        for spec in gymnasium.registry.values()
-        if (isinstance(spec.entry_point, str) and not spec.entry_point.startswith(("gymnasium.", "__main__:")))
-        or getattr(spec.entry_point, "__module__", None) == "__main__"
-    ]

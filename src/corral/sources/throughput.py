@@ -48,7 +48,7 @@ def try_backends(env: Any, n_envs: int | None, seconds: float, **options: Any) -
     assert isinstance(envs.engine, Engine)
     fleet, cores = envs.engine.fleet, available_cores()
     guarded = options.get("step_timeout") or options.get("max_restarts")
-    if fleet.source.borrowed:
+    if fleet.source.borrowed or fleet.sharing:  # there is no other way to step these
         return
     if not guarded:
         yield run(backend="inline")[0]

@@ -98,7 +98,7 @@ class Fleet:
         self._parent_core: int | None = None
         self._owner = os.getpid()
         self._neighbour = Neighbour(source)
-        self._sharing: Sharing | None = None  # why each env needs a process of its own
+        self.sharing: Sharing | None = None  # why each env needs a process of its own
         self._was_compared = False
         try:
             self._open(count)
@@ -145,8 +145,8 @@ class Fleet:
             self._attach(worker)
         if self.placement.parent_steps:
             self._host.attach(self.description, shares[0], self.buffers)
-        if self._sharing or (self.local and self.description.may_share and not self._was_compared):
-            self._neighbour.sharing = self._sharing
+        if self.sharing or (self.local and self.description.may_share and not self._was_compared):
+            self._neighbour.sharing = self.sharing
             self._neighbour.register()
         self._booting = bool(self.workers)
         if self._options.demands_workers:
@@ -179,24 +179,24 @@ class Fleet:
         if not neighbours:
             return
         copies = [neighbour for neighbour in neighbours if neighbour.is_copy_of(self.source)]
-        self._sharing = next((neighbour.sharing for neighbour in copies if neighbour.sharing), None)
-        if not (self._sharing or (can_send and self._compare_in_worker())) and copies:
+        self.sharing = next((neighbour.sharing for neighbour in copies if neighbour.sharing), None)
+        if not (self.sharing or (can_send and self._compare_in_worker())) and copies:
             # Here, a comparison disturbs the open copy no more than these envs would.
-            self._sharing, self._was_compared = self._host.probe(True)[1], True
-        if self._sharing is None:
+            self.sharing, self._was_compared = self._host.probe(True)[1], True
+        if self.sharing is None:
             for neighbour in copies:
                 neighbour.unregister()
         elif copies or (can_send and options.backend != "inline"):
-            self._keep_copies_apart(self._sharing)
+            self._keep_copies_apart(self.sharing)
         else:
-            self._sharing, self._was_compared = None, False
+            self.sharing, self._was_compared = None, False
 
     def _compare_in_worker(self) -> bool:
         """Whether a worker could build the env."""
         self._add_workers(1, cores=1)
         try:
             if self.workers[0].ask("describe").may_share:
-                self._sharing = self._probe(True)[1]
+                self.sharing = self._probe(True)[1]
             self._was_compared = True
         except (CorralError, AttributeError):
             pass
@@ -211,11 +211,11 @@ class Fleet:
     def _keep_copies_apart(self, sharing: Sharing) -> None:
         obstacle = "backend='inline' keeps them in this one" if self._options.backend == "inline" else self._obstacle()
         if obstacle is None:
-            self._sharing, self._options = sharing, replace(self._options, backend="process")
+            self.sharing, self._options = sharing, replace(self._options, backend="process")
         elif sharing.is_certain:
             raise SimulatorError(f"{self.source.name} needs a process for each copy: {sharing.cause}. But {obstacle}.")
         else:
-            self._sharing = None
+            self.sharing = None
 
     def _obstacle(self) -> str | None:
         """Why workers are out of the question, if they are."""
@@ -257,10 +257,10 @@ class Fleet:
             # Only a worker can end the processes that a simulator starts, should this one be killed.
             self._host.close()
             kill_children(games)
-        if self._sharing:
+        if self.sharing:
             subject = f"A process for each of {self.count:,} copies of {self.source.name}"
             check_fits(subject, self.count * _LEAST_WORKER_BYTES, "Lower n_envs.")
-            return Placement(self.count, False, f"one for each env: {self._sharing.cause}")
+            return Placement(self.count, False, f"one for each env: {self.sharing.cause}")
         if options.workers:
             return Placement(min(options.workers, self.count - (not isolate)), not isolate)
         return choose_placement(cost if chooses else None, self.count, self._cores, isolate or bool(games))
@@ -268,7 +268,7 @@ class Fleet:
     def _examine(self, timed: bool) -> StepCost | None:
         """Play spare copies, for a step's cost, or where envs that may disturb each other would share a process."""
         options, description = self._options, self.description
-        if self.count == 1 or self._sharing or self.source.borrowed or self.source.remote:
+        if self.count == 1 or self.sharing or self.source.borrowed or self.source.remote:
             return None
         processes = (
             (options.workers or 0) + (not options.isolate) if options.workers or not options.isolate else self._cores
@@ -282,7 +282,7 @@ class Fleet:
         self._was_compared |= compare
         if sharing and (sharing.is_certain or self.count <= _MAX_APART_ON_SUSPICION):
             self._keep_copies_apart(sharing)
-        if self._sharing:
+        if self.sharing:
             self._drop_workers()  # the spares may have left their world behind
         return cost
 

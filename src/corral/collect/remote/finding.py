@@ -35,6 +35,7 @@ class Finder:
         self.folders: set[Path] = set()  # that were taken whole
         self.import_roots: list[Path] = []
         self._bytes = 0
+        self._modules: set[Path] = set()  # taken already; a package's files import it again, each one level deeper
 
     def add_code(self, code: Any) -> None:
         """An env, a wrapper or an encoder, in any form that its setting takes."""
@@ -108,14 +109,17 @@ class Finder:
         if not name.isidentifier() or name == "corral" or name in sys.stdlib_module_names:
             return
         for root in roots:
+            if root / name in self._modules:
+                return
             files = [file for file in root.glob(f"{name}.*") if file.suffix in (".py", *_LIBRARIES)]
             if (files or (root / name / "__init__.py").is_file()) and _is_installed(root):
                 return
             if (root / name).is_dir() and not _is_installed(root):
                 files += [file for file in _files_under(root / name) if file.suffix in (".py", *_LIBRARIES)]
-            for file in files:
-                self._add_source(file, root)
             if files:
+                self._modules.add(root / name)
+                for file in files:
+                    self._add_source(file, root)
                 return
 
     def _add_source(self, file: Path, root: Path) -> None:

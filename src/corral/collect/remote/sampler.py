@@ -23,6 +23,7 @@ from corral.policy.convolutions import CnnThreads
 from corral.policy.flat import FlatParameters
 from corral.policy.policy import Policy
 from corral.policy.settings import PolicySettings
+from corral.sources.make import CONSTRUCTOR_SEEDS
 from corral.vector.block import Description, Info, Seeds, State
 from corral.vector.buffers import Episode, StepBuffers
 
@@ -46,9 +47,10 @@ class Sampler:
         torch.set_num_threads(available_cores())
         self._encoder = {name: options[name] for name in _FOR_THE_POLICY}
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
-        for_envs |= {"n_envs": len(rows) if is_exact else None, "seed": seed, "_constructor_seeds": constructor_seeds}
+        for_envs |= {"n_envs": len(rows) if is_exact else None, "seed": seed}
         if isinstance(options["env"], list | tuple):
             for_envs["env"] = options["env"][rows.start : rows.stop]
+        CONSTRUCTOR_SEEDS.set(constructor_seeds)
         self.envs = opener(for_envs, default_count=len(rows))
         self._rollout: Rollout | None = None
         self._restarts, self._next_poll = 0, 0.0

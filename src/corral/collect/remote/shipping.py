@@ -14,14 +14,15 @@ from typing import Any, Literal
 
 import cloudpickle
 import gymnasium
-from gymnasium.envs.registration import EnvSpec, load_env_creator
+from gymnasium.envs.registration import EnvSpec
 
 from corral.collect.remote.finding import Finder, absolute
 from corral.core.errors import InputError
 from corral.core.files import expand_home
 from corral.sources.adapters import NAME_HOOKS
 from corral.sources.locate import ORIGINALS
-from corral.sources.resolve import is_instance, name_of, registered_here
+from corral.sources.registry import Registrations, portable
+from corral.sources.resolve import is_instance, name_of
 from corral.sources.rpc.names import PROGRAM
 
 _CODE = ("env", "wrappers", "encoder")
@@ -43,7 +44,7 @@ class Parcel:
             raise InputError(f"{name_of(env)} is a live env, which cannot move to Ray. Pass a function that builds it.")
         options, finder = {**options, "env": _self_contained(env)}, Finder()
         try:
-            pickled = cloudpickle.dumps((options, [] if isinstance(env, str) else registered_here()))
+            pickled = cloudpickle.dumps((options, Registrations()))
         except Exception as error:
             raise InputError(f"The factory or arguments of {name_of(env)} cannot be sent to Ray: {error}.") from None
         if files is False:
@@ -94,11 +95,10 @@ class Parcel:
             return f"{before}{copy_of(full)}{after}" if isinstance(value, str) else copy_of(full)
 
         try:
-            options, specs = pickle.loads(self.options)
+            options, registrations = pickle.loads(self.options)
         except ImportError as error:
             raise InputError(f"{error} on the node. Install it there, or name its file in ray_files.") from None
-        for spec in specs:
-            gymnasium.registry.setdefault(spec.id, spec)
+        registrations.install()
         return moved(options) if self.files else options  # type: ignore[no-any-return]
 
 
@@ -122,7 +122,4 @@ def _self_contained(env: Any) -> Any:
             return f"{before}{absolute(path)}" if "/" in path or Path(path).is_file() else env
         is_known = env.startswith("corral/") or any(hook.claims(env) for hook in NAME_HOOKS)
         env = env if is_known else gymnasium.registry.get(env, env)
-    if isinstance(env, EnvSpec) and isinstance(env.entry_point, str) and env.entry_point.startswith("__main__:"):
-        creator: Any = load_env_creator(env.entry_point)
-        return replace(env, entry_point=creator)
-    return env
+    return portable(env) if isinstance(env, EnvSpec) else env
