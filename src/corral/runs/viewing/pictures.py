@@ -11,8 +11,7 @@ from PIL import Image
 
 from corral.core.errors import InputError, SimulatorError
 from corral.core.spaces import Array
-from corral.sources.rendering import lacks_display as lacks_display
-from corral.sources.rendering import offscreen_rendering, replace_dummy_driver
+from corral.sources.rendering import offscreen_rendering
 from corral.vector.envs import Envs
 
 RENDER_MODE = "rgb_array"
@@ -45,7 +44,6 @@ def frame_rate(envs: Envs) -> float:
 
 def render(envs: Envs, indices: Sequence[int]) -> list[Array]:
     """One RGB frame for each chosen env."""
-    replace_dummy_driver()  # which the env's module may have set as it was imported
     frames = envs.render(indices)
     try:
         return [to_rgb(frame) for frame in frames]

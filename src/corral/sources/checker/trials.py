@@ -13,7 +13,6 @@ from corral.sources.checker.ranges import Series
 from corral.sources.checker.resets import RuleWatcher
 from corral.sources.checker.subject import Subject
 from corral.sources.checker.values import judge_endings, judge_frames, judge_metrics, name_of_leaf
-from corral.sources.rendering import replace_dummy_driver
 from corral.vector.block import owner_of, wrapper_chain
 from corral.vector.infos import row_of
 
@@ -80,7 +79,6 @@ def try_rendering(subject: Subject) -> None:
     for _ in range(_FRAMES):
         subject.advance()
         env, subject.call = subject.env, "render()"
-        replace_dummy_driver()
         frame = (
             owner.render_envs([0]) if hasattr(owner := owner_of(env, "render_envs"), "render_envs") else env.render()
         )
