@@ -60,6 +60,7 @@ def test_updates_and_new_noise_come_at_the_steps_at_which_they_do_in_sb3(setting
 
 def test_a_resume_in_mid_episode_keeps_the_count_and_the_noise(tmp_path):
     settings = {"train_freq": [2, "episode"], "gradient_steps": -1, "use_sde": True, "n_envs": 1, "total_steps": 40}
+    settings["normalize"] = False  # or the warm-up's actions would be recorded too
     with replaying(Still, "sac", **settings) as whole, replaying(Still, "sac", out=tmp_path, **settings) as first:
         assert "1 minibatch of 8 for every step, after every 2 episodes" in whole.plan
         actions = whole.learn(40).envs.get_attr("actions")[0]
@@ -70,8 +71,9 @@ def test_a_resume_in_mid_episode_keeps_the_count_and_the_noise(tmp_path):
 
 
 def test_episodes_count_over_all_envs():
-    with replaying(Still, "dqn", action_grid=2, n_envs=3, train_freq=[2, "episode"], gradient_steps=-1) as trainer:
-        assert trainer.learn(3 * 11)._agent.learner.updates == 3 * 5
+    settings = {"train_freq": [2, "episode"], "gradient_steps": -1, "normalize": False}
+    with replaying(Still, "dqn", action_grid=2, n_envs=3, **settings) as trainer:
+        assert trainer.learn(3 * 14)._agent.learner.updates == 3 * 12
 
 
 @pytest.mark.parametrize("value", [0, -1, 1.5, True, "often", [1], [0, "episode"], [1, "hour"], [None, "step"], np.inf])
