@@ -75,7 +75,7 @@ def test_no_cell_of_the_header_is_a_formula(name):
     ("text", "name"),
     [
         ("{},a\rb\n1,5\n2,5\n", r"a\rb"),
-        ("{},a\r\n1,5\n2,5\n", r"a\r"),
+        ("{},a\r\n1,5\n2,5\n", "a"),
         ("{},a\r\n1,5\r\n2,5\r\n", "a"),
         ("{},a\r1,5\r2,5\r", "a"),
     ],

@@ -36,10 +36,8 @@ def column_name(metric: str) -> str:
 def read_progress(path: Path) -> list[dict[str, float]]:
     """The rows of a `progress.csv`, without empty cells and without a last line that a crash cut off."""
     text = path.read_bytes().decode("utf-8-sig", "replace") if path.exists() else ""
-    # We end lines with a line feed alone. In such a file a carriage return is a part of a name, as the first release
-    # wrote it. In any other, as from a spreadsheet, it ends a line.
-    is_ours = "\n" in text and not re.search(r"\n\d[^\r\n]*\r\n", text)
-    text = text.replace("\r", r"\r") if is_ours else re.sub(r"\r\n?", "\n", text)
+    # The first release wrote a carriage return in a name as it was, so one alone ends a line only if no \n does.
+    text = text.replace("\r\n", "\n").replace("\r", r"\r" if "\n" in text else "\n")
     reader, rows = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1])), []
     reader.fieldnames = list(map(column_name, reader.fieldnames or ()))
     for row in reader:
