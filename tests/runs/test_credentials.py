@@ -51,8 +51,9 @@ class Pretrained(Flatten):
 
 
 @pytest.fixture(autouse=True)
-def nothing_built():
+def nothing_seen(monkeypatch):
     BUILT.clear()
+    monkeypatch.setattr("corral.core.credentials._known", set())
 
 
 def files_with(text, *folders):
@@ -124,6 +125,8 @@ def test_a_message_keeps_all_but_the_credential():
     assert scrubbed("Setting x={'apiKey': 'a b', 'n': 3}.") == "Setting x={'apiKey': '***', 'n': 3}."
     assert scrubbed("'rpc://me:pw1@host:1' is wrong") == "'rpc://me:***@host:1' is wrong"
     assert scrubbed("Add --env-arg api_key=... to it.") == "Add --env-arg api_key=... to it."
+    hidden({"password": "other", "api_key": "ABC"})
+    assert scrubbed("No other login takes 'other', ABC or ABCD.") == "No other login takes '***', *** or ABCD."
 
 
 def test_a_run_stores_none_and_takes_each_again_in_one_step(tmp_path, capsys, caplog):

@@ -195,12 +195,18 @@ def holds_credential(arguments: Any) -> bool:
     return any(markers_in(hidden(arguments)))
 
 
+def _as_pattern(secret: str) -> str:
+    """A short credential may be a part of a word, or a word of the message. Stars there would give it away."""
+    if len(secret) >= 8:
+        return re.escape(secret)
+    before = r"""(?:(?<=['"=:])|(?<=: ))""" if re.fullmatch("[a-z]+", secret) else r"(?<![^\W_])"
+    return rf"{before}{re.escape(secret)}(?![^\W_])"
+
+
 def scrubbed(text: str) -> str:
     """The text with stars for each credential: those that it names as such, and those that `hidden` has seen."""
     spans = list(_spans(text))
     for secret in tuple(_known):
         if secret in text:
-            edge = "" if len(secret) >= 8 else r"[^\W_]"  # a short one may be a part of an ordinary word
-            pattern = f"(?<!{edge}){re.escape(secret)}(?!{edge})" if edge else re.escape(secret)
-            spans += [match.span() for match in re.finditer(pattern, text)]
+            spans += [match.span() for match in re.finditer(_as_pattern(secret), text)]
     return _starred(text, spans)
