@@ -94,17 +94,24 @@ def test_a_deadlock_in_native_code_ends_with_all_that_can_be_saved(tmp_path, fau
     [
         ({"env_kwargs": {"method": "reset", "after": 14}}, "reset"),
         ({"backend": "process", "workers": 1}, "step"),
-        ({"env_kwargs": {"after": -1}, "eval_env_kwargs": {"after": 2}, "eval_every": 128}, "step"),
+        ({"env_kwargs": {"after": -1}, "eval_env_kwargs": {"after": -1}, "eval_every": 128}, "step"),
     ],
     ids=["inline", "worker", "evaluation"],
 )
 def test_a_hang_past_the_time_limit_is_saved_and_raises(tmp_path, settings, call):
     with trainer_for(Failing, out=tmp_path, normalize=False, **settings) as trainer:
         trainer.learn(64)
+        if trainer._evaluator.envs:
+            trainer._evaluator.envs.set_attr("calls_left", 2)
         trainer._agent.config = trainer.config.model_copy(update={"time_limit": 1})
         with pytest.raises(corral.SimulatorError, match=rf"\(env 0\) has not returned from {call}\(\).*saved at 128"):
             trainer.learn(10**6)
     assert (trainer.stop_reason, corral.load(tmp_path).steps) == ("failed", 128)
+
+
+def test_a_hang_while_a_spare_env_is_timed_ends_at_the_time_limit_too():
+    with pytest.raises(corral.SimulatorError, match="has not returned from step"):
+        trainer_for(Failing, env_kwargs={"after": 1}, backend="auto", time_limit=0.1).learn(64)
 
 
 def test_without_a_time_limit_a_hang_is_saved_and_waited_for(tmp_path, caplog):

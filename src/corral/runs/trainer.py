@@ -152,7 +152,7 @@ class Trainer:
         self._is_learning = True  # or as busy: nobody may close it yet
         self._watchdog = Watchdog(name_of(given.env), given.step_timeout, given.backend != "process")
         self._watchdog.way_on = functools.partial(way_on, given, None)
-        return self._watchdog.watching()
+        return self._watchdog.watching(given.time_limit)
 
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
         """A subclass takes its own out, and leaves those of `Config`."""

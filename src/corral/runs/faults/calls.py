@@ -25,18 +25,21 @@ class Call(NamedTuple):
 
 def current_call(thread: int, name: str) -> Call | None:
     """`name` stands for an env that is not built yet."""
-    frame, entry = sys._current_frames().get(thread), None
+    frame, entry, trial = sys._current_frames().get(thread), None, None
     while frame is not None:
         if frame.f_globals.get("__name__") in _EXCUSED and entry is None:
             return None
         if frame.f_code.co_filename.startswith(_ENGINE):
             entry = frame
+        if frame.f_code.co_name in ("step", "reset") and entry is None:
+            trial = frame
         frame = frame.f_back
     if entry is None:
         return None
     method = entry.f_code.co_name.removesuffix("_in_place").removesuffix("_extras")
     if method == "__init__":
-        return Call(entry, name, "its constructor")
+        # The engine tries a spare env out while it opens.
+        return Call(trial, name, f"{trial.f_code.co_name}()") if trial else Call(entry, name, "its constructor")
     try:
         env, _, inner = entry.f_locals["self"].engine.waiting_for().rpartition(" in ")
     except (AttributeError, LookupError):
