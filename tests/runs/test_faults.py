@@ -157,9 +157,7 @@ def train_in_terminal(folder, terminal, nohup):
     for descriptor in (1, 2):
         os.dup2(own, descriptor)
     signal.signal(signal.SIGHUP, signal.SIG_IGN if nohup else signal.SIG_DFL)
-    with trainer_for(
-        Talking, out=folder / "run", verbose=not nohup, callbacks=[Announce()], checkpoint_every=10**9
-    ) as run:
+    with trainer_for(Talking, out=folder / "run", verbose=True, callbacks=[Announce()], checkpoint_every=10**9) as run:
         run.learn(10**9)
 
 
