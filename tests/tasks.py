@@ -92,6 +92,10 @@ class Sign(gymnasium.Env):
         return self.show(), reward, self.steps == 20, False, {}
 
 
+def distant_sign():
+    return gymnasium.wrappers.NormalizeObservation(Sign(dtype=np.float64, offset=1e8))
+
+
 def sign_trainer(env, algo="ppo", **settings):
     """A trainer that has had just enough steps to learn `Sign`."""
     quick = {"n_envs": 4, "n_steps": 64, "batch_size": 64}

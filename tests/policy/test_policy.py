@@ -297,6 +297,13 @@ def test_minatar_trains_through_a_cnn():
         assert trainer._agent.rollout.frames[1].dtype == np.uint8
 
 
+def test_predict_takes_minigrids_observations_with_their_text():
+    pytest.importorskip("minigrid")
+    with trainer_for("minigrid:MiniGrid-Empty-5x5-v0") as trainer:
+        observation, _ = gymnasium.make("MiniGrid-Empty-5x5-v0").reset(seed=0)
+        assert trainer.policy.predict(observation)[0] in range(7)
+
+
 def test_whole_numbers_of_any_type_are_pixels():
     policy, picture = policy_for(pixels(8, 8, 3)), pixels(8, 8, 3).sample()
     np.testing.assert_array_equal(policy.features(picture.astype(float)), policy.features(picture))
