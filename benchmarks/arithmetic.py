@@ -11,7 +11,7 @@ import numba
 
 from benchmarks.workloads import PONG, Workload
 from corral.kernels.matrices import ZEROS, by_rows, multiply, strided
-from corral.kernels.mlp import aligned_zeros
+from corral.kernels.memory import aligned_zeros
 from corral.kernels.tile import WIDE_COLUMNS, WIDE_ROWS
 
 DEPTH = 50_000_000

@@ -15,7 +15,7 @@ import corral
 from benchmarks.measure import MAPS, print_table
 from corral.cli.options import parse_count, parse_pairs
 from corral.curricula import Evolver
-from corral.policy.file import write_policy
+from corral.runs.storage.policy_file import write_policy
 
 TILES, RACER = "corral/Tiles-v0", "corral/Racer-v0"
 UNSEEN = Path(__file__).with_name("unseen_tiles.jsonl")

@@ -16,7 +16,7 @@ from benchmarks.measure import alternate, print_table
 from corral.collect.remote.cluster import Cluster
 from corral.collect.remote.fragments import Fragment
 from corral.collect.remote.settings import RaySettings
-from corral.policy.file import to_arrays
+from corral.policy.weights import to_arrays
 from corral.runs.sampling import sampling_rate
 
 FRAGMENT = 2000  # steps from each worker

@@ -3,26 +3,26 @@
 import json
 from pathlib import Path
 
-from corral.algos.dqn import DQNSettings
-from corral.algos.learner import LearnerSettings
-from corral.algos.off_policy import OffPolicySettings
-from corral.algos.ppo import PPOSettings
-from corral.algos.sac import SACSettings
+from corral.algorithms.off_policy import ActorCriticSettings, OffPolicySettings
+from corral.algorithms.on_policy import OnPolicySettings
+from corral.algorithms.registry import ALGORITHMS, algorithms_using
+from corral.algorithms.settings import AlgorithmSettings
 from corral.collect.remote.settings import RaySettings
 from corral.policy.settings import PolicySettings
-from corral.runs.config import EnvSettings, RunSettings
+from corral.runs.config import Config, EnvSettings, RunSettings
 
 GROUPS = {
     "The env": EnvSettings,
     "The run": RunSettings,
     "The policy": PolicySettings,
-    "Every algorithm": LearnerSettings,
-    "PPO and A2C": PPOSettings,
-    "DQN and SAC": OffPolicySettings,
-    "DQN": DQNSettings,
-    "SAC": SACSettings,
+    "Every algorithm": AlgorithmSettings,
+    "On-policy algorithms": OnPolicySettings,
+    "Off-policy algorithms": OffPolicySettings,
+    "Off-policy, with continuous actions": ActorCriticSettings,
+    **{one.__name__: one.Settings for one in ALGORITHMS.values() if "Settings" in vars(one)},
     "Ray": RaySettings,
 }
+SHARED = AlgorithmSettings.model_fields.keys()
 INTRODUCTION = """# Settings
 
 Generated from the config by `docs/generate_settings.py`. These are the plain defaults; presets, the algorithm and the
@@ -35,9 +35,11 @@ def page() -> str:
     for title, group in GROUPS.items():
         lines += [f"## {title}", "", "| Setting | Default | Meaning |", "|---|---|---|"]
         for name in group.__annotations__:
-            field = group.model_fields[name]
+            field = Config.model_fields[name]
+            users = algorithms_using(name, field.default) if name in group.model_fields.keys() & SHARED else ALGORITHMS
+            only = f" For {', '.join(users)}." if len(users) < len(ALGORITHMS) else ""
             default = "" if field.default is None else f"`{json.dumps(field.default).strip(chr(34))}`"
-            lines.append(f"| `{name}` | {default} | {field.description} |")
+            lines.append(f"| `{name}` | {default} | {field.description}{only} |")
         lines.append("")
     return "\n".join(lines)
 

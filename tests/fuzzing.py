@@ -22,10 +22,10 @@ import yaml
 
 import corral
 from corral.bridges.sb3_import import import_sb3
-from corral.policy.file import VERSION
 from corral.policy.tensor_files import read_tensors, write_tensors
 from corral.runs.config import Config
 from corral.runs.config_files.reading import read_config_file
+from corral.runs.storage.policy_file import VERSION
 from corral.sims.racer.tracks import load_track
 from corral.sims.tiles.level import Level
 from corral.tuning.space_files import parse_space, read_space

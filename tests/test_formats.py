@@ -37,7 +37,7 @@ def test_a_stored_run_resumes_and_its_config_starts_another(name, tmp_path):
     with corral.Trainer.resume(tmp_path / name, verbose=False) as trainer:
         assert trainer.steps == 32
         assert trainer._agent.in_episodes == trainer.config.env.startswith("corral/")  # those save their state
-        assert not trainer.config.off_policy or len(trainer._agent.learner.replay) == 32
+        assert not trainer.config.off_policy or len(trainer._agent.algorithm.replay) == 32
         trainer.learn(16)
     assert [row[STEPS] for row in read_progress(tmp_path / name / "progress.csv")] == [16, 32, 48]
     with corral.Trainer(verbose=False, **corral.read_config_file(FIXTURES / name)) as again:

@@ -10,12 +10,11 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from gymnasium.vector.utils import batch_space
 
 import corral
+from corral.algorithms.registry import build_policy
 from corral.bridges.onnx_export import export_onnx
 from corral.core.cores import torch_threads
 from corral.core.errors import ExportError, InputError
-from corral.policy.file import write_policy
-from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
+from corral.runs.storage.policy_file import write_policy
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -58,7 +57,7 @@ def one_thread():
 
 def new_policy(observations, actions, **settings):
     torch.manual_seed(0)
-    policy = Policy(observations, actions, PolicySettings.parse(settings))
+    policy = build_policy(observations, actions, settings)
     policy.preprocessor.moments.mean.normal_()
     policy.preprocessor.moments.variance.uniform_(0.5, 2)
     return policy

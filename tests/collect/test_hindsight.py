@@ -12,7 +12,7 @@ from hypothesis.extra import numpy as arrays
 import corral
 from corral.collect.step_infos import decode_infos, encode_info, join_infos, split_infos
 from corral.core.errors import CorralError, InputError, SimulatorError
-from tests.tasks import BitFlipping, replaying
+from tests.tasks import BitFlipping, drawn_from_replay, replaying
 
 
 class Line(gymnasium.Env):
@@ -60,8 +60,8 @@ class Line(gymnasium.Env):
 
 def drawn(trainer):
     """The achieved goal after each row's step, its desired goal, and the batch."""
-    learner = trainer._agent.learner
-    batch, hindsight = learner.draw(100, learner.recipe(0)), learner.hindsight
+    algorithm = trainer._agent.algorithm
+    batch, hindsight = drawn_from_replay(trainer, 100).drawn, algorithm.hindsight
     later = batch.frames[0][-1, batch.rows :]
     return later[:, hindsight.achieved.columns][:, 0], later[:, hindsight.desired.columns][:, 0], batch
 
@@ -99,7 +99,7 @@ def test_highway_envs_parking_trains_through_its_crashes():
     pytest.importorskip("highway_env")
     kwargs = {"config": {"action": {"type": "ContinuousAction", "acceleration_range": (4, 5)}}}
     with replaying("highway_env:parking-v0", "sac", hindsight="future", n_envs=1, env_kwargs=kwargs) as trainer:
-        assert trainer.learn(80)._agent.learner.replay.ring.rewards.min() < -5
+        assert trainer.learn(80)._agent.algorithm.replay.ring.rewards.min() < -5
 
 
 def test_goals_are_found_under_an_action_mask():

@@ -30,7 +30,7 @@ class Bare(gymnasium.vector.VectorEnv):
 def value_of(trainer, *stack):
     network = trainer.policy.network
     with torch.no_grad():
-        return network.step(torch.tensor([stack], dtype=torch.float32), torch.zeros(1, 0))[1].item()
+        return network.value(network.critic(torch.tensor([stack], dtype=torch.float32))).item()
 
 
 @pytest.mark.legacy

@@ -11,14 +11,13 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corral.algorithms.registry import build_policy
 from corral.collect.replay import Batch, Replay
 from corral.collect.rollout import Rollout
 from corral.core.errors import InputError
-from corral.kernels.off_policy.replay import NO_GOALS, Recipe
-from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
+from corral.kernels.replay import NO_GOALS, Recipe
 from tests.conftest import REPOSITORY
-from tests.tasks import BitFlipping, Sampler, replaying
+from tests.tasks import BitFlipping, Sampler, drawn_from_replay, replaying
 
 
 class Counter(gymnasium.Env):
@@ -38,8 +37,7 @@ class Counter(gymnasium.Env):
 
 
 def drawn(trainer, minibatches=40):
-    learner = trainer._agent.learner
-    return learner.draw(minibatches, learner.recipe(0))
+    return drawn_from_replay(trainer, minibatches).drawn
 
 
 @pytest.mark.parametrize("terminates", [False, True])
@@ -55,12 +53,12 @@ def test_the_last_row_of_an_episode_after_wrap_around(terminates):
 
 def test_replay_stays_raw_under_normalisation_and_stacking():
     with replaying(Counter, "sac", normalize=True, frame_stack=2) as trainer:
-        learner = trainer.learn(60)._agent.learner
-        assert learner.updates
-        assert set(learner.replay.stores[0][:60, 0]) == {0, 1, 2, 3}
-        assert set(learner.replay.ring.rewards) == {0, 100, 200, 300}
-        minibatch = next(learner.minibatches(drawn(trainer)))
-    assert minibatch.inputs[""].min() < 0 < minibatch.rewards.max() < 10
+        algorithm = trainer.learn(60)._agent.algorithm
+        assert algorithm.updates
+        assert set(algorithm.replay.stores[0][:60, 0]) == {0, 1, 2, 3}
+        assert set(algorithm.replay.ring.rewards) == {0, 100, 200, 300}
+        minibatch = next(drawn_from_replay(trainer, 1).minibatches())
+    assert minibatch.observations[""].min() < 0 < minibatch.rewards.max() < 10
 
 
 def test_drawn_stacks_are_what_the_policy_saw():
@@ -74,8 +72,8 @@ def test_drawn_stacks_are_what_the_policy_saw():
 
         trainer.policy.network.encoder.register_forward_pre_hook(lambda _, inputs: seen.update(rows(inputs[0])))
         trainer.learn(160)
-        for minibatch in trainer._agent.learner.minibatches(drawn(trainer)):
-            assert rows(minibatch.inputs) <= seen
+        for minibatch in drawn_from_replay(trainer, 40).minibatches():
+            assert rows(minibatch.observations) <= seen
 
 
 OUTCOMES = st.sampled_from(["goes on"] * 5 + ["terminated", "truncated", "hidden", "lost"])
@@ -123,7 +121,7 @@ def expected_row(steps, frame, n_steps, stack):
 
 @given(st.lists(OUTCOMES, min_size=30, max_size=90), st.integers(1, 3), st.integers(1, 4), st.integers(1, 4), st.data())
 def test_every_row_equals_a_plain_record(outcomes, envs, stack, n_steps, data):
-    policy = Policy(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), PolicySettings(algo="sac", frame_stack=stack))
+    policy = build_policy(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), {"algo": "sac", "frame_stack": stack})
     least = 2 * envs * (stack + 1)
     first, second = (Replay(policy, data.draw(st.integers(least, 150)), envs, 0, False) for _ in range(2))
     steps = play(policy, first, ["goes on", *outcomes], envs)
@@ -181,11 +179,11 @@ if sys.argv[1] == "write":
     trainer = replaying(screen, "dqn", out="run", encoder=[{"pool": 84}], frame_stack=4, **sizes).learn(1)
     before, agent = peak(), trainer._agent
     for _ in range(250):
-        agent.learner.remember(agent.rollout)
+        agent.algorithm._store_rollout()
     trainer.save()
 else:
     before, trainer = peak(), corral.Trainer.resume("run", screen)
-print(peak() - before, trainer._agent.learner.replay.ring.counters[1])
+print(peak() - before, trainer._agent.algorithm.replay.ring.counters[1])
 """
 
 
@@ -232,7 +230,7 @@ class Walk(gymnasium.Env):
 @pytest.mark.parametrize("strategy", ["future", "final"])
 def test_hindsight_takes_goals_from_later_in_the_same_episode(strategy, caplog):
     with replaying(Walk, "dqn", hindsight=strategy, batch_size=10, frame_stack=2, buffer_size=70) as trainer:
-        batch, hindsight = drawn(trainer.learn(200), 100), trainer._agent.learner.hindsight
+        batch, hindsight = drawn(trainer.learn(200), 100), trainer._agent.algorithm.hindsight
     assert "does not take batches" in caplog.text
     place, later = batch.frames[0][-1, :, hindsight.achieved.columns].reshape(2, -1, 2)
     goals = batch.frames[0][..., hindsight.desired.columns].reshape(4, -1, 2)

@@ -53,4 +53,4 @@ def trainer_of(case, **more):
 
 
 def graphs_of(trainer):
-    return trainer._agent.learner.graph, trainer._agent.collector.actor.graph
+    return *trainer._agent.algorithm.backend.autograd.graphs.values(), trainer._agent.collector.actor.graph

@@ -15,7 +15,7 @@ pytestmark = needs_gpu
 
 
 def learner_state(trainer):
-    groups = trainer._agent.learner.state()[1] | {"policy": {"all": weights(trainer).cpu().numpy()}}
+    groups = trainer._agent.algorithm.state()[1] | {"policy": {"all": weights(trainer).cpu().numpy()}}
     return {name: {key: np.array(array) for key, array in group.items()} for name, group in groups.items()}
 
 

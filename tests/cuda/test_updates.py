@@ -30,7 +30,7 @@ def test_rollouts_losses_gradients_and_weights_equal_the_cpus(case):
             agent, before, updates = trainer._agent, weights(trainer), 12 if trainer.config.off_policy else 4
             for update in range(updates):
                 rollout = fill(trainer)
-                agent.learner.explore(update / updates)
+                agent.algorithm.explore(update / updates)
                 metrics = agent.update(update / updates)
             assert device == "cpu" or all(graph.recording for graph in graphs_of(trainer))
         gradients = torch.cat([parameter.grad.flatten() for parameter in trainer.policy.parameters()])
@@ -71,11 +71,11 @@ def test_a_seed_fixes_a_large_cnn_and_the_hosts_settings_stay(monkeypatch):
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 def test_a_plain_gradient_step_never_waits_for_the_gpu(case):
     with trainer_of(case, cuda_graphs=False) as trainer:
-        graph = trainer.learn(64)._agent.learner.graph
+        graphs = trainer.learn(64)._agent.algorithm.backend.autograd.graphs.values()
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with trainer._agent.learner.training(0):
-            figures = graph(*graph.arguments)
+        with trainer._agent.algorithm.training_mode():
+            figures = torch.cat([graph(*graph.arguments) for graph in graphs])
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert figures.isfinite().all()

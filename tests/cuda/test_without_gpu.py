@@ -54,8 +54,9 @@ def test_a_run_whose_steps_are_replayed_equals_a_plain_one(case, monkeypatch):
     for taped in (True, False):
         with trainer_of(case, device="cpu", kernels=False) as trainer:
             actor = trainer._agent.collector.actor = GraphActor(trainer.policy, trainer.envs.num_envs, True)
-            for owner in (actor, trainer._agent.learner) if taped else ():
-                owner.graph = Tape(owner.graph)
+            if taped:
+                backend, actor.graph = trainer._agent.algorithm.backend.autograd, Tape(actor.graph)
+                backend.graphs = {name: Tape(graph) for name, graph in backend.graphs.items()}
             found.append(weights(trainer.learn(32 if trainer.config.off_policy else 128)))
     torch.testing.assert_close(*found, atol=1e-6, rtol=0)
 

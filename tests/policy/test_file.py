@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import corral
 from corral.core.errors import InputError
-from corral.policy.file import VERSION
 from corral.policy.tensor_files import read_tensors, write_tensors
+from corral.runs.storage.policy_file import VERSION
 from tests.tasks import Flatten, Sampler, trainer_for
 
 

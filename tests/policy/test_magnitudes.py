@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import corral
-from corral.algos.rewards import RewardScaler
+from corral.algorithms.rewards import RewardScaler
 from corral.policy.origins import add_origins, choose_origins, subtract_origins, write_distances
 from corral.policy.statistics import RobustMoments, RunningMoments
 from tests.tasks import Sign, sign_score, sign_trainer

@@ -7,9 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import corral
+from corral.algorithms.registry import build_policy
 from corral.core.errors import InputError
-from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
 from corral.policy.statistics import RunningMoments
 from corral.policy.tensor_files import read_tensors, write_tensors
 from tests.strategies import nested_spaces
@@ -20,7 +19,7 @@ TWO = spaces.Discrete(2)
 
 def policy_for(observations, actions=TWO, **settings):
     torch.manual_seed(0)
-    return Policy(observations, actions, PolicySettings.parse({"normalize": False, **settings}))
+    return build_policy(observations, actions, {"normalize": False, **settings})
 
 
 def pixels(*shape):
@@ -171,8 +170,8 @@ def test_sampled_actions_follow_the_distribution():
 
 
 def test_gsde_noise_is_held_between_draws():
-    head = policy_for(TWO, spaces.Box(-1, 1, (3,)), use_sde=True, sde_sample_freq=4).network.head
-    firsts = [noise[0, 0] for noise in head.noise(np.random.default_rng(0), 100, 10)]
+    network = policy_for(TWO, spaces.Box(-1, 1, (3,)), use_sde=True, sde_sample_freq=4).network
+    firsts = [noise[0, 0] for noise in network.noise(np.random.default_rng(0), 100, 10)]
     assert np.flatnonzero(np.diff(firsts)).tolist() == [3, 7]
 
 

@@ -6,7 +6,7 @@ from dm_env_rpc.v1.error import DmEnvRpcError
 import corral
 from corral.core.errors import InputError, SimulatorError
 from corral.runs.config import Config
-from corral.runs.presets import preset_for
+from corral.runs.presets import family_of
 from corral.sims.tiles import Level
 from tests.rpc.servers import listening
 from tests.rpc.unity import Unity, picture
@@ -110,7 +110,7 @@ def test_a_forgotten_profile_is_suggested(join):
 
 def test_the_training_defaults_come_however_the_profile_is_chosen():
     def preset(**env_kwargs):
-        return preset_for(Config.parse({"env": "exec:game", "env_kwargs": env_kwargs})).name
+        return family_of(Config.parse({"env": "exec:game", "env_kwargs": env_kwargs})).name
 
     assert preset(level="flat") == preset(profile="Unity-Tiles") == preset(profile="unity-tiles") == "tile pixels"
     assert preset() == preset(profile="none", join={"agent_pos_space": [1]}) == ""

@@ -3,7 +3,7 @@ import pytest
 
 import corral
 from corral.core.errors import InputError
-from corral.policy.file import to_arrays
+from corral.policy.weights import to_arrays
 from corral.runs.config_files.reading import read_config_file
 from corral.runs.storage.stored_config import to_yaml
 

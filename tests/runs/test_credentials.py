@@ -237,7 +237,7 @@ def test_a_run_that_holds_one_opens_and_does_not_spread_it(tmp_path, caplog):
     new.mkdir()
     BUILT.clear()
     corral.evaluate(policy := corral.load(run), episodes=1)
-    corral.policy.file.write_policy(new / "copy.safetensors", policy)
+    corral.runs.storage.policy_file.write_policy(new / "copy.safetensors", policy)
     assert corral.load(_copy_without_credentials(run / "best.safetensors", new)).steps == 64
     command("report", run, "--out", new / "report.html")
     command("train", "--config", run, "--steps", 64, "--out", new / "repeat")

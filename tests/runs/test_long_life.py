@@ -83,15 +83,15 @@ def test_replay_from_another_env_is_kept_and_not_learned_from(tmp_path):
     with dqn_for(Counter, out=tmp_path, env_kwargs={"limit": 9}) as trainer:
         trainer.learn(64)
     with resume(tmp_path, env_kwargs={"limit": 2}) as trainer:
-        learner, before = trainer._agent.learner, torch.cat([p.flatten() for p in trainer.policy.parameters()])
+        algorithm, before = trainer._agent.algorithm, torch.cat([p.flatten() for p in trainer.policy.parameters()])
         trainer.learn(16)
         assert torch.equal(before, torch.cat([p.flatten() for p in trainer.policy.parameters()]))
-        assert (len(learner.replay), learner.replay.stores[0].max(), trainer.progress.recent_return) == (16, 2, 2)
+        assert (len(algorithm.replay), algorithm.replay.stores[0].max(), trainer.progress.recent_return) == (16, 2, 2)
     for path in tmp_path.glob("checkpoints/*"):
         path.unlink()
     (tmp_path / "replay-at-64.safetensors").rename(tmp_path / "checkpoints" / "step-64.safetensors")
     with resume(tmp_path, env_kwargs={"limit": 9}) as trainer:
-        assert len(trainer._agent.learner.replay) == 64
+        assert len(trainer._agent.algorithm.replay) == 64
 
 
 def test_checkpoints_start_early_and_grow_to_a_minute_apart(tmp_path, monkeypatch):
@@ -116,8 +116,8 @@ def test_close_frees_what_training_took_and_the_promised_rest_stays_usable(tmp_p
     try:
         with dqn_for(Counter, buffer_size=2_000_000) as trainer:
             agent, plan = trainer.learn(64)._agent, trainer.plan
-            held = [weakref.ref(array) for array in (agent.learner.replay.stores[0], agent.rollout.rewards)]
-            held.append(weakref.ref(agent.learner.optimizer))
+            held = [weakref.ref(array) for array in (agent.algorithm.replay.stores[0], agent.rollout.rewards)]
+            held.append(weakref.ref(agent.algorithm.optimizers["optimizer"]))
         assert [reference() for reference in held] == [None] * 3
     finally:
         gc.enable()

@@ -109,7 +109,7 @@ def test_every_entry_gives_what_sb3_builds_from_it(zoo, name):
     assert all("policy:" in reason for reason in refused.values())
 
 
-@pytest.mark.parametrize("name", ["dqn", "sac"])
+@pytest.mark.parametrize("name", ["dqn", "sac", "td3", "ddpg", "tqc"])
 def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
     import stable_baselines3
 
@@ -226,8 +226,8 @@ def test_the_algorithm_comes_from_the_flag_then_the_name_then_the_keys(caplog):
     assert translate({}, "a2c.yml", algo="ppo")["n_steps"] == 2048
     assert "is for a2c, and is read as ppo" in caplog.text
     assert translate({"tau": 0.1, "ent_coef": "auto"}, "x.yml")["algo"] == "sac"
-    with pytest.raises(InputError, match="is for td3"):
-        translate({}, "td3.yml")
+    with pytest.raises(InputError, match="is for trpo"):
+        translate({}, "trpo.yml")
 
 
 def test_lookup(tmp_path, caplog):
@@ -257,7 +257,7 @@ def save_as_the_zoo_does(folder, entry, **arguments):
     return folder / "config.yml"
 
 
-@pytest.mark.parametrize("name", ["ppo", "a2c", "ppo_lstm", "dqn", "sac"])
+@pytest.mark.parametrize("name", ["ppo", "a2c", "ppo_lstm", "dqn", "sac", "td3", "ddpg", "tqc"])
 def test_a_saved_config_gives_what_its_entry_does(zoo, tmp_path, name):
     entries = yaml.safe_load((zoo / f"{name}.yml").read_text())
     for env in [key for key, entry in entries.items() if "-v" in key and "MultiInput" not in entry["policy"]][::3]:
@@ -276,7 +276,7 @@ def test_a_saved_config_with_tuples_classes_and_flags_trains(zoo, tmp_path):
     flags = {"algo": "sac", "env": "Pendulum-v1", "n_timesteps": 200, "env_kwargs": {"g": 3.0}}
     settings = read_config_file(save_as_the_zoo_does(tmp_path / "model", entry, **flags))
     with corral.Trainer(**settings, backend="inline", verbose=False) as trainer:
-        assert trainer.learn(trainer.config.total_steps)._agent.learner.updates == 1
+        assert trainer.learn(trainer.config.total_steps)._agent.algorithm.updates == 1
         assert trainer.envs.get_attr("g") == (3.0,)
         assert "actor 8x8, critics 8x8 tanh" in trainer.plan
 

@@ -106,7 +106,7 @@ def test_replay_is_filled_and_learned_from_as_it_is_locally(env, settings):
     settings = {**settings, **small, "batch_size": 16, "net_arch": [16], "eval_every": 0, "verbose": False}
     with corral.Trainer(env, **settings) as local, corral.Trainer(env, **settings, **ON_RAY) as ray:
         assert same_weights(local.learn(160), ray.learn(160))
-        ours, theirs = (trainer._agent.learner.replay for trainer in (ray, local))
+        ours, theirs = (trainer._agent.algorithm.replay for trainer in (ray, local))
         np.testing.assert_allclose(ours.stores[0], theirs.stores[0], atol=1e-5)
         np.testing.assert_array_equal(ours.ring.following, theirs.ring.following)
         np.testing.assert_allclose(ray.collect(8).actions, local.collect(8).actions, atol=1e-5)
@@ -123,7 +123,9 @@ def test_with_overlap_a_rollout_is_one_update_old_and_memory_carries_on(tmp_path
         for _ in range(4):
             pending = pending or copy.deepcopy(fill(local))
             following = copy.deepcopy(fill(local))
-            agent.learner.update(pending, 0)
+            for name, value in vars(pending).items():  # the algorithm learns from its own rollout
+                setattr(agent.rollout, name, value)
+            agent.algorithm.update(0)
             pending = following
         assert same_weights(ray.learn(4 * 64), local)
         assert ray.collect(8).valid.all()

@@ -34,10 +34,11 @@ _POLICIES = {
     for prefix in prefixes
     for kind in ("ActorCriticPolicy", "ActorCriticCnnPolicy")
 } | {
-    f"stable_baselines3.{algo}.policies.{kind}Policy": algo
-    for algo in ("dqn", "sac")
+    f"{'sb3_contrib' if algo == 'tqc' else 'stable_baselines3'}.{algo}.policies.{kind}Policy": algo
+    for algo in ("dqn", "sac", "td3", "tqc")  # DDPG has the policy of TD3
     for kind in (algo.upper(), "Cnn", "MultiInput")
 }
+_IMPORTED = "PPO, A2C, RecurrentPPO, DQN, SAC, TD3, DDPG and TQC"
 _MALFORMED = (ValueError, TypeError, LookupError, AttributeError, AssertionError, OverflowError, RuntimeError)
 _DAMAGED = (zipfile.BadZipFile, zlib.error, EOFError, pickle.UnpicklingError)
 
@@ -96,7 +97,7 @@ def read_model(path: Path) -> SavedModel:
 
         if (policy := entry("policy_class").name) not in _POLICIES:
             name = "a class of its own" if policy.startswith("cloudpickle") else policy
-            raise InputError(f"its policy is {name}. Corral imports those of PPO, A2C, RecurrentPPO, DQN and SAC.")
+            raise InputError(f"its policy is {name}. Corral imports those of {_IMPORTED}.")
         return SavedModel(
             _POLICIES[policy],
             _to_space(entry("observation_space")),

@@ -9,26 +9,26 @@ import torch
 from gymnasium import spaces
 from torch import Tensor
 
+from corral.algorithms.registry import build_policy
 from corral.bridges.inert_pickle import StandIn
 from corral.bridges.sb3_files import SavedModel, SavedNormalizer, read_model, read_normalizer
 from corral.bridges.sb3_inputs import find_routes
-from corral.bridges.sb3_off_policy import DQNWeights, SACWeights
+from corral.bridges.sb3_off_policy import DQNWeights, SACWeights, TD3Weights, TQCWeights
 from corral.bridges.sb3_statistics import find_statistics
 from corral.bridges.sb3_weights import ActorCriticWeights, Weights
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Layout, Space, describe
-from corral.policy.file import write_policy
-from corral.policy.layers import ACTIVATIONS
+from corral.policy.mlp import ACTIVATIONS
 from corral.policy.observations import check_spaces
 from corral.policy.origins import origins_for
 from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
 from corral.policy.statistics import EPSILON
 from corral.policy.torch_rng import seeded_torch
 from corral.runs.config import Config
 from corral.runs.config_files.zoo_entry import is_sb3_image
 from corral.runs.storage import stored_config, trust
+from corral.runs.storage.policy_file import write_policy
 from corral.sources.make import make
 from corral.sources.normalizers import Replaced, without_normalizers
 
@@ -37,6 +37,8 @@ _WEIGHTS: dict[str, Callable[[Mapping[str, Tensor]], Weights]] = {
     "ppo": ActorCriticWeights,
     "dqn": DQNWeights,
     "sac": SACWeights,
+    "td3": TD3Weights,
+    "tqc": TQCWeights,
 }
 
 
@@ -50,7 +52,7 @@ def import_sb3(
     wrappers: Sequence[Any] = (),
     frame_stack: int | None = None,
 ) -> Policy:
-    """The policy of a PPO, A2C, RecurrentPPO, DQN or SAC zip, also written to `out` if that is given.
+    """The policy of a PPO, A2C, RecurrentPPO, DQN, SAC, TD3, DDPG or TQC zip. It is also written to `out`, if given.
 
     `vecnormalize` is the file of a model that had a `VecNormalize`. By default it is looked for beside the zip;
     "none" says that observations were not normalised.
@@ -137,10 +139,10 @@ def _convert(
     }
     with seeded_torch(0), torch.no_grad():
         with torch.device("meta"):  # so that a small file cannot make us allocate
-            outline = Policy(space, saved.action_space, PolicySettings.parse(settings))
+            outline = build_policy(space, saved.action_space, settings)
         if sum(map(Tensor.numel, outline.parameters())) > 2 * sum(map(Tensor.numel, saved.weights.values())):
             raise InputError("The model's weights are too few for its spaces.")
-        policy = Policy(space, saved.action_space, outline.settings)
+        policy = build_policy(space, saved.action_space, settings)
         weights.fill(policy, routes)
         if saved.algo == "dqn":
             policy.network.get_buffer("exploration_rate").fill_(saved.exploration_rate)

@@ -1,16 +1,18 @@
-"""The tensors of SB3's DQN and SAC. Their target networks are left out: training starts those as copies."""
+"""The tensors of SB3's off-policy algorithms. Their target networks are left out: training starts those as copies."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from corral.algorithms.dqn import QNetwork
+from corral.algorithms.sac import SACNetwork
+from corral.algorithms.td3 import TD3Network
 from corral.bridges.sb3_inputs import Route
 from corral.bridges.sb3_weights import Weights
-from corral.core.notices import notice
 from corral.policy.policy import Policy
-from corral.policy.soft_actor_critic import SoftActorCritic
 
 
 class _StackedWeights(Weights):
@@ -32,24 +34,41 @@ class DQNWeights(_StackedWeights):
 
     def place(self, policy: Policy, routes: Mapping[str, Route]) -> None:
         columns = self._fill_encoder(policy.network.encoder, routes, self.prefix)
-        self._copy_stack(policy.network.acting_layers(), "q_net.q_net", columns)
+        network = cast(QNetwork, policy.network)
+        self._copy_stack([*network.hidden, network.output], "q_net.q_net", columns)
 
 
-class SACWeights(_StackedWeights):
+class _ActorAndCriticsWeights(_StackedWeights):
     def __init__(self, weights: Mapping[str, Tensor]) -> None:
         self.prefix = "actor.features_extractor."
-        kept = ("actor.", "critic.features_extractor.", "critic.qf0.", "critic.qf1.")
-        self.left = {name: value for name, value in weights.items() if name.startswith(kept)}
-        if "critic.qf1.0.bias" not in weights:
-            self.left |= {name.replace(".qf0.", ".qf1."): value for name, value in self.left.items()}
-        if ("critic.qf1.0.bias" in weights) == ("critic.qf2.0.bias" in weights):
-            notice("Corral's SAC has two critics, and the model has another number. The actions are the same.")
+        self.left = {name: value for name, value in weights.items() if name.startswith(("actor.", "critic."))}
 
+    def _layers(self, actor: list[int]) -> dict[str, Any]:
+        count = sum(re.fullmatch(r"critic\.qf\d+\.0\.bias", name) is not None for name in self.left)
+        return {"net_arch": {"pi": actor, "qf": self._widths("critic.qf0")[:-1]}, "n_critics": count}
+
+    def _place_stacks(self, network: SACNetwork | TD3Network, routes: Mapping[str, Route], actor: str) -> None:
+        columns = self._fill_encoder(network.encoder, routes, self.prefix)
+        self._copy_stack([*network.actor, network.output], actor, columns)
+        columns = self._fill_encoder(network.critic.encoder, routes, "critic.features_extractor.")
+        for index, name in enumerate(network.critic.names):
+            self._copy_stack(network.critic.get_submodule(name).children(), f"critic.qf{index}", columns)
+
+
+class TD3Weights(_ActorAndCriticsWeights):
     def layers(self) -> dict[str, Any]:
-        return {"net_arch": {"pi": self._widths("actor.latent_pi"), "qf": self._widths("critic.qf0")[:-1]}}
+        return self._layers(self._widths("actor.mu")[:-1])
 
     def place(self, policy: Policy, routes: Mapping[str, Route]) -> None:
-        network = cast(SoftActorCritic, policy.network)
+        self._place_stacks(cast(TD3Network, policy.network), routes, "actor.mu")
+
+
+class SACWeights(_ActorAndCriticsWeights):
+    def layers(self) -> dict[str, Any]:
+        return self._layers(self._widths("actor.latent_pi"))
+
+    def place(self, policy: Policy, routes: Mapping[str, Route]) -> None:
+        network = cast(SACNetwork, policy.network)
         heads = ["actor.mu", "actor.log_std"]
         if network.log_std is not None:
             heads = ["actor.mu.0"]
@@ -57,8 +76,9 @@ class SACWeights(_StackedWeights):
         for part in ("weight", "bias"):
             rows = [self._take(f"{head}.{part}") for head in heads]
             self.left[f"actor.latent_pi.{len(network.actor)}.{part}"] = torch.cat(rows)
-        columns = self._fill_encoder(network.encoder, routes, self.prefix)
-        self._copy_stack(network.acting_layers(), "actor.latent_pi", columns)
-        columns = self._fill_encoder(network.critic.encoder, routes, "critic.features_extractor.")
-        self._copy_stack(network.critic.first, "critic.qf0", columns)
-        self._copy_stack(network.critic.second, "critic.qf1", columns)
+        self._place_stacks(network, routes, "actor.latent_pi")
+
+
+class TQCWeights(SACWeights):
+    def layers(self) -> dict[str, Any]:
+        return super().layers() | {"n_quantiles": (self._widths("critic.qf0") or [0])[-1]}

@@ -34,7 +34,7 @@ def start_run(
 
     from corral.runs.config import Config
     from corral.runs.config_files.reading import read_with_arguments
-    from corral.runs.presets import preset_for
+    from corral.runs.presets import default_steps
     from corral.runs.storage.folder import OccupiedError, unused_folder
     from corral.runs.trainer import Trainer
 
@@ -53,7 +53,7 @@ def start_run(
     if parsed.env is None:
         raise InputError(f"{config} names no env. Give one, as in: {example} --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
-    count = count or parsed.total_steps or preset_for(Config.parse(values)).steps
+    count = count or parsed.total_steps or default_steps(Config.parse(values))
     if parsed.total_steps == count:  # `learn` sets the same horizon, and lets a later call stretch it
         del values["total_steps"]
     with nullcontext(out) if out else unused_folder(str(parsed.env)) as folder:

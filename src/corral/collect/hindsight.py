@@ -7,7 +7,7 @@ from corral.collect.rollout import Rollout
 from corral.collect.step_infos import RolloutWithInfos, decode_infos
 from corral.core.errors import InputError, SimulatorError
 from corral.core.spaces import Array, describe
-from corral.kernels.off_policy.replay import NONE, Recipe
+from corral.kernels.replay import NONE, Recipe
 from corral.policy.preprocessing import Preprocessor
 from corral.sources.goal_rewards import GoalRewards, GoalStep, goal_names
 from corral.sources.goal_rewards import RewardFunction as RewardFunction

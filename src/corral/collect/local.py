@@ -87,7 +87,7 @@ class LocalCollector(Collector):
                 self._appraise_truncated(rollout, step)
             if after_step:
                 after_step()
-        actor.appraise(rollout.steps, np.arange(rollout.envs))
+        actor.compute_values(rollout.steps, np.arange(rollout.envs))
         self.tail = [part.copy() for part in rollout.tail()]
 
     def record(self, steps: int, noise: Array | None = None) -> Experience:
@@ -115,7 +115,7 @@ class LocalCollector(Collector):
         self.final_writer.check(self.env_steps, known)
         self.final_writer.write(rollout, step + rollout.stack)
         rollout.ages[step + 1, known] = rollout.ages[step, known] + 1
-        self.actor.appraise(step + 1, known)
+        self.actor.compute_values(step + 1, known)
         rollout.final_values[step, known] = rollout.values[step + 1, known]
         rollout.ages[step + 1, known] = 0
         self.writer.write(rollout, step + rollout.stack)

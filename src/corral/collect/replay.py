@@ -9,8 +9,8 @@ from corral.collect.step_infos import EMPTY, RolloutWithInfos, join_infos, split
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array
-from corral.kernels.off_policy import replay as kernels
-from corral.kernels.off_policy.replay import NONE, OLDEST, RANDOM, WRITTEN, Recipe, Ring
+from corral.kernels import replay as kernels
+from corral.kernels.replay import NONE, OLDEST, RANDOM, WRITTEN, Recipe, Ring
 from corral.policy.policy import Policy
 
 _PIECE_BYTES = 2**26

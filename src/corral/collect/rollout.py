@@ -27,7 +27,7 @@ class Frames:
     def __init__(self, policy: Policy, steps: int, envs: int) -> None:
         self.steps, self.envs, self.stack = steps, envs, policy.preprocessor.stack
         slots = steps + self.stack  # the last is the observation after the last step
-        advice = f"Lower {'train_freq' if policy.settings.off_policy else 'n_steps'} or n_envs, or resize the images."
+        advice = f"Lower {'train_freq' if policy.network.off_policy else 'n_steps'} or n_envs, or resize the images."
         check_fits("A rollout", slots * envs * frame_bytes(policy), advice)
         *self.frames, self.masks = (np.zeros((slots, envs, *shape), dtype) for shape, dtype in frame_types(policy))
         self.ages = np.zeros((steps + 1, envs), np.int64)  # steps since the episode began
@@ -62,5 +62,5 @@ class Rollout(Frames):
         self.final_values = np.zeros((steps, envs), np.float32)  # meaningful where an episode was truncated
 
         # For replay: where an episode ended at step t and `has_final` is true, slot t holds its last frame.
-        self.finals = Frames(policy, steps, envs) if policy.settings.off_policy else None
+        self.finals = Frames(policy, steps, envs) if policy.network.off_policy else None
         self.has_final = np.zeros((steps, envs), bool)

@@ -32,6 +32,19 @@ def lean_kernel(function: Function) -> Function:
     return _cached(function, {**_OPTIONS, "_nrt": False})
 
 
+def lean_kernel_with_address(function: Function) -> Function:
+    """A lean kernel that other kernels can call as a C function, through `address_of`."""
+    return _cached(function, {**_OPTIONS, "_nrt": False, "no_cfunc_wrapper": False})
+
+
+def address_of(function: Any, arguments: tuple[Any, ...]) -> int:
+    """The address of its code for arguments of these types."""
+    signature = tuple(map(numba.typeof, arguments))
+    function.compile(signature)
+    compiled = function.overloads[signature]
+    return int(compiled.library.get_pointer_to_function(compiled.fndesc.llvm_cfunc_wrapper_name))
+
+
 def _cached(function: Function, options: dict[str, Any]) -> Function:
     dispatcher = numba.njit(**options)(function)
     if dispatcher is not function:  # as it is with NUMBA_DISABLE_JIT

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import numpy as np
@@ -31,13 +30,6 @@ def _read_duration(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_read_count)]
 Seconds = Annotated[float, BeforeValidator(_read_duration)]
-
-
-@dataclass(frozen=True)
-class OnlyFor:
-    """Marks a setting that other algorithms would ignore, although it is in a group that they share."""
-
-    algos: tuple[str, ...]
 
 
 class Settings(BaseModel):

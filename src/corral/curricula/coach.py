@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable, Sequence
 
-from corral.algos.schedules import value_at
 from corral.core.spaces import Array
 from corral.curricula.curriculum import Curriculum, RandomLevels
 from corral.curricula.exams import Examiner
@@ -69,10 +68,8 @@ class Coach(Teacher):
 
     def _value_loss(self) -> Array:
         config, rollout = self.agent.config, self.agent.rollout
-        rewards = rollout.rewards
-        if config.normalizes_rewards:
-            limit = value_at(config.clip_reward, self.progress.steps / (config.total_steps or 1))
-            rewards = (rewards * float(self.agent.learner.reward_scaler.moments.scale())).clip(-limit, limit)
+        scale, limit = self.agent.algorithm.reward_scale_and_limit(self.progress.steps / (config.total_steps or 1))
+        rewards = (rollout.rewards * scale).clip(-limit, limit)
         return positive_value_loss(rollout, rewards, config.gamma, config.gae_lambda)
 
     def _finish(self, played: Round) -> None:

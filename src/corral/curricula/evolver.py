@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.registry import ALGORITHMS, canonical
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.core.files import writing
 from corral.core.notices import notice
@@ -30,7 +31,8 @@ _FIXED = ("curriculum", "unseen")
 def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Those of the curriculum, and those of training."""
     own = {name: value for name, value in settings.items() if name in CurriculumSettings.model_fields}
-    for name in settings.keys() - own.keys() - Config.model_fields.keys():
+    is_built_in = canonical(settings.get("algo")) in ALGORITHMS  # a user's algorithm checks its own settings
+    for name in settings.keys() - own.keys() - Config.model_fields.keys() if is_built_in else ():
         hint = suggestion(str(name), [*CurriculumSettings.model_fields, *Config.model_fields])
         raise InputError(f"Unknown setting {name!r}.{hint}")
     return own, {name: value for name, value in settings.items() if name not in own}

@@ -1,6 +1,5 @@
 """What happens on every env step: from frames to network inputs, to a sampled action, to the env's units."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,10 +7,8 @@ from numba import float32
 
 from corral.core.jit import is_finite, lean_kernel, subroutine
 from corral.core.spaces import Array
-from corral.kernels import mlp
-from corral.kernels.distributions import HALF_LOG_TWO_PI, Head, log_softmax
+from corral.kernels.interpreter import run_blocks
 from corral.kernels.matrices import clamp, window
-from corral.kernels.mlp import CHUNK, Mlp
 
 
 class Encoding(NamedTuple):
@@ -51,65 +48,55 @@ def encode_rollout(inputs: Array, frames: Array, ages: Array, encoding: Encoding
         encode(window(inputs, row * features, features), frames, step, env, ages[step, env], encoding)
 
 
-@subroutine
-def _sample(output: Array, head: Head, log_std: Array, noise: Array, allowed: Array, action: Array) -> float:
-    """Fill one row's action from its noise (normal, then exponential), and return its log-probability."""
-    log_prob = 0.0
-    for j in range(head.gaussians):
-        action[j] = output[j] + noise[j] * math.exp(log_std[j])
-        log_prob -= 0.5 * noise[j] * noise[j] + log_std[j] + HALF_LOG_TWO_PI
-    for k in range(len(head.edges) - 1):
-        first, size = head.edges[k], head.edges[k + 1] - head.edges[k]
-        log_probs = window(output, first, size)
-        log_softmax(log_probs, window(allowed, first - head.gaussians, size), len(allowed) > 0)
-        choice, best = 0, float32(-math.inf)
-        for j in range(size):  # the Gumbel-max trick
-            score = log_probs[j] - math.log(max(noise[first + j], float32(1e-30)))
-            if score > best:
-                choice, best = j, score
-        action[head.gaussians + k] = choice
-        log_prob += log_probs[choice]
-    return log_prob
-
-
 @lean_kernel
 def act(
     step: int,
-    sample: bool,
-    nets: tuple[Mlp, Mlp],
-    head: Head,
-    parameters: Array,
-    encoding: Encoding,
+    takes_action: bool,
+    noise: Array,
+    state: Array,
+    interpreter: int,
+    blocks: Array,
+    instructions: Array,
+    order: Array,
+    inputs: Array,
+    outputs: Array,
+    mean: Array,
+    scale: Array,
+    limit: Array,
+    edges: Array,
+    stack: int,
     frames: Array,
     ages: Array,
     masks: Array,
-    noise: Array,
     actions: Array,
     log_probs: Array,
     values: Array,
 ) -> None:
-    """Fill `values` at one step of a rollout and, with `sample`, `actions` and `log_probs` too."""
-    actor, critic = nets
-    envs, width, logits, columns = ages.shape[1], noise.shape[1], masks.shape[2], actions.shape[2]
-    log_std = window(parameters, head.log_std, head.gaussians)
-    for start in range(0, envs, CHUNK):
-        rows = min(CHUNK, envs - start)
-        for i in range(rows):
-            encode(mlp.input_row(critic, i), frames, step, start + i, ages[step, start + i], encoding)
-        mlp.forward(critic, parameters, rows)
-        for i in range(rows):
-            values[step, start + i] = mlp.outputs(critic)[i]
-        if not sample:
-            continue
-        for j in range(rows * len(mlp.input_row(actor, 0))):
-            actor.scratch[j] = critic.scratch[j]
-        mlp.forward(actor, parameters, rows)
-        for i in range(rows):
-            env = start + i
-            allowed = window(masks, ((step + encoding.stack - 1) * envs + env) * logits, logits)
-            action = window(actions, (step * envs + env) * columns, columns)
-            output, draws = window(mlp.outputs(actor), i * width, width), window(noise, env * width, width)
-            log_probs[step, env] = _sample(output, head, log_std, draws, allowed, action)
+    """Run a compiled `explore` at one step of a rollout. Fill `values` and, if it takes the action, all the rest.
+
+    A row of `inputs` is the features, the mask, the noise and the state. One of `outputs` is the action, its
+    log-probability, the value and the new state. The arguments are flat, since Numba is slow to unpack a named tuple.
+    """
+    envs, logits, draws, size = len(inputs), masks.shape[2], noise.shape[1], state.shape[1]
+    features, width = inputs.shape[1] - logits - draws - size, actions.shape[2]
+    for env in range(envs):
+        row = window(inputs, env * inputs.shape[1], inputs.shape[1])
+        encode(row, frames, step, env, ages[step, env], Encoding(mean, scale, limit, edges, stack))
+        for j in range(logits):
+            row[features + j] = masks[step + stack - 1, env, j]
+        for j in range(draws):
+            row[features + logits + j] = noise[env, j]
+        for j in range(size):
+            row[features + logits + draws + j] = state[env, j] if ages[step, env] else 0
+    run_blocks(interpreter, instructions, blocks, 0, len(blocks), order)
+    for env in range(envs):
+        values[step, env] = outputs[env, width + 1]
+        if takes_action:
+            log_probs[step, env] = outputs[env, width]
+            for j in range(width):
+                actions[step, env, j] = outputs[env, j]
+            for j in range(size):
+                state[env, j] = outputs[env, width + 2 + j]
 
 
 @lean_kernel

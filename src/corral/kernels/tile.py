@@ -36,7 +36,7 @@ _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
 _MATRIX = types.UniTuple(types.intp, 3)
 
 
-class _Vectors:
+class Vectors:
     """Emits operations on vectors of one width, of which only the first `used` lanes touch memory."""
 
     def __init__(self, builder: Any, lanes: int, used: Any | None) -> None:
@@ -83,7 +83,7 @@ def _tile(rows: int, vectors: int, lanes: int, masked: bool) -> Callable[..., No
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         out, start, a, b = (cgutils.unpack_tuple(builder, matrix) for matrix in arguments[:4])
         top, left, height, width, depth = arguments[4:]
-        simd = _Vectors(builder, lanes, builder.sub(width, left) if masked else None)
+        simd = Vectors(builder, lanes, builder.sub(width, left) if masked else None)
         last = builder.sub(height, _LONG(1))
         # Past the bottom edge the last row is done again, which saves a variant for each remainder.
         indices = [builder.add(top, _LONG(row)) for row in range(rows)]
@@ -126,7 +126,7 @@ def transpose_8x8(_: Any, target: Any, target_stride: Any, source: Any, source_s
     """Transpose a block in registers. Addresses and row strides are in bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        simd = _Vectors(builder, 8, None)
+        simd = Vectors(builder, 8, None)
 
         def row(base: Any, stride: Any, index: int) -> Any:
             return builder.add(base, builder.mul(stride, _LONG(index)))

@@ -1,8 +1,8 @@
-"""Which actions each algorithm can take, and the finite tables that offer the others as one choice."""
+"""Which actions each kind of algorithm can take, and the finite tables that offer the others as one choice."""
 
 import itertools
 import math
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from gymnasium import spaces
@@ -12,6 +12,16 @@ from corral.core.spaces import Array, Layout, Leaf, bounds_of, describe
 from corral.policy.settings import MAX_TABLE, PolicySettings
 
 UNBOUNDED = 1e6  # a range this wide only stands for "no limit"
+
+ActionKind = Literal["any", "discrete", "continuous"]
+
+
+class UnsuitedActionsError(InputError):
+    """The message continues the algorithm's name. `remedy` is a way on, beside choosing another algorithm."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message)
+        self.remedy = remedy
 
 
 def choice_sizes(leaf: Leaf) -> Array:
@@ -31,29 +41,26 @@ def _is_bounded(leaf: Leaf) -> bool:
     return bool((high - low < UNBOUNDED).all())
 
 
-def action_table(layout: Layout, leaves: list[Leaf], settings: PolicySettings) -> Array | None:
+def action_table(layout: Layout, leaves: list[Leaf], settings: PolicySettings, kind: ActionKind) -> Array | None:
     """A row for each action on offer, with the values of `leaves` side by side. None to take the space as it is."""
     shown, grid = describe(layout.space), settings.action_grid
     boxes = [leaf for leaf in leaves if isinstance(leaf.space, spaces.Box)]
     bounded = all(map(_is_bounded, boxes))
-    if settings.algo == "sac":
+    if kind == "continuous":
         if len(boxes) < len(leaves) or not bounded:
-            others = "ppo" if boxes else "ppo or dqn"
-            raise InputError(f"SAC takes only continuous actions with bounds, not {shown}. Use algo={others}.")
+            raise UnsuitedActionsError(f"takes only continuous actions with bounds, not {shown}")
         if grid or settings.action_list:
-            raise InputError("action_grid and action_list make actions discrete, which SAC cannot take. Use algo=dqn.")
+            raise InputError("action_grid and action_list make actions discrete, which this algorithm cannot take.")
     if settings.action_list:
         if grid:
             raise InputError("Give action_grid or action_list, not both.")
         return np.stack([_row(action, leaves, shown) for action in settings.action_list])
     if not grid:
-        if settings.algo != "dqn" or (not boxes and sum(leaf.size for leaf in leaves) == 1):
+        if kind != "discrete" or (not boxes and sum(leaf.size for leaf in leaves) == 1):
             return None
         if boxes:
-            raise InputError(
-                f"DQN takes only discrete actions, not {shown}. Use algo={'sac or ' * (boxes == leaves and bounded)}"
-                "ppo, or offer it some with action_grid or action_list."
-            )
+            remedy = "offer it some with action_grid or action_list"
+            raise UnsuitedActionsError(f"takes only discrete actions, not {shown}", remedy)
     elif not bounded:
         raise InputError(f"action_grid needs bounds, and the actions are {shown}. Give action_list.")
     return _every_combination(leaves, grid or 0, shown)
@@ -67,7 +74,7 @@ def check_mask_of_table(layout: Layout, table: Array, mask: Leaf) -> None:
     if not np.array_equal(table, bounds(choices[0])[0][0] + np.arange(mask.size)[:, None]):
         raise InputError(
             f"The mask {mask.name!r} is for the actions {describe(layout.space)}, not for one choice among "
-            f"{len(table):,} of them. Use algo=ppo, without action_grid or action_list."
+            f"{len(table):,} of them. Use an on-policy algorithm, without action_grid or action_list."
         )
 
 
@@ -81,7 +88,7 @@ def _every_combination(leaves: list[Leaf], grid: int, shown: str) -> Array:
             if (count := count * len(axes[-1])) > MAX_TABLE:
                 raise InputError(
                     f"The actions {shown} make more than the limit of {MAX_TABLE:,} combinations. "
-                    f"Use algo=ppo, or give {'a lower action_grid or ' * bool(grid)}an action_list."
+                    f"Use an on-policy algorithm, or give {'a lower action_grid or ' if grid else ''}an action_list."
                 )
     return np.array(list(itertools.product(*axes)))
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout, Leaf, Space
 from corral.kernels.acting import to_env_units
-from corral.policy.action_tables import UNBOUNDED, action_table, bounds, choice_sizes
+from corral.policy.action_tables import UNBOUNDED, ActionKind, action_table, bounds, choice_sizes
 from corral.policy.settings import PolicySettings
 
 MAX_OUTPUTS = 2**22
@@ -28,14 +28,14 @@ class ActionCoding(nn.Module):
 
     units: Tensor
 
-    def __init__(self, space: Space, settings: PolicySettings) -> None:
+    def __init__(self, space: Space, settings: PolicySettings, kind: ActionKind = "any") -> None:
         super().__init__()
         self.layout = Layout(space)
         boxes = [leaf for leaf in self.layout.leaves if isinstance(leaf.space, spaces.Box)]
         choices = [leaf for leaf in self.layout.leaves if not isinstance(leaf.space, spaces.Box)]
         if sum(leaf.size for leaf in self.layout.leaves) > MAX_OUTPUTS:
             raise InputError(f"The action space has more than the limit of {MAX_OUTPUTS:,} entries.")
-        self.table = action_table(self.layout, boxes + choices, settings)
+        self.table = action_table(self.layout, boxes + choices, settings, kind)
         self.gaussians = sum(leaf.size for leaf in boxes)
         self.choice_sizes = [int(size) for leaf in choices for size in choice_sizes(leaf)]
         if self.table is not None:
@@ -49,7 +49,7 @@ class ActionCoding(nn.Module):
         by_path = {leaf.path: slice(*starts[i : i + 2]) for i, leaf in enumerate(boxes + choices)}
         self.columns = [by_path[leaf.path] for leaf in self.layout.leaves]
         # Rows: scale, shift, lowest, highest, whether to round.
-        scale = settings.scale_actions or settings.algo == "sac"
+        scale = settings.scale_actions or kind == "continuous"
         self.scaling = np.concatenate([_scaling(leaf, scale) for leaf in boxes + choices], axis=1)
         self.register_buffer(
             "units", torch.tensor(self.scaling if self.table is None else self.table), persistent=False

@@ -1,91 +1,101 @@
-"""PPO's network: the actor and the critic, on one encoder."""
+"""The network of on-policy algorithms: a stochastic actor and a critic of the state's value."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
 
-import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from corral.core.spaces import Array
-from corral.policy.actions import ActionCoding
-from corral.policy.encoders import Encoder
-from corral.policy.heads import ActionHead
-from corral.policy.layers import dense, dense_stack
+from corral.core.errors import InputError
+from corral.policy.heads import ActionHead, Distribution
 from corral.policy.memory import Memory
-from corral.policy.network import Network
-from corral.policy.settings import PolicySettings
+from corral.policy.mlp import dense
+from corral.policy.network import Exploration, Network, NetworkSpec
 
 
 class ActorCritic(Network):
-    """encoder -> memory -> hidden layers -> action head or value. Without memory the state has no columns."""
+    """encoder -> memory -> hidden layers -> action head or value. Without memory the state has no columns.
 
-    def __init__(self, encoder: Encoder, coding: ActionCoding, settings: PolicySettings) -> None:
-        super().__init__(encoder, settings)
-        kind, size = settings.memory, settings.memory_size
-        width = encoder.width if kind == "none" else size
-        actor, critic = [width, *settings.hidden_widths("pi")], [width, *settings.hidden_widths("vf")]
+    The two share the encoder, unless `critic_obs_keys` gives the critic more to see.
+    """
 
-        # The order matters: the kernels want all of the actor's parameters before the critic's.
-        self.actor_memory = None if kind == "none" else Memory(kind, encoder.width, size)
-        self.actor = dense_stack(width, actor[1:], settings.activation)
-        self.head = ActionHead(actor[-1], coding, settings)
-        separate = settings.critic_memory == "separate"
-        self.critic_memory = Memory(kind, encoder.width, size) if kind != "none" and separate else None
-        forgetful = kind != "none" and settings.critic_memory == "none"
-        self.critic_input = dense(encoder.width, size) if forgetful else None
-        self.critic = dense_stack(width, critic[1:], settings.activation)
-        self.value = dense(critic[-1], 1)
+    off_policy = False
 
+    def __init__(self, spec: NetworkSpec) -> None:
+        super().__init__(spec)
+        settings = spec.settings
+        kind, size, has_memory = settings.memory, settings.memory_size, settings.memory != "none"
+        self.critic_encoder = spec.critic_encoder() if spec.preprocessor.critic_leaves else None
+        if self.critic_encoder and has_memory and settings.critic_memory == "shared":
+            raise InputError("With critic_obs_keys, the critic needs its own memory. Set critic_memory=separate.")
+        critic_features = (self.critic_encoder or self.encoder).width
+
+        self.actor_memory = Memory(kind, self.encoder.width, size) if has_memory else None
+        self.actor = spec.actor_mlp(size if has_memory else self.encoder.width)
+        self.head = ActionHead(self.actor.width, spec)
+        is_separate, is_forgetful = (has_memory and settings.critic_memory == how for how in ("separate", "none"))
+        self.critic_memory = Memory(kind, critic_features, size) if is_separate else None
+        self.critic_input = dense(critic_features, size) if is_forgetful else None
+        self.critic = spec.critic_mlp(size if has_memory else critic_features)
+        self.value = spec.output_layer(self.critic.width, 1)
         self.actor_state_size = self.actor_memory.state_size if self.actor_memory else 0
         self.state_size = self.actor_state_size * (2 if self.critic_memory else 1)
 
-    def act(self, features: Tensor, memory: Tensor, mask: Tensor | None, noise: Tensor | None) -> tuple[Tensor, Tensor]:
+    @property
+    def noise_columns(self) -> tuple[int, int]:
+        return self.head.log_std.numel(), self.head.logits
+
+    def predict(
+        self, features: Tensor, memory: Tensor, mask: Tensor | None, noise: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
         if self.actor_memory:
             features, memory = self.actor_memory.step(features, memory)
         latent = self.actor(features)
         distribution = self.head(latent, mask)
         return distribution.mode() if noise is None else self.head.sample(distribution, latent, noise), memory
 
-    def noise(self, generator: np.random.Generator, rows: int, steps: int) -> Iterator[Array]:
-        return self.head.noise(generator, rows, steps)
+    def explore(self, inputs: dict[str, Tensor], state: Tensor, mask: Tensor | None, noise: Tensor) -> Exploration:
+        new_states = []
 
-    def step(self, features: Tensor, state: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One step of both: the head's input, the values and the new state."""
-        for_actor = for_critic = features
-        if self.actor_memory:
-            own, other = state[:, : self.actor_state_size], state[:, self.actor_state_size :]
-            for_actor, state = self.actor_memory.step(features, own)
-            for_critic = self.critic_input(features) if self.critic_input else for_actor
+        def remember(memory: Memory, features: Tensor, own_state: Tensor) -> Tensor:
+            outputs, new_state = memory.step(features, own_state)
+            new_states.append(new_state)
+            return outputs
+
+        latent, values = self._latent_and_values(inputs, state, remember)
+        distribution = self.head(latent, mask)
+        actions = self.head.sample(distribution, latent, noise)
+        state = torch.cat(new_states, dim=1) if new_states else state
+        return Exploration(actions, distribution.log_prob(actions), values, state)
+
+    def forward(
+        self, inputs: dict[str, Tensor], mask: Tensor | None, state: Tensor | None, keep: Tensor | None
+    ) -> tuple[Distribution, Tensor]:
+        """The distribution and the value of each row of whole sequences, with the arguments of a `RolloutBatch`."""
+
+        def remember(memory: Memory, features: Tensor, own_state: Tensor) -> Tensor:
+            assert keep is not None
+            outputs: Tensor = memory(features.unflatten(0, keep.shape), own_state, keep)
+            return outputs.flatten(0, 1)
+
+        latent, values = self._latent_and_values(inputs, state, remember)
+        return self.head(latent, mask), values
+
+    def _latent_and_values(
+        self, inputs: dict[str, Tensor], state: Tensor | None, remember: Callable[[Memory, Tensor, Tensor], Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The head's input and the values. `remember` runs a memory on some features, from its part of the state."""
+        for_actor = self.encoder(inputs)
+        for_critic = self.critic_encoder(inputs) if self.critic_encoder else for_actor
+        if self.actor_memory and state is not None:
+            for_actor = remember(self.actor_memory, for_actor, state[:, : self.actor_state_size])
             if self.critic_memory:
-                for_critic, other = self.critic_memory.step(features, other)
-                state = torch.cat([state, other], dim=1)
-        return self.actor(for_actor), self._values(for_critic), state
-
-    def forward(self, features: Tensor, state: Tensor, keep: Tensor) -> tuple[Tensor, Tensor]:
-        """Whole sequences: the head's input and the values. Rows go step by step; `keep` is (steps, sequences)."""
-        for_actor = for_critic = features
-        if self.actor_memory:
-            own, other = state[:, : self.actor_state_size], state[:, self.actor_state_size :]
-            sequences = features.unflatten(0, keep.shape)
-            for_actor = self.actor_memory(sequences, own, keep).flatten(0, 1)
-            for_critic = self.critic_input(features) if self.critic_input else for_actor
-            if self.critic_memory:
-                for_critic = self.critic_memory(sequences, other, keep).flatten(0, 1)
-        return self.actor(for_actor), self._values(for_critic)
-
-    def _values(self, features: Tensor) -> Tensor:
-        values: Tensor = self.value(self.critic(features))
-        return values.squeeze(1).float()
-
-    def acting_layers(self) -> list[nn.Module]:
-        return [*self.actor, self.head.output]
-
-    def output_gains(self) -> dict[nn.Module, float]:
-        return {self.head.output: 0.01, self.value: 1.0}
+                for_critic = remember(self.critic_memory, for_critic, state[:, self.actor_state_size :])
+            else:
+                for_critic = self.critic_input(for_critic) if self.critic_input else for_actor
+        return self.actor(for_actor), self.value(self.critic(for_critic)).squeeze(1).float()
 
     def describe_layers(self) -> list[str]:
         settings = self.settings
         critic = {"separate": "each for actor and critic", "shared": "shared", "none": "for the actor"}
         memory = f"{settings.memory.upper()} of {settings.memory_size}, {critic[settings.critic_memory]}"
-        widths = self.describe_widths(actor=settings.hidden_widths("pi"), critic=settings.hidden_widths("vf"))
-        return [memory, widths] if self.actor_memory else [widths]
+        return [memory, *super().describe_layers()] if self.actor_memory else super().describe_layers()

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.policy import layers
 from corral.policy.preprocessing import Preprocessor
+from corral.policy.settings import PolicySettings
 
 CNNS = {"small": layers.small, "nature": layers.nature, "impala": layers.impala}
 BUILT_IN = ("auto", "mlp", *CNNS)
@@ -37,10 +38,13 @@ def code_named_by(encoder: Any) -> list[str]:
 class Encoder(nn.Module):
     """An encoder for each key, with their outputs side by side; or one user's module for all keys."""
 
-    def __init__(self, preprocessor: Preprocessor, setting: Any, kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, preprocessor: Preprocessor, settings: PolicySettings, for_critic: bool) -> None:
         super().__init__()
-        inputs = preprocessor.input_spaces
-        images = {image.leaf.name for image in preprocessor.images}
+        setting, kwargs = settings.encoder, settings.encoder_kwargs
+        inputs, images = preprocessor.input_spaces, {image.leaf.name for image in preprocessor.images}
+        choices = {} if _is_custom(setting) else _by_key(setting, list(inputs), images)
+        for leaf in () if for_critic else preprocessor.critic_leaves:
+            del inputs[leaf.name]
         self.shapes = {key: space.shape for key, space in inputs.items()}
         self.nested = preprocessor.layout.nested
         self.has_images = bool(images)
@@ -51,12 +55,12 @@ class Encoder(nn.Module):
         if self.whole:
             self._add_custom(setting, spaces.Dict(list(inputs.items())) if self.nested else inputs[""], kwargs)
             return
-        for key, choice in _by_key(setting, list(inputs), images).items():
-            if _is_custom(choice):
+        for key in inputs:
+            if _is_custom(choice := choices[key]):
                 self._add_custom(choice, inputs[key], kwargs)
             else:
                 self._add_built_in(key, choice, kwargs)
-        if kwargs and not self.labels:
+        if kwargs and all(choice == "mlp" for choice in choices.values()):
             raise InputError("encoder_kwargs is set, but no encoder takes it.")
 
     def _add_built_in(self, key: str, choice: Any, kwargs: Mapping[str, Any]) -> None:

@@ -1,6 +1,6 @@
 """The distribution over a row of actions: independent Gaussians, and a masked categorical for each choice."""
 
-from collections.abc import Iterator
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array
-from corral.kernels.distributions import HALF_LOG_TWO_PI, MASKED_LOGIT
-from corral.policy.actions import ActionCoding
-from corral.policy.layers import dense
+from corral.policy.network import NetworkSpec
 from corral.policy.settings import PolicySettings
+
+HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+MASKED_LOGIT = -1e8
 
 
 class Distribution(NamedTuple):
@@ -54,8 +54,9 @@ class ActionHead(nn.Module):
     slots: Tensor
     padding: Tensor
 
-    def __init__(self, inputs: int, coding: ActionCoding, settings: PolicySettings) -> None:
+    def __init__(self, inputs: int, spec: NetworkSpec) -> None:
         super().__init__()
+        coding, settings = spec.coding, spec.settings
         self.gaussians, self.logits, sizes = (
             coding.gaussians,
             coding.logits,
@@ -66,7 +67,7 @@ class ActionHead(nn.Module):
             raise InputError("use_sde needs continuous actions, and this env has none.")
         shape = (inputs, self.gaussians) if self.use_sde else (self.gaussians,)
         self.log_std = nn.Parameter(torch.full(shape, settings.log_std_init))
-        self.output = dense(inputs, self.gaussians + self.logits)
+        self.output = spec.output_layer(inputs, self.gaussians + self.logits, gain=0.01)
 
         self.grid = (len(sizes), int(sizes.max(initial=0)))
         self.ragged = self.grid[0] * self.grid[1] != self.logits
@@ -108,27 +109,8 @@ class ActionHead(nn.Module):
             choices = scores.argmax(2).float()
         return _side_by_side(continuous, choices)
 
-    def noise(self, generator: np.random.Generator, rows: int, steps: int) -> Iterator[Array]:
-        return draw_noise(generator, rows, steps, self.log_std.numel(), self.logits, self.settings)
-
 
 def sde_log_std(log_std: Tensor, settings: PolicySettings) -> Tensor:
     if not (settings.use_sde and settings.use_expln):
         return log_std
     return torch.where(log_std > 0, (log_std.clamp(min=0) + 1e-6).log1p().log1p(), log_std)
-
-
-def draw_noise(
-    generator: np.random.Generator, rows: int, steps: int, normals: int, exponentials: int, settings: PolicySettings
-) -> Iterator[Array]:
-    """Normal, then exponential numbers for each of `steps` steps, drawn many steps at a time."""
-    hold = 1 if not settings.use_sde else settings.sde_sample_freq if settings.sde_sample_freq > 0 else steps
-    block = max(1, 2**16 // (rows * (normals + exponentials)))
-    normal = np.zeros((0, rows, normals), np.float32)
-    for start in range(0, steps, block):
-        count = min(block, steps - start)
-        renewed = np.arange(start, start + count) % hold == 0
-        drawn = generator.standard_normal((renewed.sum(), rows, normals), np.float32)
-        normal = np.concatenate([normal[-1:], drawn])[renewed.cumsum() - (start == 0)]
-        exponential = generator.standard_exponential((count, rows, exponentials), np.float32)
-        yield from np.concatenate([normal, exponential], axis=2)

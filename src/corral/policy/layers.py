@@ -1,4 +1,4 @@
-"""Building blocks: dense stacks, convolution stacks from a plain list, and IMPALA's network."""
+"""Encoders for images: convolution stacks from a plain list, and IMPALA's network."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -11,25 +11,10 @@ from torch import Tensor, nn
 from corral.core.errors import InputError
 from corral.core.settings import Settings
 from corral.policy.convolutions import KernelCnn, kernel_threads, suit_kernels
+from corral.policy.mlp import dense
 
-ACTIVATIONS = {"tanh": nn.Tanh, "relu": nn.ReLU, "gelu": nn.GELU, "elu": nn.ELU, "silu": nn.SiLU}
 Shape = tuple[int, ...]
 _CHUNK_VALUES = 64 * 4 * 84 * 84
-
-
-def dense(inputs: int, outputs: int) -> nn.Linear:
-    """A Linear whose weight lies in memory as (inputs, outputs), which is how the kernels read it."""
-    layer = nn.Linear(inputs, outputs)
-    layer.weight = nn.Parameter(layer.weight.new_empty(inputs, outputs).copy_(layer.weight.detach().T).T)
-    return layer
-
-
-def dense_stack(inputs: int, widths: Sequence[int], activation: str) -> nn.Sequential:
-    stack = nn.Sequential()
-    for width in widths:
-        stack.extend([dense(inputs, width), ACTIVATIONS[activation]()])
-        inputs = width
-    return stack
 
 
 class ImageNetwork(nn.Sequential):

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.kernels import recurrent
+from corral.policy.mlp import dense
 
 _SHUT = -1e4  # a gate with this input is exactly 0 in float32
 
@@ -24,7 +25,7 @@ class Memory(nn.Module):
         self.kind, self.size = kind, size
         self.state_size = 2 * size if kind == "lstm" else size
         gates = size * (4 if kind == "lstm" else 3)
-        self.input, self.hidden = nn.Linear(inputs, gates), nn.Linear(size, gates)
+        self.input, self.hidden = dense(inputs, gates), dense(size, gates)
         for parameter in self.parameters():
             nn.init.uniform_(parameter, -1 / math.sqrt(size), 1 / math.sqrt(size))
         self.keeps_its_weights = True

@@ -59,7 +59,7 @@ def read_observation(preprocessor: Preprocessor, observation: Any) -> tuple[dict
     if len(batch_shapes) > 1:
         raise InputError("The observation's keys have different batch sizes.")
     for vector in preprocessor.vectors:
-        if vector.one_hot and len(vector.outside(arrays[vector.leaf.name])):
+        if vector.one_hot and vector.leaf.name in arrays and len(vector.outside(arrays[vector.leaf.name])):
             raise InputError(f"The observation has a value outside {describe(vector.leaf.space)}.")
     (batch_shape,) = batch_shapes
     return arrays, batch_shape[0] if batch_shape else 1, not batch_shape

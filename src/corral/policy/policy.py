@@ -12,16 +12,12 @@ from torch import Tensor, nn
 from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, describe
-from corral.policy.action_tables import check_mask_of_table
+from corral.policy.action_tables import ActionKind, check_mask_of_table
 from corral.policy.actions import ActionCoding
-from corral.policy.actor_critic import ActorCritic
-from corral.policy.encoders import Encoder
-from corral.policy.network import Network
+from corral.policy.network import Network, NetworkSpec
 from corral.policy.observations import read_observation
 from corral.policy.preprocessing import MASK_KEY, Preprocessor
-from corral.policy.q_network import QNetwork
 from corral.policy.settings import PolicySettings
-from corral.policy.soft_actor_critic import SoftActorCritic
 
 State = dict[str, Array]
 _ROWS_FOR_ONE_THREAD = 4096
@@ -30,13 +26,20 @@ _ROWS_FOR_ONE_THREAD = 4096
 class Policy(nn.Module):
     """Use `predict` to act. `forward` is the same computation on tensors, and is what gets exported."""
 
-    def __init__(self, observation_space: Space, action_space: Space, settings: PolicySettings) -> None:
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        settings: PolicySettings,
+        network_class: type[Network],
+        action_kind: ActionKind,
+    ) -> None:
         super().__init__()
         if torch.get_default_dtype() != torch.float32:
             raise InputError(f"Corral computes in float32, and PyTorch's default type is {torch.get_default_dtype()}.")
         self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
         self.preprocessor = Preprocessor(observation_space, settings)
-        self.coding = ActionCoding(action_space, settings)
+        self.coding = ActionCoding(action_space, settings, action_kind)
         mask = self.preprocessor.mask_leaf
         if mask and self.coding.table is not None:
             check_mask_of_table(self.coding.layout, self.coding.table, mask)
@@ -45,20 +48,12 @@ class Policy(nn.Module):
                 f"The mask {mask.name!r} has {mask.size} entries, and the actions {describe(action_space)} "
                 f"need {self.coding.logits}. Set action_mask=none if it is no mask."
             )
-        self.network = self._build_network()
+        self.network = network_class(NetworkSpec(self.preprocessor, self.coding, settings))
         self.env: dict[str, Any] = {}  # how to rebuild the env that it was trained on
         self.trusted = False  # whether the code that `env` names may run
         self.steps = 0  # env steps that it was trained for
         self.generator = np.random.default_rng()  # for `deterministic=False`
         self.eval()
-
-    def _build_network(self) -> Network:
-        def encoder() -> Encoder:
-            return Encoder(self.preprocessor, self.settings.encoder, self.settings.encoder_kwargs)
-
-        if self.settings.algo == "sac":
-            return SoftActorCritic(encoder(), encoder(), self.coding, self.settings)
-        return (QNetwork if self.settings.algo == "dqn" else ActorCritic)(encoder(), self.coding, self.settings)
 
     @property
     def device(self) -> torch.device:
@@ -105,7 +100,7 @@ class Policy(nn.Module):
         features, state = self._encode(observation, state)
         mask_leaf = self.preprocessor.mask_leaf
         mask = observation[mask_leaf.name].reshape(-1, mask_leaf.size).bool() if mask_leaf else None
-        actions, memory = self.network.act(features, state.get("memory", features), mask, noise)
+        actions, memory = self.network.predict(features, state.get("memory", features), mask, noise)
         if "memory" in state:
             state["memory"] = memory
         return self.coding(actions), state

@@ -67,8 +67,14 @@ class Preprocessor(nn.Module):
         super().__init__()
         self.layout, self.stack, self.clip = Layout(space), settings.frame_stack, settings.clip_obs
         self.mask_leaf = _find_mask(self.layout, settings.action_mask)
-        self.leaves = _choose(self.layout, settings.obs_keys, self.mask_leaf)
-        self.used_leaves = self.leaves + ([self.mask_leaf] if self.mask_leaf else [])
+        for_critic = _choose(self.layout, settings.critic_obs_keys, self.mask_leaf) if settings.critic_obs_keys else []
+        for_actor = _choose(self.layout, settings.obs_keys, self.mask_leaf)
+        self.actor_leaves = [leaf for leaf in for_actor if settings.obs_keys or leaf not in for_critic]
+        if not self.actor_leaves:
+            raise InputError("critic_obs_keys leaves nothing for the actor to see. Name the actor's keys in obs_keys.")
+        self.critic_leaves = [leaf for leaf in for_critic if leaf not in self.actor_leaves]  # the critic's alone
+        self.leaves = [leaf for leaf in self.layout.leaves if leaf in for_actor or leaf in for_critic]
+        self.used_leaves = self.actor_leaves + ([self.mask_leaf] if self.mask_leaf else [])  # all that acting needs
         if isinstance(settings.image_layout, dict):
             _choose(self.layout, list(settings.image_layout), None)
         self.vectors: list[VectorInput] = []
@@ -132,17 +138,26 @@ class Preprocessor(nn.Module):
         return {leaf.name: found[leaf.name] for leaf in self.leaves}
 
     def to_frames(self, observation: dict[str, Tensor]) -> list[Tensor]:
-        """The stateless stage, on a batch of each leaf by name."""
-        images = [image(observation[image.leaf.name]) for image in self.images]
-        columns = [
-            subtract_origins(observation[vector.leaf.name].reshape(-1, vector.width), self.origins[vector.columns])
-            if vector in self.wide_vectors
-            else vector(observation[vector.leaf.name])
-            for vector in self.vectors
-        ]
-        if not columns:
-            return [torch.zeros(images[0].shape[0], 0, device=images[0].device), *images]
-        return [torch.cat(columns, dim=1), *images]
+        """The stateless stage, on a batch of each leaf by name. A key for the critic alone may be left out."""
+        seen = observation[self.actor_leaves[0].name]
+
+        def zeros(*shape: int) -> Tensor:
+            return torch.zeros(seen.shape[0], *shape, device=seen.device)
+
+        def columns_of(vector: VectorInput) -> Tensor:
+            if (values := observation.get(vector.leaf.name)) is None:
+                return zeros(vector.width)
+            if vector in self.wide_vectors:
+                return subtract_origins(values.reshape(-1, vector.width), self.origins[vector.columns])
+            return vector.forward(values)
+
+        def frame_of(image: ImageInput) -> Tensor:
+            if (values := observation.get(image.leaf.name)) is None:
+                return zeros(*image.shape).to(torch.uint8 if image.dtype == np.uint8 else torch.float32)
+            return image.forward(values)
+
+        columns = torch.cat(list(map(columns_of, self.vectors)), dim=1) if self.vectors else zeros(0)
+        return [columns, *map(frame_of, self.images)]
 
     def raw_values(self, vector: VectorInput, frames: Array) -> Array:
         """One key of vector frames (rows, columns), as the env gave it but for float32's rounding."""
@@ -222,6 +237,8 @@ class Preprocessor(nn.Module):
             if self.normalizes and isinstance(vector.leaf.space, spaces.Box):
                 plain = f"normalised, clipped to ±{self.clip:g}"
             steps[vector.leaf.name] = f"{vector.width} one-hot inputs" if vector.one_hot else plain
+        for leaf in self.critic_leaves:
+            steps[leaf.name] += ", for the critic only"
         lines = [f"{leaf.name}: {steps[leaf.name]}".removeprefix(": ") for leaf in self.leaves]
         if self.stack > 1:
             lines.append(f"the last {self.stack} frames, stacked")

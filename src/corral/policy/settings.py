@@ -6,33 +6,34 @@ from typing import Annotated, Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from corral.core.settings import Count, OnlyFor, Settings
+from corral.core.settings import Count, Settings
 
 MAX_TABLE = 4096  # actions
 Width = Annotated[Count, Field(ge=1, le=65_536)]
 Widths = Annotated[list[Width], Field(max_length=256)]
-STOCHASTIC = OnlyFor(("ppo", "a2c", "sac"))  # the algorithms whose policy is a distribution
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 # What a stored policy or run that lacks these settings was trained with.
 WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False}
 
 
 class PolicySettings(Settings):
-    algo: Literal["ppo", "a2c", "dqn", "sac"] = "ppo"
-    """The algorithm, which also decides the kind of network. A2C is PPO with one RMSprop step on each short rollout."""
+    algo: Any = None
+    """The name of [an algorithm](algorithms.md), or your own as `file.py:Class` or as the class itself."""
     net_arch: Widths | dict[Literal["pi", "vf", "qf"], Widths] = [64, 64]
     """Hidden widths of the actor and of the critic, or `{pi: [...], vf: [...]}`; `qf` stands for `vf`."""
     activation: Literal["tanh", "relu", "gelu", "elu", "silu"] = "tanh"
-    """Between those layers. The kernels run `tanh` and `relu`."""
-    dueling: Annotated[bool, OnlyFor(("dqn",))] = False
-    """DQN's last layer gives the state's value and each action's advantage."""
+    """Between those layers."""
+    layer_norm: bool = False
+    """Put a LayerNorm before each of those activations."""
+    residual: bool = False
+    """Make each hidden layer after the first a residual block, where it keeps the width."""
     ortho_init: bool = True
     """Orthogonal initial weights, with a small last layer for the actor."""
     encoder: Any = "auto"
     """`auto`, `mlp`, `small`, `nature`, `impala`, a list of layers, a module class, or one for each key."""
     encoder_kwargs: dict[str, Any] = {}
     """Arguments for your own encoder class. The built-in CNNs take `features_dim`."""
-    memory: Annotated[Literal["none", "lstm", "gru"], OnlyFor(("ppo", "a2c"))] = "none"
+    memory: Literal["none", "lstm", "gru"] = "none"
     """A recurrent layer between the encoder and the hidden layers."""
     memory_size: Width = 128
     """Its width."""
@@ -50,7 +51,9 @@ class PolicySettings(Settings):
     frame_stack: int = Field(1, ge=1, le=256)
     """How many of the latest observations the network sees."""
     obs_keys: list[str] | None = None
-    """The keys of a Dict observation to use, with dots for nesting. By default all."""
+    """The keys of a Dict observation to use, with dots for nesting. By default all but `critic_obs_keys`."""
+    critic_obs_keys: list[str] | None = None
+    """Further keys, which only the critic sees. `predict` and exports do not ask for them."""
     image_layout: ImageLayout | dict[str, ImageLayout] = "auto"
     """`channels_first`, `channels_last`, or `flat` for an array that is no image; or one for each key."""
     grid_images: bool = True
@@ -63,14 +66,14 @@ class PolicySettings(Settings):
     """The observation key that masks actions (`auto`: `action_mask`), `none`, or `env` to ask the env."""
 
     scale_actions: bool = True
-    """Map the network's [-1, 1] onto the bounds of a Box. Otherwise PPO only clips its actions, as in SB3."""
+    """Map the network's [-1, 1] onto the bounds of a Box. Otherwise on-policy actions are only clipped, as in SB3."""
     action_grid: int | None = Field(None, ge=2, le=MAX_TABLE)
     """Offer continuous actions as one choice among all combinations of this many even steps for each value."""
     action_list: Annotated[list[Any], Field(min_length=1, max_length=MAX_TABLE)] | None = None
     """Offer only these actions, each written as the env takes it."""
     log_std_init: float = Field(0.0, ge=-20, le=5)
     """The logarithm of the first standard deviation of continuous actions."""
-    use_sde: Annotated[bool, STOCHASTIC] = False
+    use_sde: bool = False
     """Explore with generalised state-dependent noise (gSDE)."""
     sde_sample_freq: int = Field(-1, ge=-1)
     """Steps between draws of that noise; -1 for once a rollout."""
@@ -100,7 +103,7 @@ class PolicySettings(Settings):
     def _square(cls, value: Any) -> Any:
         return (value, value) if isinstance(value, int | float | np.number) else value
 
-    @field_validator("obs_keys", mode="before")
+    @field_validator("obs_keys", "critic_obs_keys", mode="before")
     @classmethod
     def _listed(cls, value: Any) -> Any:
         return [key.strip() for key in value.split(",")] if isinstance(value, str) else value
@@ -111,10 +114,6 @@ class PolicySettings(Settings):
         if isinstance(value, str) and value.lower() not in ("obs", "reward", "true", "false"):
             raise ValueError("should be true, false, 'obs' or 'reward'")
         return value.lower() if isinstance(value, str) else value
-
-    @property
-    def off_policy(self) -> bool:
-        return self.algo in ("dqn", "sac")
 
     @property
     def normalizes_observations(self) -> bool:

@@ -9,36 +9,28 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces
 
-from corral.algos.dqn import DQN
-from corral.algos.learner import Groups, Learner
-from corral.algos.off_policy_kernels import KernelDQN, KernelSAC
-from corral.algos.ppo import PPO
-from corral.algos.ppo_kernels import KernelPPO
-from corral.algos.sac import SAC
-from corral.algos.schedules import value_at
+from corral.algorithms.base import Groups, RunContext
+from corral.algorithms.registry import build_policy, stored_name
+from corral.algorithms.schedules import value_at
 from corral.collect.actors import choose_actor
 from corral.collect.collector import Collector
 from corral.collect.experience import Experience
 from corral.collect.local import LocalCollector
 from corral.collect.remote.collector import RayCollector
-from corral.collect.rollout import Rollout
-from corral.collect.step_infos import RolloutWithInfos
 from corral.collect.warm_up import warm_up
+from corral.compiler.guards import structure_of
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator, derive_seeds
 from corral.core.spaces import describe
 from corral.policy.convolutions import CnnThreads
-from corral.policy.file import from_arrays, shape_mismatch, to_arrays
-from corral.policy.flat import FlatParameters, why_no_kernels
 from corral.policy.observations import check_spaces
 from corral.policy.policy import Policy
 from corral.policy.preprocessing import Preprocessor
-from corral.policy.settings import PolicySettings
 from corral.policy.torch_rng import seeded_torch
+from corral.policy.weights import from_arrays, shape_mismatch, to_arrays
 from corral.runs import devices, footprint, presets
 from corral.runs.config import Config
 from corral.runs.env_state import EnvState
@@ -60,17 +52,14 @@ class Agent:
         """`given` need not be complete. `parent` is a policy to start from."""
         observations, actions, count = envs.single_observation_space, envs.single_action_space, envs.num_envs
         images = bool(Preprocessor(observations, given).images)
-        continuous = any(isinstance(leaf.space, spaces.Box) for leaf in envs.action_layout.leaves)
-        config = presets.with_defaults(given, count, images, continuous, images and device.type == "cuda")
+        config = presets.with_defaults(given, count, images, images and device.type == "cuda")
         config = presets.with_replaced_normalizers(config, Replaced.of(envs), images)
         self.config, self.envs, self.env_state = config, envs, EnvState(envs)
         self.lock = threading.RLock()  # held while the run's state changes, so that another thread can save it whole
 
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0]), torch_threads(1):
-            # Not the whole config, or a copy of the policy would copy the user's env.
-            settings = PolicySettings.parse(PolicySettings.values_in(config))
             with footprint.WeightBudget():
-                self.policy = policy = Policy(observations, actions, settings)
+                self.policy = policy = build_policy(observations, actions, dict(config))
             self._bytes = footprint.check_run_fits(config, policy, device.type == "cpu")
             if config.ortho_init:
                 policy.network.initialize_orthogonally()
@@ -78,43 +67,42 @@ class Agent:
             _inherit(policy, parent)
         policy.generator, policy.trusted = derive_generator(config.seed, Stream.WEIGHTS), True
         self.gpu_is_idle = devices.leaves_gpu_idle(device, config, policy.network)
-        flat = FlatParameters(policy.to("cpu" if self.gpu_is_idle else device).network)
+        policy.to("cpu" if self.gpu_is_idle else device)
 
-        self.obstacle = why_no_kernels(policy.network) if config.kernels else "kernels=false"
-        self.learner, cores = self._choose_learner(flat), available_cores()
-        self.learner.threads = 1 if config.algo == "dqn" else min(2, cores)
-        self.learner.starts_trained = bool(config.init_from)
-        self.learner.explore(0)
-        self.collector = self._choose_collector(flat)
-        steps = config.steps_per_rollout if config.off_policy else config.n_steps
-        rollout_type = RolloutWithInfos if config.copy_info_dict else Rollout
-        self.rollout = rollout_type(policy, steps, count, presets.sequence_length(config))
+        cores, generator = available_cores(), derive_generator(config.seed, Stream.MINIBATCHES)
+        run = RunContext(count, generator, self._compute_reward, bool(config.init_from), min(2, cores))
+        with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 2)[1]), torch_threads(1):
+            self.algorithm = config.algorithm(policy, config, run)
+        self.algorithm.explore(0)
+        self.collector, self.rollout = self._choose_collector(), self.algorithm.rollout
+        self._structure = structure_of(policy.network)
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
         inputs = sum(math.prod(shape) for shape in policy.network.encoder.shapes.values())
-        heavy = flat.size > _MANY_PARAMETERS or inputs * config.batch_size > _MANY_INPUTS
-        self.update_threads = cores if heavy and self.obstacle and device.type == "cpu" else 1
+        size = sum(parameter.numel() for parameter in policy.parameters())
+        heavy = size > _MANY_PARAMETERS or inputs * config.batch_size > _MANY_INPUTS
+        self.update_threads = cores if heavy and self.algorithm.backend.fallback_reason and device.type == "cpu" else 1
         self.acting_threads = self.update_threads if inputs * count > _MANY_INPUTS else 1
         self.threads = CnnThreads(policy.network, config.kernels)
         self.in_episodes = False  # whether the envs stand where the collector left them
         self.fresh_starts = 0
         self.teacher = Teacher()
 
-    def _choose_learner(self, flat: FlatParameters) -> Learner:
-        config = self.config
-        parts = self.policy, flat, config, self.envs.num_envs, derive_generator(config.seed, Stream.MINIBATCHES)
-        if config.algo == "dqn":
-            return (DQN if self.obstacle else KernelDQN)(*parts, self._compute_reward)
-        if config.algo == "sac":
-            return (SAC if self.obstacle else KernelSAC)(*parts, self._compute_reward)
-        return (PPO if self.obstacle else KernelPPO)(*parts)
+    def follow_network_changes(self) -> None:
+        """Compile again if the user has added, replaced or frozen a part of the network since the last call."""
+        if (structure := structure_of(self.policy.network)) != self._structure:
+            self._structure = structure
+            self.algorithm.select_backend()
+            if isinstance(self.collector, LocalCollector):
+                actor = choose_actor(self.policy, self.envs.num_envs, self.config.kernels, self.config.cuda_graphs)
+                actor.state, self.collector.actor = self.collector.actor.state, actor
 
-    def _choose_collector(self, flat: FlatParameters) -> Collector:
+    def _choose_collector(self) -> Collector:
         envs, policy, fast_paths = self.envs, self.policy, (self.config.kernels, self.config.cuda_graphs)
         exploration = derive_generator(self.config.seed, Stream.EXPLORATION)
         if self.config.collector == "ray":
             return RayCollector(envs, policy, exploration, *fast_paths)
-        return LocalCollector(envs, policy, choose_actor(policy, flat, envs.num_envs, *fast_paths), exploration)
+        return LocalCollector(envs, policy, choose_actor(policy, envs.num_envs, *fast_paths), exploration)
 
     def _compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
         try:
@@ -139,7 +127,7 @@ class Agent:
         """Fill the rollout, and return how many of its steps count."""
         self.begin_episodes()
         self.in_episodes = False
-        self.learner.hold_noise(self.collector.generator)
+        self.algorithm.hold_noise(self.collector.generator)
         with self.threads.using(self.acting_threads):
             self.collector.fill(self.rollout)
         self.collector.work_ahead(self.rollout)
@@ -151,7 +139,7 @@ class Agent:
         footprint.check_experience_fits(self.policy, steps * self.envs.num_envs)
         self.begin_episodes()
         self.in_episodes = False
-        self.learner.break_episodes()
+        self.algorithm.break_episodes()
         with self.threads.using(self.acting_threads):
             experience = self.collector.record(steps)
         self.in_episodes = True
@@ -173,14 +161,14 @@ class Agent:
 
     def update(self, progress: float) -> dict[str, float]:
         if not self.teacher.learns:
-            self.learner.break_episodes()
+            self.algorithm.break_episodes()
             return {}
         with self.threads.using(self.update_threads):
-            return self.learner.update(self.rollout, progress)
+            return self.algorithm.update(progress)
 
     def checkpoint(self) -> Checkpoint:
         """All but the episodes under way. It asks nothing of the simulators."""
-        header, groups = self.learner.state()
+        header, groups = self.algorithm.state()
         header |= {
             "env": self.policy.env,
             "n_envs": self.envs.num_envs,
@@ -195,7 +183,7 @@ class Agent:
     def episode_groups(self) -> Groups:
         """The rest of a checkpoint. Empty where the simulators cannot save their state."""
         if (collector := self.collector.state() if self.in_episodes else None) and (envs := self.env_state.get()):
-            return {"envs": envs, "collector": collector, "episodes": self.learner.episode_state()}
+            return {"envs": envs, "collector": collector, "episodes": self.algorithm.episode_state()}
         return {}
 
     def check_fits(self, checkpoint: Checkpoint) -> None:
@@ -205,7 +193,7 @@ class Agent:
         header, groups = checkpoint.header, checkpoint.groups
         self.check_fits(checkpoint)
         from_arrays(self.policy, groups["policy"])
-        self.learner.restore(header, groups)
+        self.algorithm.restore(header, groups)
         self.fresh_starts = header["fresh_starts"]
         self.collector.generator.bit_generator.state = header["exploration"]
         same_shares = header["n_envs"] == self.envs.num_envs and header.get("ray_workers", 0) == self._ray_workers
@@ -213,14 +201,14 @@ class Agent:
             self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
             if self.env_state.set(groups["envs"]):
                 self.collector.restore(groups["collector"])
-                self.learner.restore_episodes(groups["episodes"])
+                self.algorithm.restore_episodes(groups["episodes"])
                 self.in_episodes = True
         elif self.fresh_starts:
             notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
 
     def release(self) -> None:
         """Free all but the policy's weights."""
-        del self.learner, self.collector, self.rollout, self.threads
+        del self.algorithm, self.collector, self.rollout, self.threads
         self.policy.zero_grad(set_to_none=True)
         if self._bytes > _WORTH_COLLECTING:
             gc.collect()  # a learner refers to itself
@@ -231,12 +219,13 @@ class Agent:
 
     def plan(self) -> list[tuple[str, str]]:
         config, envs, policy = self.config, self.envs, self.policy
-        preset, table = presets.preset_for(config).name, policy.coding.table
-        threads = self.update_threads if self.obstacle else self.learner.threads
-        path, *why = devices.describe_path(policy, config, threads, self.gpu_is_idle)
-        first, *more = self.learner.describe(self.rollout)
+        preset, table = presets.family_of(config).name, policy.coding.table
+        fallback_reason, fused = self.algorithm.backend.fallback_reason, self.algorithm.backend.fused
+        threads = min(fused.threads, fused.stages.most_tasks) if fused else self.update_threads
+        path, *why = devices.describe_path(policy, config, threads, self.gpu_is_idle, fallback_reason)
+        first, *more = self.algorithm.describe()
         limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
-        rewards = f"clipped to {' at first, then '.join(limits)}" if self.learner.clips_rewards else "as they are"
+        rewards = f"clipped to {' at first, then '.join(limits)}" if self.algorithm.clips_rewards else "as they are"
         if config.normalizes_rewards:
             rewards = f"scaled, {rewards}"
         return [
@@ -250,7 +239,7 @@ class Agent:
             ),
             ("rewards", rewards),
             ("network", policy.network.describe()),
-            (config.algo.upper(), f"{first}; {preset} preset" if preset else first),
+            (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
             *(("", line) for line in more),
             ("path", path),
             *[("", "its CNN runs in Numba kernels")] * self.threads.go_to_kernels(self.update_threads),
@@ -259,8 +248,9 @@ class Agent:
 
 
 def _inherit(policy: Policy, parent: Policy) -> None:
-    if type(policy.network) is not type(parent.network):
-        raise InputError(f"init_from has a network for algo={parent.settings.algo}, not {policy.settings.algo}.")
+    if type(policy.network).__qualname__ != type(parent.network).__qualname__:
+        theirs, ours = stored_name(parent.settings.algo), stored_name(policy.settings.algo)
+        raise InputError(f"init_from has a network for algo={theirs}, not {ours}.")
     check_spaces(parent.preprocessor, parent.coding.layout, policy.observation_space, policy.action_space)
     check_key_order(parent.observation_space, parent.action_space, policy)
     _check_shapes(policy, arrays := to_arrays(parent), "init_from")

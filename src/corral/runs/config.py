@@ -1,16 +1,25 @@
 """The one typed config behind Python, YAML and flags."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, Self
+import functools
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Literal, Self, cast
 
-from pydantic import Field, field_validator
+from pydantic import Field, PrivateAttr, create_model, field_validator
 
-from corral.algos.dqn import DQNSettings
-from corral.algos.ppo import PPOSettings
-from corral.algos.sac import SACSettings
+from corral.algorithms.base import Algorithm
+from corral.algorithms.off_policy import OffPolicySettings
+from corral.algorithms.on_policy import OnPolicySettings
+from corral.algorithms.registry import (
+    ALGORITHMS,
+    DEFAULT_ALGORITHM,
+    algorithms_using,
+    canonical,
+    find_algorithm,
+    names_code,
+)
 from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
-from corral.core.settings import Count, OnlyFor, Seconds, Settings
+from corral.core.settings import Count, Seconds, Settings
 from corral.policy.settings import PolicySettings
 
 
@@ -105,41 +114,88 @@ OTHER_NAMES = {
     "n_stack": "frame_stack",
     "reward_threshold": "stop_reward",
 }
-_LEARNERS: dict[str, type[Settings]] = {"ppo": PPOSettings, "a2c": PPOSettings, "dqn": DQNSettings, "sac": SACSettings}
+# These are arguments of `Trainer`, so no algorithm can have a setting of the same name.
+_RESERVED = ("out", "run", "callbacks", "verbose", "trust", "move_old")
+
+if TYPE_CHECKING:
+
+    class _BuiltInSettings(OnPolicySettings, OffPolicySettings): ...
+
+else:
+    # Subclasses first, as Python's order of resolution demands.
+    _groups = sorted({one.Settings: None for one in ALGORITHMS.values()}, key=lambda group: -len(group.__mro__))
+    _BuiltInSettings = create_model("BuiltInSettings", __base__=tuple(_groups))
 
 
-class Config(PPOSettings, DQNSettings, SACSettings, PolicySettings, RaySettings, RunSettings, EnvSettings):
-    """Every setting of a run."""
+class Config(_BuiltInSettings, RaySettings, RunSettings, EnvSettings):
+    """Every setting of a run. For a user's algorithm, it is a subclass that adds that one's settings."""
+
+    algo: Any = Field(DEFAULT_ALGORITHM, description=PolicySettings.model_fields["algo"].description)
+    _unchecked: dict[str, Any] = PrivateAttr({})  # settings that only a user's algorithm knows, until it is imported
+
+    @field_validator("algo")
+    @classmethod
+    def _canonical(cls, value: Any) -> Any:
+        return canonical(value)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        for name in values.keys() & OTHER_NAMES.keys():
+        """Never imports code, so it is safe on anyone's values. A user's own settings wait for `with_algorithm`."""
+        for name in values.keys() & OTHER_NAMES.keys() - cls.model_fields.keys():
             raise InputError(f"Unknown setting {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
-        return super().parse(values)
+        algo = canonical(values.get("algo"))
+        if cls is not Config:
+            return super().parse(values)
+        if names_code(algo):
+            own = {name: value for name, value in values.items() if name not in (*cls.model_fields, *_RESERVED)}
+            known = super().parse({name: value for name, value in values.items() if name not in own})
+            known._unchecked = own
+            return known
+        algorithm = find_algorithm(algo)
+        return super().parse(values) if isinstance(algo, str) else cast(Self, _config_class(algorithm).parse(values))
+
+    @property
+    def algorithm(self) -> type[Algorithm]:
+        """Imports a user's algorithm, so the settings must be the user's own or trusted."""
+        return find_algorithm(self.algo)
+
+    @property
+    def algorithm_name(self) -> str:
+        """For people to read."""
+        return self.algo.rpartition(":")[2] if names_code(self.algo) else self.algorithm.__name__
+
+    @property
+    def off_policy(self) -> bool:
+        return self.algorithm.off_policy
+
+    def with_algorithm(self, values: Mapping[str, Any] | None = None) -> "Config":
+        """This config, or these values, checked against the settings of the algorithm itself."""
+        return super(Config, _config_class(self.algorithm)).parse(self.given() if values is None else values)
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed in, as opposed to left at their defaults."""
-        return {name: getattr(self, name) for name in self.model_fields_set}
+        return {name: getattr(self, name) for name in self.model_fields_set} | self._unchecked
 
     def of_other_algorithms(self) -> set[str]:
-        names = {name for group in _LEARNERS.values() for name in group.model_fields}
-        return names - _LEARNERS[self.algo].model_fields.keys()
-
-    def _takers(self, name: str) -> Sequence[str]:
-        """The algorithms that heed this setting, with its present value."""
-        if name == "ent_coef" and isinstance(self.ent_coef, str):
-            return ["sac"]
-        for mark in Config.model_fields[name].metadata:
-            if isinstance(mark, OnlyFor):
-                return mark.algos
-        return [algo for algo, group in _LEARNERS.items() if name in group.model_fields] or list(_LEARNERS)
+        return _BuiltInSettings.model_fields.keys() - self.algorithm.Settings.model_fields.keys()
 
     def check_algorithm(self) -> None:
-        """Refuse a setting that the algorithm would ignore."""
-        for name in sorted(Config.model_fields):
-            algos = self._takers(name)
-            if self.algo not in algos and (value := getattr(self, name)) != Config.model_fields[name].default:
+        """Refuse a setting that the algorithm does not know, or would ignore."""
+        config, algorithm = self.with_algorithm(), self.algorithm
+        for name, field in sorted(_BuiltInSettings.model_fields.items()):
+            if not algorithm.uses(name, value := getattr(config, name)) and value != field.default:
                 hint = " frame_stack works with every algorithm." if name == "memory" else ""
-                raise InputError(f"Setting {name}={value!r} is for algo={' or '.join(algos)}, not {self.algo}.{hint}")
-        if self.off_policy and isinstance(self.net_arch, dict) and not self.net_arch.keys() & {"qf", "vf"}:
-            raise InputError(f"Setting net_arch={self.net_arch}: {self.algo} needs qf, the widths of its Q network.")
+                users = " or ".join(algorithms_using(name, value))
+                own = self.algo if self.algo in ALGORITHMS else self.algorithm_name
+                raise InputError(f"Setting {name}={value!r} is for algo={users}, not {own}.{hint}")
+
+
+@functools.cache
+def _config_class(algorithm: type[Algorithm]) -> type[Config]:
+    own = algorithm.Settings
+    if issubclass(Config, own):
+        return Config
+    taken = {*_RESERVED, *EnvSettings.model_fields, *RunSettings.model_fields, *RaySettings.model_fields}
+    for name in sorted(own.model_fields.keys() & taken):
+        raise InputError(f"{algorithm.__name__}.Settings cannot have a field {name!r}. Give it a value in `defaults`.")
+    return cast(type[Config], create_model("Config", __base__=(own, Config)))

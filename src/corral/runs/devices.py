@@ -3,7 +3,6 @@
 import torch
 
 from corral.core.errors import InputError
-from corral.policy.flat import why_no_kernels
 from corral.policy.graphs import why_no_graphs
 from corral.policy.network import Network
 from corral.policy.policy import Policy
@@ -27,20 +26,26 @@ def choose_device(name: str) -> torch.device:
 
 def leaves_gpu_idle(offered: torch.device, config: Config, network: Network) -> bool:
     """Whether `auto` keeps this network, which is still on the CPU, there for speed."""
-    if offered.type != "cuda" or config.device != "auto" or not config.kernels or why_no_kernels(network):
+    is_mlp = not (network.encoder.labels or network.encoder.has_images) and config.memory == "none"
+    if offered.type != "cuda" or config.device != "auto" or not config.kernels or not is_mlp:
         return False
     rows = config.batch_size if config.off_policy else min(config.batch_size, config.n_steps * (config.n_envs or 1))
     return rows * sum(parameter.numel() for parameter in network.parameters()) < _WORTH_A_GPU
 
 
-def describe_path(policy: Policy, config: Config, threads: int, gpu_is_idle: bool) -> list[str]:
-    """Lines for the plan."""
+def describe_path(policy: Policy, config: Config, threads: int, gpu_is_idle: bool, no_kernels: str | None) -> list[str]:
+    """Lines for the plan. `no_kernels` says why the losses were not compiled for the CPU, if they were not."""
     on_gpu = policy.device.type == "cuda"
     if on_gpu:
-        fast, obstacle = "CUDA graphs", why_no_graphs(policy.network) if config.cuda_graphs else "cuda_graphs=false"
+        fast, fallback_reason = (
+            "CUDA graphs",
+            why_no_graphs(policy.network) if config.cuda_graphs else "cuda_graphs=false",
+        )
     else:
-        fast, obstacle = "Numba kernels", why_no_kernels(policy.network) if config.kernels else "kernels=false"
-    path = f"PyTorch autograd on {policy.device} ({obstacle})" if obstacle else f"{fast} on {policy.device}"
+        fast, fallback_reason = "Numba kernels", no_kernels
+    path = (
+        f"PyTorch autograd on {policy.device} ({fallback_reason})" if fallback_reason else f"{fast} on {policy.device}"
+    )
     means = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' if threads > 1 else ''}"
     why = "a network this small should be slower on the GPU; device=cuda insists"
     return [f"{path}, {means}", why] if gpu_is_idle else [f"{path}, {means}"]

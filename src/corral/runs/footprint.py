@@ -56,7 +56,7 @@ def check_settings_fit(given: Config) -> None:
     """Before any env is built, so for the smallest spaces and the smallest defaults that there could be."""
     estimates = []
     for images in (False, True):
-        config = presets.with_defaults(given, given.n_envs or 1, images, False, False)
+        config = presets.with_defaults(given, given.n_envs or 1, images, False)
         sides = (itertools.pairwise(config.hidden_widths(side)) for side in ("pi", "vf"))
         weights = max(sum(inputs * outputs for inputs, outputs in side) for side in sides)
         weights += 0 if config.memory == "none" else 3 * config.memory_size**2

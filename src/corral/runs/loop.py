@@ -108,7 +108,7 @@ class Loop:
         with progress.timing("update"):
             trained = agent.update(progress.steps / (agent.config.total_steps or 1))
         progress.steps = agent.policy.steps = progress.steps + collected
-        trained |= agent.learner.explore(progress.steps / (agent.config.total_steps or 1))
+        trained |= agent.algorithm.explore(progress.steps / (agent.config.total_steps or 1))
         progress.updates += 1
         progress.unlogged_reward += float(np.add.reduce(agent.rollout.rewards, None, where=agent.rollout.valid))
         progress.restarts += envs.restarts - self._restarts

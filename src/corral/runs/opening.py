@@ -4,6 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from corral.algorithms.registry import algorithm_for_acting
 from corral.collect.remote.engine import RayEngine
 from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
@@ -66,7 +67,11 @@ def open_training_envs(given: Config) -> Envs:
     options, count = training_options(given) | {"seed": given.seed}, presets.default_env_count(given)
     if given.collector == "local":
         return open_envs(options, given.action_mask, count)
-    options |= {"encoder": given.encoder, "encoder_kwargs": given.encoder_kwargs}
+    options |= {
+        "algo": algorithm_for_acting(given.algo),
+        "encoder": given.encoder,
+        "encoder_kwargs": given.encoder_kwargs,
+    }
     return RayEngine(given, options, functools.partial(open_envs, action_mask=given.action_mask), count).as_envs()
 
 

@@ -28,8 +28,9 @@ class Player:
         buffers = {leaf.name: buffer for leaf, buffer in leaves}
         self.observations = {leaf.name: buffers[leaf.name] for leaf in preprocessor.used_leaves}
         for image in preprocessor.images:
-            if buffers[image.leaf.name].shape[1:] != image.leaf.shape:
+            if image.leaf.name in self.observations and buffers[image.leaf.name].shape[1:] != image.leaf.shape:
                 self.observations[image.leaf.name] = other_channel_order(image, buffers[image.leaf.name])
+        self.discrete = [part for part in preprocessor.vectors if part.one_hot and part.leaf.name in self.observations]
         self.state = policy.initial_state(envs.num_envs)
         self.starts: Array = np.ones(envs.num_envs, bool)
         self.steps = 0
@@ -64,7 +65,7 @@ class Player:
                 where = f"observation key {name!r}" if name else "its observation"
                 yield np.argwhere(~np.isfinite(values))[0, 0], f"NaN or inf in {where}"
         for vector in preprocessor.vectors:
-            for env in vector.outside(self.observations[vector.leaf.name]) if vector.one_hot else ():
+            for env in vector.outside(self.observations[vector.leaf.name]) if vector in self.discrete else ():
                 yield env, f"a value outside {describe(vector.leaf.space)}"
         if preprocessor.mask_leaf:
             masks = self.observations[preprocessor.mask_leaf.name].reshape(len(self.starts), -1) != 0

@@ -4,12 +4,12 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from corral.runs.config import Config
-from corral.runs.presets import Preset, preset_for, senses_time
+from corral.runs.presets import EnvFamily, family_of, senses_time
 
 
 def with_env_kwargs(given: Config) -> Config:
     """A new run's config, with the preset's constructor arguments where the user gave none."""
-    preset = preset_for(given)
+    preset = family_of(given)
     config = _filled_in(given, preset.training_kwargs, preset.evaluation_kwargs, given.env_kwargs)
     return _at_one_rate(config) if senses_time(config) else config
 
@@ -20,7 +20,7 @@ def _at_one_rate(config: Config) -> Config:
     The two rates of the racer's preset come along when a run's config is repeated with such a policy. Any other pair
     is the user's own choice.
     """
-    timeless = preset_for(config.model_copy(update={"memory": "none", "frame_stack": 1}))
+    timeless = family_of(config.model_copy(update={"memory": "none", "frame_stack": 1}))
     rates = [kwargs.get("action_repeat") for kwargs in _in_use(timeless, config)]
     if None in rates:
         return config
@@ -30,7 +30,7 @@ def _at_one_rate(config: Config) -> Config:
 def keeping_env_kwargs(resumed: Config, stored: Mapping[str, Any]) -> Config:
     """New arguments replace those that the user gave. The preset's stay, since the other settings go with them."""
     before = Config.parse({name: stored.get(name, {}) for name in ("env_kwargs", "eval_env_kwargs")})
-    preset = preset_for(resumed.model_copy(update={"env_kwargs": before.env_kwargs}))
+    preset = family_of(resumed.model_copy(update={"env_kwargs": before.env_kwargs}))
     training, evaluation = _in_use(preset, before)
     return _filled_in(resumed, training, evaluation, resumed.env_kwargs.keys() - training.keys())
 
@@ -48,7 +48,7 @@ def _filled_in(
     return given.model_copy(update=changes)
 
 
-def _in_use(preset: Preset, config: Config) -> list[dict[str, Any]]:
+def _in_use(preset: EnvFamily, config: Config) -> list[dict[str, Any]]:
     """Those of its arguments that the training envs get, and the evaluation envs."""
     pairs = (preset.training_kwargs, config.env_kwargs), (preset.evaluation_kwargs, config.eval_env_kwargs)
     return [{name: value for name, value in own.items() if given.get(name) == value} for own, given in pairs]
@@ -58,6 +58,6 @@ def describe_env_kwargs(config: Config) -> list[str]:
     """Lines for the plan."""
     return [
         f"{use}: " + " ".join(f"{name}={value}" for name, value in kwargs.items())
-        for use, kwargs in zip(("training", "evaluation"), _in_use(preset_for(config), config), strict=True)
+        for use, kwargs in zip(("training", "evaluation"), _in_use(family_of(config), config), strict=True)
         if kwargs
     ]

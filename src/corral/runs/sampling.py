@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from corral.collect.remote.fragments import Fragment
 from corral.core.cores import single_threaded_blas
-from corral.policy.file import to_arrays
+from corral.policy.weights import to_arrays
 from corral.runs.agent import Agent
 from corral.runs.config import Config
 from corral.runs.devices import choose_device

@@ -8,14 +8,13 @@ from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
 from typing import Any, Self
 
+from corral.algorithms.base import Algorithm
 from corral.collect.experience import Experience
 from corral.core.cores import single_threaded_blas
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
-from corral.policy.file import write_policy
 from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
 from corral.runs import footprint
 from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
@@ -37,6 +36,7 @@ from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.env_attributes import set_stored_attributes
 from corral.runs.storage.folder import OccupiedError, RunFolder
 from corral.runs.storage.loading import load
+from corral.runs.storage.policy_file import write_policy
 from corral.runs.storage.previous_runs import moving_old_run
 from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
@@ -52,7 +52,7 @@ _open_trainers: "weakref.WeakValueDictionary[Path, Trainer]" = weakref.WeakValue
 class Trainer:
     """Trains one policy on one env. docs/settings.md lists the `settings`.
 
-    `algo` is `ppo`, `a2c`, `dqn` or `sac`: by default that of `init_from`, or else `ppo`.
+    `algo` is an algorithm's name, or your own (see docs/algorithms.md). By default it is that of `init_from`, if any.
     With `out`, the run's logs, policies and checkpoints go to that folder; without, nothing is written.
     If it holds a run already, `move_old` moves that into its subfolder `previous-N`.
     """
@@ -60,7 +60,7 @@ class Trainer:
     def __init__(
         self,
         env: Any,
-        algo: str | None = None,
+        algo: str | type[Algorithm] | None = None,
         *,
         out: str | Path | None = None,
         callbacks: Iterable[Callback] = (),
@@ -78,8 +78,9 @@ class Trainer:
         if folder and not move_old:
             self._check_vacant(folder)
         if given.init_from:
-            parent = load(given.init_from, trust, encoder=given.encoder if isinstance(given.encoder, type) else None)
-            given = Config.parse(PolicySettings.values_in(parent.settings) | given.given())
+            classes = {name: kind for name in ("encoder", "algo") if isinstance(kind := getattr(given, name), type)}
+            parent = load(given.init_from, trust, **classes)
+            given = Config.parse(dict(parent.settings) | given.given())
         given = with_env_kwargs(given)  # only now, since the parent's memory decides the preset
         with ExitStack() as resources, ExitStack() as starting:
             is_moving = folder is not None and move_old and folder.holds_a_run()
@@ -248,13 +249,14 @@ class Trainer:
         Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise KeyboardInterrupt or SystemExit.
         """
         self._check_open()
+        self._agent.follow_network_changes()
         if not 0 <= steps < math.inf:
             raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
         self.progress.goal, self._loop.stop_reason = self.steps + math.ceil(steps), None
         if steps:
             self._stretch_horizon()
         horizon = self.config.total_steps or 0
-        if 0 < horizon <= self.steps + (idle := self._agent.learner.idle_steps()) and 0 < steps <= idle:
+        if 0 < horizon <= self.steps + (idle := self._agent.algorithm.idle_steps()) and 0 < steps <= idle:
             notice(f"These steps will change no weight: learning_starts holds updates back for the next {idle:,}.")
 
         with (

@@ -44,7 +44,7 @@ def why_unfit(settings: Mapping[str, Any], env: EnvFacts | None) -> str | None:
             return None
         preprocessor = Preprocessor(env.observations, config)
         with torch.device("meta"):
-            encoder = Encoder(preprocessor, config.encoder, config.encoder_kwargs)
+            encoder = Encoder(preprocessor, config, for_critic=True)
     except InputError as error:
         return str(error)
     weights = sum(parameter.numel() for parameter in encoder.parameters())

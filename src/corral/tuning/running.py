@@ -14,7 +14,7 @@ from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
 from corral.policy.settings import PolicySettings
 from corral.runs.config import Config
-from corral.runs.presets import preset_for
+from corral.runs.presets import default_steps
 from corral.runs.signals import deferring_signals
 from corral.runs.storage import stored_config, trust
 from corral.runs.storage.given_again import flags_for, give_again
@@ -66,12 +66,15 @@ def new_search(
                 raise InputError(f"{space_file}: {name} does nothing without memory. Add `memory: [gru, lstm]`.")
     else:
         env = EnvFacts.of(config)
-        space = default_space(config.algo, env.has_images(config), env.continuous)
-        fixed = {*values, *(PolicySettings.model_fields if config.init_from else ())}
+        space = default_space(config.algorithm, env.has_images(config), env.continuous)
+        fixed = {
+            *values,
+            *((*PolicySettings.model_fields, *config.algorithm.network_settings) if config.init_from else ()),
+        }
         if not (space := {name: value for name, value in space.items() if name not in fixed}):
             raise InputError("Every setting of the default space is already given. Say what to search with --space.")
     settings = {name: value for name, value in stored_config.to_data(config).items() if name in values}
-    settings["total_steps"] = config.total_steps or preset_for(config).steps // 4
+    settings["total_steps"] = config.total_steps or default_steps(config) // 4
     limit = {} if "trials" in options or "time" in options else {"trials": DEFAULT_TRIALS}
     plan, folder = Plan.parse({**limit, **options, "settings": settings, "space": space}), SearchFolder(out)
     plan = plan.without_credentials()

@@ -1,11 +1,13 @@
 """Reads a search space from YAML, and refuses a mistake in it before any trial runs."""
 
+import copy
 import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.base import Algorithm
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.policy.layers import Layer
@@ -22,6 +24,16 @@ REACHING_OUT = ("init_from", "ray_address", "ray_files")  # trust is given to on
 _RANGE_WORDS = {"low", "high"}
 _RANGE_MISSPELLINGS = {"min", "max", "range", "uniform", "loguniform", "log_uniform", "distribution", "values"}
 
+_IMAGE_NETWORKS = {
+    "encoder": {
+        "layers": {"low": 2, "high": 4},
+        "each": {"conv": [16, 32, 64], "kernel": [3, 4, 5], "stride": [2, 3], "padding": [0, 1]},
+        "then": [{"linear": [128, 256, 512]}],
+    },
+    "net_arch": [[], [128]],
+    "activation": "relu",
+}
+
 
 def read_space(path: Path) -> dict[str, Any]:
     data = read_yaml(path.expanduser())
@@ -30,10 +42,11 @@ def read_space(path: Path) -> dict[str, Any]:
     return with_tidy_names(data, path)
 
 
-def default_space(algo: str, images: bool, continuous: bool) -> dict[str, Any]:
-    sections = read_yaml(Path(__file__).with_name("default_spaces.yaml"))
-    names = [algo, f"{algo}, continuous actions" * continuous, "images" * images, f"{algo}, images" * images]
-    return {name: value for section in names for name, value in sections.get(section, {}).items()}
+def default_space(algorithm: type[Algorithm], images: bool, continuous: bool) -> dict[str, Any]:
+    """What is searched without --space: the algorithm's own space, and over it the parts that fit the env."""
+    more = algorithm.search_space_with
+    space = algorithm.search_space | (more.get("continuous actions", {}) if continuous else {})
+    return copy.deepcopy(space | (_IMAGE_NETWORKS | more.get("images", {}) if images else {}))
 
 
 def parse_space(data: Mapping[str, Any], algo: str, origin: str) -> Fields:
@@ -92,10 +105,10 @@ def _hint(name: str, value: Any) -> str:
 
 def _parsed(name: str, value: Any, origin: str, algo: str | None = None, hint: str = "") -> Any:
     try:
-        config = Config.parse({"algo": algo or "ppo", name: value})
+        config = Config.parse({"algo": algo, name: value})
         if algo:
             config.check_algorithm()
-        return getattr(config, name)
+        return getattr(config.with_algorithm() if algo else config, name)
     except InputError as error:
         raise InputError(f"{origin}: {error}{hint}") from None
 

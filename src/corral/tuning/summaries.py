@@ -23,7 +23,7 @@ def _rows(rows: list[tuple[str, str]], width: int = 13) -> str:
 
 def method_text(plan: Plan) -> str:
     goal = "score against training time" if plan.objective == "pareto" else "score"
-    return f"{plan.config.algo.upper()} on {plan.settings.get('env')}, for {goal}, by {_SAMPLERS[plan.sampler]}"
+    return f"{plan.config.algorithm_name} on {plan.settings.get('env')}, for {goal}, by {_SAMPLERS[plan.sampler]}"
 
 
 def plan_text(study: Study, jobs: int, cores_each: int, folder: Path) -> str:

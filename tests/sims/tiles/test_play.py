@@ -4,7 +4,7 @@ import pytest
 
 from corral.core.errors import InputError
 from corral.runs.config import Config
-from corral.runs.presets import preset_for
+from corral.runs.presets import family_of
 from corral.runs.viewing import keyboard
 from corral.sims.racer.env import RacerEnv
 from corral.sims.tiles.env import TilesEnv
@@ -72,4 +72,4 @@ def test_mistakes_are_one_line(run_corral, monkeypatch):
 
 @pytest.mark.parametrize(("env_kwargs", "name"), [({}, "tile pixels"), ({"obs": "Rays"}, "tile rays")])
 def test_the_preset_follows_the_observation(env_kwargs, name):
-    assert preset_for(Config.parse({"env": "corral/Tiles-v0", "env_kwargs": env_kwargs})).name == name
+    assert family_of(Config.parse({"env": "corral/Tiles-v0", "env_kwargs": env_kwargs})).name == name

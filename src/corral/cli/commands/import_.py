@@ -7,7 +7,7 @@ from corral.cli.options import EnvArgs, parse_pairs, unless_taken
 
 
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL.zip", help="A PPO, A2C, RecurrentPPO, DQN or SAC model.")],
+    model: Annotated[Path, typer.Argument(metavar="MODEL.zip", help="A model that SB3 or sb3-contrib saved.")],
     vecnormalize: Annotated[
         Path | None,
         typer.Option(

@@ -32,9 +32,10 @@ def command(
         else:
             changes["env_kwargs"] = AddedArguments(arguments)
     evolves = RunFolder(run).levels.exists()
+    stored = RunFolder(run).read_config()
     if not evolves:
-        Config.parse(changes)
-    horizon = RunFolder(run).read_config().get("total_steps")
+        Config.parse({"algo": stored.get("algo")} | changes)
+    horizon = stored.get("total_steps")
     if total and not (isinstance(horizon, int) and horizon > total):
         changes.setdefault("total_steps", total)
     with (Evolver if evolves else Trainer).resume(run, trust=trust, **changes) as trainer:

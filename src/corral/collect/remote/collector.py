@@ -16,9 +16,8 @@ from corral.collect.remote.engine import RayEngine
 from corral.collect.remote.fragments import join_experience, join_fragments
 from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
-from corral.policy.file import to_arrays
 from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
+from corral.policy.weights import to_arrays
 from corral.vector.envs import Envs
 
 
@@ -28,9 +27,8 @@ class RayCollector(Collector):
         assert isinstance(envs.engine, RayEngine)
         self.engine, self.crew = envs.engine, envs.engine.crew
         self._ahead: Job | None = None
-        # The encoder may be a user's class, which travels with the envs' files.
-        settings = PolicySettings.values_in(policy.settings)
-        del settings["encoder"]
+        # The algorithm and the encoder may be a user's classes, which travel with the envs' files.
+        settings = {name: value for name, value in policy.settings if name not in ("algo", "encoder")}
         arguments = settings, kernels, graphs, policy.device.type == "cuda" and self.crew.settings.ray_gpus > 0
         self.engine.outfit = "equip", arguments
         self.crew.ask("equip", dict.fromkeys(self.crew.workers, arguments))

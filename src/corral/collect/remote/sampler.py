@@ -10,6 +10,7 @@ import numpy as np
 import ray
 import torch
 
+from corral.algorithms.registry import build_policy
 from corral.collect.actors import choose_actor
 from corral.collect.collector import RolloutAbandonedError
 from corral.collect.experience import Experience
@@ -20,15 +21,12 @@ from corral.collect.rollout import Rollout
 from corral.core.cores import available_cores
 from corral.core.spaces import Array
 from corral.policy.convolutions import CnnThreads
-from corral.policy.flat import FlatParameters
-from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
 from corral.sources.make import CONSTRUCTOR_SEEDS
 from corral.vector.block import Description, Info, Seeds, State
 from corral.vector.buffers import Episode, StepBuffers
 
 Tally = tuple[list[Episode], int]  # the episodes and the simulators' restarts since the last answer
-_FOR_THE_POLICY = ("encoder", "encoder_kwargs")
+_FOR_THE_POLICY = ("algo", "encoder", "encoder_kwargs")
 _POLL_SECONDS = 0.2
 
 
@@ -45,7 +43,7 @@ class Sampler:
     ) -> None:
         """Unless `is_exact`, a simulator may bring its own count. `requests` bring a replacement up to date."""
         torch.set_num_threads(available_cores())
-        self._encoder = {name: options[name] for name in _FOR_THE_POLICY}
+        self._policy_code = {name: options[name] for name in _FOR_THE_POLICY}
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
         for_envs |= {"n_envs": len(rows) if is_exact else None, "seed": seed}
         if isinstance(options["env"], list | tuple):
@@ -68,10 +66,10 @@ class Sampler:
     def equip(self, settings: Mapping[str, Any], kernels: bool, graphs: bool, may_use_gpu: bool) -> None:
         envs = self.envs
         spaces = envs.single_observation_space, envs.single_action_space
-        policy = Policy(*spaces, PolicySettings.parse({**settings, **self._encoder}))
-        flat = FlatParameters(policy.to("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu").network)
+        policy = build_policy(*spaces, {**settings, **self._policy_code})
+        policy.to("cuda" if may_use_gpu and torch.cuda.is_available() else "cpu")
         self._weights, self._threads = policy.state_dict(), CnnThreads(policy.network, kernels)
-        actor = choose_actor(policy, flat, envs.num_envs, kernels, graphs)
+        actor = choose_actor(policy, envs.num_envs, kernels, graphs)
         self.collector = LocalCollector(envs, policy, actor, np.random.default_rng(0))  # the learner sends the noise
 
     def start_afresh(self, seeds: list[int]) -> None:

@@ -13,7 +13,7 @@ from corral.runs.config_files.zoo_entry import ZooEntry
 from corral.runs.config_files.zoo_run import read_zoo_run
 from corral.sources.atari import is_atari
 
-_OTHER_ALGORITHMS = ("ars", "crossq", "ddpg", "her", "qrdqn", "td3", "tqc", "trpo")
+_OTHER_ALGORITHMS = ("ars", "crossq", "her", "qrdqn", "trpo")
 _TELLING_KEYS = {"policy", "n_timesteps", "policy_kwargs", "env_wrapper"}
 _ENTRY_KEYS = {"normalize", "env_kwargs"}.union(_TELLING_KEYS, *KEYS.values())
 
@@ -73,12 +73,14 @@ def _choose_algorithm(asked: str | None, words: list[str], entry: Mapping[str, A
     if asked is not None:
         asked = str(asked).strip().lower()
         if asked not in KEYS:
-            raise InputError(f"--algo takes ppo, a2c, dqn or sac, not {asked!r}. An entry's policy sets its memory.")
+            raise InputError(
+                f"With a zoo file, --algo takes {', '.join(KEYS)}, not {asked!r}. An entry's policy sets its memory."
+            )
         if named and asked not in named:
             notice(f"{path.name} is for {named[0]}, and is read as {asked}, with {asked}'s defaults.")
         return asked
     if named and named[0] in _OTHER_ALGORITHMS:
-        raise InputError(f"{path} is for {named[0]}, and Corral reads zoo files for ppo, a2c, dqn and sac.")
+        raise InputError(f"{path} is for {named[0]}, and Corral reads zoo files for {', '.join(KEYS)}.")
     if len(named) == 1:
         return named[0]
     scores = {algo: len(entry.keys() & keys) for algo, keys in KEYS.items()}

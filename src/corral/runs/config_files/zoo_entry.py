@@ -9,7 +9,7 @@ from gymnasium import spaces
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Layout, Space
-from corral.policy.layers import ACTIVATIONS
+from corral.policy.mlp import ACTIVATIONS
 from corral.runs.config import Config
 from corral.runs.config_files.keys import Keys
 from corral.runs.config_files.zoo_defaults import ARGUMENTS, IMPLIED, KEYS, RECURRENT_PPO
@@ -26,7 +26,6 @@ _FIXED = {
     "full_std": True,
     "squash_output": False,
     "normalize_images": True,
-    "n_critics": 2,
     "clip_mean": 2,
     "n_lstm_layers": 1,
     "shared_lstm": False,  # sb3-contrib's stops the critic's gradient, and Corral's does not
@@ -53,7 +52,7 @@ def is_sb3_image(space: Space) -> bool:
 class ZooEntry:
     def __init__(self, entry: Mapping[str, Any], origin: str, env: str, algo: str) -> None:
         self.entry, self.env, self.algo = Keys(entry, origin), env, algo
-        self.off_policy = algo in ("dqn", "sac")
+        self.off_policy = algo not in ("ppo", "a2c")
         self.settings: dict[str, Any] = {
             "env": env,
             "algo": algo,
@@ -76,6 +75,8 @@ class ZooEntry:
         for key, default in (RECURRENT_PPO if recurrent else ARGUMENTS[self.algo]).items():
             self._copy(entry, key, default)
         self.settings |= IMPLIED[self.algo]
+        if "noise_type" in KEYS[self.algo]:
+            self._set_action_noise()
         for key, name in (("n_timesteps", "total_steps"), ("seed", "seed"), ("device", "device")):
             if (value := entry.take(key)) is not None:
                 self._set(entry, key, name, value)
@@ -138,6 +139,14 @@ class ZooEntry:
         options.fixed("handle_timeout_termination", True)
         options.finish()
 
+    def _set_action_noise(self) -> None:
+        if self.entry.left.get("noise_type") is None:  # the zoo then ignores noise_std
+            for key in ("noise_type", "noise_std"):
+                self.entry.take(key)
+            return
+        self.settings["noise_type"] = self.entry.name("noise_type", "normal", ("normal", "ornstein-uhlenbeck"))
+        self._copy(self.entry, "noise_std", None)
+
     def _set_wrappers(self, cnn: bool) -> None:
         listed = self.entry.take("env_wrapper") or []
         wrappers: list[tuple[str, dict[str, Any]]] = []
@@ -176,12 +185,17 @@ class ZooEntry:
         widths = options.take("net_arch")
         if isinstance(widths, list | tuple) and len(widths) == 1 and isinstance(widths[0], dict):
             widths = widths[0]  # the form before SB3 1.8
-        usual = [256, 256] if self.algo == "sac" else [] if cnn else [64, 64]
+        has_critics, is_deterministic = self.off_policy and self.algo != "dqn", self.algo in ("td3", "ddpg")
+        usual = [400, 300] if is_deterministic and not cnn else [256, 256] if has_critics else [] if cnn else [64, 64]
         self._set(options, "net_arch", "net_arch", usual if widths is None else widths)
         self.settings["activation"] = options.name("activation_fn", "relu" if self.off_policy else "tanh", ACTIVATIONS)
         if not self.off_policy:
             self._copy(options, "ortho_init", True)
-        if self.algo != "dqn":
+        if has_critics:
+            self._copy(options, "n_critics", 1 if self.algo == "ddpg" else 2)
+        if self.algo == "tqc":
+            self._copy(options, "n_quantiles", 25)
+        if self.algo != "dqn" and not is_deterministic:
             self._copy(options, "log_std_init", -3.0 if self.off_policy else 0.0)
             self._copy(options, "use_expln", False)
         options.fixed("share_features_extractor", not self.off_policy)

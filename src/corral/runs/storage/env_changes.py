@@ -4,11 +4,11 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.space_json import space_from_json
 from corral.core.spaces import Layout, Space
-from corral.policy.file import read_header
 from corral.policy.policy import Policy
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.policy_file import read_header
 from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
 
 
@@ -27,7 +27,7 @@ def set_replay_aside(checkpoint: Checkpoint, folder: RunFolder) -> None:
 
 def check_key_order(observations: Space, actions: Space, policy: Policy) -> None:
     """Weights for these spaces would fit a policy whose keys come in another order, and mean something else."""
-    used = {leaf.name for leaf in policy.preprocessor.used_leaves}
+    used = {leaf.name for leaf in (*policy.preprocessor.used_leaves, *policy.preprocessor.critic_leaves)}
     _compare(
         "observation",
         *([name for name in _names(space) if name in used] for space in (observations, policy.observation_space)),

@@ -8,13 +8,13 @@ from pathlib import Path
 from corral.core.errors import CorralError, TrainingError
 from corral.core.files import writing
 from corral.core.notices import notice
-from corral.policy.file import read_header, write_policy
 from corral.runs.agent import Agent
 from corral.runs.progress import Progress, is_due
 from corral.runs.storage import checkpoints, given_again, stored_config, trust
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import RunLogs
+from corral.runs.storage.policy_file import read_header, write_policy
 
 _SECONDS_TO_FIRST_CHECKPOINT, _SECONDS_BETWEEN_CHECKPOINTS = 2, 60  # the pause doubles from the one to the other
 _SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be gigabytes

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from corral.algorithms.registry import names_code
 from corral.collect.remote.settings import RaySettings
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
@@ -55,7 +56,8 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
             {name: changes[name] for name in RaySettings.model_fields if name in changes}
         ).check_collector()
     for name in _FIXED:
-        if name in changes and name in stored and getattr(config, name) != stored[name]:
+        is_given_again = name == "algo" and names_code(stored.get(name))  # as a class, or in a file that has moved
+        if name in changes and name in stored and getattr(config, name) != stored[name] and not is_given_again:
             raise InputError(f"A resume cannot change {name} from {stored[name]!r}. Start a new run, with init_from.")
     before = Config.parse({"normalize": stored.get("normalize", config.normalize)})
     if before.normalizes_observations != config.normalizes_observations:

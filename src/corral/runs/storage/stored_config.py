@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from corral.algorithms.registry import stored_name
 from corral.core.credentials import Hidden, hidden, is_marker, revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import format_yaml, without_version
@@ -114,7 +115,7 @@ def to_data(config: Config) -> dict[str, Any]:
             key: item if len(repr(item)) < _MAX_TEXT else f"{_UNSAVED}too large>" for key, item in arguments.items()
         }
     data["wrappers"] = [_wrapper_as_data(wrapper) for wrapper in config.wrappers]
-    data["encoder"] = _plain(named(config.encoder))
+    data["algo"], data["encoder"] = stored_name(config.algo), _plain(named(config.encoder))
     data["source_autoreset"] = getattr(config.source_autoreset, "value", config.source_autoreset)
     return without_credentials(data)
 

@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.registry import names_code
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
 from corral.core.files import data_folder
@@ -21,6 +22,7 @@ from corral.runs.storage.stored_config import is_saved, without_credentials
 
 # Each group has one digest. Users have these on disk, so a group's names and their order must stay as they are.
 _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encoder", "encoder_kwargs")
+_ALGORITHM = ("algo",)
 _UPLOADS = ("wandb", "wandb_kwargs")
 _PARENT = ("init_from",)
 _CLUSTER = ("ray_address", "ray_files")  # a cluster gets the files, and what it sends back is unpickled
@@ -69,7 +71,8 @@ def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
 def remember(data: Mapping[str, Any], always: bool = False) -> None:
     """Note that this user chose these settings. `always` is for a run whose other files hold text for its env."""
     data = without_credentials(data)  # or a guess could be tried against the digest
-    groups = [names for names in (_UPLOADS, _PARENT, _CLUSTER) if any(map(data.get, names))]
+    groups: list[tuple[str, ...]] = [names for names in (_UPLOADS, _PARENT, _CLUSTER) if any(map(data.get, names))]
+    groups += [_ALGORITHM, _CODE] if names_code(data.get("algo")) else []
     for names in [*groups, _CODE] if always or named_code(data) or unknown_text(data) else groups:
         if (marker := _marker(data, names)) not in _unchecked:
             with suppress(OSError):  # with a read-only home, the user passes --trust
@@ -91,6 +94,11 @@ def made_here(data: Mapping[str, Any], names: tuple[str, ...] = _CODE) -> bool:
         return False
 
 
+def code_made_here(data: Mapping[str, Any]) -> bool:
+    """Whether this user chose all the code that a policy's settings and its env's recipe name."""
+    return made_here(data) and (not names_code(data.get("algo")) or made_here(data, _ALGORITHM))
+
+
 def check_trusted(
     stored: Mapping[str, Any], kept: Mapping[str, Any], origin: object, given: Mapping[str, Any] | None = None
 ) -> None:
@@ -105,6 +113,8 @@ def check_trusted(
     if not made_here(stored):
         check_no_code(kept, origin)
         check_no_text(unknown_text(kept, given), origin)
+    if names_code(kept.get("algo")) and not made_here(stored, _ALGORITHM):
+        raise InputError(f"{origin} names code to run: {_listed([kept['algo']])}. {_ADVICE}.")
     for names in (_UPLOADS, _CLUSTER, _PARENT):
         for name in names:
             if kept.get(name) and not made_here(stored, names):

@@ -19,7 +19,6 @@ import numpy as np
 from corral.core.errors import InputError, import_extra, suggestion
 from corral.core.files import write_atomically
 from corral.core.notices import notice
-from corral.policy.file import VERSION, write_policy
 from corral.policy.policy import Policy
 from corral.policy.tensor_files import read_tensors, write_tensors
 from corral.runs.callbacks import Callback
@@ -27,6 +26,7 @@ from corral.runs.config import Config
 from corral.runs.storage import stored_config
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import STEPS, column_name
+from corral.runs.storage.policy_file import VERSION, write_policy
 from corral.runs.tracking.wandb_link import Link
 
 if TYPE_CHECKING:

@@ -1,0 +1,268 @@
+"""The base of every algorithm: it is given losses and optimisers, and leaves the gradient steps to a back end."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from corral.algorithms.declaration import Declaration, Preset, Task
+from corral.algorithms.rewards import RewardScaler
+from corral.algorithms.schedules import ScheduledValues, value_at
+from corral.algorithms.settings import AlgorithmSettings
+from corral.backends.autograd import AutogradBackend
+from corral.backends.fused import FusedBackend
+from corral.backends.optimizer import Optimizer
+from corral.backends.selection import BackendSelector
+from corral.backends.steps import LossOutput, Objective, Step, TargetNetwork, UpdateResult
+from corral.collect.hindsight import RewardFunction
+from corral.collect.minibatches import DataSource
+from corral.collect.rollout import Rollout
+from corral.compiler.graph import UnsupportedError
+from corral.core.errors import InputError, TrainingError
+from corral.core.spaces import Array
+from corral.policy.policy import Policy
+from corral.policy.torch_rng import seeded_torch
+from corral.policy.weights import from_arrays, to_arrays
+
+__all__ = ["Algorithm", "Groups", "Preset", "RunContext", "Task"]
+
+Groups = dict[str, dict[str, Array]]  # of a checkpoint: arrays by name, in groups by name
+Module = TypeVar("Module", bound=nn.Module)
+
+_NEVER = torch.tensor(False)
+
+
+class RunContext(NamedTuple):
+    """What an algorithm gets from its run. It never sees an env."""
+
+    n_envs: int
+    generator: np.random.Generator  # for minibatches and their noise; checkpoints hold its state
+    compute_reward: RewardFunction  # the env's, for hindsight
+    starts_trained: bool  # from another run's policy
+    threads: int
+
+
+class Algorithm(Declaration, ABC):
+    """Subclass `OnPolicy` or `OffPolicy`, and declare the losses in `setup`.
+
+    A loss is a method from a minibatch to one number, in plain PyTorch. On the CPU it is traced and compiled for the
+    kernels; where that is not possible it runs through autograd, and the plan says why.
+    """
+
+    rollout: Rollout  # what the collector fills for `update`
+    source: DataSource
+
+    def __init__(self, policy: Policy, settings: AlgorithmSettings, run: RunContext) -> None:
+        self.policy, self.network, self.settings, self.run = policy, policy.network, settings, run
+        self.generator = run.generator
+        self.reward_scaler = RewardScaler(run.n_envs, settings.gamma)
+        self.clips_rewards = settings.normalizes_rewards
+        self.updates = 0  # as SB3 counts them: epochs on-policy, gradient steps off-policy
+        self.gradient_steps = 0
+        self.optimizers: dict[str, Optimizer] = {}
+        self.targets: dict[str, TargetNetwork[Any]] = {}
+        self.objectives: list[Objective] = []
+        self._modules: dict[str, nn.Module] = {"rewards": self.reward_scaler.moments}
+        self._schedules = ScheduledValues(settings, policy.device)
+        self._never = _NEVER.to(policy.device)
+        self._step: dict[str, Any] = {}  # what the loss that is running has logged, and whether it asks to stop
+        self.prepare_data()
+        self.setup()
+        if not self.objectives:
+            raise InputError(f"{type(self).__name__}.setup must call add_loss.")
+        self.select_backend()
+
+    @abstractmethod
+    def setup(self) -> None:
+        """Declare the optimisers, target networks and losses, with the `add_` methods."""
+
+    def add_optimizer(self, name: str = "", *modules: nn.Module, clipped: bool = True) -> Optimizer:
+        """An optimiser with the run's settings and learning rate.
+
+        Args:
+            name: Tells it from the others, in checkpoints and in the log of its gradient's norm.
+            modules: Whose parameters it steps. By default all of the network's that no earlier optimiser has.
+            clipped: Whether `max_grad_norm` applies.
+        """
+        settings, name = self.settings, f"{name}_optimizer".lstrip("_")
+        taken = {parameter for one in self.optimizers.values() for parameter in one.parameters.values()}
+        names = {parameter: key for key, parameter in self.network.named_parameters()}
+        chosen = {
+            names.get(parameter, key if len(modules) == 1 else f"{index}.{key}"): parameter
+            for index, module in enumerate(modules or [self.network])
+            for key, parameter in module.named_parameters()
+            if parameter.requires_grad and (modules or parameter not in taken)
+        }
+        if name in self.optimizers or not chosen or taken.intersection(chosen.values()):
+            raise InputError(f"{type(self).__name__}: each optimiser needs a name and some parameters of its own.")
+        limit = settings.max_grad_norm if clipped and settings.max_grad_norm else math.inf
+        fused = settings.kernels and self.policy.device.type == "cpu"
+        options = settings.optimizer, settings.optimizer_eps, limit, settings.weight_decay, fused
+        self.optimizers[name] = Optimizer(name, chosen, *options)
+        return self.optimizers[name]
+
+    def add_loss(self, loss: Callable[[Any], Tensor], *optimizers: Optimizer, every: int = 1) -> None:
+        """Minimise a loss in every `every`-th gradient step. Losses run in the order in which they were added.
+
+        Args:
+            loss: From a minibatch to one number. It is logged under the function's name.
+            optimizers: Those that take a step on it. No other parameter gets its gradient.
+            every: 2 runs it in the second gradient step, the fourth, and so on.
+        """
+        name = getattr(loss, "__name__", "loss").strip("<>")
+        if not optimizers or every < 1 or any(objective.name == name for objective in self.objectives):
+            raise InputError(f"{type(self).__name__}: add_loss needs a function with a new name, and an optimiser.")
+
+        def compute(batch: Any) -> LossOutput:
+            self._step.clear()
+            value = self._as_number(name, loss(batch))
+            metrics, stop = dict(self._step), self._step.get("", self._never)
+            self._step.clear()
+            return LossOutput(value, stop, {key: metric.detach() for key, metric in metrics.items() if key})
+
+        self.objectives.append(Objective(name, compute, optimizers, every))
+
+    def add_module(self, name: str, module: Module) -> Module:
+        """Keep a module that is not part of the policy on the policy's device, and in checkpoints."""
+        self._modules[name] = module.to(self.policy.device)
+        return module
+
+    def scheduled(self, name: str) -> Tensor:
+        """In a loss: the present value of a setting that is a number or a schedule."""
+        return self._schedules.tensor(name)
+
+    def log(self, **metrics: Tensor) -> None:
+        """In a loss: log the mean of these numbers over the update, under `train/`."""
+        self._step |= {name: self._as_number(name, value) for name, value in metrics.items()}
+
+    def stop_update_if(self, condition: Tensor) -> None:
+        """In a loss: where this one boolean holds, skip this gradient step and the rest of the update."""
+        self._step[""] = self._as_number("the condition to stop", condition)
+
+    def _as_number(self, name: str, value: Any) -> Tensor:
+        if not isinstance(value, Tensor) or value.numel() != 1:
+            found = f"a tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else type(value).__name__
+            raise InputError(f"{type(self).__name__}: {name} must be a tensor that holds one number, not {found}.")
+        return value.reshape(())
+
+    # The rest is for the run, and for the two families of algorithms.
+
+    @abstractmethod
+    def prepare_data(self) -> None:
+        """Make `rollout` and `source`."""
+
+    @abstractmethod
+    def update(self, progress: float) -> dict[str, float]:
+        """Learn from `rollout`, `progress` of the way through the schedules. Returns what to log."""
+
+    @abstractmethod
+    def describe(self) -> list[str]:
+        """Lines for the plan."""
+
+    def explore(self, progress: float) -> dict[str, float]:
+        """Set how the policy explores from here on. Returns what to log."""
+        return {}
+
+    def hold_noise(self, generator: np.random.Generator) -> None:
+        """Called with the exploration generator before each rollout, for noise that must last longer than one."""
+
+    def idle_steps(self) -> int:
+        """The env steps that may still pass without a gradient step."""
+        return 0
+
+    def break_episodes(self) -> None:
+        """The envs have taken steps that this algorithm will not see."""
+
+    def select_backend(self) -> None:
+        """Compile the losses for the network as it is now, or find out why that cannot be done."""
+        settings = self.settings
+        steps: list[Step] = [*self.objectives, *self.targets.values()]
+
+        def compile_losses() -> FusedBackend:
+            if not settings.kernels or self.policy.device.type != "cpu":
+                raise UnsupportedError("it is not on the CPU" if settings.kernels else "kernels=false")
+            return FusedBackend(steps, self.source, self.generator, self.run.threads)
+
+        for optimizer in self.optimizers.values():
+            optimizer.prepare()
+        autograd = AutogradBackend(steps, self.source, self.network, settings.cuda_graphs, self.training_mode)
+        self.backend = BackendSelector(autograd, compile_losses, self.network, self, self.training_mode)
+
+    def observe_rewards(self) -> None:
+        """Add the rollout's rewards to the statistics that scale and limit them."""
+        if self.settings.normalizes_rewards:
+            self.reward_scaler.observe(self.rollout)
+        else:
+            self.reward_scaler.observe_sizes(self.rollout.rewards)
+
+    def reward_scale_and_limit(self, progress: float) -> tuple[float, float]:
+        scaler, settings = self.reward_scaler, self.settings
+        limit = value_at(settings.clip_reward, progress) if self.clips_rewards else scaler.raw_limit()
+        return scaler.scale() if settings.normalizes_rewards else 1.0, limit
+
+    def follow_schedules(self, progress: float) -> float:
+        """Set the scheduled values and the learning rate, and return that."""
+        self._schedules.move_to(progress)
+        rate = value_at(self.settings.learning_rate, progress)
+        for optimizer in self.optimizers.values():
+            optimizer.set_learning_rate(rate)
+        return rate
+
+    def train_minibatches(self, count: int, rewards: Array, vector_frames: Array) -> UpdateResult:
+        """Take that many gradient steps. The rewards and frames that they learn from are quoted if a loss is NaN."""
+        result = self.backend.train_minibatches(count, self.gradient_steps)
+        if not result.finite:
+            raise _not_finite(result, rewards, vector_frames)
+        self.gradient_steps += result.steps
+        return result
+
+    @contextmanager
+    def training_mode(self) -> Iterator[None]:
+        """Autograd and training mode, with a seed for dropout."""
+        seed = hash((self.generator.bit_generator.state["state"]["state"], self.gradient_steps))
+        with seeded_torch(seed, self.policy.device), torch.enable_grad():
+            self.policy.train()
+            try:
+                yield
+            finally:
+                self.policy.eval()
+
+    def state(self) -> tuple[dict[str, Any], Groups]:
+        """All that a checkpoint needs beside the policy, but for what belongs to the episodes under way."""
+        groups = {name: optimizer.state() for name, optimizer in self.optimizers.items()}
+        groups |= {name: to_arrays(module) for name, module in self._modules.items()}
+        counts = {"updates": self.updates, "gradient_steps": self.gradient_steps}
+        return counts | {"minibatches": self.generator.bit_generator.state}, groups
+
+    def restore(self, header: Mapping[str, Any], groups: Groups) -> None:
+        for name, optimizer in self.optimizers.items():
+            optimizer.restore(groups[name])
+        for name, module in self._modules.items():
+            from_arrays(module, groups.get(name, {}))
+        self.updates, self.generator.bit_generator.state = header["updates"], header["minibatches"]
+        self.gradient_steps = header.get("gradient_steps", self.updates)  # format 1 counted them only off-policy
+
+    def episode_state(self) -> dict[str, Array]:
+        """One entry for each env, which a checkpoint holds only if the envs can save their state too."""
+        return {"returns": self.reward_scaler.carry.numpy()}
+
+    def restore_episodes(self, state: Mapping[str, Array]) -> None:
+        for name, array in self.episode_state().items():
+            array[:] = state[name]
+
+
+def _not_finite(result: UpdateResult, rewards: Array, vector_frames: Array) -> TrainingError:
+    names = [name for name, (total, _) in result.totals.items() if not math.isfinite(total)]
+    culprit = next((name for name in names if name.endswith("_loss")), names[0] if names else "loss")
+    largest = f"rewards reach {np.abs(rewards).max():.3g}"
+    if vector_frames.size:
+        largest += f" and observations {np.abs(vector_frames).max():.3g}"
+    return TrainingError(
+        f"The {culprit.replace('_', ' ')} became NaN or infinite; {largest}. The saved files are from before that. "
+        "Lower learning_rate, or set normalize=true."
+    )

@@ -1,0 +1,258 @@
+"""The base of algorithms whose rollouts go into replay, and whose gradient steps draw from it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any, ClassVar, Literal
+
+import numpy as np
+from pydantic import Field
+
+from corral.algorithms.base import Algorithm, Groups, Module, Task
+from corral.algorithms.settings import AlgorithmSettings
+from corral.backends.steps import TargetNetwork
+from corral.collect.hindsight import Hindsight
+from corral.collect.replay import Replay
+from corral.collect.replay_batches import ReplaySource
+from corral.collect.rollout import Rollout
+from corral.collect.step_infos import RolloutWithInfos
+from corral.collect.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
+from corral.core.errors import InputError
+from corral.core.settings import Count
+from corral.core.spaces import Array
+from corral.kernels.replay import FINAL, FUTURE, NO_GOALS, NONE, Recipe
+from corral.policy.action_tables import ActionKind
+from corral.policy.off_policy_network import OffPolicyNetwork
+
+_GOALS = {"none": NO_GOALS, "future": FUTURE, "final": FINAL}
+_STEPS_AFTER_EPISODES = 32  # minibatches to draw at once, where their number is not known ahead
+
+
+class OffPolicySettings(AlgorithmSettings):
+    buffer_size: Count = Field(1_000_000, ge=1)
+    """Frames that replay holds: one for each step, and one for the end of a truncated episode."""
+    learning_starts: Count = Field(100, ge=0)
+    """Env steps before the first gradient step. Their actions are random, except with `init_from`."""
+    train_freq: TrainFreq = 1
+    """Steps that each env takes between updates. With `[N, episode]`, episodes that end, over all envs."""
+    gradient_steps: int = Field(1, ge=-1)
+    """In each update; -1 for as many as all the envs took steps."""
+    tau: float = Field(0.005, gt=0, le=1)
+    """How far the target network moves towards the trained one."""
+    target_update_interval: Count = Field(1, ge=1)
+    """How often it moves. As in SB3, that counts env steps with discrete actions, and otherwise gradient steps."""
+    hindsight: Literal["none", "future", "final"] = "none"
+    """For a goal env, replay steps as if their goal had been one reached later in the episode, or its last."""
+    n_sampled_goal: int = Field(4, ge=1)
+    """Relabelled rows for each real one."""
+    copy_info_dict: bool = False
+    """Keep each step's info, for a `compute_reward` that reads it."""
+    save_replay: bool = True
+    """Put the replay into checkpoints."""
+
+    @property
+    def steps_per_rollout(self) -> int:
+        return self.train_freq if isinstance(self.train_freq, int) else 1
+
+
+class ActorCriticSettings(OffPolicySettings):
+    n_critics: int = Field(2, ge=1, le=32)
+    """How many critics there are."""
+
+
+class OffPolicy(Algorithm):
+    """Give it a `Network` and define `setup`. The base brings replay, n-step returns, hindsight and a warm-up."""
+
+    Settings: ClassVar[type[OffPolicySettings]] = OffPolicySettings
+    off_policy = True
+    settings: OffPolicySettings
+    network: OffPolicyNetwork
+    source: ReplaySource
+    actions: ClassVar[ActionKind] = "continuous"
+    unused_settings: ClassVar[tuple[str, ...]] = ("memory", "use_sde", "ent_coef")
+
+    def add_target(self, module: Module, every: int | None = 1, name: str = "target") -> Module:
+        """A copy of a module that follows it by Polyak averaging with `tau`. Checkpoints hold it under `name`.
+
+        Args:
+            module: The network, or a part of it.
+            every: It moves after the losses of every this many gradient steps; with None, only in `update_target`.
+            name: Tells it from other targets.
+        """
+        self.targets[name] = TargetNetwork(module, self.settings.tau, every)
+        copy: Module = self.add_module(name, self.targets[name].module)
+        return copy
+
+    def update_target(self, tau: float, name: str = "target") -> None:
+        """Outside a loss: move a target network this far towards its source."""
+        self.targets[name].polyak_update(tau)
+
+    def after_rollout(self, steps: int) -> None:
+        """Called when that many env steps have gone into replay, before any gradient step. `self.steps` counts them."""
+
+    def exploration_rate(self, progress: float) -> float | None:
+        """The share of uniformly random actions after the warm-up, `progress` of the way through the run."""
+        return None
+
+    def prepare_data(self) -> None:
+        settings, policy, envs = self.settings, self.policy, self.run.n_envs
+        if isinstance(settings.net_arch, dict) and not settings.net_arch.keys() & {"qf", "vf"}:
+            name = type(self).__name__
+            raise InputError(f"Setting net_arch={settings.net_arch}: {name} needs qf, the widths of its Q network.")
+        has_hindsight, seed = settings.hindsight != "none", int(self.generator.integers(2**62))
+        self.hindsight = Hindsight(policy.preprocessor, self.run.compute_reward) if has_hindsight else None
+        if has_hindsight and settings.n_steps > 1:
+            raise InputError("hindsight relabels single steps, so it needs n_steps=1.")
+        keeps_infos = has_hindsight and settings.copy_info_dict
+        self.rollout = (RolloutWithInfos if keeps_infos else Rollout)(policy, settings.steps_per_rollout, envs)
+        self.replay = Replay(policy, settings.buffer_size, envs, seed, has_hindsight, keeps_infos)
+        usual = settings.gradient_steps
+        if usual < 0:
+            usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
+        self.source = ReplaySource(policy, self.replay, self.hindsight, settings.batch_size, usual or 1, self.generator)
+        self.clips_rewards |= settings.clip_reward != AlgorithmSettings.model_fields["clip_reward"].default
+        self.episodic = EpisodicUpdates()
+        self.steps = 0
+        self.replay_steps = 0  # fewer after a resume without the replay
+        self._exploration_rate: float | None = None
+        self._latest: dict[str, float] = {}  # of each figure, since a delayed loss is not part of every update
+
+    def update(self, progress: float) -> dict[str, float]:
+        settings, source, steps = self.settings, self.source, self._store_rollout()
+        self.after_rollout(steps)
+        if not isinstance(settings.train_freq, int):
+            steps = self.episodic.add(self.rollout, settings.train_freq[0])
+            if not steps:
+                return {}
+        if self.replay_steps <= settings.learning_starts:
+            return {}
+        left = steps if settings.gradient_steps < 0 else settings.gradient_steps
+        learning_rate, recipe = self.follow_schedules(progress), self.recipe(progress)
+        totals: dict[str, tuple[float, int]] = {}
+        # A reached goal may pay far more than any real step has so far, by which raw rewards are limited.
+        relabelled_limit = recipe.reward_limit if self.clips_rewards else math.inf
+        while left and source.draw(recipe, relabelled_limit):
+            count = min(left, source.count)
+            result = self.train_minibatches(count, source.drawn.rewards, source.drawn.frames[0])
+            for name, (total, reached) in result.totals.items():
+                before = totals.get(name, (0.0, 0))
+                totals[name] = before[0] + total, before[1] + reached
+            left = left - count if result.steps == count else 0
+        self.updates = self.gradient_steps
+        self._latest |= {name: total / reached for name, (total, reached) in totals.items()}
+        return self._latest | {"learning_rate": learning_rate, "n_updates": self.updates} if totals else {}
+
+    def _store_rollout(self) -> int:
+        """Put the rollout into replay and into the statistics, and return how many of its steps count."""
+        rollout, preprocessor = self.rollout, self.policy.preprocessor
+        frames, added = [rollout.current(frames) for frames in rollout.frames], int(np.count_nonzero(rollout.valid))
+        if self.hindsight:
+            self.hindsight.check(rollout)
+        self.replay.add(rollout)
+        preprocessor.observe(frames, rollout.valid)
+        if self.hindsight:
+            # By the real goals' statistics alone, relabelled ones could all be clipped.
+            preprocessor.observe([self.hindsight.as_if_reached(frames[0]), *frames[1:]], rollout.valid)
+        self.observe_rewards()
+        self.steps, self.replay_steps = self.steps + added, self.replay_steps + added
+        return added
+
+    def recipe(self, progress: float) -> Recipe:
+        settings, size = self.settings, self.settings.batch_size
+        scale, limit = self.reward_scale_and_limit(progress)
+        relabelled = size * settings.n_sampled_goal // (settings.n_sampled_goal + 1) if self.hindsight else 0
+        return Recipe(settings.n_steps, settings.gamma, scale, limit, _GOALS[settings.hindsight], size, relabelled)
+
+    @property
+    def warms_up_at_random(self) -> bool:
+        return not self.run.starts_trained
+
+    @property
+    def acts_at_random(self) -> bool:
+        return self.steps < self.settings.learning_starts and self.warms_up_at_random
+
+    def explore(self, progress: float) -> dict[str, float]:
+        rate = self.exploration_rate(progress)
+        if (in_force := 1.0 if self.acts_at_random else rate or 0.0) != self._exploration_rate:
+            self._exploration_rate = in_force
+            self.network.exploration_rate.fill_(in_force)
+        return {} if rate is None else {"rollout/exploration_rate": rate}
+
+    def hold_noise(self, generator: np.random.Generator) -> None:
+        if self.settings.use_sde and not (isinstance(self.settings.train_freq, int) or self.acts_at_random):
+            self.episodic.hold_noise(generator, self.settings.sde_sample_freq)
+
+    def idle_steps(self) -> int:
+        return max(self.settings.learning_starts - self.replay_steps, 0)
+
+    def describe(self) -> list[str]:
+        settings, megabytes = self.settings, math.ceil(self.replay.capacity * self.replay.slot_bytes / 1e6)
+        first = f"the first {settings.learning_starts:,} {'random' if self.warms_up_at_random else 'before any update'}"
+        lines = [
+            describe_updates(
+                settings.train_freq, self.rollout.valid.size, settings.gradient_steps, settings.batch_size
+            ),
+            f"replay of {settings.buffer_size:,} steps ({megabytes:,} MB), {first}",
+        ]
+        if settings.n_steps > 1:
+            lines.append(f"{settings.n_steps}-step returns")
+        if self.hindsight:
+            lines.append(f"hindsight, with {settings.hindsight} goals")
+        return lines
+
+    def break_episodes(self) -> None:
+        self.replay.latest[:] = NONE
+
+    def state(self) -> tuple[dict[str, Any], Groups]:
+        header, groups = super().state()
+        if self.settings.save_replay:
+            groups["replay"] = self.replay.state()
+        counts = {"steps": self.steps, "replay_steps": self.replay_steps, "episodic": asdict(self.episodic)}
+        return header | counts, groups
+
+    def restore(self, header: Mapping[str, Any], groups: Groups) -> None:
+        super().restore(header, groups)
+        self.steps, self.episodic = header["steps"], EpisodicUpdates(**header.get("episodic", {}))
+        self._exploration_rate = None
+        if "replay" in groups:
+            self.replay.restore(groups["replay"])
+            self.replay_steps = header["replay_steps"]
+            if "largest_rewards" not in groups["rewards"]:  # format 1
+                self.reward_scaler.observe_sizes(self.replay.ring.rewards)
+
+    def episode_state(self) -> dict[str, Array]:
+        return super().episode_state() | {"latest": self.replay.latest}
+
+    def restore_episodes(self, state: Mapping[str, Array]) -> None:
+        super().restore_episodes(state)
+        if not self.replay_steps:
+            self.break_episodes()
+
+    @classmethod
+    def default_settings(cls, task: Task) -> dict[str, Any]:
+        has_hindsight = task.given.get("hindsight", "none") != "none"
+        return super().default_settings(task) | ({"n_steps": 1} if has_hindsight else {})
+
+    defaults = {
+        "n_envs": 1,
+        "n_steps": 1,
+        "net_arch": [256, 256],
+        "activation": "relu",
+        "ortho_init": False,
+        "normalize": "obs",
+        "optimizer_eps": 1e-8,
+        "max_grad_norm": None,
+    }
+    defaults_with = {"images": {"buffer_size": 100_000, "batch_size": 64}}
+    search_space = {
+        "learning_rate": {"low": 1e-4, "high": 3e-3, "log": True},
+        "gamma": [0.9, 0.95, 0.98, 0.99, 0.995, 0.999],
+        "batch_size": [64, 128, 256, 512],
+        "learning_starts": [100, 500, 1000],
+        "train_freq": [1, 2, 4],
+        "gradient_steps": [1, 2, 4, 8],
+        "tau": {"low": 0.002, "high": 0.05, "log": True},
+        "n_steps": [1, 2, 3],
+        "net_arch": {"layers": {"low": 2, "high": 3}, "each": [64, 128, 256]},
+    }
+    search_space_with = {"images": {"batch_size": [32, 64, 128]}}

@@ -1,0 +1,163 @@
+"""Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from corral.algorithms.base import Preset
+from corral.algorithms.on_policy import OnPolicy, OnPolicySettings
+from corral.algorithms.schedules import Schedule
+from corral.collect.rollout_batches import RolloutBatch
+from corral.policy.heads import Distribution
+
+
+class PPOSettings(OnPolicySettings):
+    clip_range: Schedule = 0.2
+    """How far a probability ratio may move from 1. Takes a schedule."""
+    clip_range_vf: Schedule | None = None
+    """How far a value may move from its rollout's estimate. Takes a schedule."""
+    vf_coef: float = Field(0.5, ge=0)
+    """The weight of the value loss."""
+    target_kl: float | None = Field(None, gt=0)
+    """An update stops at the first minibatch whose KL divergence is over 1.5 times this."""
+    normalize_advantage: bool = True
+    """Standardise the advantages of each minibatch."""
+
+
+class PPO(OnPolicy):
+    Settings = PPOSettings
+    settings: PPOSettings
+
+    def loss(self, batch: RolloutBatch) -> Tensor:
+        """With the probability ratio r = exp(log_prob - old log_prob), advantages A and returns R:
+
+        policy loss = -mean(min(r * A, clip(r, 1 - c, 1 + c) * A))
+        value loss = mean((V_old + clip(V - V_old, -c_v, c_v) - R)^2)
+        """
+        settings = self.settings
+        distribution, values = self.evaluate(batch)
+
+        advantages = batch.advantages
+        if settings.normalize_advantage:
+            count, centered = batch.weights.sum(), advantages - batch.mean(advantages)
+            variance = batch.mean(centered.square()) * count / (count - 1).clamp(min=1)
+            advantages = torch.where(count > 1, centered / (variance.sqrt() + 1e-8), advantages)
+
+        log_ratio = (distribution.log_prob(batch.actions) - batch.log_probs) * batch.weights
+        ratio, clip_range = log_ratio.exp(), self.scheduled("clip_range")
+        clipped_ratio = ratio.clamp(1 - clip_range, 1 + clip_range)
+        policy_loss = -batch.mean(torch.minimum(advantages * ratio, advantages * clipped_ratio))
+
+        estimates = values
+        if settings.clip_range_vf is not None:
+            limit = self.scheduled("clip_range_vf")
+            estimates = batch.values + (values - batch.values).clamp(-limit, limit)
+            self.log(clip_range_vf=limit)
+        value_loss = batch.mean((estimates - batch.returns).square())
+
+        entropy_loss = -batch.mean(distribution.entropy())
+        loss = policy_loss + settings.vf_coef * value_loss + self.scheduled("ent_coef") * entropy_loss
+        if (extra := self.extra_loss(batch, distribution, values)) is not None:
+            extra_loss = self.mean_of_term(batch, extra)
+            self.log(extra_loss=extra_loss)
+            loss = loss + extra_loss
+
+        kl = batch.mean(ratio - 1 - log_ratio)  # Schulman's estimator, which is never negative
+        if settings.target_kl is not None:
+            self.stop_update_if(kl > 1.5 * settings.target_kl)
+        self.log(policy_gradient_loss=policy_loss, value_loss=value_loss, entropy_loss=entropy_loss, approx_kl=kl)
+        self.log(clip_fraction=batch.mean((ratio != clipped_ratio).float()), clip_range=clip_range)
+        return loss
+
+    def extra_loss(self, batch: RolloutBatch, distribution: Distribution, values: Tensor) -> Tensor | None:
+        """Override this to add a term to the loss: one value for each row, or one in all.
+
+        Args:
+            batch: The minibatch.
+            distribution: The policy's distribution over actions for each row, as the weights are now.
+            values: The critic's value of each row.
+        """
+        return None
+
+    # Falling schedules end above zero, so that learning goes on when `learn` is called again.
+    _RACING = {
+        "n_envs": 128,
+        "batch_size": 512,
+        "n_epochs": 4,
+        "learning_rate": [1e-3, 7e-4, 3e-5],
+        "log_std_init": 0.0,
+        "clip_reward": [2, 10, 20, 20],  # a crash is cheap at first, or the car learns to stand still
+        "eval_episodes": 64,
+    }
+    _TILES = {"eval_episodes": 64, "eval_deterministic": False}  # a greedy walker can stay stuck on a wall
+    presets = {
+        "CartPole": Preset(
+            100_000,
+            n_envs=8,
+            n_steps=32,
+            n_epochs=20,
+            gae_lambda=0.9,
+            learning_rate=[1e-3, 5e-5],
+            clip_range=[0.2, 0.02],
+        ),
+        "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
+        "LunarLander": Preset(
+            1_000_000, n_steps=256, gamma=0.999, gae_lambda=0.98, ent_coef=0.01, learning_rate=[1e-3, 5e-5]
+        ),
+        "MuJoCo": Preset(1_000_000, n_steps=256, gamma=0.995, learning_rate=[1e-3, 2e-5]),
+        "racer": Preset(2_000_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
+        "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
+        "tile rays": Preset(
+            10_000_000,
+            **_TILES,
+            n_envs=128,
+            n_steps=64,
+            batch_size=512,
+            n_epochs=3,
+            gamma=0.98,
+            ent_coef=0.01,
+            learning_rate=[1e-3, 1e-4],
+        ),
+        "tile pixels": Preset(
+            1_000_000,
+            **_TILES,
+            memory="lstm",
+            critic_memory="shared",
+            n_envs=32,
+            n_steps=32,
+            n_epochs=2,
+            gamma=0.97,
+            gae_lambda=0.9,
+            normalize_images=True,
+            clip_obs=5,
+            learning_rate=[7e-4, 1e-4],
+        ),
+        "Atari": Preset(
+            10_000_000,
+            frame_stack=4,
+            normalize=False,
+            normalize_images=True,
+            clip_obs=5,
+            n_steps=64,
+            learning_rate=[4e-4, 5e-5],
+            clip_range=0.1,
+            ent_coef=0.02,
+            vf_coef=1.0,
+            eval_deterministic=False,
+            on_cuda={"encoder": "nature"},
+        ),
+        "Procgen": Preset(
+            25_000_000,
+            encoder="impala",
+            n_envs=64,
+            n_steps=64,
+            batch_size=256,
+            n_epochs=2,
+            normalize="reward",
+            clip_range_vf=0.2,
+            eval_deterministic=False,
+            eval_episodes=64,
+            on_cuda={"n_steps": 256, "batch_size": 2048, "n_epochs": 3, "gamma": 0.999},
+        ),
+    }
+    search_space = {**OnPolicy.search_space, "clip_range": [0.1, 0.2, 0.3]}

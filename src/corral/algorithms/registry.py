@@ -1,0 +1,116 @@
+"""Finds an algorithm by its name, and builds its policy. No other code needs to know which algorithms there are."""
+
+import functools
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import create_model
+
+from corral.algorithms.a2c import A2C
+from corral.algorithms.base import Algorithm
+from corral.algorithms.dqn import DQN
+from corral.algorithms.ppo import PPO
+from corral.algorithms.sac import SAC
+from corral.algorithms.td3 import TD3
+from corral.algorithms.tqc import TQC
+from corral.core.errors import InputError, suggestion
+from corral.core.spaces import Space
+from corral.policy.action_tables import UnsuitedActionsError
+from corral.policy.actions import ActionCoding
+from corral.policy.policy import Policy
+from corral.policy.settings import PolicySettings
+from corral.sources.locate import anchor, locate_object
+
+ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "a2c": A2C, "dqn": DQN, "sac": SAC, "td3": TD3, "tqc": TQC}
+DEFAULT_ALGORITHM = "ppo"
+_HINTS = {"ddpg": "Use algo=td3 with ddpg=true.", "ppo_lstm": "Use algo=ppo with memory=lstm."}
+
+
+def names_code(algo: Any) -> bool:
+    """Whether finding this algorithm would import a module or a file."""
+    return isinstance(algo, str) and ":" in algo
+
+
+def canonical(algo: Any) -> Any:
+    """A built-in algorithm's name in lower case, for that name or its class. Anything else stays as it is."""
+    if algo is None:
+        return DEFAULT_ALGORITHM
+    if isinstance(algo, str):
+        return algo.strip() if names_code(algo) else algo.strip().lower()
+    return next((name for name, built_in in ALGORITHMS.items() if built_in is algo), algo)
+
+
+def stored_name(algo: Any) -> str:
+    """The text by which another process, in another folder, finds it."""
+    return anchor(algo) if isinstance(algo, str) else f"{algo.__module__}:{algo.__qualname__}"
+
+
+def find_algorithm(algo: Any) -> type[Algorithm]:
+    """From a built-in one's name, `file.py:Class`, `package.module:Class` or a class. The caller checks trust."""
+    algo = canonical(algo)
+    if isinstance(algo, str) and not names_code(algo):
+        if algo not in ALGORITHMS:
+            usual = f"Choose {', '.join(ALGORITHMS)}, or your own as file.py:Class.{suggestion(algo, ALGORITHMS)}"
+            raise InputError(f"Setting algo={algo!r:.80}: there is no such algorithm. {_HINTS.get(algo, usual)}")
+        return ALGORITHMS[algo]
+    try:
+        found = locate_object(algo) if isinstance(algo, str) else algo
+    except InputError as error:
+        raise InputError(f"Cannot import the algorithm: {error} From Python, pass its class as algo=.") from None
+    if not (inspect.isclass(found) and issubclass(found, Algorithm)):
+        raise InputError(f"Setting algo={algo!r:.200}: should be a subclass of one of those in corral.algorithms.")
+    missing = [*sorted(found.__abstractmethods__), *([] if hasattr(found, "Network") else ["Network"])]
+    if missing:
+        raise InputError(f"The algorithm {found.__name__} must define {' and '.join(missing)}.")
+    return found
+
+
+def algorithms_using(name: str, value: Any) -> list[str]:
+    return [algo for algo, algorithm in ALGORITHMS.items() if algorithm.uses(name, value)]
+
+
+def algorithm_for_acting(algo: Any) -> Any:
+    """A user's subclass that only learns differently acts as its built-in base does, so its policy needs no code."""
+    algorithm, parts = find_algorithm(algo), ("Network", "network_settings", "actions")
+    for base in algorithm.__mro__:
+        if base in ALGORITHMS.values() and all(getattr(base, part) == getattr(algorithm, part) for part in parts):
+            return canonical(base)
+    return canonical(algo)
+
+
+@functools.cache
+def policy_settings_class(algorithm: type[Algorithm]) -> type[PolicySettings]:
+    """The shared settings of a policy, and those that this algorithm's network adds."""
+    fields = algorithm.Settings.model_fields
+    for name in set(algorithm.network_settings) - fields.keys():
+        raise InputError(f"{algorithm.__name__}.network_settings names {name!r}, which is not in its Settings.")
+    own: dict[str, Any] = {name: (fields[name].annotation, fields[name]) for name in algorithm.network_settings}
+    return create_model("PolicySettings", __base__=PolicySettings, **own) if own else PolicySettings
+
+
+def policy_settings(values: Mapping[str, Any]) -> PolicySettings:
+    """Those of these settings that shape the policy of the algorithm that they name."""
+    algo = algorithm_for_acting(values.get("algo"))
+    kind = policy_settings_class(find_algorithm(algo))
+    return kind.parse({name: value for name, value in values.items() if name in kind.model_fields} | {"algo": algo})
+
+
+def build_policy(observation_space: Space, action_space: Space, values: Mapping[str, Any]) -> Policy:
+    """A new policy, with the network of the algorithm that these settings name."""
+    settings = policy_settings(values)
+    algorithm = find_algorithm(settings.algo)
+    try:
+        return Policy(observation_space, action_space, settings, algorithm.Network, algorithm.actions)
+    except UnsuitedActionsError as error:
+        others = [algo for algo, other in ALGORITHMS.items() if _takes(other, action_space)]
+        advice = f"Use algo={' or '.join(others)}{f', or {error.remedy}' if error.remedy else ''}"
+        raise InputError(f"{algorithm.__name__} {error}. {advice}.") from None
+
+
+def _takes(algorithm: type[Algorithm], action_space: Space) -> bool:
+    try:
+        ActionCoding(action_space, PolicySettings.parse({}), algorithm.actions)
+    except InputError:
+        return False
+    return True

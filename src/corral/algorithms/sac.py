@@ -1,0 +1,131 @@
+"""Soft actor-critic, with an automatic temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
+
+import math
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from corral.algorithms.base import Preset
+from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
+from corral.collect.replay_batches import ReplayBatch
+from corral.policy.critics import Critics
+from corral.policy.heads import HALF_LOG_TWO_PI, sde_log_std
+from corral.policy.network import NetworkSpec
+from corral.policy.off_policy_network import OffPolicyNetwork
+
+_LOG_STD_LIMITS = (-20.0, 2.0)
+_SDE_MEAN_LIMIT = 2.0
+
+
+class SACSettings(ActorCriticSettings):
+    target_entropy: float | Literal["auto"] = "auto"
+    """What `ent_coef=auto` aims at. `auto` is minus the number of action values."""
+    use_sde_at_warmup: bool = False
+    """With `use_sde`, explore with gSDE before `learning_starts` too, in place of uniform actions."""
+
+
+class SACNetwork(OffPolicyNetwork):
+    """A Gaussian actor that is squashed by tanh, and its critics, which give `critic_outputs` values each."""
+
+    def __init__(self, spec: NetworkSpec, critic_outputs: int = 1) -> None:
+        super().__init__(spec)
+        settings, size = self.settings, spec.action_size
+        self.actor = spec.actor_mlp(self.encoder.width)
+        self.output = spec.output_layer(self.actor.width, size if settings.use_sde else 2 * size, gain=0.01)
+        self.critic = Critics(spec, settings.n_critics, critic_outputs)
+        self.log_std = None
+        if settings.use_sde:  # Raffin et al. 2021, arXiv:2005.05719: the noise is a matrix of weights
+            self.log_std = nn.Parameter(torch.full((self.actor.width, size), settings.log_std_init))
+            self.noise_size = self.log_std.numel()
+
+    def forward(self, features: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Sampled actions in [-1, 1] and their log-probabilities, both differentiable.
+
+        a = tanh(mean + std * noise)
+        log p(a) = sum(log N(mean + std * noise; mean, std) - log(1 - a^2))
+        """
+        latent = self.actor(features)
+        mean, log_std = self._mean_and_log_std(latent)
+        if self.log_std is None:
+            log_std = log_std.clamp(*_LOG_STD_LIMITS)
+            z_scores, offsets = noise, noise * log_std.exp()
+        else:
+            std = sde_log_std(self.log_std, self.settings).exp()
+            offsets = (latent[:, :, None] * noise.unflatten(1, std.shape) * std).sum(1)
+            log_std = 0.5 * (latent.square() @ std.square() + 1e-6).log()
+            z_scores = offsets * (-log_std).exp()
+        actions = torch.tanh(mean + offsets)
+        terms = 0.5 * z_scores.square() + log_std + HALF_LOG_TWO_PI + (1 - actions.square() + 1e-6).log()
+        return actions, -terms.sum(1)
+
+    def _mean_and_log_std(self, latent: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.output(latent).float()
+        mean, log_std = outputs[:, : self.action_size], outputs[:, self.action_size :]
+        return mean if self.log_std is None else mean.clamp(-_SDE_MEAN_LIMIT, _SDE_MEAN_LIMIT), log_std
+
+    def act(self, features: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        if noise is None:
+            return self._mean_and_log_std(self.actor(features))[0].tanh()
+        actions: Tensor = self(features, noise)[0]
+        return actions
+
+
+class SAC(OffPolicy):
+    Settings: ClassVar[type[SACSettings]] = SACSettings
+    Network: ClassVar[type[SACNetwork]] = SACNetwork
+    network_settings: ClassVar[tuple[str, ...]] = ("n_critics",)
+    settings: SACSettings
+    network: SACNetwork
+    unused_settings = ("memory",)
+    tunes_ent_coef = True
+
+    def setup(self) -> None:
+        settings = self.settings
+        self.target = self.add_target(self.network.critic, every=settings.target_update_interval)
+        self.add_loss(self.critic_loss, self.add_optimizer("critic", self.network.critic))
+
+        start = settings.ent_coef.partition("_")[2] if isinstance(settings.ent_coef, str) else ""
+        logarithm = nn.Parameter(torch.tensor([math.log(float(start or 1))]))
+        temperature = self.add_module("temperature", nn.ParameterDict({"logarithm": logarithm}))
+        self.log_temperature: Tensor = temperature["logarithm"]
+        temperature_optimizer = self.add_optimizer("temperature", temperature, clipped=False)
+        self.add_loss(self.actor_loss, self.add_optimizer("actor"), temperature_optimizer)
+
+    def temperature(self) -> Tensor:
+        """The weight of the entropy: tuned with `ent_coef=auto`, and otherwise that setting."""
+        is_tuned = isinstance(self.settings.ent_coef, str)
+        return self.log_temperature[0].detach().exp() if is_tuned else self.scheduled("ent_coef")
+
+    def critic_loss(self, batch: ReplayBatch) -> Tensor:
+        """mean((Q_i(s, a) - y)^2), with y = r + discount * (min_i Q_target_i(s', a') - temperature * log p(a'))."""
+        with torch.no_grad():
+            next_actions, next_log_probs = self.network(self.network.encoder(batch.next_observations), batch.next_noise)
+            next_values = self.target(batch.next_observations, next_actions).amin(1)
+            targets = batch.rewards + batch.discounts * (next_values - self.temperature() * next_log_probs)
+        errors: Tensor = self.network.critic(batch.observations, batch.actions) - targets[:, None]
+        return 0.5 * errors.square().sum(1).mean()
+
+    def actor_loss(self, batch: ReplayBatch) -> Tensor:
+        """mean(temperature * log p(a) - Q(s, a)) for sampled actions, and the temperature's own loss."""
+        actions, log_probs = self.network(self.network.encoder(batch.observations), batch.noise)
+        values = self.value_for_actor(self.network.critic(batch.observations, actions))
+        loss: Tensor = (self.temperature() * log_probs - values).mean()
+        entropy, wanted = -log_probs.detach().mean(), self.settings.target_entropy
+        self.log(actor_loss=loss, entropy=entropy, ent_coef=self.temperature())
+        if not isinstance(self.settings.ent_coef, str):
+            return loss
+        excess: Tensor = entropy - (-self.network.action_size if wanted == "auto" else wanted)
+        return loss + self.log_temperature[0] * excess
+
+    def value_for_actor(self, outputs: Tensor) -> Tensor:
+        """One value for each row, from all the critics' outputs."""
+        return outputs.amin(1)
+
+    @property
+    def warms_up_at_random(self) -> bool:
+        return super().warms_up_at_random and not (self.settings.use_sde_at_warmup and self.settings.use_sde)
+
+    defaults = {"ent_coef": "auto"}
+    defaults_with = {"use_sde": {"log_std_init": -3}}
+    presets = {"Pendulum": Preset(20_000, learning_rate=1e-3, net_arch=[64, 64])}

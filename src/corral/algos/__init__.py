@@ -1,1 +1,0 @@
-"""Learners. They see batches, never an env."""

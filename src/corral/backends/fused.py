@@ -1,0 +1,84 @@
+"""Gradient steps on the CPU kernels: the losses are compiled from their PyTorch code, and an update is one call."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.backends.stages import Stages
+from corral.backends.steps import Backend, LossOutput, Objective, Step, UpdateResult
+from corral.collect.minibatches import DataSource
+from corral.compiler.graph import UnsupportedError
+from corral.compiler.tracing import Tracer
+from corral.kernels import update
+from corral.kernels.interpreter import NOT_FINITE, RUNNING
+
+# Multiply-adds in one call, below which starting a second thread costs more than it saves.
+WORTH_A_THREAD = 3 * 10**7
+
+
+class FusedBackend(Backend):
+    """Raises `UnsupportedError` where the kernels cannot run a loss.
+
+    Args:
+        steps: What a gradient step consists of, in order.
+        source: Gives the minibatches.
+        generator: Draws the numbers of `torch.randn_like` in a loss.
+        threads: How many may work on an update. The result is the same for any number.
+    """
+
+    def __init__(self, steps: Sequence[Step], source: DataSource, generator: np.random.Generator, threads: int) -> None:
+        if source.batch_size < 2:
+            raise UnsupportedError("its minibatches have one row")
+        self.steps, self.source, self.generator, self.threads = steps, source, generator, threads
+        self.tables = source.tables()
+        self.normal_tables: dict[tuple[str, int], Tensor] = {}
+        self.stages = Stages(source.batch_size)
+        self.traces = {step.name: self._trace(step) for step in steps if isinstance(step, Objective)}
+        self.signatures = {name: tracer.graph.signature() for name, (tracer, _) in self.traces.items()}
+        self.records = []
+        for step in steps:
+            if isinstance(step, Objective):
+                tracer, output = self.traces[step.name]
+                self.records.append((step.figure_names(output), self.stages.add_objective(step, tracer, output)))
+            elif step.every:
+                self.stages.add_polyak_update(step)
+        self.program = self.stages.program()
+        self.stages.clear_gradients()
+
+    def _trace(self, objective: Objective) -> tuple[Tracer, LossOutput]:
+        def normal_table(draw: int, width: int) -> Tensor:
+            rows = len(next(iter(self.tables.values())))
+            return self.normal_tables.setdefault((objective.name, draw), torch.zeros(rows, width))
+
+        def compute(tables: dict[str, Tensor]) -> Any:
+            return objective.compute(self.source.unpack(tables))
+
+        tracer = Tracer(self.source.batch_size, None if self.source.repeats_rows else normal_table)
+        with torch.inference_mode(False), torch.enable_grad():
+            return tracer, tracer.run(compute, {name: tracer.input(table) for name, table in self.tables.items()})
+
+    def check_unchanged(self) -> None:
+        """Raise if the losses no longer compute what was compiled, as where they use a Python number that changes."""
+        for step in self.steps:
+            if isinstance(step, Objective) and self._trace(step)[0].graph.signature() != self.signatures[step.name]:
+                raise UnsupportedError(f"{step.name} does not compute the same in every step")
+
+    def train_minibatches(self, count: int, done: int) -> UpdateResult:
+        order = self.source.fill_tables()[:count]
+        for table in self.normal_tables.values():
+            self.generator.standard_normal(dtype=np.float32, out=table.numpy())
+        threads = min(self.threads, self.stages.most_tasks) if count * self.stages.work > WORTH_A_THREAD else 1
+        steps, status = update.run_update(self.program, order, done, threads)
+        if status != RUNNING:
+            self.stages.clear_gradients()
+        totals: dict[str, tuple[float, int]] = {}
+        for names, sums in self.records:
+            _, *figures, reached = sums.tolist()
+            sums.fill(0)
+            if reached:
+                totals.update(zip(names, zip(figures, itertools.repeat(int(reached))), strict=True))
+        return UpdateResult(steps, totals, status != NOT_FINITE)

@@ -1,0 +1,92 @@
+"""The policy file: weights, statistics, spaces, settings and the env's recipe."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from corral.algorithms.registry import build_policy, names_code, stored_name
+from corral.core.credentials import hidden
+from corral.core.errors import InputError
+from corral.core.space_json import space_from_json, space_to_json
+from corral.core.spaces import Array
+from corral.core.text import printable
+from corral.policy.encoders import code_named_by, named
+from corral.policy.policy import Policy
+from corral.policy.settings import WHEN_NOT_STORED
+from corral.policy.tensor_files import DamagedFileError, read_tensors, write_tensors
+from corral.policy.torch_rng import seeded_torch
+from corral.policy.weights import from_arrays, shape_mismatch, to_arrays
+
+VERSION = 2
+_MALFORMED = (ValueError, TypeError, LookupError, AssertionError, OverflowError, RuntimeError, AttributeError)
+
+
+def write_policy(path: Path, policy: Policy, score: float | None = None) -> None:
+    settings = policy.settings
+    header = {
+        "observation_space": space_to_json(policy.observation_space),
+        "action_space": space_to_json(policy.action_space),
+        "settings": dict(settings)
+        | {"algo": stored_name(settings.algo), "encoder": named(settings.encoder)}
+        | {"encoder_kwargs": hidden(settings.encoder_kwargs)},
+        "env": policy.env,
+        "steps": policy.steps,
+        "score": score,
+    }
+    write_tensors(path, "policy", VERSION, header, to_arrays(policy))
+
+
+def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], given: Mapping[str, Any] | None = None) -> Policy:
+    """The policy, on the CPU.
+
+    Args:
+        path: Its file.
+        trusts: Says whether the code that these stored settings name may run.
+        given: Settings from the user that replace the stored ones, such as the class of an encoder.
+    """
+    header, arrays = read_tensors(path, "policy", VERSION)
+    given = given or {}
+    try:
+        kept = {name: value for name, value in {**WHEN_NOT_STORED, **header["settings"]}.items() if name not in given}
+        spaces = space_from_json(header["observation_space"]), space_from_json(header["action_space"])
+        env, steps = dict(header["env"]), int(header["steps"])
+        trusted = trusts({**env, **header["settings"]})
+    except _MALFORMED as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from None
+
+    code = code_named_by(kept.get("encoder")) + ([kept["algo"]] if names_code(kept.get("algo")) else [])
+    if code and not trusted:
+        shown = printable(", ".join(code))
+        raise InputError(f"{path} names code to import: {shown}. If you trust it, pass trust=True or --trust.")
+    settings = kept | dict(given)
+    with seeded_torch(0):
+        if not (code or given.keys() & {"algo", "encoder"}):
+            try:
+                with torch.device("meta"):  # so that a header alone cannot make us allocate
+                    outline = build_policy(*spaces, settings)
+            except _MALFORMED as error:
+                cause = error if isinstance(error, InputError) else "its settings describe no network."
+                raise DamagedFileError(f"{path} is damaged: {cause}") from None
+            _check_shapes(path, outline, arrays)
+        policy = build_policy(*spaces, settings)
+    _check_shapes(path, policy, arrays)
+    from_arrays(policy, arrays)
+    if not all(parameter.isfinite().all() for parameter in policy.parameters()):
+        raise DamagedFileError(f"{path} is damaged: some weights are NaN or infinite.")
+    policy.env, policy.steps, policy.trusted = env, steps, trusted
+    return policy
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    """What `write_policy` put beside the weights. Empty if the file is missing or damaged."""
+    try:
+        return read_tensors(path, "policy", VERSION)[0] if path.is_file() else {}
+    except DamagedFileError:
+        return {}
+
+
+def _check_shapes(path: Path, policy: Policy, arrays: Mapping[str, Array]) -> None:
+    if mismatch := shape_mismatch(policy, arrays):
+        raise DamagedFileError(f"{path}: {mismatch}.")
