@@ -13,11 +13,11 @@ import gymnasium
 
 import corral
 from benchmarks.measure import alternate, print_table
-from corral.collect.remote.cluster import Cluster
-from corral.collect.remote.fragments import Fragment
-from corral.collect.remote.settings import RaySettings
-from corral.policy.weights import to_arrays
-from corral.runs.sampling import sampling_rate
+from corral.integrations.ray.cluster import Cluster
+from corral.integrations.ray.fragments import Fragment
+from corral.nn.weights import to_arrays
+from corral.runs.ray_settings import RaySettings
+from corral.training.sampling import sampling_rate
 
 FRAGMENT = 2000  # steps from each worker
 QUIET = {"collector": "ray", "verbose": False, "eval_every": 0, "device": "cpu"}

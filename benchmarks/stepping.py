@@ -220,7 +220,7 @@ def train_through_kills():
             finished.wait(chance.uniform(0, 0.02))
             while envs.restarts <= kill and not finished.is_set():
                 with suppress(psutil.Error):
-                    psutil.Process(chance.choice(envs.engine.fleet.workers).process.pid).kill()
+                    psutil.Process(chance.choice(envs.engine.pool.workers).process.pid).kill()
                 finished.wait(0.15)
 
     with (

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from benchmarks.measure import BERLIN
-from corral.runs.config_files.zoo_defaults import ARGUMENTS, IMPLIED
+from corral.integrations.zoo.defaults import ARGUMENTS, IMPLIED
 
 SMALL = {"n_steps": 2048, "batch_size": 64, "n_epochs": 10}
 LARGE = {"n_steps": 128, "batch_size": 512, "n_epochs": 4}

@@ -7,9 +7,9 @@ from corral.algorithms.off_policy import ActorCriticSettings, OffPolicySettings
 from corral.algorithms.on_policy import OnPolicySettings
 from corral.algorithms.registry import ALGORITHMS, algorithms_using
 from corral.algorithms.settings import AlgorithmSettings
-from corral.collect.remote.settings import RaySettings
-from corral.policy.settings import PolicySettings
+from corral.nn.settings import PolicySettings
 from corral.runs.config import Config, EnvSettings, RunSettings
+from corral.runs.ray_settings import RaySettings
 
 GROUPS = {
     "The env": EnvSettings,

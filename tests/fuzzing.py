@@ -21,13 +21,13 @@ import psutil
 import yaml
 
 import corral
-from corral.bridges.sb3_import import import_sb3
-from corral.policy.tensor_files import read_tensors, write_tensors
+from corral.integrations.sb3.importing import import_sb3
+from corral.nn.tensor_files import read_tensors, write_tensors
 from corral.runs.config import Config
-from corral.runs.config_files.reading import read_config_file
 from corral.runs.storage.policy_file import VERSION
 from corral.sims.racer.tracks import load_track
 from corral.sims.tiles.level import Level
+from corral.training.config_files import read_config_file
 from corral.tuning.space_files import parse_space, read_space
 from tests.sims.racer.tracks.hard_maps import ring, write_map
 

@@ -7,8 +7,8 @@ from gymnasium import spaces
 from torch.utils._pytree import tree_map_only
 
 import corral
-from corral.collect.replay_batches import ReplaySource
-from corral.runs.agent import Agent
+from corral.data.replay_batches import ReplaySource
+from corral.training.assembly import new_agent
 
 
 def trainer_for(env, **settings):
@@ -30,14 +30,14 @@ def drawn_from_replay(trainer, minibatches):
     """A source that has drawn that many minibatches at once from the trainer's replay."""
     algorithm = trainer._agent.algorithm
     parts = algorithm.replay, algorithm.hindsight, trainer.config.batch_size, minibatches, np.random.default_rng(0)
-    source, recipe = ReplaySource(trainer.policy, *parts), algorithm.recipe(0)
+    source, recipe = ReplaySource(trainer.policy, *parts), algorithm.draw_options(0)
     assert source.draw(recipe, recipe.reward_limit if algorithm.clips_rewards else np.inf)
     return source
 
 
 def figures_without_values(trainer, batch):
     """Take a gradient step on the meta device. It has shapes and no values, so a host sync raises there."""
-    backend = Agent(trainer.config, trainer.envs, torch.device("meta")).algorithm.backend.autograd
+    backend = new_agent(trainer.config, trainer.envs, torch.device("meta")).algorithm.backend.autograd
     batch = tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), batch)
     return torch.cat([backend.minimize(objective, batch) for objective in backend.objectives.values()])
 

@@ -17,6 +17,8 @@ import typer
 import corral
 from corral.cli.app import build_app
 from corral.curricula.settings import CurriculumSettings
+from corral.envs.adapters.atari import AtariSettings
+from corral.integrations.dm_env_rpc.client.options import RemoteOptions
 from corral.runs.config import Config
 from corral.sims.racer.env import RacerEnv, RacerVectorEnv
 from corral.sims.racer.settings import RacerSettings
@@ -24,8 +26,6 @@ from corral.sims.racer.tracks import Track
 from corral.sims.tiles import Level, Route
 from corral.sims.tiles.env import TilesEnv, TilesVectorEnv
 from corral.sims.tiles.settings import TilesSettings
-from corral.sources.atari import AtariSettings
-from corral.sources.rpc.options import RemoteOptions
 from tests.conftest import REPOSITORY
 
 PROMISES = REPOSITORY / "tests" / "fixtures" / "promises.txt"

@@ -11,7 +11,7 @@ import pytest
 from gymnasium import spaces
 
 import corral
-from corral.policy.tensor_files import read_tensors, write_tensors
+from corral.nn.tensor_files import read_tensors, write_tensors
 from corral.runs.storage.logs import STEPS, read_progress
 from tests.conftest import REPOSITORY
 

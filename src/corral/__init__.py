@@ -21,20 +21,20 @@ from corral.core.errors import (
 
 if TYPE_CHECKING:
     from corral import curricula
-    from corral.bridges.onnx_export import export_onnx
-    from corral.bridges.rllib import to_rllib
-    from corral.bridges.sb3_env import to_sb3
-    from corral.bridges.sb3_import import import_sb3
-    from corral.collect.experience import Experience
-    from corral.policy.policy import Policy
+    from corral.data.experience import Experience
+    from corral.envs.engine.buffers import Episode
+    from corral.envs.engine.envs import Envs
+    from corral.envs.make import make
+    from corral.integrations.onnx_export import export_onnx
+    from corral.integrations.ray.rllib import to_rllib
+    from corral.integrations.sb3.importing import import_sb3
+    from corral.integrations.sb3.to_vec_env import to_sb3
+    from corral.nn.policy import Policy
     from corral.runs.callbacks import Callback
-    from corral.runs.config_files.reading import read_config_file
     from corral.runs.evaluation import Evaluation, evaluate
     from corral.runs.storage.loading import load
-    from corral.runs.trainer import Trainer
-    from corral.sources.make import make
-    from corral.vector.buffers import Episode
-    from corral.vector.envs import Envs
+    from corral.training.config_files import read_config_file
+    from corral.training.trainer import Trainer
 
 __version__ = "0.1.0"
 __all__ = [
@@ -65,20 +65,20 @@ __all__ = [
 
 _HOMES = {
     "Callback": "corral.runs.callbacks",
-    "Envs": "corral.vector.envs",
-    "Episode": "corral.vector.buffers",
+    "Envs": "corral.envs.engine.envs",
+    "Episode": "corral.envs.engine.buffers",
     "Evaluation": "corral.runs.evaluation",
-    "Experience": "corral.collect.experience",
-    "Policy": "corral.policy.policy",
-    "Trainer": "corral.runs.trainer",
+    "Experience": "corral.data.experience",
+    "Policy": "corral.nn.policy",
+    "Trainer": "corral.training.trainer",
     "evaluate": "corral.runs.evaluation",
-    "export_onnx": "corral.bridges.onnx_export",
-    "import_sb3": "corral.bridges.sb3_import",
+    "export_onnx": "corral.integrations.onnx_export",
+    "import_sb3": "corral.integrations.sb3.importing",
     "load": "corral.runs.storage.loading",
-    "make": "corral.sources.make",
-    "read_config_file": "corral.runs.config_files.reading",
-    "to_rllib": "corral.bridges.rllib",
-    "to_sb3": "corral.bridges.sb3_env",
+    "make": "corral.envs.make",
+    "read_config_file": "corral.training.config_files",
+    "to_rllib": "corral.integrations.ray.rllib",
+    "to_sb3": "corral.integrations.sb3.to_vec_env",
 }
 
 for _name in ("Racer", "Tiles"):

@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 import corral
 from corral.backends import fused, stages
-from corral.bridges.sb3_import import import_sb3
 from corral.core.errors import InputError, TrainingError
-from corral.policy.weights import to_arrays
+from corral.integrations.sb3.importing import import_sb3
+from corral.nn.weights import to_arrays
 from tests.tasks import (
     FewLegal,
     Flatten,
@@ -73,7 +73,7 @@ def test_an_update_equals_sb3s(name, more, own, kernels, tmp_path, monkeypatch):
     source, batch = algorithm.source, algorithm.source.drawn
     algorithm.follow_schedules(0)
     for step in range(4):  # so that the optimiser's averages, the delay and the target network count too
-        source.draw(algorithm.recipe(0), np.inf)
+        source.draw(algorithm.draw_options(0), np.inf)
         seen, following = (part[:150] for part in torch.tensor(batch.frames[0][0]).chunk(2))
         actions, rewards, discounts = (
             torch.tensor(part[:150]) for part in (batch.actions, batch.rewards, batch.discounts)

@@ -4,8 +4,8 @@ import torch
 from gymnasium import spaces
 
 from corral.algorithms.schedules import value_at
-from corral.collect.rollout_batches import RolloutBatch
 from corral.core.errors import TrainingError
+from corral.data.rollout_batches import RolloutBatch
 from corral.runs.config import Config
 from tests.envs import Counter
 from tests.tasks import (

@@ -11,9 +11,9 @@ from torch.nn import functional
 from corral.backends.fused import FusedBackend
 from corral.backends.optimizer import Optimizer
 from corral.backends.steps import LossOutput, Objective
-from corral.collect.minibatches import DataSource
 from corral.compiler.graph import UnsupportedError
 from corral.compiler.rowwise import RowwiseProgram
+from corral.data.minibatches import DataSource
 from corral.kernels.interpreter import interpret
 
 WIDTH = 6

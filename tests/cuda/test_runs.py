@@ -6,7 +6,7 @@ import torch
 from gymnasium import spaces
 
 import corral
-from corral.bridges.onnx_export import export_onnx
+from corral.integrations.onnx_export import export_onnx
 from tests.cuda.cases import CASES, Capturable, needs_gpu, trainer_of
 from tests.envs import RandomWalk
 from tests.tasks import Seeing, SeeingAndRemembering, replaying, trainer_for, weights

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from corral.core.errors import TrainingError
-from corral.policy.memory import Memory
+from corral.nn.memory import Memory
 from tests.cuda.cases import CASES, WITH_DROPOUT, Capturable, graphs_of, needs_gpu, trainer_of
 from tests.envs import Counter
 from tests.tasks import Flatten, fill, trainer_for, weights

@@ -6,9 +6,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from corral.collect.actors import GraphActor
-from corral.policy.graphs import why_no_graphs
-from corral.policy.memory import Memory
+from corral.data.actors import GraphActor
+from corral.nn.cuda_graphs import why_no_graphs
+from corral.nn.memory import Memory
 from corral.runs.devices import leaves_gpu_idle
 from tests.cuda.cases import CASES, Capturable, trainer_of
 from tests.tasks import Flatten, fill, weights

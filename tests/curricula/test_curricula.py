@@ -7,7 +7,7 @@ import corral
 from corral.curricula.replay import draw_replays
 from corral.curricula.rounds import Entry, Tally, positive_value_loss
 from corral.curricula.settings import with_defaults
-from corral.vector.buffers import Episode
+from corral.envs.engine.buffers import Episode
 from tests.curricula.helpers import CURRICULA, evolver, lines, weights
 from tests.curricula.ladder import Ladder, OneLadderForAll, payout
 

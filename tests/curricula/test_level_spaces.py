@@ -117,8 +117,8 @@ def test_our_simulators_resume_exactly(env, kwargs, tmp_path):
 
 def test_the_unity_game_evolves_within_its_own_tile_table(tmp_path):
     pytest.importorskip("dm_env_rpc")
-    from tests.rpc.servers import listening
-    from tests.rpc.unity import Unity
+    from tests.integrations.rpc.servers import listening
+    from tests.integrations.rpc.unity import Unity
 
     settings = {"n_envs": 1, "resize": [8, 8], "encoder": "mlp", "eval_every": 0}
     kwargs = {"level": "flat", "tile_table": "published", "max_episode_steps": 3}

@@ -3,9 +3,9 @@ import pytest
 
 import corral
 from corral.core.errors import InputError
-from corral.policy.weights import to_arrays
-from corral.runs.config_files.reading import read_config_file
+from corral.nn.weights import to_arrays
 from corral.runs.storage.stored_config import to_yaml
+from corral.training.config_files import read_config_file
 
 
 def read(tmp_path, text, *arguments):

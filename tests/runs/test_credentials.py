@@ -16,9 +16,9 @@ import corral
 from corral.core.credentials import hidden, holds_credential, revealed, scrubbed
 from corral.core.errors import InputError
 from corral.core.files import data_folder
-from corral.policy.tensor_files import read_tensors, write_tensors
+from corral.integrations.wandb.tracker import _copy_without_credentials
+from corral.nn.tensor_files import read_tensors, write_tensors
 from corral.runs.storage.stored_config import markers_only
-from corral.runs.tracking.wandb_tracker import _copy_without_credentials
 from tests.envs import RandomWalk
 from tests.runs.test_resume import resume
 from tests.runs.test_trust import command

@@ -4,7 +4,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import corral
 from corral.core.errors import InputError, SimulatorError
-from corral.runs.evaluator import Evaluator
+from corral.training.evaluator import Evaluator
 from tests.envs import Counter, RandomWalk
 from tests.tasks import FewLegal, trainer_for
 

@@ -11,8 +11,7 @@ from contextlib import suppress
 import pytest
 
 import corral
-from corral.runs import signals
-from corral.runs.faults import watchdog
+from corral.runs.faults import signals, watchdog
 from tests.envs import Counter
 from tests.runs.failing import Failing
 from tests.tasks import trainer_for

@@ -5,9 +5,9 @@ import shutil
 import pytest
 
 from corral.core.errors import InputError
-from corral.runs.config_files.reading import read_config_file
-from corral.runs.report.page import page
-from corral.runs.report.reading import read_groups
+from corral.reporting.report.page import page
+from corral.reporting.report.reading import read_groups
+from corral.training.config_files import read_config_file
 from tests.envs import Counter
 from tests.runs.test_resume import resume
 from tests.tasks import trainer_for

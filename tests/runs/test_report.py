@@ -14,12 +14,12 @@ from hypothesis import strategies as st
 
 import corral
 from corral.core.errors import InputError
-from corral.runs.report import page as page_module
-from corral.runs.report import reporter
-from corral.runs.report.charts import Curve, short_number, ticks
-from corral.runs.report.page import page
-from corral.runs.report.reading import read_groups
-from corral.runs.viewing.video_files import write_video
+from corral.reporting.report import page as page_module
+from corral.reporting.report import reporter
+from corral.reporting.report.charts import Curve, short_number, ticks
+from corral.reporting.report.page import page
+from corral.reporting.report.reading import read_groups
+from corral.reporting.viewing.video_files import write_video
 from tests.runs.test_video import QUICK, Lamp, flat
 
 MARKUP = "\"'><img src=x onerror=alert(1)><script>"

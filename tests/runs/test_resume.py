@@ -13,7 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import corral
 from corral.core.errors import CorralError, InputError, SimulatorError
-from corral.runs import signals
+from corral.runs.faults import signals
 from corral.runs.storage.logs import read_progress
 from tests.conftest import REPOSITORY
 from tests.envs import Counter, RandomWalk

@@ -12,7 +12,7 @@ from gymnasium.wrappers import TimeLimit
 
 import corral
 from corral.core.errors import InputError, TrainingError
-from corral.runs.signals import deferring_signals
+from corral.runs.faults.signals import deferring_signals
 from tests.envs import Counter, RandomWalk
 from tests.runs.test_resume import checkpoints, resume
 from tests.tasks import trainer_for

@@ -17,7 +17,7 @@ from corral.cli.options import is_deterministic
 from corral.core.errors import InputError
 from corral.core.files import data_folder
 from corral.curricula import Evolver
-from corral.policy.tensor_files import read_tensors, write_tensors
+from corral.nn.tensor_files import read_tensors, write_tensors
 from corral.runs.storage.plain_values import unknown_arguments
 from corral.sims.tiles import Level
 from tests.envs import Counter

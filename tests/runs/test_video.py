@@ -11,10 +11,10 @@ from PIL import Image, ImageSequence
 
 import corral
 from corral.core.errors import InputError, StorageError
+from corral.reporting.viewing.pictures import grid, to_rgb
+from corral.reporting.viewing.video import record_video
+from corral.reporting.viewing.video_files import write_video
 from corral.runs.callbacks import Callback
-from corral.runs.viewing.pictures import grid, to_rgb
-from corral.runs.viewing.video import record_video
-from corral.runs.viewing.video_files import write_video
 
 QUICK = {
     "n_steps": 8,
@@ -172,7 +172,7 @@ def test_a_failure_leaves_the_old_file_and_nothing_else(tmp_path, name):
 MEMORY = """
 import sys, numpy as np, psutil
 from pathlib import Path
-from corral.runs.viewing.video_files import write_video
+from corral.reporting.viewing.video_files import write_video
 
 path, used = Path(sys.argv[1]), []
 def frames(count):

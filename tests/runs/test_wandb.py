@@ -11,8 +11,8 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, MissingExtraError
+from corral.integrations.wandb import client_process as wandb_link
 from corral.runs.storage.logs import STEPS, read_progress
-from corral.runs.tracking import wandb_link
 from tests.runs.test_credentials import KEY, files_with
 from tests.runs.test_metric_names import Odd
 from tests.runs.test_video import QUICK, Lamp
@@ -140,7 +140,7 @@ def test_a_frozen_client_never_blocks_the_sender(tmp_path, monkeypatch, caplog):
     (tmp_path / "wandb.py").write_text("import time; time.sleep(600)")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     monkeypatch.setattr(wandb_link, "MAX_WAITING", 300)
-    link = wandb_link.Link(tmp_path)
+    link = wandb_link.ClientProcess(tmp_path)
     for _ in range(1000):  # far more than a pipe holds
         link.send("row", "x" * 1000)
         time.sleep(0)

@@ -5,7 +5,7 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, MissingExtraError
-from corral.runs.viewing import watching
+from corral.reporting.viewing import watching
 from tests.runs.test_video import QUICK, Dark, Lamp
 
 pygame = pytest.importorskip("pygame")

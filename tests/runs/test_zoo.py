@@ -16,10 +16,10 @@ from hypothesis import strategies as st
 import corral
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
+from corral.integrations.zoo.files import zoo_settings
 from corral.runs.config import Config
-from corral.runs.config_files.reading import read_config_file
-from corral.runs.config_files.zoo import zoo_settings
-from corral.runs.config_files.zoo_expressions import parse_expression
+from corral.runs.python_literals import parse_expression
+from corral.training.config_files import read_config_file
 
 
 @pytest.fixture(scope="module")

@@ -12,7 +12,7 @@ import pytest
 
 from corral.cli.app import build_app
 from corral.tuning import pool as pool_module
-from corral.tuning.pool import Job, Pool
+from corral.tuning.pool import Job, TrialPool
 from corral.tuning.running import resume_search
 from corral.tuning.trials import complete
 from tests.conftest import REPOSITORY
@@ -45,7 +45,7 @@ def test_a_raise_a_hang_and_a_death_each_fail_one_trial(tmp_path, monkeypatch):
         wait_until(lambda: pool.serve() or results)
         return results[0]
 
-    with closing(Pool(1, tmp_path / "trials.log", trust=False)) as pool:
+    with closing(TrialPool(1, tmp_path / "trials.log", trust=False)) as pool:
         assert "toys.py" in run("raise").error
         assert run(None).outcome == "complete"
         monkeypatch.setattr(pool_module, "GRACE_SECONDS", 0)

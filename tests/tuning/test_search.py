@@ -11,7 +11,7 @@ from optuna.storages.journal import JournalFileBackend, JournalStorage
 from corral import Trainer
 from corral.cli.app import build_app
 from corral.core.errors import InputError, MissingExtraError, TrainingError
-from corral.runs.config_files.reading import read_config_file
+from corral.training.config_files import read_config_file
 from corral.tuning import running
 from corral.tuning.plan import SearchFolder
 from corral.tuning.running import new_search, report_search, resume_search
@@ -54,7 +54,7 @@ class InlinePool:
 @pytest.fixture
 def trained(monkeypatch):
     """The settings of each training."""
-    monkeypatch.setattr(running, "Pool", InlinePool)
+    monkeypatch.setattr(running, "TrialPool", InlinePool)
     monkeypatch.setattr(InlinePool, "trained", [], raising=False)
     return InlinePool.trained
 

@@ -9,12 +9,12 @@ from corral.algorithms.sac import SAC
 from corral.algorithms.schedules import Schedule
 from corral.algorithms.td3 import TD3
 from corral.algorithms.tqc import TQC
-from corral.collect.replay_batches import ReplayBatch
-from corral.collect.rollout_batches import RolloutBatch
-from corral.policy.critics import Critics
-from corral.policy.heads import Distribution
-from corral.policy.network import NetworkSpec
-from corral.policy.off_policy_network import OffPolicyNetwork
+from corral.data.replay_batches import ReplayBatch
+from corral.data.rollout_batches import RolloutBatch
+from corral.nn.critics import Critics
+from corral.nn.heads import Distribution
+from corral.nn.network import NetworkSpec
+from corral.nn.off_policy_network import OffPolicyNetwork
 
 __all__ = [
     "A2C",

@@ -19,15 +19,15 @@ from corral.backends.fused import FusedBackend
 from corral.backends.optimizer import Optimizer
 from corral.backends.selection import BackendSelector
 from corral.backends.steps import LossOutput, Objective, Step, TargetNetwork, UpdateResult
-from corral.collect.hindsight import RewardFunction
-from corral.collect.minibatches import DataSource
-from corral.collect.rollout import Rollout
 from corral.compiler.graph import UnsupportedError
 from corral.core.errors import InputError, TrainingError
 from corral.core.spaces import Array
-from corral.policy.policy import Policy
-from corral.policy.torch_rng import seeded_torch
-from corral.policy.weights import from_arrays, to_arrays
+from corral.data.hindsight import RewardFunction
+from corral.data.minibatches import DataSource
+from corral.data.rollout import Rollout
+from corral.nn.policy import Policy
+from corral.nn.torch_rng import seeded_torch
+from corral.nn.weights import from_arrays, to_arrays
 
 __all__ = ["Algorithm", "Groups", "Preset", "RunContext", "Task"]
 

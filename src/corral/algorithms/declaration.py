@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
 from corral.algorithms.settings import AlgorithmSettings
-from corral.policy import network
-from corral.policy.action_tables import ActionKind
+from corral.nn import network
+from corral.nn.action_tables import ActionKind
 
 
 class Preset:

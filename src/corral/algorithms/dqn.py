@@ -6,9 +6,9 @@ from torch import Tensor
 
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import OffPolicy, OffPolicySettings
-from corral.collect.replay_batches import ReplayBatch
-from corral.policy.network import NetworkSpec
-from corral.policy.off_policy_network import OffPolicyNetwork, best_allowed
+from corral.data.replay_batches import ReplayBatch
+from corral.nn.network import NetworkSpec
+from corral.nn.off_policy_network import OffPolicyNetwork, best_allowed
 
 
 class DQNSettings(OffPolicySettings):

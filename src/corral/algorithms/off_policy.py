@@ -11,18 +11,18 @@ from pydantic import Field
 from corral.algorithms.base import Algorithm, Groups, Module, Task
 from corral.algorithms.settings import AlgorithmSettings
 from corral.backends.steps import TargetNetwork
-from corral.collect.hindsight import Hindsight
-from corral.collect.replay import Replay
-from corral.collect.replay_batches import ReplaySource
-from corral.collect.rollout import Rollout
-from corral.collect.step_infos import RolloutWithInfos
-from corral.collect.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
 from corral.core.errors import InputError
 from corral.core.settings import Count
 from corral.core.spaces import Array
-from corral.kernels.replay import FINAL, FUTURE, NO_GOALS, NONE, Recipe
-from corral.policy.action_tables import ActionKind
-from corral.policy.off_policy_network import OffPolicyNetwork
+from corral.data.hindsight import Hindsight
+from corral.data.replay import Replay
+from corral.data.replay_batches import ReplaySource
+from corral.data.rollout import Rollout
+from corral.data.step_infos import RolloutWithInfos
+from corral.data.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
+from corral.kernels.replay import FINAL, FUTURE, NO_GOALS, NONE, DrawOptions
+from corral.nn.action_tables import ActionKind
+from corral.nn.off_policy_network import OffPolicyNetwork
 
 _GOALS = {"none": NO_GOALS, "future": FUTURE, "final": FINAL}
 _STEPS_AFTER_EPISODES = 32  # minibatches to draw at once, where their number is not known ahead
@@ -127,11 +127,11 @@ class OffPolicy(Algorithm):
         if self.replay_steps <= settings.learning_starts:
             return {}
         left = steps if settings.gradient_steps < 0 else settings.gradient_steps
-        learning_rate, recipe = self.follow_schedules(progress), self.recipe(progress)
+        learning_rate, options = self.follow_schedules(progress), self.draw_options(progress)
         totals: dict[str, tuple[float, int]] = {}
         # A reached goal may pay far more than any real step has so far, by which raw rewards are limited.
-        relabelled_limit = recipe.reward_limit if self.clips_rewards else math.inf
-        while left and source.draw(recipe, relabelled_limit):
+        relabelled_limit = options.reward_limit if self.clips_rewards else math.inf
+        while left and source.draw(options, relabelled_limit):
             count = min(left, source.count)
             result = self.train_minibatches(count, source.drawn.rewards, source.drawn.frames[0])
             for name, (total, reached) in result.totals.items():
@@ -157,11 +157,11 @@ class OffPolicy(Algorithm):
         self.steps, self.replay_steps = self.steps + added, self.replay_steps + added
         return added
 
-    def recipe(self, progress: float) -> Recipe:
+    def draw_options(self, progress: float) -> DrawOptions:
         settings, size = self.settings, self.settings.batch_size
         scale, limit = self.reward_scale_and_limit(progress)
         relabelled = size * settings.n_sampled_goal // (settings.n_sampled_goal + 1) if self.hindsight else 0
-        return Recipe(settings.n_steps, settings.gamma, scale, limit, _GOALS[settings.hindsight], size, relabelled)
+        return DrawOptions(settings.n_steps, settings.gamma, scale, limit, _GOALS[settings.hindsight], size, relabelled)
 
     @property
     def warms_up_at_random(self) -> bool:

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from corral.algorithms.base import Algorithm, Task
 from corral.algorithms.settings import AlgorithmSettings
-from corral.collect.rollout import Rollout
-from corral.collect.rollout_batches import ADVANTAGE, RETURN, RolloutBatch, RolloutSource
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array
+from corral.data.rollout import Rollout
+from corral.data.rollout_batches import ADVANTAGE, RETURN, RolloutBatch, RolloutSource
 from corral.kernels.returns import generalized_advantages
-from corral.policy.actor_critic import ActorCritic
-from corral.policy.heads import Distribution
+from corral.nn.actor_critic import ActorCritic
+from corral.nn.heads import Distribution
 
 
 class OnPolicySettings(AlgorithmSettings):

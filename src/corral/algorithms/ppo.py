@@ -7,8 +7,8 @@ from torch import Tensor
 from corral.algorithms.base import Preset
 from corral.algorithms.on_policy import OnPolicy, OnPolicySettings
 from corral.algorithms.schedules import Schedule
-from corral.collect.rollout_batches import RolloutBatch
-from corral.policy.heads import Distribution
+from corral.data.rollout_batches import RolloutBatch
+from corral.nn.heads import Distribution
 
 
 class PPOSettings(OnPolicySettings):

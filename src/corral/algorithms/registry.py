@@ -16,11 +16,11 @@ from corral.algorithms.td3 import TD3
 from corral.algorithms.tqc import TQC
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Space
-from corral.policy.action_tables import UnsuitedActionsError
-from corral.policy.actions import ActionCoding
-from corral.policy.policy import Policy
-from corral.policy.settings import PolicySettings
-from corral.sources.locate import anchor, locate_object
+from corral.envs.locate import anchor, locate_object
+from corral.nn.action_tables import UnsuitedActionsError
+from corral.nn.actions import ActionCoding
+from corral.nn.policy import Policy
+from corral.nn.settings import PolicySettings
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "a2c": A2C, "dqn": DQN, "sac": SAC, "td3": TD3, "tqc": TQC}
 DEFAULT_ALGORITHM = "ppo"

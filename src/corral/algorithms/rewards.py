@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
+from corral.data.rollout import Rollout
 from corral.kernels.returns import running_returns
-from corral.policy.statistics import EPSILON, RunningMoments
+from corral.nn.statistics import EPSILON, RunningMoments
 
 _REPEATS = 4  # a size of reward that has come this often is the task's own, and no fault of the simulator
 _HEADROOM = 10  # how many times that size a rarer reward may count for

@@ -8,11 +8,11 @@ from torch import Tensor, nn
 
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
-from corral.collect.replay_batches import ReplayBatch
-from corral.policy.critics import Critics
-from corral.policy.heads import HALF_LOG_TWO_PI, sde_log_std
-from corral.policy.network import NetworkSpec
-from corral.policy.off_policy_network import OffPolicyNetwork
+from corral.data.replay_batches import ReplayBatch
+from corral.nn.critics import Critics
+from corral.nn.heads import HALF_LOG_TWO_PI, sde_log_std
+from corral.nn.network import NetworkSpec
+from corral.nn.off_policy_network import OffPolicyNetwork
 
 _LOG_STD_LIMITS = (-20.0, 2.0)
 _SDE_MEAN_LIMIT = 2.0

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from corral.algorithms.schedules import Schedule, read_schedule
-from corral.policy.settings import PolicySettings
+from corral.nn.settings import PolicySettings
 
 
 def _read_entropy_weight(value: Any) -> Any:

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
-from corral.collect.replay_batches import ReplayBatch
-from corral.policy.critics import Critics
-from corral.policy.network import Exploration, NetworkSpec
-from corral.policy.off_policy_network import OffPolicyNetwork
+from corral.data.replay_batches import ReplayBatch
+from corral.nn.critics import Critics
+from corral.nn.network import Exploration, NetworkSpec
+from corral.nn.off_policy_network import OffPolicyNetwork
 
 _REVERSION, _TIME_STEP = 0.15, 0.01  # of the Ornstein-Uhlenbeck process, as in SB3
 

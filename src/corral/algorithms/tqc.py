@@ -11,8 +11,8 @@ from pydantic import Field, model_validator
 from torch import Tensor
 
 from corral.algorithms.sac import SAC, SACNetwork, SACSettings
-from corral.collect.replay_batches import ReplayBatch
-from corral.policy.network import NetworkSpec
+from corral.data.replay_batches import ReplayBatch
+from corral.nn.network import NetworkSpec
 
 
 class TQCSettings(SACSettings):

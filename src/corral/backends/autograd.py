@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from corral.backends.steps import Backend, Objective, Step, UpdateResult
-from corral.collect.minibatches import DataSource
-from corral.policy.graphs import Graph
-from corral.policy.network import Network
+from corral.data.minibatches import DataSource
+from corral.nn.cuda_graphs import CudaGraph
+from corral.nn.network import Network
 
 _GPU_STEPS_BETWEEN_LOOKS = 16  # asking whether the update has stopped makes the host wait for the device
 
@@ -39,7 +39,7 @@ class AutogradBackend(Backend):
         self.running = torch.ones((), dtype=torch.bool, device=next(network.parameters()).device)
         self.objectives = {step.name: step for step in steps if isinstance(step, Objective)}
         self.graphs = {
-            name: Graph(functools.partial(self.minimize, objective), network, cuda_graphs)
+            name: CudaGraph(functools.partial(self.minimize, objective), network, cuda_graphs)
             for name, objective in self.objectives.items()
         }
         self.figure_names: dict[str, list[str]] = {}

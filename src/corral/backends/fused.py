@@ -10,9 +10,9 @@ from torch import Tensor
 
 from corral.backends.stages import Stages
 from corral.backends.steps import Backend, LossOutput, Objective, Step, UpdateResult
-from corral.collect.minibatches import DataSource
 from corral.compiler.graph import UnsupportedError
 from corral.compiler.tracing import Tracer
+from corral.data.minibatches import DataSource
 from corral.kernels import update
 from corral.kernels.interpreter import NOT_FINITE, RUNNING
 

@@ -8,7 +8,7 @@ from torch import nn
 from corral.backends.fused import FusedBackend
 from corral.backends.steps import Backend, UpdateResult
 from corral.compiler.graph import UnsupportedError
-from corral.compiler.guards import Guard
+from corral.compiler.guards import TraceGuard
 from corral.core.notices import notice
 
 
@@ -35,7 +35,7 @@ class BackendSelector(Backend):
         self.fallback_reason: str | None = None
         try:
             with training():
-                self.guard = Guard(network, owner)
+                self.guard = TraceGuard(network, owner)
                 fused = compile_losses()
                 self.guard.check_trace()
                 if self.guard.owners:

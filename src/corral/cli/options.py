@@ -22,7 +22,10 @@ EnvArgs = Annotated[
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps, such as 500000, 1e6 or 2M.")]
 TimeLimit = Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")]
-Algo = Annotated[str | None, typer.Option(metavar="NAME", help="ppo (the default), a2c, dqn or sac.")]
+Algo = Annotated[
+    str | None,
+    typer.Option(metavar="NAME", help="An algorithm's name, or yours as file.py:Class."),
+]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the whole run. 0 by default.")]
 Out = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The run folder. By default a new one under runs/.")]
 OtherEnv = Annotated[str | None, typer.Option(metavar="ENV", help="Another env than the one that the policy records.")]

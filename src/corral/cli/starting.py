@@ -32,11 +32,16 @@ def start_run(
     if env is None and config is None:
         raise InputError(f"Name an env to train on, as in: {example}")
 
+    from corral.kernels.interpreter import start_compiling
+
+    if given.get("kernels") is not False:
+        start_compiling()  # now, since importing PyTorch takes seconds
+
     from corral.runs.config import Config
-    from corral.runs.config_files.reading import read_with_arguments
     from corral.runs.presets import default_steps
     from corral.runs.storage.folder import OccupiedError, unused_folder
-    from corral.runs.trainer import Trainer
+    from corral.training.config_files import read_with_arguments
+    from corral.training.trainer import Trainer
 
     values: dict[str, Any] = {}
     if config:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from corral.compiler.graph import Graph, Node, Run
+from corral.compiler.graph import Graph, Node, Stride
 
 
 def differentiate(graph: Graph, loss: Node, parameters: list[Node]) -> dict[Node, list[Node]]:
@@ -31,7 +31,7 @@ def _input_gradients(graph: Graph, node: Node, gradient: Node) -> Iterator[tuple
         for index, source in enumerate(node.inputs):
             runs = tuple(run._replace(source=0) for run in node.detail if run.source == index)
             term = graph.sum_rows(gradient) if node.per_row and not source.per_row else gradient
-            if source.width != node.width or runs != (Run(0, 0, 0, node.width, 1),):
+            if source.width != node.width or runs != (Stride(0, 0, 0, node.width, 1),):
                 term = graph.node("scatter", term, width=source.width, detail=runs)
             yield source, term
     elif node.op == "matmul":

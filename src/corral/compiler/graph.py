@@ -20,7 +20,7 @@ class UnsupportedError(Exception):
     """The kernels cannot run this code. The message says why, as in "it uses aten.sin"."""
 
 
-class Run(NamedTuple):
+class Stride(NamedTuple):
     """Values `start` to `start + length` of a node are values `source_start + j * step` of one of its inputs."""
 
     source: int
@@ -130,7 +130,7 @@ class Graph:
         runs = tuple(self._runs(ids, owners, sources))
         return self.node("take", *sources, width=ids.size, per_row=per_row, detail=runs)
 
-    def _runs(self, ids: Array, owners: Array, sources: list[Node]) -> list[Run]:
+    def _runs(self, ids: Array, owners: Array, sources: list[Node]) -> list[Stride]:
         """Cut the ids into runs that lie evenly spaced within one node."""
         steps, runs, start = np.diff(ids), [], 0
         last_of_owner = np.append(np.flatnonzero(np.diff(owners)), len(ids) - 1)
@@ -140,7 +140,7 @@ class Graph:
             step = int(steps[start]) if last > start else 1
             if last > start:
                 last = min(last, int(last_of_step[last_of_step.searchsorted(start + 1)]))
-            runs.append(Run(sources.index(source), start, int(ids[start]) - source.first_id, last + 1 - start, step))
+            runs.append(Stride(sources.index(source), start, int(ids[start]) - source.first_id, last + 1 - start, step))
             start = last + 1
         return runs
 

@@ -26,7 +26,7 @@ def _summary(value: Any) -> Any:
     return len(value) if isinstance(value, list | dict | set) else id(value)
 
 
-class Guard:
+class TraceGuard:
     """Watches the attributes of the user's objects among a network's modules and `others`.
 
     Make it before the trace, and call `check_trace` after it.

@@ -12,8 +12,8 @@ from corral.core.files import writing
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator
 from corral.curricula.archive import Archive, kept_levels, read_levels, write_levels
-from corral.curricula.coach import CURRICULA, Coach
-from corral.curricula.exams import Examiner
+from corral.curricula.curriculum_runner import CURRICULA, CurriculumRunner
+from corral.curricula.level_evaluation import Examiner
 from corral.curricula.settings import CurriculumSettings, with_defaults
 from corral.curricula.space import Levels, load_levels, takes_separate_levels
 from corral.curricula.state import levels_in
@@ -23,7 +23,7 @@ from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.plain_values import unknown_in_levels
 from corral.runs.storage.stored_config import to_data
 from corral.runs.storage.trust import check_no_text, made_here, remember
-from corral.runs.trainer import Trainer
+from corral.training.trainer import Trainer
 
 _FIXED = ("curriculum", "unseen")
 
@@ -77,7 +77,7 @@ class Evolver(Trainer):
         settings = with_defaults(self._given, levels.defaults, envs.num_envs)
         if CURRICULA[settings.curriculum].needs_regret and self.config.off_policy:
             raise InputError(
-                f"The {settings.curriculum} curriculum ranks levels by the critic of PPO or A2C. "
+                f"The {settings.curriculum} curriculum ranks levels by the critic of an on-policy algorithm. "
                 f"With {self.config.algo}, choose random or threshold."
             )
         levels.set_aside(self._unseen or levels.fixed_set(self.config.eval_episodes))
@@ -89,7 +89,7 @@ class Evolver(Trainer):
                 load_levels(envs, [level])
             except CorralError as error:
                 raise InputError(f"Unseen level {number} does not load: {str(error).splitlines()[0]}") from None
-        self._coach = agent.teacher = Coach(agent, settings, levels)
+        self._coach = agent.curriculum_hook = CurriculumRunner(agent, settings, levels)
         if self._unseen and not self._is_resumed:
             self._coach.examiner.check_starts()
         return self._coach.examiner

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from corral.collect.rollout import Rollout
 from corral.core.spaces import Array
 from corral.curricula.space import shares
+from corral.data.rollout import Rollout
+from corral.envs.engine.buffers import Episode
 from corral.kernels.returns import generalized_advantages
-from corral.vector.buffers import Episode
 
 
 @dataclass

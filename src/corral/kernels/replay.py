@@ -31,7 +31,7 @@ class Ring(NamedTuple):
     counters: Array
 
 
-class Recipe(NamedTuple):
+class DrawOptions(NamedTuple):
     """How steps become the rows of a batch."""
 
     n_steps: int
@@ -154,7 +154,7 @@ def _find_goal(ring: Ring, serial: int, strategy: int) -> int:
 @lean_kernel
 def draw(
     ring: Ring,
-    recipe: Recipe,
+    options: DrawOptions,
     slots: Array,
     ages: Array,
     actions: Array,
@@ -183,13 +183,13 @@ def draw(
             return False
         for j in range(actions.shape[1]):
             actions[row, j] = ring.actions[serial % capacity, j]
-        goals[row] = _find_goal(ring, serial, recipe.goals) if row % recipe.batch_size < recipe.relabelled else NONE
+        goals[row] = _find_goal(ring, serial, options.goals) if row % options.batch_size < options.relabelled else NONE
 
         total, discount = 0.0, 1.0
-        for _ in range(recipe.n_steps):
-            here, limit = serial % capacity, recipe.reward_limit
-            total += discount * clamp(ring.rewards[here] * recipe.reward_scale, -limit, limit)
-            discount *= 0.0 if ring.terminated[here] else recipe.gamma
+        for _ in range(options.n_steps):
+            here, limit = serial % capacity, options.reward_limit
+            total += discount * clamp(ring.rewards[here] * options.reward_scale, -limit, limit)
+            discount *= 0.0 if ring.terminated[here] else options.gamma
             before, serial = serial, ring.following[here]
             if serial == before or ring.following[serial % capacity] == NONE:
                 break

@@ -1,1 +1,1 @@
-"""Settings, the Trainer, evaluation, checkpoints and logs."""
+"""What a run is made of: its config, agent, evaluation and folder. `corral.training` drives them."""

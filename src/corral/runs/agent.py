@@ -1,46 +1,32 @@
-"""Puts envs, a policy, a collector and a learner together, and is all that a checkpoint must hold of them."""
+"""Passes rollouts from a collector to an algorithm, with the right threads for each."""
 
 import gc
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-import torch
 
-from corral.algorithms.base import Groups, RunContext
-from corral.algorithms.registry import build_policy, stored_name
-from corral.algorithms.schedules import value_at
-from corral.collect.actors import choose_actor
-from corral.collect.collector import Collector
-from corral.collect.experience import Experience
-from corral.collect.local import LocalCollector
-from corral.collect.remote.collector import RayCollector
-from corral.collect.warm_up import warm_up
+from corral.algorithms.base import RunContext
 from corral.compiler.guards import structure_of
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError
-from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator, derive_seeds
-from corral.core.spaces import describe
-from corral.policy.convolutions import CnnThreads
-from corral.policy.observations import check_spaces
-from corral.policy.policy import Policy
-from corral.policy.preprocessing import Preprocessor
-from corral.policy.torch_rng import seeded_torch
-from corral.policy.weights import from_arrays, shape_mismatch, to_arrays
-from corral.runs import devices, footprint, presets
+from corral.data.actors import choose_actor
+from corral.data.collector import Collector
+from corral.data.experience import Experience
+from corral.data.local import LocalCollector
+from corral.data.warm_up import warm_up
+from corral.envs.engine.envs import Envs
+from corral.nn.convolutions import CnnThreads
+from corral.nn.policy import Policy
+from corral.nn.torch_rng import seeded_torch
+from corral.runs import footprint
 from corral.runs.config import Config
+from corral.runs.curriculum_hook import CurriculumHook
 from corral.runs.env_state import EnvState
-from corral.runs.preset_arguments import describe_env_kwargs
-from corral.runs.storage.checkpoints import Checkpoint
-from corral.runs.storage.env_attributes import attributes_to_store
-from corral.runs.storage.env_changes import check_key_order, has_other_env
-from corral.runs.teaching import Teacher
-from corral.sources.normalizers import Replaced
-from corral.vector.envs import Envs
 
 # Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
 _MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
@@ -48,33 +34,32 @@ _WORTH_COLLECTING = 2**25  # bytes; a search for garbage takes a tenth of a seco
 
 
 class Agent:
-    def __init__(self, given: Config, envs: Envs, device: torch.device, parent: Policy | None = None) -> None:
-        """`given` need not be complete. `parent` is a policy to start from."""
-        observations, actions, count = envs.single_observation_space, envs.single_action_space, envs.num_envs
-        images = bool(Preprocessor(observations, given).images)
-        config = presets.with_defaults(given, count, images, images and device.type == "cuda")
-        config = presets.with_replaced_normalizers(config, Replaced.of(envs), images)
-        self.config, self.envs, self.env_state = config, envs, EnvState(envs)
-        self.lock = threading.RLock()  # held while the run's state changes, so that another thread can save it whole
+    """
+    Args:
+        config: A complete one.
+        envs: The training envs.
+        policy: The one to train, on its device.
+        new_collector: Builds the collector from the generator of exploration noise. It is called once the
+            optimisers have moved the weights to their final addresses.
+    """
 
-        with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0]), torch_threads(1):
-            with footprint.WeightBudget():
-                self.policy = policy = build_policy(observations, actions, dict(config))
-            self._bytes = footprint.check_run_fits(config, policy, device.type == "cpu")
-            if config.ortho_init:
-                policy.network.initialize_orthogonally()
-        if parent:
-            _inherit(policy, parent)
-        policy.generator, policy.trusted = derive_generator(config.seed, Stream.WEIGHTS), True
-        self.gpu_is_idle = devices.leaves_gpu_idle(device, config, policy.network)
-        policy.to("cpu" if self.gpu_is_idle else device)
+    def __init__(
+        self, config: Config, envs: Envs, policy: Policy, new_collector: Callable[[np.random.Generator], Collector]
+    ) -> None:
+        self.config, self.envs, self.policy, self.env_state = config, envs, policy, EnvState(envs)
+        self.lock = threading.RLock()  # held while the run's state changes, so that another thread can save it whole
+        count, device = envs.num_envs, policy.device
+        self._bytes = footprint.run_bytes(config, policy)
 
         cores, generator = available_cores(), derive_generator(config.seed, Stream.MINIBATCHES)
         run = RunContext(count, generator, self._compute_reward, bool(config.init_from), min(2, cores))
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 2)[1]), torch_threads(1):
             self.algorithm = config.algorithm(policy, config, run)
         self.algorithm.explore(0)
-        self.collector, self.rollout = self._choose_collector(), self.algorithm.rollout
+        self.collector, self.rollout = (
+            new_collector(derive_generator(config.seed, Stream.EXPLORATION)),
+            self.algorithm.rollout,
+        )
         self._structure = structure_of(policy.network)
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
@@ -86,7 +71,7 @@ class Agent:
         self.threads = CnnThreads(policy.network, config.kernels)
         self.in_episodes = False  # whether the envs stand where the collector left them
         self.fresh_starts = 0
-        self.teacher = Teacher()
+        self.curriculum_hook = CurriculumHook()
 
     def follow_network_changes(self) -> None:
         """Compile again if the user has added, replaced or frozen a part of the network since the last call."""
@@ -96,13 +81,6 @@ class Agent:
             if isinstance(self.collector, LocalCollector):
                 actor = choose_actor(self.policy, self.envs.num_envs, self.config.kernels, self.config.cuda_graphs)
                 actor.state, self.collector.actor = self.collector.actor.state, actor
-
-    def _choose_collector(self) -> Collector:
-        envs, policy, fast_paths = self.envs, self.policy, (self.config.kernels, self.config.cuda_graphs)
-        exploration = derive_generator(self.config.seed, Stream.EXPLORATION)
-        if self.config.collector == "ray":
-            return RayCollector(envs, policy, exploration, *fast_paths)
-        return LocalCollector(envs, policy, choose_actor(policy, envs.num_envs, *fast_paths), exploration)
 
     def _compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
         try:
@@ -160,103 +138,15 @@ class Agent:
             self.in_episodes = self.env_state.set(state)
 
     def update(self, progress: float) -> dict[str, float]:
-        if not self.teacher.learns:
+        if not self.curriculum_hook.learns:
             self.algorithm.break_episodes()
             return {}
         with self.threads.using(self.update_threads):
             return self.algorithm.update(progress)
-
-    def checkpoint(self) -> Checkpoint:
-        """All but the episodes under way. It asks nothing of the simulators."""
-        header, groups = self.algorithm.state()
-        header |= {
-            "env": self.policy.env,
-            "n_envs": self.envs.num_envs,
-            "ray_workers": self._ray_workers,
-            "fresh_starts": self.fresh_starts,
-            "exploration": self.collector.generator.bit_generator.state,
-        }
-        groups |= {"policy": to_arrays(self.policy), "teacher": self.teacher.get_state()}
-        groups["attributes"] = attributes_to_store(self.envs)
-        return Checkpoint(header, groups)
-
-    def episode_groups(self) -> Groups:
-        """The rest of a checkpoint. Empty where the simulators cannot save their state."""
-        if (collector := self.collector.state() if self.in_episodes else None) and (envs := self.env_state.get()):
-            return {"envs": envs, "collector": collector, "episodes": self.algorithm.episode_state()}
-        return {}
-
-    def check_fits(self, checkpoint: Checkpoint) -> None:
-        _check_shapes(self.policy, checkpoint.groups["policy"], "The checkpoint")
-
-    def restore(self, checkpoint: Checkpoint) -> None:
-        header, groups = checkpoint.header, checkpoint.groups
-        self.check_fits(checkpoint)
-        from_arrays(self.policy, groups["policy"])
-        self.algorithm.restore(header, groups)
-        self.fresh_starts = header["fresh_starts"]
-        self.collector.generator.bit_generator.state = header["exploration"]
-        same_shares = header["n_envs"] == self.envs.num_envs and header.get("ray_workers", 0) == self._ray_workers
-        if "envs" in groups and same_shares and not has_other_env(checkpoint, self.policy):
-            self.collector.reset(derive_seeds(self.config.seed, Stream.TRAINING_ENVS, self.envs.num_envs))
-            if self.env_state.set(groups["envs"]):
-                self.collector.restore(groups["collector"])
-                self.algorithm.restore_episodes(groups["episodes"])
-                self.in_episodes = True
-        elif self.fresh_starts:
-            notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
 
     def release(self) -> None:
         """Free all but the policy's weights."""
         del self.algorithm, self.collector, self.rollout, self.threads
         self.policy.zero_grad(set_to_none=True)
         if self._bytes > _WORTH_COLLECTING:
-            gc.collect()  # a learner refers to itself
-
-    @property
-    def _ray_workers(self) -> int:
-        return self.config.ray_workers if self.config.collector == "ray" else 0
-
-    def plan(self) -> list[tuple[str, str]]:
-        config, envs, policy = self.config, self.envs, self.policy
-        preset, table = presets.family_of(config).name, policy.coding.table
-        fallback_reason, fused = self.algorithm.backend.fallback_reason, self.algorithm.backend.fused
-        threads = min(fused.threads, fused.stages.most_tasks) if fused else self.update_threads
-        path, *why = devices.describe_path(policy, config, threads, self.gpu_is_idle, fallback_reason)
-        first, *more = self.algorithm.describe()
-        limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
-        rewards = f"clipped to {' at first, then '.join(limits)}" if self.algorithm.clips_rewards else "as they are"
-        if config.normalizes_rewards:
-            rewards = f"scaled, {rewards}"
-        return [
-            ("env", f"{envs.name} x {envs.num_envs}"),
-            *(("", line) for line in (*envs.plan, *describe_env_kwargs(config))),
-            ("observations", describe(envs.single_observation_space)),
-            *(("", line) for line in policy.preprocessor.describe()),
-            (
-                "actions",
-                describe(envs.single_action_space) + ("" if table is None else f", as a choice of {len(table):,}"),
-            ),
-            ("rewards", rewards),
-            ("network", policy.network.describe()),
-            (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
-            *(("", line) for line in more),
-            ("path", path),
-            *[("", "its CNN runs in Numba kernels")] * self.threads.go_to_kernels(self.update_threads),
-            *(("", line) for line in why),
-        ]
-
-
-def _inherit(policy: Policy, parent: Policy) -> None:
-    if type(policy.network).__qualname__ != type(parent.network).__qualname__:
-        theirs, ours = stored_name(parent.settings.algo), stored_name(policy.settings.algo)
-        raise InputError(f"init_from has a network for algo={theirs}, not {ours}.")
-    check_spaces(parent.preprocessor, parent.coding.layout, policy.observation_space, policy.action_space)
-    check_key_order(parent.observation_space, parent.action_space, policy)
-    _check_shapes(policy, arrays := to_arrays(parent), "init_from")
-    from_arrays(policy, arrays)
-
-
-def _check_shapes(policy: Policy, arrays: dict[str, Any], origin: str) -> None:
-    if mismatch := shape_mismatch(policy, arrays):
-        raise InputError(f"{origin} does not fit the network of these settings and this env: {mismatch}.")
+            gc.collect()  # an algorithm's losses refer back to it

@@ -17,10 +17,10 @@ from corral.algorithms.registry import (
     find_algorithm,
     names_code,
 )
-from corral.collect.remote.settings import RaySettings
 from corral.core.errors import InputError
 from corral.core.settings import Count, Seconds, Settings
-from corral.policy.settings import PolicySettings
+from corral.nn.settings import PolicySettings
+from corral.runs.ray_settings import RaySettings
 
 
 class EnvSettings(Settings):

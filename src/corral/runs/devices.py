@@ -3,9 +3,9 @@
 import torch
 
 from corral.core.errors import InputError
-from corral.policy.graphs import why_no_graphs
-from corral.policy.network import Network
-from corral.policy.policy import Policy
+from corral.nn.cuda_graphs import why_no_graphs
+from corral.nn.network import Network
+from corral.nn.policy import Policy
 from corral.runs.config import Config
 
 # Parameters times a minibatch's rows, from which a GPU should beat the kernels. An estimate, not a measurement.

@@ -3,7 +3,7 @@
 from corral.core.errors import CorralError
 from corral.core.notices import notice
 from corral.core.spaces import Array
-from corral.vector.envs import Envs
+from corral.envs.engine.envs import Envs
 
 
 class EnvState:

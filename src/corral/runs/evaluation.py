@@ -14,15 +14,15 @@ from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
 from corral.core.text import printable
-from corral.policy.policy import Policy
+from corral.envs.adapters.remote_names import default_count
+from corral.envs.engine.buffers import Episode
+from corral.envs.engine.envs import Envs
+from corral.envs.resolve import name_of
+from corral.nn.policy import Policy
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
 from corral.runs.opening import open_envs_for
 from corral.runs.playing import Player
-from corral.sources.resolve import name_of
-from corral.sources.rpc.names import default_count
-from corral.vector.buffers import Episode
-from corral.vector.envs import Envs
 
 MAX_EPISODE_STEPS = 30_000  # above Atari's own limit of 27,000
 MAX_ENVS = 16

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from corral.collect.rollout import frame_bytes
 from corral.core.memory import check_fits
-from corral.policy.policy import Policy
+from corral.data.rollout import frame_bytes
+from corral.nn.policy import Policy
 from corral.runs import presets
 from corral.runs.config import Config
 
@@ -45,11 +45,10 @@ def _parts(config: Config, weights: int, observation: int, action: int, state: i
     }
 
 
-def _check(parts: Mapping[tuple[str, str], int], caveat: str = "") -> int:
+def _check(parts: Mapping[tuple[str, str], int], caveat: str = "") -> None:
     subject, advice = largest = max(parts, key=parts.__getitem__)
     check_fits(subject, parts[largest], caveat + advice)
     check_fits(f"{subject}, with the rest of the run,", sum(parts.values()), caveat + advice)
-    return sum(parts.values())
 
 
 def check_settings_fit(given: Config) -> None:
@@ -65,10 +64,18 @@ def check_settings_fit(given: Config) -> None:
     _check(min(estimates, key=lambda parts: sum(parts.values())), "Any env would need that much. ")
 
 
-def check_run_fits(config: Config, policy: Policy, on_cpu: bool) -> int:
-    """Once the network is known, and before the rest is allocated. Returns the bytes."""
+def _parts_with(config: Config, policy: Policy, on_cpu: bool) -> dict[tuple[str, str], int]:
     weights = sum(parameter.numel() for parameter in policy.parameters()) if on_cpu else 0
-    return _check(_parts(config, weights, frame_bytes(policy), 4 * policy.coding.width, 4 * policy.network.state_size))
+    return _parts(config, weights, frame_bytes(policy), 4 * policy.coding.width, 4 * policy.network.state_size)
+
+
+def check_run_fits(config: Config, policy: Policy, on_cpu: bool) -> None:
+    """Once the network is known, and before the rest is allocated."""
+    _check(_parts_with(config, policy, on_cpu))
+
+
+def run_bytes(config: Config, policy: Policy) -> int:
+    return sum(_parts_with(config, policy, policy.device.type == "cpu").values())
 
 
 def check_experience_fits(policy: Policy, steps: int) -> None:

@@ -1,16 +1,19 @@
 """Opens envs for a run or for a stored policy, with the preprocessing that belongs inside the env."""
 
-import functools
 from collections.abc import Mapping
 from typing import Any
 
-from corral.algorithms.registry import algorithm_for_acting
-from corral.collect.remote.engine import RayEngine
 from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
-from corral.policy.encoders import named
-from corral.policy.policy import Policy
-from corral.runs import presets
+from corral.envs.adapters.remote_names import is_server
+from corral.envs.engine.envs import Envs
+from corral.envs.engine.worker_pool import EnvCountError
+from corral.envs.make import make
+from corral.envs.masks import ExposeActionMask
+from corral.envs.normalizers import check_no_normalizer, without_normalizers
+from corral.envs.resolve import as_list, is_instance
+from corral.nn.encoders import named
+from corral.nn.policy import Policy
 from corral.runs.config import Config, EnvSettings
 from corral.runs.storage import trust
 from corral.runs.storage.given_again import give_again
@@ -23,13 +26,6 @@ from corral.runs.storage.stored_config import (
     without_arguments,
     without_credentials,
 )
-from corral.sources.make import make
-from corral.sources.masks import ExposeActionMask
-from corral.sources.normalizers import check_no_normalizer, without_normalizers
-from corral.sources.resolve import as_list, is_instance
-from corral.sources.rpc.names import is_server
-from corral.vector.envs import Envs
-from corral.vector.fleet import EnvCountError
 
 SHARED = "shared"
 _MAKE_OPTIONS = (*EnvSettings.model_fields, "seed", "render_mode", "evaluation")
@@ -59,20 +55,6 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
 def _has_own_count(env: Any) -> bool:
     """A live env, or a list with an entry for each env. There may be no second set of either."""
     return isinstance(env, list | tuple) or is_instance(env)
-
-
-def open_training_envs(given: Config) -> Envs:
-    """Here, or on Ray's workers."""
-    without_credentials(dict(given))  # from here on, no message shows them
-    options, count = training_options(given) | {"seed": given.seed}, presets.default_env_count(given)
-    if given.collector == "local":
-        return open_envs(options, given.action_mask, count)
-    options |= {
-        "algo": algorithm_for_acting(given.algo),
-        "encoder": given.encoder,
-        "encoder_kwargs": given.encoder_kwargs,
-    }
-    return RayEngine(given, options, functools.partial(open_envs, action_mask=given.action_mask), count).as_envs()
 
 
 def borrows_envs(config: Config) -> bool:

@@ -8,10 +8,10 @@ import torch
 from corral.core.errors import SimulatorError
 from corral.core.seeding import Stream, derive_generator
 from corral.core.spaces import Array, describe
-from corral.policy.observations import check_spaces, other_channel_order
-from corral.policy.policy import Policy
-from corral.sources.normalizers import check_no_normalizer
-from corral.vector.envs import Envs
+from corral.envs.engine.envs import Envs
+from corral.envs.normalizers import check_no_normalizer
+from corral.nn.observations import check_spaces, other_channel_order
+from corral.nn.policy import Policy
 
 
 class Player:

@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from corral.algorithms.declaration import Task
+from corral.envs.adapters.remote_names import asks_for_tile_game, default_count, is_remote
+from corral.envs.normalizers import Replaced
 from corral.runs.config import Config
-from corral.sources.normalizers import Replaced
-from corral.sources.rpc.names import asks_for_tile_game, default_count, is_remote
 
 
 @dataclass(frozen=True)

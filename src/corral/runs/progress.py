@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from corral.envs.engine.buffers import Episode
 from corral.runs.config import Config
 from corral.runs.evaluation import Evaluation, mean_metrics
-from corral.vector.buffers import Episode
 
 PHASES = ("env", "acting", "update", "evaluation", "video", "logging")
 _RECENT = 100

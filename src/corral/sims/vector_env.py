@@ -9,15 +9,15 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, set_spaces
+from corral.envs.engine.buffers import StepBuffers
 from corral.sims.arguments import checked_seed
-from corral.vector.buffers import StepBuffers
 
 Info = dict[str, Any]
 Seed = int | Sequence[int | None] | None
 
 
 class BuiltInVectorEnv(VectorEnv[Array, Array, Array], ABC):
-    """It resets in the step that ends an episode. `corral.sources.contract` describes the hooks."""
+    """It resets in the step that ends an episode. `corral.envs.adapters.contract` describes the hooks."""
 
     @abstractmethod
     def _frames(self, rows: Iterable[int]) -> list[Array]: ...

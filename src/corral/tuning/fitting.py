@@ -9,8 +9,8 @@ from gymnasium import spaces
 
 from corral.core.errors import InputError
 from corral.core.spaces import Space
-from corral.policy.encoders import Encoder, code_named_by
-from corral.policy.preprocessing import Preprocessor
+from corral.nn.encoders import Encoder, code_named_by
+from corral.nn.preprocessing import Preprocessor
 from corral.runs.config import Config
 from corral.runs.opening import open_envs, training_options
 from corral.runs.preset_arguments import with_env_kwargs

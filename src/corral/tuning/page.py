@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.files import write_atomically
-from corral.runs.report import markup
-from corral.runs.report.markup import ABSENT, LARGE, SMALL, duration_text, figure_row, score_text, section, table
-from corral.runs.report.scatter import Axis, Dot, scatter_chart
+from corral.reporting.report import markup
+from corral.reporting.report.markup import ABSENT, LARGE, SMALL, duration_text, figure_row, score_text, section, table
+from corral.reporting.report.scatter import Axis, Dot, scatter_chart
 from corral.tuning import summaries
 from corral.tuning.space import as_text
 from corral.tuning.study import Study

@@ -17,9 +17,9 @@ from typing import Any
 
 from corral.core.cores import available_cores, worker_environment
 from corral.core.errors import how_it_ended
+from corral.envs.engine.processes import kill_descendants
 from corral.runs.config import Config
 from corral.tuning.trials import Point, Result
-from corral.vector.processes import kill_descendants
 
 # A trial counts as hung after twice its time limit and this long, which is for start-up, compiling and evaluation.
 GRACE_SECONDS = 120.0
@@ -100,7 +100,7 @@ class _Process:
         self.guard.communicate()
 
 
-class Pool:
+class TrialPool:
     def __init__(self, size: int, log: Path, trust: bool) -> None:
         self.cores_each = max(1, available_cores() // size)
         self._log, self._trust = log, trust

@@ -12,18 +12,18 @@ from corral.core.credentials import markers_in, revealed
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
-from corral.policy.settings import PolicySettings
+from corral.envs.adapters.remote_names import is_server
+from corral.nn.settings import PolicySettings
 from corral.runs.config import Config
+from corral.runs.faults.signals import deferring_signals
 from corral.runs.presets import default_steps
-from corral.runs.signals import deferring_signals
 from corral.runs.storage import stored_config, trust
 from corral.runs.storage.given_again import flags_for, give_again
-from corral.sources.rpc.names import is_server
 from corral.tuning import summaries
 from corral.tuning.fitting import SHAPING_THE_ENV, EnvFacts
 from corral.tuning.page import write_report
 from corral.tuning.plan import OF_MEMORY, Budget, Method, Plan, SearchFolder
-from corral.tuning.pool import Pool
+from corral.tuning.pool import TrialPool
 from corral.tuning.search import Search
 from corral.tuning.space_files import default_space, parse_space, read_space
 from corral.tuning.study import Study
@@ -151,7 +151,7 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
         stack.callback(folder.as_run.unlock)
         folder.write_plan(plan)
         study = Study(folder, plan, writable=True)
-        pool = stack.enter_context(closing(Pool(size, folder.log, trusted)))
+        pool = stack.enter_context(closing(TrialPool(size, folder.log, trusted)))
 
         def on_trial(trial: Trial) -> None:
             nonlocal reported_at

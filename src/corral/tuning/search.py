@@ -8,7 +8,7 @@ from typing import Any
 
 from corral.core.credentials import revealed
 from corral.tuning.fitting import EnvFacts, why_unfit
-from corral.tuning.pool import Job, Pool
+from corral.tuning.pool import Job, TrialPool
 from corral.tuning.space import Genes
 from corral.tuning.study import Study
 from corral.tuning.trials import Point, Result, Trial, complete, is_weak, key_of
@@ -19,7 +19,7 @@ _HOPELESS = 10  # failures, with no success among them
 
 
 class Search:
-    def __init__(self, study: Study, pool: Pool, env: EnvFacts | None, on_trial: Callable[[Trial], None]) -> None:
+    def __init__(self, study: Study, pool: TrialPool, env: EnvFacts | None, on_trial: Callable[[Trial], None]) -> None:
         self.study, self.plan, self.pool, self.env, self.on_trial = study, study.plan, pool, env, on_trial
         self.interrupted = False
         # Earlier failures get another chance, since their cause may have been mended.

@@ -15,7 +15,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 Genes = Mapping[str, Any]
 
 
-class Node(Protocol):
+class SpaceNode(Protocol):
     def distributions(self, path: str) -> dict[str, BaseDistribution]:
         """Its genes, under names that start with `path`."""
 
@@ -85,7 +85,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Choice:
-    options: tuple[Node, ...]
+    options: tuple[SpaceNode, ...]
 
     def distributions(self, path: str) -> dict[str, BaseDistribution]:
         values = [option.value if isinstance(option, Constant) else None for option in self.options]
@@ -114,9 +114,9 @@ class Choice:
 class Stack:
     """A list of layers, each drawn by itself, and then some that are always there."""
 
-    layers: Node
-    each: Node
-    then: tuple[Node, ...]
+    layers: SpaceNode
+    each: SpaceNode
+    then: tuple[SpaceNode, ...]
 
     @property
     def _longest(self) -> int:
@@ -144,7 +144,7 @@ class Stack:
 class Fields:
     """A mapping. The whole space is one, with an empty path."""
 
-    nodes: Mapping[str, Node]
+    nodes: Mapping[str, SpaceNode]
 
     def distributions(self, path: str = "") -> dict[str, BaseDistribution]:
         parts = (node.distributions(_joined(path, name)) for name, node in self.nodes.items())

@@ -10,10 +10,10 @@ from typing import Any
 from corral.algorithms.base import Algorithm
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
-from corral.policy.layers import Layer
+from corral.nn.cnn_layers import Layer
 from corral.runs.config import Config
-from corral.runs.config_files.keys import Keys, tidy_name, with_tidy_names
-from corral.tuning.space import Choice, Constant, Fields, Node, Range, Stack
+from corral.runs.config_keys import Keys, tidy_name, with_tidy_names
+from corral.tuning.space import Choice, Constant, Fields, Range, SpaceNode, Stack
 
 MAX_GENES = 500
 MAX_CHOICES = 200
@@ -83,7 +83,7 @@ def _check_layers(encoder: Any, origin: str) -> None:
                 raise InputError(f"{origin}: encoder: {error}") from None
 
 
-def _count_genes(node: Node) -> int:
+def _count_genes(node: SpaceNode) -> int:
     """Without listing them, since stacks within stacks multiply."""
     match node:
         case Fields():
@@ -127,7 +127,7 @@ def _typed_like_the_setting(name: str, value: Any, origin: str) -> Any:
     return value | {key: end for key, end in ends.items() if type(end) in (int, float)}
 
 
-def _node(value: Any, origin: str, is_layer: bool = False) -> Node:
+def _node(value: Any, origin: str, is_layer: bool = False) -> SpaceNode:
     words = _words(value)
     if isinstance(value, list):
         return _choice(value, origin, is_layer)
@@ -142,7 +142,7 @@ def _node(value: Any, origin: str, is_layer: bool = False) -> Node:
     return Constant(value)
 
 
-def _choice(values: list[Any], origin: str, is_layer: bool) -> Node:
+def _choice(values: list[Any], origin: str, is_layer: bool) -> SpaceNode:
     if not 0 < len(values) <= MAX_CHOICES:
         raise InputError(f"{origin}: a list holds from 1 to {MAX_CHOICES} choices. For an empty list, write [[]].")
     options = [

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from corral.runs.report.markup import duration_text, score_text
+from corral.reporting.report.markup import duration_text, score_text
 from corral.runs.storage.given_again import flags_for
 from corral.tuning.plan import Plan, SearchFolder
 from corral.tuning.space import as_text

@@ -16,11 +16,11 @@ from numba.core import event
 
 from corral.core.credentials import scrubbed
 from corral.core.errors import CorralError, InputError, Terminated
+from corral.envs.resolve import name_of
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
 from corral.runs.faults.watchdog import Watchdog
-from corral.runs.trainer import Trainer
-from corral.sources.resolve import name_of
+from corral.training.trainer import Trainer
 from corral.tuning.trials import CHECKS, Point, Result
 
 _TRAINING_PHASES = ("env", "acting", "update")

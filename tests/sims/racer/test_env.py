@@ -11,9 +11,9 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from PIL import Image
 
 from corral.core.errors import InputError
-from corral.sims.racer import fleet
+from corral.envs.engine.buffers import StepBuffers
+from corral.sims.racer import car_batch as fleet
 from corral.sims.racer.env import RacerEnv, RacerVectorEnv
-from corral.vector.buffers import StepBuffers
 from tests.sims.racer.tracks.hard_maps import ring, write_map
 
 

@@ -3,9 +3,9 @@ import pygame
 import pytest
 
 from corral.core.errors import InputError
+from corral.reporting.viewing import keyboard
 from corral.runs.config import Config
 from corral.runs.presets import family_of
-from corral.runs.viewing import keyboard
 from corral.sims.racer.env import RacerEnv
 from corral.sims.tiles.env import TilesEnv
 from corral.sims.tiles.moving import CREEP, FORWARD, STAND, TURN_LEFT

@@ -33,7 +33,7 @@ def command(
 
 
 def _time_sampling(env: str, seconds: float, settings: dict[str, Any]) -> None:
-    from corral.runs.sampling import time_sampling
+    from corral.training.sampling import time_sampling
 
     found = time_sampling(env, seconds, settings)
     print(*found.plan, f"rollouts of {found.rollout_steps:,} steps, by an untrained policy, with no update", sep="\n")
@@ -43,8 +43,8 @@ def _time_sampling(env: str, seconds: float, settings: dict[str, Any]) -> None:
 
 
 def _time_backends(env: str, seconds: float, options: dict[str, Any], env_kwargs: dict[str, Any]) -> None:
-    from corral.sources.throughput import try_backends
-    from corral.vector.fleet import EnvCountError
+    from corral.envs.engine.worker_pool import EnvCountError
+    from corral.envs.throughput import try_backends
 
     for key in options:
         if key.startswith("ray_"):

@@ -23,8 +23,8 @@ def command(
 
     A fault makes the exit status 1.
     """
-    from corral.sources.checker.check import check
-    from corral.sources.checker.findings import CURES
+    from corral.envs.checker.check import check
+    from corral.envs.checker.findings import CURES
 
     options, allowed = parse_pairs(settings, "--set"), allow or []
     check_names(options, _SETTINGS, "check")

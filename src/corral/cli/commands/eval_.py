@@ -45,7 +45,7 @@ def command(
     with _output_to_stderr():  # a talkative simulator must not spoil the JSON
         policy, deterministic = load(run, trust), is_deterministic(run, stochastic)
         if watch:
-            from corral.runs.viewing.watching import watch_episodes
+            from corral.reporting.viewing.watching import watch_episodes
 
             result = watch_episodes(policy, env, episodes, seed, deterministic, env_kwargs)
         else:

@@ -18,6 +18,6 @@ def command(
     source = Path(run).expanduser()
     out = out or unless_taken(source / "policy.onnx" if source.is_dir() else source.with_suffix(".onnx"))
 
-    from corral.bridges.onnx_export import export_onnx
+    from corral.integrations.onnx_export import export_onnx
 
     print(f"Wrote {export_onnx(source, out, trust)}. It acts as the policy does in onnxruntime.")

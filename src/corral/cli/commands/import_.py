@@ -27,7 +27,7 @@ def command(
     env_kwargs = parse_pairs(env_args, "--env-arg")
     out = out or unless_taken(model.expanduser().parent / f"{model.name.removesuffix('.zip')}.safetensors")
 
-    from corral.bridges.sb3_import import import_sb3
+    from corral.integrations.sb3.importing import import_sb3
 
     policy = import_sb3(model, out, vecnormalize=vecnormalize, env=env, env_kwargs=env_kwargs, frame_stack=frame_stack)
     print(f"observation   {'; '.join(policy.preprocessor.describe())}")

@@ -13,7 +13,7 @@ def command(
     """Drive a built-in simulator from the keyboard."""
     env_kwargs = parse_pairs(env_args, "--env-arg")
 
-    from corral.runs.viewing.keyboard import find_game, play
+    from corral.reporting.viewing.keyboard import find_game, play
 
     for line in play(find_game(env), env_kwargs, seed):
         print(line, flush=True)

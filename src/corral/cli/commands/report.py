@@ -30,8 +30,8 @@ def command(
         print(f"Wrote {report_search(runs[0], out)}")
         return
 
-    from corral.runs.report.page import write_report
-    from corral.runs.report.reading import read_groups
+    from corral.reporting.report.page import write_report
+    from corral.reporting.report.reading import read_groups
 
     groups = read_groups(runs)
     found = [run for group in groups for run in group.runs]

@@ -24,7 +24,7 @@ def command(
     from corral.runs.config import Config
     from corral.runs.storage.folder import RunFolder
     from corral.runs.storage.given_again import AddedArguments
-    from corral.runs.trainer import Trainer
+    from corral.training.trainer import Trainer
 
     if arguments := parse_pairs(env_args, "--env-arg"):
         if "env_kwargs" in changes:

@@ -54,8 +54,8 @@ def command(
     import_extra("optuna", "search")
 
     from corral.runs.config import Config
-    from corral.runs.config_files.reading import read_with_arguments
     from corral.runs.storage.folder import unused_folder
+    from corral.training.config_files import read_with_arguments
     from corral.tuning.running import new_search, resume_search
 
     if is_search(env):

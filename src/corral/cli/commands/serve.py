@@ -33,8 +33,8 @@ def command(
     check_names(options, _SETTINGS, "serve")
 
     import_extra("dm_env_rpc", "rpc")
-    from corral.bridges.rpc_server import Server, tls_credentials
-    from corral.sources.rendering import lacks_display
+    from corral.envs.rendering import lacks_display
+    from corral.integrations.dm_env_rpc.server.server import Server, tls_credentials
 
     if render and lacks_display():
         os.environ["SDL_VIDEODRIVER"] = "offscreen"

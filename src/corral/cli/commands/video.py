@@ -29,9 +29,9 @@ def command(
     """Film a policy."""
     env_kwargs = parse_pairs(env_args, "--env-arg")
 
+    from corral.reporting.viewing.video import record_video
     from corral.runs.storage.folder import RunFolder
     from corral.runs.storage.loading import load
-    from corral.runs.viewing.video import record_video
 
     policy, source = load(run, trust), Path(run).expanduser()
     if source.is_dir():

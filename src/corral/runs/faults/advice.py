@@ -2,9 +2,9 @@
 
 import shlex
 
+from corral.envs.resolve import is_instance
 from corral.runs.config import Config
 from corral.runs.storage.records import Records
-from corral.sources.resolve import is_instance
 
 
 def way_on(config: Config, records: Records | None) -> str:

@@ -5,9 +5,9 @@ from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
 
-import corral.vector
+import corral.envs.engine
 
-_ENGINE = str(Path(corral.vector.__file__).parent)
+_ENGINE = str(Path(corral.envs.engine.__file__).parent)
 _EXCUSED = ("numba.core.dispatcher", "bdb")  # a thread that is compiling or in a debugger is not stuck
 
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from corral.runs.signals import ENDING_SIGNALS
+from corral.runs.faults.signals import ENDING_SIGNALS
 
 
-class Guard:
+class CrashGuard:
     """Only the main thread can have one, since only it can redirect signals."""
 
     def __init__(self) -> None:

@@ -13,10 +13,10 @@ from typing import Any
 from corral.core.credentials import scrubbed
 from corral.core.errors import SimulatorError
 from corral.core.notices import notice
-from corral.runs import signals
+from corral.runs.faults import signals
 from corral.runs.faults.calls import Call, current_call
 from corral.runs.faults.exits import before_exit, end_process
-from corral.runs.faults.guard import Guard
+from corral.runs.faults.guard import CrashGuard
 
 STUCK_SECONDS = 20.0  # a call counts as stuck after this long, and after several times the longest one before it
 _TIMES_THE_LONGEST = 5
@@ -59,7 +59,7 @@ class Watchdog:
         self._deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
         self._fixed_patience, self._verdict = patience, ""
         self._signals: list[tuple[int, float]] = []
-        self._guard: Guard | None = None
+        self._guard: CrashGuard | None = None
         self._start_over(None)
         with ExitStack() as stack:
             _watched.add(thread)
@@ -85,7 +85,7 @@ class Watchdog:
         stack.callback(signal.signal, signal.SIGVTALRM, before or signal.SIG_DFL)
         stack.enter_context(before_exit(self._on_exit))
         with suppress(OSError):  # no more processes
-            self._guard = Guard()
+            self._guard = CrashGuard()
             stack.callback(self._guard.close)
             self._report()
 

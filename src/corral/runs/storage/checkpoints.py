@@ -12,7 +12,7 @@ import numpy as np
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array
-from corral.policy.tensor_files import DamagedFileError, is_storable, read_tensors, write_tensors
+from corral.nn.tensor_files import DamagedFileError, is_storable, read_tensors, write_tensors
 
 VERSION = 1
 # Marks a group whose arrays are each the bytes of a .npy file. A reader that does not know it finds no such group.

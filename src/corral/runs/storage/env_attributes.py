@@ -5,12 +5,12 @@ from typing import Any
 
 from corral.core.credentials import holds_credential
 from corral.core.spaces import Array
+from corral.envs.engine.attributes import Attributes, read_attributes, restore_attributes, save_attributes
+from corral.envs.engine.envs import Envs
 from corral.runs.storage import trust
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.plain_values import texts_in
 from corral.runs.storage.stored_config import same_recipe
-from corral.vector.attributes import Attributes, read_attributes, restore_attributes, save_attributes
-from corral.vector.envs import Envs
 
 
 def _texts(attributes: Attributes) -> list[str]:

@@ -4,7 +4,7 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.space_json import space_from_json
 from corral.core.spaces import Layout, Space
-from corral.policy.policy import Policy
+from corral.nn.policy import Policy
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder

@@ -5,8 +5,8 @@ from typing import Any
 
 from corral.core.errors import InputError
 from corral.core.notices import notice
-from corral.policy.policy import Policy
-from corral.policy.tensor_files import DamagedFileError
+from corral.nn.policy import Policy
+from corral.nn.tensor_files import DamagedFileError
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.given_again import from_environment
 from corral.runs.storage.plain_values import unknown_arguments

@@ -17,8 +17,8 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from corral.core.credentials import scrubbed
 from corral.core.files import write_atomically, writing
 from corral.core.text import printable
+from corral.envs.engine.buffers import Episode
 from corral.runs.storage.folder import RunFolder
-from corral.vector.buffers import Episode
 
 STEPS = "time/total_timesteps"
 _LONGEST_NAME = 250

@@ -12,12 +12,12 @@ from corral.core.errors import InputError
 from corral.core.space_json import space_from_json, space_to_json
 from corral.core.spaces import Array
 from corral.core.text import printable
-from corral.policy.encoders import code_named_by, named
-from corral.policy.policy import Policy
-from corral.policy.settings import WHEN_NOT_STORED
-from corral.policy.tensor_files import DamagedFileError, read_tensors, write_tensors
-from corral.policy.torch_rng import seeded_torch
-from corral.policy.weights import from_arrays, shape_mismatch, to_arrays
+from corral.nn.encoders import code_named_by, named
+from corral.nn.policy import Policy
+from corral.nn.settings import WHEN_NOT_STORED
+from corral.nn.tensor_files import DamagedFileError, read_tensors, write_tensors
+from corral.nn.torch_rng import seeded_torch
+from corral.nn.weights import from_arrays, shape_mismatch, to_arrays
 
 VERSION = 2
 _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, OverflowError, RuntimeError, AttributeError)

@@ -10,7 +10,7 @@ from corral.core.files import writing
 from corral.core.notices import notice
 from corral.runs.agent import Agent
 from corral.runs.progress import Progress, is_due
-from corral.runs.storage import checkpoints, given_again, stored_config, trust
+from corral.runs.storage import agent_state, checkpoints, given_again, stored_config, trust
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import RunLogs
@@ -54,11 +54,11 @@ class Records:
     def save(self, with_episodes: bool = True) -> Path:
         """A checkpoint, and the latest policy. Only the episodes under way need a word with the simulators."""
         started, agent = time.monotonic(), self.agent
-        episodes = agent.episode_groups() if with_episodes else {}  # outside the lock, since it may hang
+        episodes = agent_state.episode_groups(agent) if with_episodes else {}  # outside the lock, since it may hang
         with agent.lock:
             if not all(parameter.isfinite().all() for parameter in agent.policy.parameters()):
                 raise TrainingError("The policy's weights are not finite, so the last checkpoint stays as it is.")
-            state = agent.checkpoint()
+            state = agent_state.checkpoint(agent)
             header = {**state.header, **self.progress.to_data(), "logs": self.logs.sync()}
             steps, keep = self.progress.steps, agent.config.keep_checkpoints
             write = functools.partial(checkpoints.write_checkpoint, self.folder.checkpoints, steps, keep=keep)

@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from corral.algorithms.registry import names_code
-from corral.collect.remote.settings import RaySettings
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.notices import notice
-from corral.policy.settings import WHEN_NOT_STORED
+from corral.nn.settings import WHEN_NOT_STORED
 from corral.runs.config import Config
 from corral.runs.preset_arguments import keeping_env_kwargs
+from corral.runs.ray_settings import RaySettings
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder

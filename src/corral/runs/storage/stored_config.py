@@ -12,10 +12,10 @@ from corral.algorithms.registry import stored_name
 from corral.core.credentials import Hidden, hidden, is_marker, revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import format_yaml, without_version
-from corral.policy.encoders import named
+from corral.envs.adapters.remote_names import anchor_program, is_program
+from corral.nn.encoders import named
 from corral.runs.config import Config
 from corral.runs.storage.given_again import check_given
-from corral.sources.rpc.names import anchor_program, is_program
 
 VERSION = 1
 _UNSAVED = "<not saved: "

@@ -16,7 +16,7 @@ from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
 from corral.core.files import data_folder
 from corral.core.text import printable
-from corral.policy.encoders import code_named_by
+from corral.nn.encoders import code_named_by
 from corral.runs.storage.plain_values import is_plain_id, texts_in, unknown_arguments
 from corral.runs.storage.stored_config import is_saved, without_credentials
 

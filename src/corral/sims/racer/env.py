@@ -9,16 +9,16 @@ from gymnasium.spaces import Box
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
+from corral.envs.engine.buffers import StepBuffers
 from corral.sims.arguments import checked_render_mode, checked_seed, whole
-from corral.sims.racer.atlas import Centerlines, Maps, open_tracks
-from corral.sims.racer.fleet import Fleet
+from corral.sims.racer.car_batch import CarBatch
 from corral.sims.racer.level_space import Circuits, track_of
+from corral.sims.racer.packed_maps import Centerlines, Maps, open_tracks
 from corral.sims.racer.records import REPORTED_STATE
 from corral.sims.racer.settings import TICKS_PER_SECOND, RacerSettings
 from corral.sims.racer.tracks import Track
 from corral.sims.racer.tracks.curves import Direction
 from corral.sims.vector_env import BuiltInVectorEnv, Info, Seed, with_masks
-from corral.vector.buffers import StepBuffers
 
 MAX_CARS = 2**20
 _OPTIONS = ("pose", "reset_mask")
@@ -27,18 +27,18 @@ _OPTIONS = ("pose", "reset_mask")
 class _Racer:
     """What the single env and the vector env have in common."""
 
-    _fleet: Fleet
+    _cars: CarBatch
     render_mode: str | None
     level_space = Circuits()  # what `corral evolve` draws and mutates levels with
 
     @property
     def settings(self) -> RacerSettings:
-        return self._fleet.settings
+        return self._cars.settings
 
     @property
     def tracks(self) -> tuple[Track, ...]:
         """One track for each map. `info["map"]` says which of them a car is on."""
-        return self._fleet.tracks
+        return self._cars.tracks
 
     @property
     def centerline(self) -> Array:
@@ -58,39 +58,39 @@ class _Racer:
         free_thresh: float | None = None,
     ) -> None:
         """Change maps. Unless a reset comes first, the next step truncates every episode on the old ones."""
-        self._fleet.change_tracks(open_tracks(map, centerline, direction, free_thresh))
+        self._cars.change_tracks(open_tracks(map, centerline, direction, free_thresh))
 
     def get_state(self) -> dict[str, Array]:
         """A copy of all that later steps depend on, random streams included."""
-        return self._fleet.get_state()
+        return self._cars.get_state()
 
     def set_state(self, state: Mapping[str, Array]) -> None:
-        self._fleet.set_state(state)
+        self._cars.set_state(state)
 
     def _set_actions(self, actions: Any, shape: tuple[int, ...]) -> None:
         values = _finite_array(actions, "action")
         if values.shape != shape:
             raise InputError(f"The racer takes actions of shape {shape}, not {values.shape}.")
-        self._fleet.buffers.actions[0][:] = values
+        self._cars.buffers.actions[0][:] = values
 
     def _frames(self, rows: Iterable[int]) -> list[Array]:
-        return self._fleet.render(list(rows))
+        return self._cars.render(list(rows))
 
     def _load_level(self, rows: Sequence[int], /, level: Mapping[str, Any]) -> None:
-        self._fleet.give_track(rows, track_of(level))
+        self._cars.give_track(rows, track_of(level))
 
     def _reset(self, seeds: Sequence[int | None], mask: Array, options: Mapping[str, Any] | None) -> Array:
-        options, count = options or {}, self._fleet.count
+        options, count = options or {}, self._cars.count
         for name in options.keys() - set(_OPTIONS):  # a wrapper may pass on options of its own
             if hint := suggestion(str(name), _OPTIONS):
                 raise InputError(f"The racer has no reset option {name!r}.{hint}")
         if "pose" not in options:
-            return self._fleet.reset(seeds, mask)
+            return self._cars.reset(seeds, mask)
         poses = _finite_array(options["pose"], "pose")
         if poses.shape not in ((3,), (count, 3)):
             raise InputError(f"pose must be x, y and heading, for all cars or for each, not {poses.shape}.")
-        self._fleet.reset(seeds, mask)
-        return self._fleet.place(np.broadcast_to(poses, (count, 3)), mask)
+        self._cars.reset(seeds, mask)
+        return self._cars.place(np.broadcast_to(poses, (count, 3)), mask)
 
 
 class RacerVectorEnv(_Racer, BuiltInVectorEnv):
@@ -109,29 +109,29 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
     ) -> None:
         self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_CARS), checked_render_mode(render_mode)
         parsed, tracks = RacerSettings.parse(settings), open_tracks(map, centerline, direction, free_thresh)
-        self._fleet = Fleet(self.num_envs, tracks, parsed, autoreset=True, trails=render_mode is not None)
-        self._declare(self._fleet.observation_space, Box(-1, 1, (2,), np.float32), _metadata(parsed))
+        self._cars = CarBatch(self.num_envs, tracks, parsed, autoreset=True, trails=render_mode is not None)
+        self._declare(self._cars.observation_space, Box(-1, 1, (2,), np.float32), _metadata(parsed))
 
     def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Array, Info]:
         """The options are `reset_mask` and `pose`."""
         observations = self._reset(*self._seeds_and_mask(seed, options), options)
-        return observations, _batch_info(self._fleet.cars, np.ones(self.num_envs, bool))
+        return observations, _batch_info(self._cars.cars, np.ones(self.num_envs, bool))
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, Info]:
-        fleet, buffers, final_info = self._fleet, self._fleet.buffers, None
+        cars, buffers, final_info = self._cars, self._cars.buffers, None
         self._set_actions(actions, (self.num_envs, 2))
-        if (metrics := fleet.step(buffers)) is not None:
+        if (metrics := cars.step(buffers)) is not None:
             ended = buffers.terminated | buffers.truncated
-            final_info = _batch_info(fleet.finished, ended)
+            final_info = _batch_info(cars.finished, ended)
             final_info |= with_masks({"episode_metrics": with_masks(metrics, ended)}, ended)
-        return self._outcome(buffers, _batch_info(fleet.cars, buffers.valid), final_info)
+        return self._outcome(buffers, _batch_info(cars.cars, buffers.valid), final_info)
 
     def step_into(self, buffers: StepBuffers) -> dict[str, Array] | None:
         """Step in place, with no infos. If any episode ended, return the metrics, NaN for the other cars.
 
         Actions are not checked: a NaN counts as 0.
         """
-        return self._fleet.step(buffers)
+        return self._cars.step(buffers)
 
     def get_envs_attr(self, indices: Sequence[int], name: str) -> list[Any]:
         raise AttributeError(f"The racer has no {name!r}.{suggestion(name, [*dir(self), 'load_level'])}")
@@ -140,8 +140,8 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
         raise InputError(f"The racer has no {name!r} to set. Its settings are fixed when it is made.")
 
     def close_extras(self, **_: Any) -> None:
-        if hasattr(self, "_fleet"):  # Gymnasium also closes an env whose constructor raised
-            self._fleet.close()
+        if hasattr(self, "_cars"):  # Gymnasium also closes an env whose constructor raised
+            self._cars.close()
 
 
 class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
@@ -162,8 +162,8 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         self.render_mode = checked_render_mode(render_mode)
         parsed, tracks = RacerSettings.parse(settings), open_tracks(map, centerline, direction, free_thresh)
         self.metadata = _metadata(parsed)
-        self._fleet = Fleet(1, tracks, parsed, autoreset=False, trails=render_mode is not None)
-        self.observation_space = self._fleet.observation_space
+        self._cars = CarBatch(1, tracks, parsed, autoreset=False, trails=render_mode is not None)
+        self.observation_space = self._cars.observation_space
         self.action_space = Box(-1, 1, (2,), np.float32)
 
     def load_level(self, level: Mapping[str, Any]) -> None:
@@ -178,9 +178,9 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         return observations[0], self._info()
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, Info]:
-        buffers = self._fleet.buffers
+        buffers = self._cars.buffers
         self._set_actions(action, (2,))
-        metrics = self._fleet.step(buffers)
+        metrics = self._cars.step(buffers)
         info = self._info()
         if metrics is not None:
             info["episode_metrics"] = {name: float(values[0]) for name, values in metrics.items()}
@@ -191,7 +191,7 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         return self._frames([0])[0] if self.render_mode else None
 
     def _info(self) -> Info:
-        cars = self._fleet.cars
+        cars = self._cars.cars
         info = {"state": _states(cars)[0], "map": int(cars["map"][0]), "laps": int(cars["laps"][0])}
         if info["laps"]:
             info.update({name: float(cars[name][0]) for name in ("last_lap_time", "best_lap_time")})

@@ -7,12 +7,12 @@ from gymnasium.spaces import Box
 
 from corral.core.jit import inline
 from corral.core.spaces import Array
-from corral.sims.chance import noise, noise_at
 from corral.sims.racer.course import point_at
 from corral.sims.racer.lanes import WIDTH, load, maximum, minimum, store
 from corral.sims.racer.records import Record
 from corral.sims.racer.settings import RacerSettings
 from corral.sims.racer.walls import wrap_angle
+from corral.sims.rng import noise, noise_at
 
 # Bounds for what has no natural ones. Readings are clipped to them.
 MAX_YAW_RATE = 50.0

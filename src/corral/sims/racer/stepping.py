@@ -5,7 +5,6 @@ import math
 from corral.core import atomics
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
-from corral.sims.chance import uniform
 from corral.sims.racer.course import count_laps, follow, point_at
 from corral.sims.racer.dynamics import drive
 from corral.sims.racer.lanes import WIDTH
@@ -13,6 +12,7 @@ from corral.sims.racer.lidar import aim, cast
 from corral.sims.racer.observation import write_bearings, write_ranges
 from corral.sims.racer.records import Record
 from corral.sims.racer.walls import move, wall_distance, wrap_angle
+from corral.sims.rng import uniform
 
 METRICS = ("clean_lap", "lap_time", "best_lap_time", "laps", "crashed")
 

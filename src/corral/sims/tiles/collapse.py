@@ -7,7 +7,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
-from corral.sims.chance import uniform
+from corral.sims.rng import uniform
 from corral.sims.tiles.scratch import Record, clear_queue, pop, push
 from corral.sims.tiles.tile_set import IS_RAMP, RULES, TABLES, TILES, WEIGHTS, beside
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
+from corral.envs.engine.buffers import StepBuffers
 from corral.sims.arguments import checked_render_mode, checked_seed, whole
 from corral.sims.tiles.level import Level
 from corral.sims.tiles.level_space import Terrains
@@ -17,7 +18,6 @@ from corral.sims.tiles.records import NO_ID, POSE
 from corral.sims.tiles.settings import STEPS_PER_SECOND, TilesSettings
 from corral.sims.tiles.worlds import Worlds
 from corral.sims.vector_env import BuiltInVectorEnv, Info, Seed, with_masks
-from corral.vector.buffers import StepBuffers
 
 MAX_ENVS = 2**16
 MAX_PIXELS = 2**29  # in one batch of observations

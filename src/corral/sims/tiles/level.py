@@ -14,7 +14,7 @@ from corral.core.errors import InputError
 from corral.core.files import expand_home, write_atomically
 from corral.core.spaces import Array
 from corral.sims.arguments import whole
-from corral.sims.chance import stream_from_seed
+from corral.sims.rng import stream_from_seed
 from corral.sims.tiles import collapse, encodings, routes
 from corral.sims.tiles.scratch import new_scratch
 from corral.sims.tiles.tile_set import HIGHS, LOWS, MAX_SIZE, MIN_SIZE, TILES, Table

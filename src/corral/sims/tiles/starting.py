@@ -4,7 +4,7 @@ import math
 
 from corral.core.jit import inline, subroutine
 from corral.core.spaces import Array
-from corral.sims.chance import uniform
+from corral.sims.rng import uniform
 from corral.sims.tiles.collapse import collapse
 from corral.sims.tiles.ground import spot
 from corral.sims.tiles.records import FOOD, START

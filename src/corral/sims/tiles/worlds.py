@@ -10,8 +10,9 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from corral.core.cores import available_cores
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout
-from corral.sims.chance import stream_from_seed
-from corral.sims.crew import Crew
+from corral.envs.engine.buffers import StepBuffers, allocate_buffers
+from corral.sims.rng import stream_from_seed
+from corral.sims.thread_pool import ThreadPool
 from corral.sims.tiles import rays, stepping
 from corral.sims.tiles.level import Level
 from corral.sims.tiles.moving import MOVES
@@ -19,7 +20,6 @@ from corral.sims.tiles.records import AGENT, ENDING, NO_ID, WORLD, pack_rules
 from corral.sims.tiles.scratch import new_scratch
 from corral.sims.tiles.settings import TilesSettings
 from corral.sims.tiles.tile_set import MAX_SIZE, MIN_SIZE, TILES
-from corral.vector.buffers import StepBuffers, carve
 
 _ROWS_PER_THREAD = {"pixels": 8, "rays": 96}  # for fewer, waking a thread takes longer than the work
 _ROWS_IN_BLOCK = {"pixels": 1, "rays": 16}
@@ -33,7 +33,7 @@ class Worlds:
         side, pixels = settings.resolution, settings.obs == "pixels"
         self.observation_space = Box(0, 255, (side, side, 3), np.uint8) if pixels else Box(-1, 1, (rays.SIZE,))
         self.action_space: Any = MultiDiscrete([MOVES, 2]) if settings.jump else Discrete(MOVES)
-        self.buffers = carve(Layout(self.observation_space), Layout(self.action_space), count)
+        self.buffers = allocate_buffers(Layout(self.observation_space), Layout(self.action_space), count)
         self.world_of = np.arange(count) // settings.agents
         self.worlds = np.zeros(self.world_of[-1] + 1, WORLD)
         self.agents, self.endings = np.zeros(count, AGENT), np.zeros(count, ENDING)
@@ -41,7 +41,9 @@ class Worlds:
         self._rules = pack_rules(settings, autoreset)
         self._memory = new_scratch()
         self._bound: tuple[StepBuffers, tuple[Array, ...]] | None = None
-        self._crew = Crew(min(available_cores(), len(self.worlds), count // _ROWS_PER_THREAD[settings.obs]) - 1)
+        self._thread_pool = ThreadPool(
+            min(available_cores(), len(self.worlds), count // _ROWS_PER_THREAD[settings.obs]) - 1
+        )
         self._block = max(1, _ROWS_IN_BLOCK[settings.obs] // settings.agents)
         self._started = False
 
@@ -114,7 +116,7 @@ class Worlds:
         self._started = True
 
     def close(self) -> None:
-        self._crew.close()
+        self._thread_pool.close()
 
     def _fields(self) -> dict[str, Array]:
         groups = {"world": self.worlds, "plan": self._plans, "agent": self.agents}
@@ -139,6 +141,6 @@ class Worlds:
         job = np.zeros(stepping.JOB_SIZE, np.int64)  # a new one, so that a late thread finds its own finished
         job[stepping.IS_RESET], job[stepping.WORLDS_IN_BLOCK] = is_reset, self._block
         if not is_reset:
-            self._crew.offer(stepping.run, job, new_scratch, arguments)
+            self._thread_pool.offer(stepping.run, job, new_scratch, arguments)
         stepping.run(job, self._memory, *arguments)
         return bool(job[stepping.ANY_ENDED])

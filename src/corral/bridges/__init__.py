@@ -1,1 +1,0 @@
-"""Corral outward: Stable-Baselines3 and ONNX."""

@@ -1,1 +1,0 @@
-"""Rollouts, the collectors that fill them, and replay."""

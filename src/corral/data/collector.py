@@ -1,0 +1,55 @@
+"""What a run asks of whatever fills its rollouts: `local.py` on this machine, or `remote/collector.py` on Ray."""
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+
+from corral.core.spaces import Array
+from corral.data.experience import Experience
+from corral.data.rollout import Rollout
+from corral.envs.engine.envs import Envs
+from corral.nn.policy import Policy
+
+
+class RolloutAbandonedError(Exception):
+    """The collector's deadline passed in mid-rollout."""
+
+
+class Collector(ABC):
+    def __init__(self, envs: Envs, policy: Policy, generator: np.random.Generator) -> None:
+        """`generator` draws the exploration noise."""
+        self.envs, self.policy, self.generator = envs, policy, generator
+        self.env_seconds = 0.0
+        self.deadline = math.inf  # on the monotonic clock
+
+    @abstractmethod
+    def reset(self, seeds: list[int]) -> None:
+        """Start new episodes everywhere."""
+
+    @abstractmethod
+    def forget_warm_up(self) -> None:
+        """Start new episodes, and count steps from 0 again."""
+
+    @abstractmethod
+    def fill(self, rollout: Rollout) -> None:
+        """Act for `rollout.steps` steps, going on from where the last rollout ended."""
+
+    def work_ahead(self, rollout: Rollout) -> None:  # noqa: B027
+        """The next `fill` will be like this one. It may be begun now, with the weights as they are."""
+
+    @abstractmethod
+    def record(self, steps: int) -> Experience:
+        """Act for that many steps, and keep them in the env's own terms."""
+
+    def pop_env_seconds(self) -> float:
+        """The time spent waiting for the envs since the last call."""
+        seconds, self.env_seconds = self.env_seconds, 0.0
+        return seconds
+
+    @abstractmethod
+    def state(self) -> dict[str, Array] | None:
+        """The frames and memory of the episodes under way. None where they cannot be had."""
+
+    @abstractmethod
+    def restore(self, state: dict[str, Array]) -> None: ...

@@ -1,0 +1,80 @@
+"""Writes the engine's observations into a rollout as frames, and names the env behind a bad one."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from corral.core.errors import SimulatorError
+from corral.core.spaces import Array, Leaf, describe
+from corral.data.rollout import Frames
+from corral.nn.origins import write_distances
+from corral.nn.preprocessing import Preprocessor
+from corral.nn.statistics import FLOAT32_MAX
+
+
+class FrameWriter:
+    """`Preprocessor.to_frames`, in place, for one list of the engine's buffers."""
+
+    def __init__(self, preprocessor: Preprocessor, buffers: list[Array]) -> None:
+        by_path = {leaf.path: buffer for leaf, buffer in zip(preprocessor.layout.leaves, buffers, strict=True)}
+
+        def rows(leaf: Leaf) -> Array:
+            return by_path[leaf.path].reshape(len(buffers[0]), -1)
+
+        self.vectors = [(vector, rows(vector.leaf)) for vector in preprocessor.vectors]
+        self.images = [(image, by_path[image.leaf.path]) for image in preprocessor.images]
+        self.mask = rows(preprocessor.mask_leaf) if preprocessor.mask_leaf else None
+        self.device = preprocessor.recency.device
+        self.origins = {vector: preprocessor.origins[vector.columns] for vector in preprocessor.wide_vectors}
+        # Floats in the vector frame are checked by a kernel; anything else that can be wrong, here.
+        self.has_more_to_check = any(vector.one_hot for vector, _ in self.vectors) or any(
+            buffer.dtype.kind == "f" for _, buffer in self.images
+        )
+
+    def write(self, rollout: Frames, slot: int) -> None:
+        for vector, values in self.vectors:
+            if vector.one_hot:
+                hot = rollout.frames[0][slot, :, vector.columns]
+                hot.fill(0)
+                np.put_along_axis(hot, np.clip(values + vector.hot_offsets, 0, vector.width - 1).astype(int), 1, 1)
+            elif vector in self.origins:
+                write_distances(rollout.frames[0][slot, :, vector.columns], values, self.origins[vector].cpu().numpy())
+            else:
+                rollout.frames[0][slot, :, vector.columns] = values
+        for index, (image, values) in enumerate(self.images, start=1):
+            if image.only_moves_bytes:
+                pictures = values.reshape(len(values), image.pictures, *image.picture)
+                pictures = pictures.transpose((0, 3, 4, 1, 2) if image.channels_first else (0, 2, 3, 1, 4))
+                rollout.frames[index][slot].reshape(pictures.shape)[...] = pictures
+            else:
+                rollout.frames[index][slot] = image(torch.from_numpy(values).to(self.device)).cpu().numpy()
+        if self.mask is not None:
+            rollout.masks[slot] = self.mask
+
+    def check(self, step: int, envs: Array | None = None) -> None:
+        """Raise if one of these envs (by default any) gave a value that the policy cannot use."""
+        for env, leaf, problem in self._faults():
+            if envs is None or env in envs:
+                where = f"observation key {leaf.name!r}" if leaf.name else "its observation"
+                raise SimulatorError(f"Env {env} returned {problem} in {where} at step {step}.")
+
+    def _faults(self) -> Iterator[tuple[int, Leaf, str]]:
+        for vector, values in self.vectors:
+            if vector.one_hot:
+                for env in vector.outside(values):
+                    yield env, vector.leaf, f"a value outside {describe(vector.leaf.space)}"
+            else:
+                yield from _not_finite(vector.leaf, values, np.inf if vector in self.origins else FLOAT32_MAX)
+        for image, values in self.images:
+            yield from _not_finite(image.leaf, values, FLOAT32_MAX)
+
+
+def _not_finite(leaf: Leaf, values: Array, largest: float) -> Iterator[tuple[int, Leaf, str]]:
+    """Also a value beyond `largest`."""
+    if values.dtype.kind == "f":
+        rows = values.reshape(len(values), -1)
+        faulty = ~(np.abs(rows) <= np.float32(largest)) | np.isinf(rows)
+        for env in np.flatnonzero(faulty.any(axis=1)).tolist():
+            entry = faulty[env].argmax()
+            yield env, leaf, f"{rows[env, entry]} (entry {entry})"

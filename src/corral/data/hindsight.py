@@ -1,0 +1,85 @@
+"""Hindsight experience replay (Andrychowicz et al. 2017, arXiv:1707.01495): what was reached becomes the goal."""
+
+import numpy as np
+
+from corral.core.errors import InputError, SimulatorError
+from corral.core.spaces import Array, describe
+from corral.data.replay import DrawnSteps, Replay
+from corral.data.rollout import Rollout
+from corral.data.step_infos import RolloutWithInfos, decode_infos
+from corral.envs.engine.block import Info
+from corral.envs.goal_rewards import GoalRewards, GoalStep, goal_names
+from corral.envs.goal_rewards import RewardFunction as RewardFunction
+from corral.kernels.replay import NONE, DrawOptions
+from corral.nn.preprocessing import Preprocessor
+
+
+class Hindsight:
+    def __init__(self, preprocessor: Preprocessor, compute_reward: RewardFunction) -> None:
+        vectors = {vector.leaf.name: vector for vector in preprocessor.vectors}
+        if not (names := goal_names(list(vectors))):
+            raise InputError(
+                "hindsight needs a Dict observation in which the policy sees achieved_goal and desired_goal, neither "
+                f"of them an image. This one is {describe(preprocessor.layout.space)}."
+            )
+        self.achieved, self.desired = (vectors[name] for name in names)
+        if len({(goal.leaf.shape, goal.width, goal.one_hot) for goal in (self.achieved, self.desired)}) > 1:
+            found = " and ".join(describe(goal.leaf.space) for goal in (self.achieved, self.desired))
+            raise InputError(f"hindsight needs achieved_goal and desired_goal to be alike, and they are {found}.")
+        self.rewards, self.raw_values = GoalRewards(compute_reward), preprocessor.raw_values
+
+    def as_if_reached(self, frames: Array) -> Array:
+        """A copy of vector frames whose desired goals are the achieved ones."""
+        frames = frames.copy()
+        frames[..., self.desired.columns] = frames[..., self.achieved.columns]
+        return frames
+
+    def relabel(self, batch: DrawnSteps, replay: Replay, options: DrawOptions, highest_reward: float) -> None:
+        frames, rows = batch.frames[0], np.flatnonzero(batch.goals != NONE)
+        if not len(rows):
+            return
+        goal_frames, slots = replay.stores[0][batch.goals[rows]], batch.slots[-1, rows]
+        reached = self.raw_values(self.achieved, frames[-1, batch.rows + rows])
+        infos = [Info() for _ in rows]
+        if replay.infos is not None:
+            infos = decode_infos(replay.infos[batch.slots[-1, batch.rows + rows]])
+        rewards = self.rewards(reached, self.raw_values(self.achieved, goal_frames), infos)
+
+        # What a crash costs beyond compute_reward, it costs under any goal.
+        if len(ends := np.flatnonzero(replay.ring.terminated[slots])):
+            real_goals, paid = self.raw_values(self.desired, frames[-1, rows[ends]]), replay.ring.rewards[slots[ends]]
+            computed = self.rewards(reached[ends], real_goals, [infos[end] for end in ends])
+            rewards[ends] -= np.where(np.isclose(computed, paid), 0, np.maximum(computed - paid, 0))
+
+        goals = goal_frames[:, self.achieved.columns]
+        frames[:, rows, self.desired.columns] = frames[:, batch.rows + rows, self.desired.columns] = goals
+        batch.rewards[rows] = (rewards * options.reward_scale).clip(-options.reward_limit, highest_reward)
+
+    def check(self, rollout: Rollout) -> None:
+        """Raise unless `compute_reward` gives every step's reward. Relabelled rows would teach another task."""
+        assert rollout.finals
+        ended = rollout.terminated | rollout.truncated
+        steps, envs = np.nonzero(rollout.valid & (rollout.has_final | ~ended))
+        if not len(steps):
+            return
+        frames, finals = rollout.frames[0], rollout.finals.frames[0]
+        before = rollout.current(frames)[steps, envs]
+        after = np.where(ended[steps, envs, None], finals[steps, envs], frames[steps + rollout.stack, envs])
+        infos, advice = [Info() for _ in steps], " If compute_reward reads info, set copy_info_dict=true."
+        if isinstance(rollout, RolloutWithInfos):
+            infos, advice = decode_infos(rollout.infos[steps, envs]), ""
+        paid = rollout.rewards[steps, envs]
+        # Whether it takes batches is found from relabelled goals, whose rewards vary more.
+        compute = self.rewards if self.rewards.takes_batches else self.rewards.one_by_one
+        computed = compute(self.raw_values(self.achieved, after), self.raw_values(self.desired, before), infos)
+        for row in np.flatnonzero(~self.rewards.agree(computed, paid)):
+            goals = [
+                self.raw_values(goal, seen[[row]])[0]
+                for seen in (before, after)
+                for goal in (self.achieved, self.desired)
+            ]
+            outcome = infos[row], float(paid[row]), bool(rollout.terminated[steps[row], envs[row]])
+            if problem := self.rewards.disagreement(GoalStep._make([*goals, *outcome])):
+                raise SimulatorError(
+                    f"{problem} hindsight needs them to agree. Does a wrapper change rewards or goals?{advice}"
+                )

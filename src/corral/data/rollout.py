@@ -1,0 +1,66 @@
+"""What a collector hands to a learner."""
+
+import math
+
+import numpy as np
+
+from corral.core.memory import check_fits
+from corral.core.spaces import Array
+from corral.nn.policy import Policy
+
+FrameType = tuple[tuple[int, ...], np.dtype[np.generic]]
+
+
+def frame_types(policy: Policy) -> list[FrameType]:
+    """The shape and type of each part of one stored observation: its frames, then its action mask."""
+    mask = (policy.coding.logits if policy.preprocessor.mask_leaf else 0,), np.dtype(bool)
+    return [*policy.preprocessor.frame_types, mask]
+
+
+def frame_bytes(policy: Policy) -> int:
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in frame_types(policy))
+
+
+class Frames:
+    """What a policy saw, as arrays of (slots, envs, ...). Step t's stack is `frames[t : t + stack]`."""
+
+    def __init__(self, policy: Policy, steps: int, envs: int) -> None:
+        self.steps, self.envs, self.stack = steps, envs, policy.preprocessor.stack
+        slots = steps + self.stack  # the last is the observation after the last step
+        advice = f"Lower {'train_freq' if policy.network.off_policy else 'n_steps'} or n_envs, or resize the images."
+        check_fits("A rollout", slots * envs * frame_bytes(policy), advice)
+        *self.frames, self.masks = (np.zeros((slots, envs, *shape), dtype) for shape, dtype in frame_types(policy))
+        self.ages = np.zeros((steps + 1, envs), np.int64)  # steps since the episode began
+
+    def tail(self) -> list[Array]:
+        """What the next rollout starts from."""
+        return [self.ages[-1:], *(array[-self.stack :] for array in (self.masks, *self.frames))]
+
+    def start_from(self, tail: list[Array]) -> None:
+        for array, part in zip((self.ages, self.masks, *self.frames), tail, strict=True):
+            array[: len(part)] = part
+
+    def current(self, array: Array) -> Array:
+        """The slots of a frame or mask array that the steps acted on."""
+        return array[self.stack - 1 : -1]
+
+
+class Rollout(Frames):
+    """Frames, and arrays of (steps, envs, ...) for what was done and what came of it."""
+
+    def __init__(self, policy: Policy, steps: int, envs: int, sequence_length: int = 1) -> None:
+        super().__init__(policy, steps, envs)
+        self.sequence_length = sequence_length
+        self.actions = np.zeros((steps, envs, policy.coding.width), np.float32)  # before scaling and clipping
+        self.rewards = np.zeros((steps, envs), np.float64)
+        self.terminated, self.truncated, self.valid = np.zeros((3, steps, envs), bool)
+
+        # For PPO. `states` holds the recurrent state that entered each sequence.
+        self.states = np.zeros((-(-steps // sequence_length), envs, policy.network.state_size), np.float32)
+        self.log_probs = np.zeros((steps, envs), np.float32)
+        self.values = np.zeros((steps + 1, envs), np.float32)
+        self.final_values = np.zeros((steps, envs), np.float32)  # meaningful where an episode was truncated
+
+        # For replay: where an episode ended at step t and `has_final` is true, slot t holds its last frame.
+        self.finals = Frames(policy, steps, envs) if policy.network.off_policy else None
+        self.has_final = np.zeros((steps, envs), bool)

@@ -1,0 +1,112 @@
+"""Minibatches of the latest rollout, for on-policy algorithms. They are made of sequences of steps."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from corral.compiler.graph import UnsupportedError
+from corral.core.spaces import Array
+from corral.data.minibatches import DataSource, input_table, inputs_by_key
+from corral.data.network_inputs import InputGatherer, kernel_encoding
+from corral.data.rollout import Rollout
+from corral.kernels.acting import encode_rollout
+from corral.nn.policy import Policy
+
+# Columns of the targets, which the action follows. They share one matrix, so that a row costs one cache miss.
+WEIGHT, ADVANTAGE, LOG_PROB, RETURN, VALUE, ACTION = range(6)
+
+
+class RolloutBatch(NamedTuple):
+    """Each tensor's first axis is the rows. With a memory they go step by step, and within a step by sequence."""
+
+    observations: dict[str, Tensor]  # preprocessed, by key, as an encoder takes them
+    mask: Tensor | None  # (rows, logits): the actions that are allowed
+    actions: Tensor  # (rows, action size)
+    log_probs: Tensor  # of those actions, when they were taken
+    values: Tensor  # the critic's at that time
+    advantages: Tensor
+    returns: Tensor  # values + advantages
+    weights: Tensor  # 0 for a row that is no transition, such as padding or a step lost to a crash, and else 1
+    state: Tensor | None  # (sequences, state size): the memory that entered each sequence
+    keep: Tensor | None  # (steps, sequences): 0 where an episode starts
+
+    def mean(self, values: Tensor) -> Tensor:
+        """The mean of one value for each row, over the rows that are transitions."""
+        return (values * self.weights).sum() / self.weights.sum().clamp(min=1)
+
+
+def _batch(
+    inputs: dict[str, Tensor], mask: Tensor | None, targets: Tensor, state: Tensor | None, keep: Tensor | None
+) -> RolloutBatch:
+    weights, advantages, log_probs, returns, values = targets[:, :ACTION].unbind(1)
+    return RolloutBatch(inputs, mask, targets[:, ACTION:], log_probs, values, advantages, returns, weights, state, keep)
+
+
+class RolloutSource(DataSource):
+    """Sequence `part * envs + env` is that part of one env's steps. Without a memory, a sequence is a single step."""
+
+    repeats_rows = True
+
+    def __init__(self, policy: Policy, rollout: Rollout, batch_size: int) -> None:
+        self.policy, self.rollout = policy, rollout
+        self.rows, length = rollout.valid.size, rollout.sequence_length
+        self.sequences = self.rows // length
+        self.sequences_per_batch = min(max(batch_size // length, 1), self.sequences)
+        self.batch_size = self.sequences_per_batch * length
+        self.batches_per_epoch = -(-self.sequences // self.sequences_per_batch)
+        # One more row than steps: the padding of an epoch's last minibatch, which weighs nothing.
+        self._targets = np.zeros((self.rows + 1, ACTION + rollout.actions.shape[2]), np.float32)
+        self.targets = self._targets[:-1].reshape(rollout.steps, rollout.envs, -1)
+        self.order = np.zeros((0, self.sequences_per_batch), np.int64)
+
+    def shuffle(self, advantages: Array, epochs: int, generator: np.random.Generator) -> int:
+        """Begin an update on the rollout as it is now, with these advantages. Returns the number of minibatches."""
+        rollout, targets = self.rollout, self.targets
+        with np.errstate(over="ignore"):
+            targets[..., WEIGHT], targets[..., ADVANTAGE] = rollout.valid, advantages
+            targets[..., LOG_PROB], targets[..., ACTION:] = rollout.log_probs, rollout.actions
+            targets[..., VALUE], targets[..., RETURN] = rollout.values[:-1], rollout.values[:-1] + advantages
+        order = np.full((epochs, self.batches_per_epoch * self.sequences_per_batch), self.sequences)
+        for epoch in order:
+            epoch[: self.sequences] = generator.permutation(self.sequences)
+        self.order = order.reshape(-1, self.sequences_per_batch)
+        return len(self.order)
+
+    def minibatches(self) -> Iterator[RolloutBatch]:
+        rollout, device, envs = self.rollout, self.policy.device, self.rollout.envs
+
+        def rows_of(array: Array) -> Tensor:
+            return torch.from_numpy(array).flatten(0, 1).to(device)
+
+        gather, all_targets = InputGatherer(self.policy.preprocessor, rollout), rows_of(self.targets)
+        masks = rows_of(rollout.current(rollout.masks)) if rollout.masks.size else None
+        states, keep = rows_of(rollout.states), rows_of((rollout.ages > 0).astype(np.float32))
+        step_offsets = torch.arange(rollout.sequence_length, device=device)[:, None] * envs
+        for chosen in torch.from_numpy(self.order).to(device):
+            is_real, sequences = chosen < self.sequences, chosen % self.sequences
+            grid = sequences + sequences // envs * (envs * (rollout.sequence_length - 1)) + step_offsets
+            rows, targets = grid.flatten(), all_targets[grid]
+            targets[..., WEIGHT] *= is_real
+            mask = None if masks is None else masks[rows]
+            yield _batch(gather(rows), mask, targets.flatten(0, 1), states[sequences], keep[grid])
+
+    def tables(self) -> dict[str, Tensor]:
+        self._inputs = input_table(self.policy.preprocessor, self.rows + 1)
+        if self.policy.network.state_size:
+            raise UnsupportedError("it has memory")
+        self._masks = torch.ones(self.rows + 1, self.rollout.masks.shape[2])
+        return {"inputs": self._inputs, "masks": self._masks, "targets": torch.from_numpy(self._targets)}
+
+    def fill_tables(self) -> Array:
+        rollout, encoding = self.rollout, kernel_encoding(self.policy.preprocessor)
+        encode_rollout(self._inputs.numpy()[:-1], rollout.frames[0], rollout.ages, encoding)
+        if rollout.masks.size:
+            self._masks.numpy()[:-1] = rollout.current(rollout.masks).reshape(self.rows, -1)
+        return self.order
+
+    def unpack(self, rows: dict[str, Tensor]) -> RolloutBatch:
+        mask = rows["masks"] != 0 if self.rollout.masks.size else None
+        return _batch(inputs_by_key(self.policy.preprocessor, rows["inputs"]), mask, rows["targets"], None, None)

@@ -1,0 +1,33 @@
+"""Builds one simulator, with the global generators seeded for it."""
+
+from dataclasses import replace
+from typing import Any
+
+from corral.envs.engine.block import Source
+from corral.envs.engine.generators import PrivateGenerators
+from corral.envs.engine.reach import Reach, reach_of
+
+_CONSTRUCTOR, _UNTIL_SEEDED = 1, 2
+
+
+def build_env(source: Source, index: int) -> Any:
+    # A generator that the user made and seeded may be meant to give every copy the same task.
+    generators = PrivateGenerators(replace(source.reach, generators=()))
+    generators.seed(source.seed_of(index), _CONSTRUCTOR)
+    with generators:
+        return source.builds[index]() if source.builds else source.build()
+
+
+def reach_of_copy(source: Source, env: Any) -> Reach:
+    """Now that an env is built, it shows what its factory's code may have hidden."""
+    if source.remote:  # such envs wait in threads, which must not take turns
+        return Reach()
+    own, given = reach_of(env), source.reach.generators
+    shares, draws = own.shares or source.reach.shares, own.draws or bool(given)
+    return replace(own, shares=shares, draws=draws, generators=(*own.generators, *given))
+
+
+def generators_for(source: Source, reach: Reach, index: int) -> PrivateGenerators:
+    generators = PrivateGenerators(reach)
+    generators.seed(source.seed_of(index), _UNTIL_SEEDED)
+    return generators

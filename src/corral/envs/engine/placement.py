@@ -1,0 +1,57 @@
+"""Which process steps which envs. This changes speed and what survives a crash, never the results."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import psutil
+
+from corral.envs.engine.probe import StepCost
+
+_MIN_SHARE_SECONDS = 40e-6  # less work than this does not pay for handing it to a worker
+_MIN_WAIT_SECONDS = 200e-6
+_MAX_WAITING_WORKERS = 64
+_WORKER_BYTES = 200e6  # a cautious guess, for workers that outnumber the cores
+
+
+@dataclass(frozen=True)
+class Placement:
+    workers: int
+    parent_steps: bool
+    reason: str = ""
+
+    def shares(self, count: int) -> list[range]:
+        """The rows of each process, the parent's first. It starts soonest, so it takes any odd env."""
+        parts = self.workers + self.parent_steps
+        edges = [-(-count * part // parts) for part in range(parts + 1)]
+        return [range(start, stop) for start, stop in itertools.pairwise(edges)]
+
+    def __str__(self) -> str:
+        workers = f"{self.workers} worker process{'' if self.workers == 1 else 'es'}"
+        where = f"this process and {workers}" if self.parent_steps else workers
+        return (f"stepped by {where}" if self.workers else "stepped inline") + (
+            f" ({self.reason})" if self.reason else ""
+        )
+
+
+def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: bool) -> Placement:
+    """`isolate` keeps every env out of the parent, so that a crash or a hang can be survived."""
+    if cost is None:
+        return Placement(min(count, cores), False) if isolate else Placement(0, True)
+    reason = f"a step takes {_duration(cost.seconds)}"
+    if cost.seconds > _MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
+        to_fill_cores = math.ceil(2 * cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
+        affordable = min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES))
+        most = min(count, to_fill_cores, max(cores, affordable))
+        return Placement(_fewest(count, most), False, f"{reason}, mostly waiting")
+    processes = _fewest(count, max(1, min(cores, int(count * cost.seconds / _MIN_SHARE_SECONDS))))
+    return Placement(processes, False, reason) if isolate else Placement(processes - 1, True, reason)
+
+
+def _fewest(count: int, processes: int) -> int:
+    """The largest share sets the pace, so use no more processes than that share needs."""
+    return math.ceil(count / math.ceil(count / processes))
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.0f} microseconds" if seconds < 1e-3 else f"{seconds * 1e3:.1f} ms"

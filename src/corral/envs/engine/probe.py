@@ -1,0 +1,88 @@
+"""A spare env, played at random for a few milliseconds and then thrown away, and what one of its steps costs."""
+
+import copy
+import statistics
+import time
+from typing import Any, NamedTuple
+
+from gymnasium.vector.utils import batch_space
+
+from corral.envs.engine.block import discard, is_interruption
+from corral.envs.engine.generators import PrivateGenerators
+from corral.envs.engine.reach import Reach
+from corral.envs.engine.single import peel
+
+_MIN_STEPS, _MAX_STEPS = 3, 20
+_BUDGET_SECONDS = 0.03
+
+
+class StepCost(NamedTuple):
+    """Medians, which a busy machine and a slow first step hardly move."""
+
+    seconds: float
+    cpu_seconds: float
+
+
+class Spare:
+    """A call that raises returns None, and keeps the error in `failure`: the envs that train will say why."""
+
+    def __init__(self, env: Any, reach: Reach) -> None:
+        self.env, self.failure = env, ""
+        self.is_batched = hasattr(env, "single_action_space")
+        self.walls: list[float] = []
+        self._cpus: list[float] = []
+        self._core, self._is_open = peel(env)[0], True
+        self._generators = PrivateGenerators(reach)
+        space = batch_space(env.single_action_space, env.num_envs) if self.is_batched else env.action_space
+        self._actions = copy.deepcopy(space)  # the space may be shared with the envs that train
+
+    def reset(self, seed: int) -> Any:
+        self._generators.seed(seed)
+        self._actions.seed(seed)
+        return self._try(lambda: self._core.reset(seed=seed)[0])
+
+    def step(self) -> Any:
+        """The observation, the reward and the two flags."""
+        return self._try(self._timed_step)
+
+    def _timed_step(self) -> Any:
+        action = self._actions.sample()
+        cpu, wall = time.process_time(), time.perf_counter()
+        observation, reward, terminated, truncated, _ = self._core.step(action)
+        self.walls.append(time.perf_counter() - wall)
+        self._cpus.append(time.process_time() - cpu)
+        return observation, reward, terminated, truncated
+
+    def needs_reset(self, result: Any) -> bool:
+        return result is None or (not self.is_batched and bool(self._try(lambda: bool(result[2] or result[3]))))
+
+    def _try(self, call: Any) -> Any:
+        try:
+            with self._generators:
+                return call()
+        except BaseException as error:
+            if is_interruption(error):
+                raise
+            self.failure = f"{type(error).__name__}: {error}"
+            return None
+
+    @property
+    def cost(self) -> StepCost | None:
+        return StepCost(statistics.median(self.walls), statistics.median(self._cpus)) if self.walls else None
+
+    def close(self) -> None:
+        if self._is_open:
+            self._is_open = False
+            with self._generators:
+                discard(self.env)
+            self.env = self._core = None  # some simulators let go of their resources only when they are collected
+
+
+def measure_step(spare: Spare) -> None:
+    """Take enough steps for `spare.cost`."""
+    spare.reset(seed := 0)
+    while not spare.failure and len(spare.walls) < _MAX_STEPS:
+        if len(spare.walls) >= _MIN_STEPS and sum(spare.walls) > _BUDGET_SECONDS:
+            break
+        if spare.needs_reset(spare.step()):
+            spare.reset(seed := seed + 1)

@@ -1,0 +1,138 @@
+"""Finds out whether two copies of a simulator can live in one process without disturbing each other.
+
+One spare copy plays the same seeded steps alone, and again while a second is built, reset, stepped and closed.
+"""
+
+import contextlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from corral.core.errors import InputError
+from corral.core.spaces import Array
+from corral.envs.engine.block import as_array, is_interruption, wrapper_chain
+from corral.envs.engine.probe import Spare
+from corral.envs.engine.reach import reach_of, shared_numbers
+
+_MIN_STEPS, _MAX_STEPS, _BUDGET_SECONDS = 4, 10, 0.1
+_SEED, _OTHER_SEED = 1_000_003, 2_000_003
+_TRIALS = 4  # that must all agree, so that a rare random event does not pass for a disturbance
+_ABOVE_NOISE = 10
+_MAX_NUMBERS = 2**16  # of one step
+
+NewSpare = Callable[[int], Spare]  # from 0 for the first copy, and 1 for the second
+
+
+@dataclass(frozen=True)
+class Sharing:
+    cause: str
+    is_certain: bool = True  # otherwise the env cannot be replayed, and its steps change data that all copies see
+
+
+ONE_WORLD = Sharing("its copies drive one world, such as module-level data or PyBullet's default client")
+_SUSPECTED = Sharing("its steps change data that all its copies see", is_certain=False)
+
+
+class _OnlyOneError(Exception):
+    """The second copy could not start while the first was open."""
+
+
+def find_sharing(build: Callable[[], Any]) -> Sharing | None:
+    """Why copies of this env need a process each, if they do. Those that are open already may be disturbed."""
+
+    def new_spare(_: int) -> Spare:
+        return Spare(env := build(), reach_of(env))
+
+    return compare_copies(new_spare(0), new_spare)
+
+
+def compare_copies(first: Spare, new_spare: NewSpare) -> Sharing | None:
+    """`first` is played and closed."""
+    try:
+        with contextlib.closing(first):
+            before = shared_numbers(first.env)
+            alone = _play(first)
+            writes_shared_data = shared_numbers(first.env) != before
+            if not _gaps(alone, _play(first, len(alone), new_spare)).any():
+                return None
+        suspects: Any = True
+        for trial in range(_TRIALS):
+            with contextlib.closing(new_spare(0)) as spare:
+                # One more replay each time, so that an env which changes with its episode count is not blamed.
+                alone, *replays = (_play(spare, len(alone)) for _ in range(trial + 2))
+                noise = np.max([_gaps(alone, replay) for replay in replays], axis=0)
+                suspects &= _gaps(alone, _play(spare, len(alone), new_spare)) > _ABOVE_NOISE * noise
+            if not suspects.any():
+                return _SUSPECTED if writes_shared_data else None
+    except _OnlyOneError as error:
+        return Sharing(f"only one copy can exist in a process ({str(error).splitlines()[0]})")
+    return ONE_WORLD
+
+
+def _play(spare: Spare, steps: int | None = None, new_spare: NewSpare | None = None) -> list[Array | None]:
+    """The numbers of each step, or None where it raised. With `new_spare`, a second copy is at work in between."""
+    results: list[Array | None] = []
+    starts = spare.reset(_SEED)
+    with contextlib.ExitStack() as closing:
+        other = new_spare and closing.enter_context(contextlib.closing(_second_copy(spare, new_spare)))
+        if other and other.reset(_OTHER_SEED) is None and starts is not None and other.failure != spare.failure:
+            raise _OnlyOneError(other.failure)
+        for step in range(steps or _MAX_STEPS):
+            if not steps and step >= _MIN_STEPS and sum(spare.walls) > _BUDGET_SECONDS:
+                break
+            if other and step + 1 == steps:
+                other.close()
+            elif other:
+                for turn in range(2):
+                    if other.needs_reset(other.step()):
+                        other.reset(_OTHER_SEED + 2 * step + turn + 1)
+            results.append(_numbers(result := spare.step()))
+            if spare.needs_reset(result):
+                spare.reset(_SEED + step + 1)
+    return results
+
+
+def _second_copy(first: Spare, new_spare: NewSpare) -> Spare:
+    try:
+        second = new_spare(1)
+    except BaseException as error:
+        if is_interruption(error):
+            raise
+        raise _OnlyOneError(f"a second raised {type(error).__name__}: {error}") from None
+    one, other = (getattr(core := wrapper_chain(spare.env)[-1], "foreign", core) for spare in (first, second))
+    if one is not other:
+        return second
+    kind: Any = type(one)
+    if kind.__new__ is object.__new__ and type(kind).__call__ is type.__call__:
+        raise InputError("The factory gives the same env each time it is called. It must build a new one.")
+    raise _OnlyOneError("its class returns the same object each time")
+
+
+def _numbers(value: Any) -> Array | None:
+    """All the numbers in nested data, as one new vector."""
+    if value is None:
+        return None
+    if isinstance(value, Mapping | tuple):
+        parts = map(_numbers, value.values() if isinstance(value, Mapping) else value)
+        return np.concatenate([np.zeros(0), *(part for part in parts if part is not None)])
+    try:
+        array = as_array(value).ravel()
+        return array[:: 1 + array.size // _MAX_NUMBERS].astype(np.float64)
+    except (TypeError, ValueError):
+        return None
+
+
+def _gaps(first: list[Array | None], second: list[Array | None]) -> Array:
+    """For each number, the largest difference at any step. The last entry says whether only one of them raised."""
+    size = next((len(numbers) for numbers in first if numbers is not None), 0)
+    gaps = np.zeros(_MAX_NUMBERS + 1)
+    for one, other in zip(first, second, strict=True):
+        if one is not None and other is not None and len(one) == len(other) == size:
+            with np.errstate(invalid="ignore"):
+                gap = np.nan_to_num(np.abs(one - other), posinf=1e30)
+            np.maximum.at(gaps, np.arange(size) % _MAX_NUMBERS, gap)
+        elif (one is None) != (other is None):
+            gaps[-1] = 1
+    return gaps

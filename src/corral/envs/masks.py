@@ -1,0 +1,143 @@
+"""Brings an action mask into the observation, from where envs commonly keep it."""
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorWrapper
+from gymnasium.vector.utils import iterate
+
+from corral.core.errors import InputError
+from corral.core.spaces import Array, Space, set_spaces
+from corral.envs.engine.block import Info, owner_of, wrapper_chain
+from corral.envs.engine.infos import row_of
+
+_METHOD, _KEY = "action_masks", "action_mask"
+
+
+class ExposeActionMasks(VectorWrapper):
+    """`ExposeActionMask` for a batched env. The method may be the batch's own, or that of the envs inside it."""
+
+    stateless = True
+
+    def __init__(self, env: Any) -> None:
+        super().__init__(env)
+        self.size = _checked_size(env.single_action_space)
+        set_spaces(self, _with_mask(env.single_observation_space, self.size), env.single_action_space)
+        self._core = core = wrapper_chain(env)[-1]
+        self._ask = getattr(owner_of(env, _METHOD), _METHOD, None)
+        if self._ask is None and _members_have_masks(core):
+            self._ask = self._ask_members
+
+    def _ask_members(self) -> Any:
+        if hasattr(self._core, "call_envs"):
+            return self._core.call_envs(list(range(self.num_envs)), _METHOD)
+        return self._core.call(_METHOD)
+
+    def _masks(self, info: Info, unread: Array) -> Array:
+        """Nothing acts on the rows in `unread`, so they may lack a mask."""
+        masks = self._ask() if self._ask else info.get(_KEY)
+        if isinstance(masks, np.ndarray) and masks.shape == (self.num_envs, self.size) and masks.dtype != object:
+            given = True if self._ask else info.get(f"_{_KEY}", True)
+            if np.all(given):
+                return np.asarray(masks != 0, np.int8)
+        rows: Any = masks if self._ask else [self._in_info(info, row) for row in range(self.num_envs)]
+        if len(rows) != self.num_envs:
+            raise InputError(f"{_METHOD}() gave {len(rows)} masks for {self.num_envs} envs.")
+        return np.array([_flat(mask, self.size, skip) for mask, skip in zip(rows, unread, strict=True)])
+
+    def _in_info(self, info: Info, row: int) -> Any:
+        return row_of({key: info[key] for key in (_KEY, f"_{_KEY}") if key in info}, row, self.num_envs).get(_KEY)
+
+    def reset(self, *, seed: Any = None, options: Info | None = None) -> tuple[Any, Info]:
+        unread = ~(options or {}).get("reset_mask", np.ones(self.num_envs, bool))
+        observations, info = self.env.reset(seed=seed, options=options)
+        return {_KEY: self._masks(info, unread), "observation": observations}, info
+
+    def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
+        observations, rewards, terminated, truncated, info = self.env.step(actions)
+        ended = np.logical_or(terminated, truncated)
+        masks, last_info = self._masks(info, ended), info.get("final_info")
+        reset_infos = getattr(getattr(getattr(self._core, "foreign", None), "unwrapped", None), "reset_infos", None)
+        if reset_infos and not self._ask:  # SB3 gives the last step's info beside the next episode's observation
+            last_info = info
+            for row in ended.nonzero()[0]:
+                masks[row] = _flat(reset_infos[row].get(_KEY), self.size, False)
+        for key in ("final_obs", "final_observation"):
+            if key in info:
+                info = {**info, key: self._masked_finals(info[key], last_info if isinstance(last_info, dict) else {})}
+        return {_KEY: masks, "observation": observations}, rewards, terminated, truncated, info
+
+    def _masked_finals(self, finals: Any, last_info: Info) -> list[Any]:
+        """The env has begun its next episode, so only the last step's info can still hold the mask."""
+        if not (isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)):
+            finals = iterate(self.env.observation_space, finals)
+        return [
+            None
+            if final is None
+            else {_KEY: _flat(self._in_info(last_info, row), self.size, True), "observation": final}
+            for row, final in enumerate(finals)
+        ]
+
+
+class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
+    """Observes `{"observation": ..., "action_mask": ...}`, from `action_masks()` or `info["action_mask"]`."""
+
+    stateless = True
+    for_batches = ExposeActionMasks
+
+    def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
+        super().__init__(env)
+        self.ask = env.get_wrapper_attr(_METHOD) if env.has_wrapper_attr(_METHOD) else None
+        self.size = _checked_size(env.action_space)
+        self.observation_space = _with_mask(env.observation_space, self.size)
+
+    def _masked(self, observation: Any, info: Info, ended: bool = False) -> dict[str, Any]:
+        return {_KEY: _flat(self.ask() if self.ask else info.get(_KEY), self.size, ended), "observation": observation}
+
+    def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        return self._masked(observation, info), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, Info]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return self._masked(observation, info, terminated or truncated), reward, terminated, truncated, info
+
+
+def _members_have_masks(batch: Any) -> bool:
+    if isinstance(batch, SyncVectorEnv | AsyncVectorEnv):
+        return all(batch.call("has_wrapper_attr", _METHOD))
+    has_attr = getattr(getattr(batch, "foreign", None), "has_attr", None)  # SB3's
+    return bool(has_attr and has_attr(_METHOD))
+
+
+def _with_mask(observations: Space, size: int) -> Space:
+    return spaces.Dict(action_mask=spaces.MultiBinary(size), observation=observations)
+
+
+def _flat(mask: Any, size: int, may_lack: bool) -> Array:
+    """One env's mask, which may come with a part for each choice."""
+    if mask is None and may_lack:
+        return np.ones(size, np.int8)
+    if mask is None:
+        raise InputError('action_mask=env needs an action_masks() method or info["action_mask"].')
+    in_parts = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
+    allowed = np.concatenate([np.ravel(part) for part in mask]) if in_parts else np.ravel(mask)
+    if allowed.size != size:
+        raise InputError(f"The env's action mask has {allowed.size} entries, and its actions need {size}.")
+    return np.asarray(allowed != 0, np.int8)
+
+
+def _checked_size(actions: Space) -> int:
+    if not (size := _mask_size(actions)):
+        raise InputError("action_mask=env needs discrete actions, and this env has none.")
+    return size
+
+
+def _mask_size(space: Space) -> int:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        return sum(map(_mask_size, space.values() if isinstance(space, spaces.Dict) else space.spaces))
+    if isinstance(space, spaces.MultiBinary):
+        return 2 * int(np.prod(space.shape))
+    return int(np.sum(getattr(space, "nvec", getattr(space, "n", 0))))

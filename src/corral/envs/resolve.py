@@ -1,0 +1,147 @@
+"""From whatever the user passed to a `Source`: a recipe that builds a Gymnasium env in any process."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from corral.core.errors import InputError
+from corral.envs.adapters.contract import Request
+from corral.envs.adapters.discounts import TerminateByDiscount
+from corral.envs.adapters.known import ADAPTERS, NAME_HOOKS
+from corral.envs.completion import complete
+from corral.envs.engine.block import Source
+from corral.envs.factories import COUNT_PARAMETERS, Factory, check_names, parameters_of, seed_parameter
+from corral.envs.locate import anchor, locate_env, locate_object
+from corral.envs.registrations import Registrations, portable
+from corral.envs.rendering import replace_dummy_driver
+from corral.envs.unsized import without_unsized
+from corral.envs.wrapping import apply_wrapper
+
+Wrapper = Callable[[Any], Any] | str | Mapping[str, Mapping[str, Any] | None]
+
+
+def is_instance(env: Any) -> bool:
+    """Whether this is a live env, of which there can be only one, and not a way to build envs."""
+    if isinstance(env, str | EnvSpec) or inspect.isroutine(env) or inspect.isclass(env):
+        return False
+    return hasattr(env, "step") or any(adapter.recognises(env) for adapter in ADAPTERS)
+
+
+def name_of(env: Any) -> str:
+    if isinstance(env, str):
+        return env
+    if isinstance(env, functools.partial):
+        return name_of(env.func)
+    spec = env if isinstance(env, EnvSpec) else getattr(env, "spec", None)
+    if isinstance(spec, EnvSpec):
+        return spec.id
+    return str(getattr(env, "__name__", type(env).__name__)).replace("<lambda>", "lambda")
+
+
+def resolve(
+    env: Any, request: Request, wrappers: Sequence[Wrapper], vector_entry_point: bool, autoreset: str | None
+) -> Source:
+    hook = next((hook for hook in NAME_HOOKS if isinstance(env, str) and hook.claims(env)), None)
+    found = locate_env(env) if isinstance(env, str) and hook is None else env
+    borrowed = batched = remote = False
+    create: Callable[..., Any]
+    seed_name = None
+    if hook is not None:
+        create, batched, remote = functools.partial(hook.build, request), not hook.remote, hook.remote
+    elif isinstance(found, EnvSpec):
+        batched = vector_entry_point or found.entry_point is None or found.namespace == "corral"
+        names_its_module = isinstance(env, str) and ":" in env
+        create = functools.partial(_from_spec, anchor(env) if names_its_module else portable(found), request, batched)
+    elif is_instance(found):
+        if request.kwargs:
+            raise InputError(f"{request.name} is built already, so env_kwargs cannot reach it.")
+        create, borrowed = (lambda: found), True
+    elif callable(found):
+        batched = any(name in parameters_of(found) for name in COUNT_PARAMETERS)
+        create = Factory(anchor(env) if isinstance(env, str) else found, request)
+        seed_name = seed_parameter(found, request.kwargs)
+    else:
+        raise InputError(f"An env is a name, a function that builds one or an instance, not {found!r}.")
+    recipe = _Recipe(request, create, [_normalise_wrapper(wrapper) for wrapper in wrappers], seed_name, Registrations())
+    return Source(request.name, recipe, borrowed, autoreset, batched, remote)
+
+
+@dataclass(frozen=True)
+class _Recipe:
+    request: Request
+    create: Callable[..., Any]
+    wrappers: list[tuple[Callable[..., Any] | str, Mapping[str, Any]]]
+    seed_name: str | None  # the argument of `create` that takes a seed
+    registrations: Registrations
+
+    def __call__(self) -> Any:
+        self.registrations.install()
+        replace_dummy_driver()
+        env = to_gymnasium(self.create(), self.request.name)
+        replace_dummy_driver()  # the env's module may have chosen it as it was imported
+        if (seed_name := self.seed_name) and hasattr(type(env), "rebuild_with"):
+            env.rebuild_with(lambda seed: self.create(**{seed_name: seed}))
+        has_discounts = (getattr(env, "metadata", None) or {}).get("discounts")
+        for wrapper, kwargs in self.wrappers:
+            wrap = locate_object(wrapper) if isinstance(wrapper, str) else wrapper
+            env = to_gymnasium(apply_wrapper(wrap, env, kwargs, self.request.name), f"The wrapper {name_of(wrapper)}")
+        env = without_unsized(env)
+        if has_discounts and not self.request.evaluation and isinstance(env, gymnasium.Env):
+            return TerminateByDiscount(env)  # outermost, so that the user's wrappers see whole episodes
+        return env
+
+
+def to_gymnasium(env: Any, name: str) -> Any:
+    """The env itself if it has Gymnasium's interface, single or vector, and otherwise an adapter on it."""
+    for adapter in ADAPTERS:
+        if adapter.recognises(env):
+            return adapter.adapt(env)
+    prefix = "single_" if hasattr(env, "single_observation_space") else ""
+    for needed in ("step", "reset", f"{prefix}observation_space", f"{prefix}action_space"):
+        if not hasattr(env, needed):
+            raise InputError(f"{name} gave a {type(env).__name__}, which is no env: it has no {needed}.")
+    complete(env)
+    return env
+
+
+def as_list(wrappers: Any) -> list[Wrapper]:
+    """One wrapper, or None, may stand for the list."""
+    return list(wrappers) if isinstance(wrappers, list | tuple) else [] if wrappers is None else [wrappers]
+
+
+def _normalise_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapping[str, Any]]:
+    kwargs: Any = {}
+    target: Any = wrapper
+    if isinstance(wrapper, Mapping) and len(wrapper) == 1:
+        ((target, kwargs),) = wrapper.items()
+    if not (isinstance(target, str) or callable(target)) or not isinstance(kwargs or {}, Mapping):
+        raise InputError(f"A wrapper is a callable, a dotted path or {{path: arguments}}, not {wrapper!r}.")
+    if isinstance(target, str):
+        locate_object(target)  # fail now, before any simulator starts
+        target = anchor(target)
+    return target, kwargs or {}
+
+
+def _from_spec(named: EnvSpec | str, request: Request, batched: bool) -> Any:
+    spec: EnvSpec = locate_env(named) if isinstance(named, str) else named
+    kwargs = dict(request.kwargs)
+    if request.render_mode is not None:
+        kwargs["render_mode"] = request.render_mode
+    entry_point = spec.vector_entry_point if batched else spec.entry_point
+    if entry_point is None:
+        raise InputError(f"{spec.id} has no vector entry point.")
+    try:
+        creator = load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+        own = {key: value for key, value in kwargs.items() if key != "max_episode_steps"}
+        check_names(creator, own, spec.id)
+        if batched:
+            kwargs.pop("num_envs", None)
+            return gymnasium.make_vec(spec, request.count, "vector_entry_point", **kwargs)
+        return gymnasium.make(spec, **{"disable_env_checker": True, **kwargs})
+    except gymnasium.error.DependencyNotInstalled as error:
+        raise InputError(f"{spec.id} needs another package: {error}") from None

@@ -1,0 +1,1 @@
+"""Any env as a dm_env_rpc server."""

@@ -1,0 +1,83 @@
+"""Fills rollouts from Ray workers. Each fills its own columns, so the learner cannot tell them from local ones.
+
+The noise is drawn here and sent along, and the statistics are updated here. So the number of workers changes
+nothing in a run, and a checkpoint needs nothing from any one of them.
+"""
+
+import time
+from typing import Any
+
+import numpy as np
+
+from corral.core.spaces import Array
+from corral.data.collector import Collector, RolloutAbandonedError
+from corral.data.experience import Experience
+from corral.data.rollout import Rollout
+from corral.envs.engine.envs import Envs
+from corral.integrations.ray.engine import RayEngine
+from corral.integrations.ray.fragments import join_experience, join_fragments
+from corral.integrations.ray.workers import PendingCalls
+from corral.nn.policy import Policy
+from corral.nn.weights import to_arrays
+
+
+class RayCollector(Collector):
+    def __init__(self, envs: Envs, policy: Policy, generator: np.random.Generator, kernels: bool, graphs: bool) -> None:
+        super().__init__(envs, policy, generator)
+        assert isinstance(envs.engine, RayEngine)
+        self.engine, self.ray_workers = envs.engine, envs.engine.ray_workers
+        self._ahead: PendingCalls | None = None
+        # The algorithm and the encoder may be a user's classes, which travel with the envs' files.
+        settings = {name: value for name, value in policy.settings if name not in ("algo", "encoder")}
+        arguments = settings, kernels, graphs, policy.device.type == "cuda" and self.ray_workers.settings.ray_gpus > 0
+        self.engine.policy_request = "equip", arguments
+        self.ray_workers.ask("equip", dict.fromkeys(self.ray_workers.workers, arguments))
+
+    def reset(self, seeds: list[int]) -> None:
+        self._ahead = None
+        shares = enumerate(self.engine.shares)
+        self.ray_workers.ask("start_afresh", {w: (seeds[rows.start : rows.stop],) for w, rows in shares})
+        self.envs.pop_episodes()
+
+    def forget_warm_up(self) -> None:
+        self.ray_workers.ask("forget_warm_up", dict.fromkeys(self.ray_workers.workers, ()))
+        self.envs.pop_episodes()
+
+    def fill(self, rollout: Rollout) -> None:
+        started = time.monotonic()
+        job, self._ahead = self._ahead or self._sample(rollout), None
+        answers = self.ray_workers.gather(job, self._check_deadline)
+        join_fragments(rollout, [fragment for fragment, _, _ in answers.values()], self.engine.shares)
+        self.engine.add_episodes({worker: tally for worker, (_, _, tally) in answers.items()})
+        in_envs = sum(seconds for _, seconds, _ in answers.values()) / len(answers)
+        self.env_seconds += min(in_envs, time.monotonic() - started)
+
+    def work_ahead(self, rollout: Rollout) -> None:
+        if self.ray_workers.settings.ray_overlap:
+            self._ahead = self._sample(rollout)
+
+    def _sample(self, rollout: Rollout) -> PendingCalls:
+        return self._send("sample", rollout.steps, rollout.sequence_length, type(rollout))
+
+    def record(self, steps: int) -> Experience:
+        self._ahead = None
+        return join_experience(list(self.ray_workers.gather(self._send("record", steps)).values()))
+
+    def _send(self, method: str, steps: int, *arguments: Any) -> PendingCalls:
+        self.ray_workers.move_in()
+        weights = self.ray_workers.ray.put(to_arrays(self.policy))
+        noise = np.stack(list(self.policy.network.noise(self.generator, self.envs.num_envs, steps)))
+        parts = [np.ascontiguousarray(noise[:, rows.start : rows.stop]) for rows in self.engine.shares]
+        return self.ray_workers.send(method, {worker: (weights, part, *arguments) for worker, part in enumerate(parts)})
+
+    def _check_deadline(self) -> None:
+        if time.monotonic() > self.deadline:
+            raise RolloutAbandonedError
+
+    def state(self) -> dict[str, Array] | None:
+        """None where a worker is lost, or the envs have gone on past what the learner has seen."""
+        states = None if self._ahead else self.ray_workers.try_asking("collector_state")
+        return None if states is None else self.engine.joined(states)
+
+    def restore(self, state: dict[str, Array]) -> None:
+        self.ray_workers.ask("restore_collector", self.engine.split(state))

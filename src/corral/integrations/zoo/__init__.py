@@ -1,0 +1,1 @@
+"""The RL Zoo's hyperparameter files, read as Corral's settings."""

@@ -1,0 +1,1 @@
+"""Policies and their parts: preprocessing, encoders, MLPs, memory and action heads."""

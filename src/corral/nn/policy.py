@@ -1,0 +1,169 @@
+"""A policy: from an env's raw observations to its actions, with all preprocessing and state inside."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from torch import Tensor, nn
+
+from corral.core.cores import torch_threads
+from corral.core.errors import InputError
+from corral.core.spaces import Array, Space, describe
+from corral.nn.action_tables import ActionKind, check_mask_of_table
+from corral.nn.actions import ActionCoding
+from corral.nn.network import Network, NetworkSpec
+from corral.nn.observations import read_observation
+from corral.nn.preprocessing import MASK_KEY, Preprocessor
+from corral.nn.settings import PolicySettings
+
+State = dict[str, Array]
+_ROWS_FOR_ONE_THREAD = 4096
+
+
+class Policy(nn.Module):
+    """Use `predict` to act. `forward` is the same computation on tensors, and is what gets exported."""
+
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        settings: PolicySettings,
+        network_class: type[Network],
+        action_kind: ActionKind,
+    ) -> None:
+        super().__init__()
+        if torch.get_default_dtype() != torch.float32:
+            raise InputError(f"Corral computes in float32, and PyTorch's default type is {torch.get_default_dtype()}.")
+        self.observation_space, self.action_space, self.settings = observation_space, action_space, settings
+        self.preprocessor = Preprocessor(observation_space, settings)
+        self.coding = ActionCoding(action_space, settings, action_kind)
+        mask = self.preprocessor.mask_leaf
+        if mask and self.coding.table is not None:
+            check_mask_of_table(self.coding.layout, self.coding.table, mask)
+        if mask and mask.size != self.coding.logits:
+            raise InputError(
+                f"The mask {mask.name!r} has {mask.size} entries, and the actions {describe(action_space)} "
+                f"need {self.coding.logits}. Set action_mask=none if it is no mask."
+            )
+        self.network = network_class(NetworkSpec(self.preprocessor, self.coding, settings))
+        self.env: dict[str, Any] = {}  # how to rebuild the env that it was trained on
+        self.trusted = False  # whether the code that `env` names may run
+        self.steps = 0  # env steps that it was trained for
+        self.generator = np.random.default_rng()  # for `deterministic=False`
+        self.eval()
+
+    @property
+    def device(self) -> torch.device:
+        return self.preprocessor.recency.device
+
+    def initial_state(self, rows: int) -> dict[str, Tensor]:
+        """All zeros, which is also how an episode starts. Empty without frame stacking and memory."""
+        state = {}
+        if (older := self.preprocessor.stack - 1) > 0:
+            state["age"] = np.zeros(rows, np.int64)
+            for index, (shape, dtype) in enumerate(self.preprocessor.frame_types):
+                if all(shape):
+                    state[f"frames_{index}"] = np.zeros((rows, older, *shape), dtype)
+        if self.network.actor_state_size:
+            state["memory"] = np.zeros((rows, self.network.actor_state_size), np.float32)
+        return {name: torch.from_numpy(value).to(self.device) for name, value in state.items()}
+
+    def _encode(self, observation: dict[str, Tensor], state: dict[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        """The encoder's output, and the state with these frames added."""
+        state = dict(state)
+        stacks = [frame[:, None] for frame in self.preprocessor.to_frames(observation)]
+        ages = state.get("age")
+        if ages is not None:
+            state["age"] = ages + 1
+            for index, newest in enumerate(stacks):
+                if (name := f"frames_{index}") in state:
+                    stacks[index] = torch.cat([state[name], newest], dim=1)
+                    state[name] = stacks[index][:, 1:]
+        return self.network.encoder(self.preprocessor.to_inputs(stacks, ages)), state
+
+    def forward(
+        self,
+        observation: dict[str, Tensor],
+        state: dict[str, Tensor],
+        episode_start: Tensor | None = None,
+        noise: Tensor | None = None,
+    ) -> tuple[list[Tensor], dict[str, Tensor]]:
+        """From a batch of each observation leaf, by name, to a batch of each action leaf and the new state."""
+        if episode_start is not None:
+            state = {
+                name: value * (~episode_start).reshape(-1, *[1] * (value.ndim - 1)).to(value.dtype)
+                for name, value in state.items()
+            }
+        features, state = self._encode(observation, state)
+        mask_leaf = self.preprocessor.mask_leaf
+        mask = observation[mask_leaf.name].reshape(-1, mask_leaf.size).bool() if mask_leaf else None
+        actions, memory = self.network.predict(features, state.get("memory", features), mask, noise)
+        if "memory" in state:
+            state["memory"] = memory
+        return self.coding(actions), state
+
+    @torch.no_grad()
+    def predict(
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
+    ) -> tuple[Any, State | None]:
+        """The action for one observation or a batch, and the state to pass in next time.
+
+        `state` is None at first, and always for a policy with no frame stack and no memory. `episode_start`
+        marks the rows whose state is to be cleared. `action_masks` is for `action_mask="env"`.
+        """
+        if action_masks is not None:
+            if self.settings.action_mask != "env":
+                raise InputError("action_masks is only for a policy that was trained with action_mask=env.")
+            observation = {"observation": observation, MASK_KEY: action_masks}
+        tensors, rows, single = self._read(observation)
+        if mask := self.preprocessor.mask_leaf:
+            for row in self.coding.without_a_choice(tensors[mask.name].reshape(rows, mask.size).cpu().numpy()):
+                raise InputError(f"The mask of observation {row} allows no action.")
+        start = None
+        if episode_start is not None and state is not None:
+            if np.size(episode_start) not in (1, rows):
+                raise InputError(f"episode_start has {np.size(episode_start)} entries for {rows} observations.")
+            start = torch.tensor(np.ravel(episode_start), dtype=torch.bool, device=self.device)
+        noise = None
+        if not deterministic:
+            noise = torch.from_numpy(next(self.network.noise(self.generator, rows, 1))).to(self.device)
+        # On a busy machine, threads that meet at every small operation make it a hundred times slower.
+        with nullcontext() if self.preprocessor.images or rows > _ROWS_FOR_ONE_THREAD else torch_threads(1):
+            parts, new_state = self(tensors, self._read_state(state, rows), start, noise)
+
+        layout = self.coding.layout
+        batches = [part.cpu().numpy().astype(leaf.dtype) for part, leaf in zip(parts, layout.leaves, strict=True)]
+        if single:
+            batches = [
+                batch[0, ...] if isinstance(leaf.space, Box) else batch[0]
+                for batch, leaf in zip(batches, layout.leaves, strict=True)
+            ]
+        return layout.unflatten(batches), {name: value.cpu().numpy() for name, value in new_state.items()} or None
+
+    @torch.no_grad()
+    def features(self, observation: Any, state: State | None = None) -> Array:
+        """The encoder's output for one observation or a batch. `state` supplies the earlier frames."""
+        tensors, rows, single = self._read(observation)
+        features = self._encode(tensors, self._read_state(state, rows))[0].cpu().numpy().copy()
+        return features[0] if single else features
+
+    def _read(self, observation: Any) -> tuple[dict[str, Tensor], int, bool]:
+        arrays, rows, single = read_observation(self.preprocessor, observation)
+        return {name: torch.from_numpy(array).to(self.device) for name, array in arrays.items()}, rows, single
+
+    def _read_state(self, state: State | None, rows: int) -> dict[str, Tensor]:
+        blank = self.initial_state(rows)
+        if state is None or not blank:
+            return blank
+        fits = isinstance(state, Mapping) and state.keys() == blank.keys()
+        if not fits or any(np.shape(state[name]) != value.shape for name, value in blank.items()):
+            raise InputError(f"The state is not one that this policy returned for {rows} observation(s).")
+        return {name: torch.tensor(state[name], dtype=value.dtype, device=self.device) for name, value in blank.items()}

@@ -1,1 +1,0 @@
-"""Preprocessing, networks, action heads and the policy file."""

@@ -1,0 +1,122 @@
+"""The plan, then a live progress bar; plain lines where the output is no terminal."""
+
+import shlex
+import sys
+import time
+from contextlib import suppress
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, ProgressColumn, Task
+from rich.table import Column
+from rich.text import Text
+
+from corral.core.credentials import scrubbed
+from corral.core.text import printable
+from corral.runs.callbacks import Callback, TrainerView
+from corral.runs.evaluation import Evaluation
+from corral.runs.storage.given_again import flags_for
+from corral.runs.storage.stored_config import to_data
+
+_SECONDS_BETWEEN_LINES = 10
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}" if minutes >= 60 else f"{minutes}:{seconds:02}"
+
+
+def _reward(trainer: TrainerView) -> str | None:
+    """Until an episode ends, which in some envs none does, there is only the reward for each step."""
+    mean, per_step = trainer.progress.recent_return, trainer.progress.reward_per_step
+    if mean is not None:
+        return f"return {mean:,.1f}"
+    return None if per_step is None else f"reward/step {per_step:.3g}"
+
+
+class _Status(ProgressColumn):
+    """The bar's own thread asks for it, so it can say why the numbers stand still."""
+
+    def __init__(self, trainer: TrainerView) -> None:
+        super().__init__(Column(no_wrap=True))
+        self.trainer = trainer
+
+    def render(self, task: Task) -> Text:
+        if self.trainer.stop_reason == "interrupted":
+            return Text("saving, then stopping; Ctrl-C again stops at once")
+        doing = {"evaluation": "  evaluating", "video": "  filming"}.get(self.trainer.progress.phase, "")
+        return Text(task.description + doing)
+
+
+class Display(Callback):
+    def __init__(self) -> None:
+        self.planned = False
+        self.bar: Progress | None = None
+
+    def _say(self, line: str) -> None:
+        line = printable(line)
+        with suppress(OSError):  # a terminal that has gone must not end the run
+            if self.bar:
+                self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
+            else:
+                encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+                print(line.encode(encoding, "replace").decode(encoding), flush=True)
+
+    def on_start(self, trainer: TrainerView) -> None:
+        if not self.planned:
+            for line in scrubbed(trainer.plan).split("\n"):
+                self._say(line)
+            self.planned = True
+        self.started = self.printed = time.monotonic()
+        self.first_step = trainer.steps
+        # The rate is taken from the first update on, since that one may include compiling.
+        self.rate_from: tuple[float, int] | None = None
+        console = Console()
+        if console.is_terminal and not console.is_dumb_terminal:
+            columns = BarColumn(bar_width=None), _Status(trainer)
+            self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
+            self.task = self.bar.add_task("starting", total=trainer.progress.goal, completed=trainer.steps)
+            with suppress(OSError):
+                self.bar.start()
+
+    def _rate(self, trainer: TrainerView) -> float:
+        since, steps = self.rate_from or (self.started, self.first_step)
+        if trainer.steps == steps:
+            since, steps = self.started, self.first_step
+        return (trainer.steps - steps) / max(time.monotonic() - since, 1e-9)
+
+    def _status(self, trainer: TrainerView) -> str:
+        rate, goal = self._rate(trainer), trainer.progress.goal
+        left = max(goal - trainer.steps, 0) / max(rate, 1e-9)
+        if trainer.config.time_limit:
+            left = min(left, max(self.started + trainer.config.time_limit - time.monotonic(), 0))
+        reward = _reward(trainer) or "return -"
+        return f"{trainer.steps:,}/{goal:,} steps  {rate:,.0f} steps/s  {reward}  {_clock(left)} left"
+
+    def on_update(self, trainer: TrainerView) -> None:
+        now = time.monotonic()
+        first, self.rate_from = self.rate_from is None, self.rate_from or (now, trainer.steps)
+        if first or now - self.printed > (0.2 if self.bar else _SECONDS_BETWEEN_LINES):
+            self.printed = now
+            if self.bar:
+                self.bar.update(self.task, completed=trainer.steps, description=self._status(trainer))
+            elif not first:
+                self._say(self._status(trainer))
+
+    def on_evaluation(self, trainer: TrainerView, result: Evaluation) -> None:
+        best = "  (best)" * (result.mean == trainer.progress.best)
+        self._say(f"evaluation at {trainer.steps:,}: {result}{best}")
+
+    def on_end(self, trainer: TrainerView) -> None:
+        if self.bar:
+            with suppress(OSError):
+                self.bar.stop()
+            self.bar = None
+        steps, reason = trainer.steps - self.first_step, trainer.stop_reason
+        if steps or reason not in (None, "failed"):
+            parts = [f"{steps:,} steps in {_clock(time.monotonic() - self.started)}"]
+            parts += [f"{trainer.steps:,} in all"] * (self.first_step > 0)
+            parts += [f"{self._rate(trainer):,.0f} steps/s"] * (steps > 0)
+            parts += filter(None, [_reward(trainer)])
+            self._say(f"{f'Stopped ({reason})' if reason else 'Done'}: {', '.join(parts)}")
+        if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:
+            self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}{flags_for(to_data(trainer.config))}")

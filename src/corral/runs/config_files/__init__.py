@@ -1,1 +1,0 @@
-"""The file behind `--config`: Corral's own YAML, or an RL Zoo file."""

@@ -1,0 +1,63 @@
+"""The settings and the policy with which a run starts, once its envs are open."""
+
+from typing import Any
+
+import torch
+
+from corral.algorithms.registry import build_policy, stored_name
+from corral.core.cores import torch_threads
+from corral.core.errors import InputError
+from corral.core.seeding import Stream, derive_generator, derive_seeds
+from corral.envs.engine.envs import Envs
+from corral.envs.normalizers import Replaced
+from corral.nn.observations import check_spaces
+from corral.nn.policy import Policy
+from corral.nn.preprocessing import Preprocessor
+from corral.nn.torch_rng import seeded_torch
+from corral.nn.weights import from_arrays, shape_mismatch, to_arrays
+from corral.runs import devices, footprint, presets
+from corral.runs.config import Config
+from corral.runs.storage.env_changes import check_key_order
+
+
+def complete_config(given: Config, envs: Envs, device: torch.device) -> Config:
+    """The user's settings, with the defaults that suit these envs and the device that is on offer."""
+    images = bool(Preprocessor(envs.single_observation_space, given).images)
+    config = presets.with_defaults(given, envs.num_envs, images, images and device.type == "cuda")
+    return presets.with_replaced_normalizers(config, Replaced.of(envs), images)
+
+
+def new_policy(config: Config, envs: Envs, device: torch.device, parent: Policy | None) -> Policy:
+    """A policy on the device that will train it.
+
+    Args:
+        config: A complete one.
+        envs: Those that it will act in.
+        device: The one on offer. With `device=auto`, a small MLP stays on the CPU.
+        parent: A policy whose weights and statistics it starts from, if any.
+    """
+    with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0]), torch_threads(1):
+        with footprint.WeightBudget():
+            policy = build_policy(envs.single_observation_space, envs.single_action_space, dict(config))
+        footprint.check_run_fits(config, policy, device.type == "cpu")
+        if config.ortho_init:
+            policy.network.initialize_orthogonally()
+    if parent:
+        _inherit(policy, parent)
+    policy.generator, policy.trusted = derive_generator(config.seed, Stream.WEIGHTS), True
+    return policy.to("cpu" if devices.leaves_gpu_idle(device, config, policy.network) else device)
+
+
+def _inherit(policy: Policy, parent: Policy) -> None:
+    if type(policy.network).__qualname__ != type(parent.network).__qualname__:
+        theirs, ours = stored_name(parent.settings.algo), stored_name(policy.settings.algo)
+        raise InputError(f"init_from has a network for algo={theirs}, not {ours}.")
+    check_spaces(parent.preprocessor, parent.coding.layout, policy.observation_space, policy.action_space)
+    check_key_order(parent.observation_space, parent.action_space, policy)
+    check_shapes(policy, arrays := to_arrays(parent), "init_from")
+    from_arrays(policy, arrays)
+
+
+def check_shapes(policy: Policy, arrays: dict[str, Any], origin: str) -> None:
+    if mismatch := shape_mismatch(policy, arrays):
+        raise InputError(f"{origin} does not fit the network of these settings and this env: {mismatch}.")

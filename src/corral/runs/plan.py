@@ -1,0 +1,39 @@
+"""The plan that a run prints before it starts."""
+
+from corral.algorithms.schedules import value_at
+from corral.core.spaces import describe
+from corral.runs import devices, presets
+from corral.runs.agent import Agent
+from corral.runs.preset_arguments import describe_env_kwargs
+
+
+def describe_run(agent: Agent) -> list[tuple[str, str]]:
+    """A label, which may be empty, and a text for each line."""
+    config, envs, policy = agent.config, agent.envs, agent.policy
+    preset, table = presets.family_of(config).name, policy.coding.table
+    gpu_is_idle = policy.device.type != devices.choose_device(config.device).type
+    fallback_reason, fused = agent.algorithm.backend.fallback_reason, agent.algorithm.backend.fused
+    threads = min(fused.threads, fused.stages.most_tasks) if fused else agent.update_threads
+    path, *why = devices.describe_path(policy, config, threads, gpu_is_idle, fallback_reason)
+    first, *more = agent.algorithm.describe()
+    limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
+    rewards = f"clipped to {' at first, then '.join(limits)}" if agent.algorithm.clips_rewards else "as they are"
+    if config.normalizes_rewards:
+        rewards = f"scaled, {rewards}"
+    return [
+        ("env", f"{envs.name} x {envs.num_envs}"),
+        *(("", line) for line in (*envs.plan, *describe_env_kwargs(config))),
+        ("observations", describe(envs.single_observation_space)),
+        *(("", line) for line in policy.preprocessor.describe()),
+        (
+            "actions",
+            describe(envs.single_action_space) + ("" if table is None else f", as a choice of {len(table):,}"),
+        ),
+        ("rewards", rewards),
+        ("network", policy.network.describe()),
+        (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
+        *(("", line) for line in more),
+        ("path", path),
+        *[("", "its CNN runs in Numba kernels")] * agent.threads.go_to_kernels(agent.update_threads),
+        *(("", line) for line in why),
+    ]

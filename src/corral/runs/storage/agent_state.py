@@ -1,0 +1,60 @@
+"""What a checkpoint holds of an agent, and how an agent takes it back."""
+
+from corral.algorithms.base import Groups
+from corral.core.notices import notice
+from corral.core.seeding import Stream, derive_seeds
+from corral.nn.weights import from_arrays, to_arrays
+from corral.runs.agent import Agent
+from corral.runs.config import Config
+from corral.runs.new_policy import check_shapes
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.env_attributes import attributes_to_store
+from corral.runs.storage.env_changes import has_other_env
+
+
+def checkpoint(agent: Agent) -> Checkpoint:
+    """All but the episodes under way. It asks nothing of the simulators."""
+    header, groups = agent.algorithm.state()
+    header |= {
+        "env": agent.policy.env,
+        "n_envs": agent.envs.num_envs,
+        "ray_workers": _ray_workers(agent.config),
+        "fresh_starts": agent.fresh_starts,
+        "exploration": agent.collector.generator.bit_generator.state,
+    }
+    groups |= {"policy": to_arrays(agent.policy), "teacher": agent.curriculum_hook.get_state()}
+    groups["attributes"] = attributes_to_store(agent.envs)
+    return Checkpoint(header, groups)
+
+
+def episode_groups(agent: Agent) -> Groups:
+    """The rest of a checkpoint. Empty where the simulators cannot save their state."""
+    if (collector := agent.collector.state() if agent.in_episodes else None) and (envs := agent.env_state.get()):
+        return {"envs": envs, "collector": collector, "episodes": agent.algorithm.episode_state()}
+    return {}
+
+
+def check_fits(agent: Agent, checkpoint: Checkpoint) -> None:
+    check_shapes(agent.policy, checkpoint.groups["policy"], "The checkpoint")
+
+
+def restore(agent: Agent, checkpoint: Checkpoint) -> None:
+    header, groups = checkpoint.header, checkpoint.groups
+    check_fits(agent, checkpoint)
+    from_arrays(agent.policy, groups["policy"])
+    agent.algorithm.restore(header, groups)
+    agent.fresh_starts = header["fresh_starts"]
+    agent.collector.generator.bit_generator.state = header["exploration"]
+    same_shares = header["n_envs"] == agent.envs.num_envs and header.get("ray_workers", 0) == _ray_workers(agent.config)
+    if "envs" in groups and same_shares and not has_other_env(checkpoint, agent.policy):
+        agent.collector.reset(derive_seeds(agent.config.seed, Stream.TRAINING_ENVS, agent.envs.num_envs))
+        if agent.env_state.set(groups["envs"]):
+            agent.collector.restore(groups["collector"])
+            agent.algorithm.restore_episodes(groups["episodes"])
+            agent.in_episodes = True
+    elif agent.fresh_starts:
+        notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
+
+
+def _ray_workers(config: Config) -> int:
+    return config.ray_workers if config.collector == "ray" else 0

@@ -1,0 +1,235 @@
+"""The cars of one env and their state. The Gymnasium classes are thin faces on this."""
+
+from collections.abc import Iterable, Mapping, Sequence
+
+import numpy as np
+from gymnasium.error import ResetNeeded
+
+from corral.core.cores import available_cores
+from corral.core.errors import InputError
+from corral.core.spaces import Array
+from corral.envs.engine.buffers import StepBuffers
+from corral.sims.racer import stepping
+from corral.sims.racer.lanes import WIDTH
+from corral.sims.racer.lidar import beam_directions, new_fans
+from corral.sims.racer.observation import observation_space
+from corral.sims.racer.packed_maps import PackedMaps, pack_maps
+from corral.sims.racer.records import CAR, RANDOMIZED, pack_rules
+from corral.sims.racer.settings import RacerSettings
+from corral.sims.racer.tracks import Track
+from corral.sims.rng import stream_from_seed
+from corral.sims.thread_pool import ThreadPool
+
+CARS_PER_THREAD = 48  # for fewer, waking a thread takes longer than the work
+TRAIL_STEPS = 1200
+_FIELDS: tuple[str, ...] = CAR.names or ()
+_LAP_TIMES = ("first_lap_time", "last_lap_time", "best_lap_time")
+
+
+class CarBatch:
+    def __init__(
+        self, count: int, tracks: tuple[Track, ...], settings: RacerSettings, *, autoreset: bool, trails: bool
+    ) -> None:
+        self.count, self.settings, self.tracks = count, settings, tracks
+        self.observation_space = observation_space(settings)
+        self.buffers = _new_buffers(count, self.observation_space.shape[0])
+        self.finished = np.zeros(count, CAR)  # each car as its last episode ended
+        self._padded_cars = np.zeros(count + -count % WIDTH, CAR)
+        for name in RANDOMIZED:
+            self._padded_cars[name] = getattr(settings, name)
+        self._delayed = np.zeros((count, settings.action_delay, 2), np.float32)
+        self._trails = np.zeros((count, TRAIL_STEPS, 3), np.float32) if trails else None
+        self._metrics = np.zeros((len(stepping.METRICS), count))
+        self._rules = pack_rules(settings, autoreset)
+        self._directions = beam_directions(settings)
+        self._fans = new_fans(self._directions)
+        self._maps = self._pack_maps(tracks)
+        self._tracks_in_use = self._shared_tracks = tracks
+        self._own_tracks: list[Track | None] = [None] * count
+        self._choices = self._list_choices()
+        self._checked_buffers: StepBuffers | None = None
+        self._thread_pool = ThreadPool(min(available_cores(), count // CARS_PER_THREAD) - 1)
+        self._started = False
+
+    @property
+    def cars(self) -> Array:
+        return self._padded_cars[: self.count]
+
+    def change_tracks(self, tracks: tuple[Track, ...]) -> None:
+        """The new tracks come into use with the next full reset, or else at the end of the next step."""
+        self._pack_maps(tracks)  # so that a track with no room for the car is refused now
+        self.tracks = self._shared_tracks = tracks
+        self._own_tracks = [None] * self.count
+
+    def give_track(self, cars: Iterable[int], track: Track) -> None:
+        """A track for these cars alone. It comes into use as those of `change_tracks` do."""
+        for index in cars:
+            self._own_tracks[index] = track
+        own = dict.fromkeys(self._own_tracks)
+        self.tracks = (*(self._shared_tracks if None in own else ()), *filter(None, own))
+
+    def _list_choices(self) -> Array:
+        """For each car, the first of the tracks that it draws from, and their count."""
+        choices = {track: (index, 1) for index, track in enumerate(self.tracks)}
+        shared = 0, len(self._shared_tracks)
+        return np.array([choices[track] if track else shared for track in self._own_tracks], np.int64)
+
+    def reset(self, seeds: Sequence[int | None], mask: Array) -> Array:
+        if not (self._started or mask.all()):
+            raise ResetNeeded("Reset every car before resetting only some of them.")
+        streams = self.cars["random_state"]
+        for index, seed in enumerate(seeds):
+            if mask[index] and (seed is not None or not self._started):
+                streams[index] = stream_from_seed(seed)
+        if mask.all():
+            self._use_new_tracks()
+        self._started = True
+        return self.restart(mask)
+
+    def restart(self, mask: Array) -> Array:
+        """Restart the marked cars, and return the observations of all."""
+        buffers = _new_buffers(self.count, self.observation_space.shape[0])
+        buffers.truncated[:] = mask
+        self._run(buffers, self._rules, is_reset=True)
+        self._extend_trails()
+        return buffers.observations[0]
+
+    def place(self, poses: Array, mask: Array) -> Array:
+        """Move freshly reset cars to the given x, y and heading, and return the observations of all."""
+        for index in np.flatnonzero(mask):
+            car, (x, y, heading) = self.cars[index], poses[index]
+            line = self._tracks_in_use[car["map"]].centerline
+            nearest = int(np.argmin(np.hypot(line[:, 0] - x, line[:, 1] - y)))
+            area = self._maps.areas[car["map"]]
+            line_x, line_y, line_heading = self._maps.points[area["first_point"] + nearest]
+            beside = complex(x - line_x, y - line_y) * np.exp(-1j * line_heading)
+            past = np.clip(beside.real, -area["spacing"], area["spacing"])
+            car["x"], car["y"], car["heading"] = x, y, (heading + np.pi) % (2 * np.pi) - np.pi
+            car["station"], car["offset"] = (nearest * area["spacing"] + past) % area["length"], beside.imag
+        return self.restart(np.zeros(self.count, bool))
+
+    def step(self, buffers: StepBuffers) -> dict[str, Array] | None:
+        if buffers is not self._checked_buffers:
+            self._check(buffers)
+        if self.tracks is not self._tracks_in_use:
+            return self._step_onto_new_tracks(buffers)
+        endings = self._run(buffers, self._rules)
+        if self._trails is not None:
+            self._extend_trails()
+        return self._episode_metrics() if endings else None
+
+    def render(self, indices: Sequence[int]) -> list[Array]:
+        from corral.sims.racer.rendering import draw_frame
+
+        if not self._started or self._trails is None:
+            raise ResetNeeded("Reset the racer before rendering it.")
+        ranges = self.restart(np.zeros(self.count, bool))[:, : self.settings.beams]
+        frames = []
+        for index in indices:
+            car = self.cars[index]
+            steps = np.arange(max(0, car["steps"] + 1 - TRAIL_STEPS), car["steps"] + 1)
+            trail, track = self._trails[index, steps % TRAIL_STEPS], self._tracks_in_use[car["map"]]
+            frames.append(draw_frame(track, car, ranges[index], trail, self.settings))
+        return frames
+
+    def get_state(self) -> dict[str, Array]:
+        if not self._started:
+            raise ResetNeeded("Reset the racer before saving its state.")
+        state = {name: self.cars[name].copy() for name in _FIELDS}
+        state["delayed_actions"] = self._delayed.copy()
+        state["track_lengths"] = self._maps.areas["length"].copy()
+        if self._trails is not None:
+            state["trails"] = self._trails.copy()
+        return state
+
+    def set_state(self, state: Mapping[str, Array]) -> None:
+        maps = self._pack_maps(self.tracks)
+        shapes = {**dict.fromkeys(_FIELDS, (self.count,)), "delayed_actions": self._delayed.shape}
+        for name, shape in shapes.items():
+            if name not in state or np.shape(state[name]) != shape:
+                raise InputError(f"The state needs {name!r} with shape {shape}. Is it from another racer?")
+            if name not in _LAP_TIMES and not np.isfinite(state[name]).all():
+                raise InputError(f"The state's {name!r} is not finite.")
+        lengths, saved_lengths = maps.areas["length"], state.get("track_lengths", ())
+        if np.shape(saved_lengths) != lengths.shape or not np.allclose(saved_lengths, lengths):
+            raise InputError("The state was saved on other maps than this racer has.")
+        cars = np.zeros(self.count, CAR)
+        for name in _FIELDS:
+            cars[name] = state[name]
+        in_range = (cars["map"] >= 0) & (cars["map"] < len(lengths)) & (cars["steps"] >= 0) & (cars["ticks"] >= 0)
+        if not (in_range.all() and (cars["station"] == cars["station"].clip(0, lengths[cars["map"]])).all()):
+            raise InputError("The state's 'map', 'steps', 'ticks' or 'station' is out of range.")
+        self._use_new_tracks()
+        self.cars[:], self._delayed[:], self._started = cars, state["delayed_actions"], True
+        if self._trails is not None:
+            here = np.column_stack([cars["x"], cars["y"], cars["speed"]])[:, None]
+            self._trails[:] = state["trails"] if np.shape(state.get("trails", ())) == self._trails.shape else here
+
+    def close(self) -> None:
+        self._thread_pool.close()
+
+    def _run(self, buffers: StepBuffers, rules: Array, is_reset: bool = False) -> int:
+        job = np.zeros(stepping.JOB_SIZE, np.int64)  # a new one, so that a late thread finds its own finished
+        arguments = (
+            buffers.actions[0],
+            buffers.observations[0],
+            buffers.final_observations[0],
+            buffers.rewards,
+            buffers.terminated,
+            buffers.truncated,
+            buffers.valid,
+            buffers.has_final,
+            self._padded_cars,
+            self.finished,
+            self._delayed,
+            self._metrics,
+            rules,
+            self._directions,
+            self._choices,
+            *self._maps,
+        )
+        if is_reset:
+            job[stepping.IS_RESET] = 1
+        else:
+            self._thread_pool.offer(stepping.run, job, lambda: new_fans(self._directions), arguments)
+        return stepping.run(job, self._fans, *arguments)
+
+    def _step_onto_new_tracks(self, buffers: StepBuffers) -> dict[str, Array]:
+        last_step = self._rules.copy()
+        last_step["max_steps"], last_step["autoreset"] = 0, False
+        self._run(buffers, last_step)
+        metrics = self._episode_metrics()
+        if self._rules["autoreset"][0]:
+            self._use_new_tracks()
+            buffers.observations[0][:] = self.restart(np.ones(self.count, bool))
+        return metrics
+
+    def _use_new_tracks(self) -> None:
+        if self.tracks is not self._tracks_in_use:
+            self._maps, self._tracks_in_use = self._pack_maps(self.tracks), self.tracks
+            self._choices = self._list_choices()
+            self.cars["map"] = self.cars["station"] = 0
+
+    def _pack_maps(self, tracks: tuple[Track, ...]) -> PackedMaps:
+        return pack_maps(tracks, self.settings.body_length, self.settings.body_width)
+
+    def _episode_metrics(self) -> dict[str, Array]:
+        return dict(zip(stepping.METRICS, self._metrics.copy(), strict=True))
+
+    def _extend_trails(self) -> None:
+        if self._trails is not None:
+            cars = self.cars
+            here = np.column_stack([cars["x"], cars["y"], cars["speed"]])
+            self._trails[np.arange(self.count), cars["steps"] % TRAIL_STEPS] = here
+
+    def _check(self, buffers: StepBuffers) -> None:
+        """The kernel checks no bounds, so each new set of buffers is looked over once."""
+        if not self._started:
+            raise ResetNeeded("Reset the racer before stepping it.")
+        buffers.check_like(self.buffers)
+        self._checked_buffers = buffers
+
+
+def _new_buffers(count: int, size: int) -> StepBuffers:
+    actions, observations, final = ([np.zeros((count, width), np.float32)] for width in (2, size, size))
+    return StepBuffers(actions, observations, final, np.zeros(count), *np.zeros((4, count), bool))

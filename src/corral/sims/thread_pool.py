@@ -1,0 +1,56 @@
+"""Threads that help with a large batch. They sleep between steps, and a late one costs nothing."""
+
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from corral.core.spaces import Array
+
+Inbox: TypeAlias = "queue.SimpleQueue[tuple[Array, tuple[Any, ...]] | None]"
+
+
+class ThreadPool:
+    """Up to `size` threads, which start with the first job. Each has working memory of its own."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._inboxes: list[Inbox] = []
+        self._threads: list[threading.Thread] = []
+        self._dismiss = weakref.finalize(self, _dismiss, self._inboxes)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ThreadPool, (self._size,)
+
+    def offer(
+        self, work: Callable[..., object], job: Array, new_memory: Callable[[], Array], arguments: tuple[Any, ...]
+    ) -> None:
+        """Have each thread call `work(job, memory, *arguments)`."""
+        while len(self._threads) < self._size:
+            inbox: Inbox = queue.SimpleQueue()
+            self._inboxes.append(inbox)
+            thread = threading.Thread(target=_serve, args=(work, new_memory(), inbox), name="corral-sim", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        for inbox in self._inboxes:
+            if inbox.empty():  # else its thread has no core, or was left behind by a fork
+                inbox.put((job, arguments))
+
+    def close(self) -> None:
+        """Later jobs are left to the caller."""
+        self._size = 0
+        self._dismiss()
+        self._inboxes.clear()
+        for thread in self._threads:
+            thread.join()
+
+
+def _serve(work: Callable[..., object], memory: Array, inbox: Inbox) -> None:
+    while (message := inbox.get()) is not None:
+        work(message[0], memory, *message[1])
+
+
+def _dismiss(inboxes: list[Inbox]) -> None:
+    for inbox in inboxes:
+        inbox.put(None)

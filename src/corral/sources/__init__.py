@@ -1,1 +1,0 @@
-"""From anything that a user has to a vector env."""

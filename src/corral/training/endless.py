@@ -1,0 +1,30 @@
+"""Tells an env whose episodes may never end from one whose episodes are only long."""
+
+from contextlib import suppress
+from numbers import Real
+
+from corral.core.errors import CorralError
+from corral.envs.engine.envs import Envs
+from corral.runs.evaluation import MAX_EPISODE_STEPS
+
+_LIMITED_SOURCES = ("corral/", "envpool:", "ALE/", "dm_control")
+_LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps", "horizon")  # the second is TimeLimit's
+_SHORTEST_CAP = 50
+
+
+def declares_an_end(envs: Envs) -> bool:
+    """Whether anything says, before an episode has ended, that one will. A limit such as 10**9 means none."""
+    if envs.name.startswith(_LIMITED_SOURCES) or envs.engine.description.whole_games:
+        return True
+    for name in ("spec", *_LIMIT_ATTRIBUTES):
+        with suppress(AttributeError, CorralError):
+            value = envs.get_attr(name)[0]
+            limit = value.max_episode_steps if name == "spec" else value
+            if isinstance(limit, Real) and 0 < float(limit) <= MAX_EPISODE_STEPS:
+                return True
+    return False
+
+
+def affordable_cap(interval: int, episodes: int) -> int:
+    """The episode length at which an evaluation takes half the steps of the training between two of them."""
+    return max(interval // (2 * episodes), _SHORTEST_CAP)

@@ -1,0 +1,97 @@
+"""Evaluation during training, on envs of its own or, where there is only one simulator, on borrowed ones."""
+
+from collections.abc import Callable
+from contextlib import suppress
+
+import gymnasium
+
+from corral.core.errors import CorralError, SimulatorError
+from corral.core.notices import notice
+from corral.envs.engine.envs import Envs
+from corral.runs.agent import Agent
+from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, check_evaluation, default_env_count, play_episodes
+from corral.runs.opening import borrows_envs, evaluation_options, open_envs, training_options
+from corral.runs.playing import Player
+
+
+def _is_light(env: object) -> bool:
+    """Whether more copies are known to cost little. A user may train on few because the machine holds no more."""
+    spec = gymnasium.registry.get(env) if isinstance(env, str) else None
+    return spec is not None and str(spec.entry_point).startswith(("gymnasium.", "corral."))
+
+
+class Evaluator:
+    def __init__(self, agent: Agent) -> None:
+        self.agent, config = agent, agent.config
+        self._borrows = borrows_envs(config)
+        self.envs: Envs | None = None
+        self.max_episode_steps = MAX_EPISODE_STEPS
+        is_other_env = config.eval_env is not None or bool(config.eval_env_kwargs)
+        self._may_fall_back = not (self._borrows or is_other_env)  # until its own envs have taken a step
+        if is_other_env and not self._borrows:
+            # A mistake in these should show now, and not an hour into the run.
+            try:
+                Player(agent.policy, self._own_envs(), True, 0)
+            except BaseException:
+                self.close()
+                raise
+
+    @property
+    def borrows(self) -> bool:
+        """Whether it uses the training envs. It tries to open its own first, as a port or a lock may allow no more."""
+        if not self._borrows and self._may_fall_back:
+            try:
+                self._own_envs()
+            except CorralError as error:
+                self._fall_back(error)
+        return self._borrows
+
+    def _fall_back(self, error: CorralError) -> None:
+        with suppress(Exception):
+            self.close()
+        self._borrows, self._may_fall_back = True, False
+        notice(f"Evaluation borrows the training envs, as no more would start: {str(error).splitlines()[0]}")
+
+    def _own_envs(self) -> Envs:
+        if self.envs is None:
+            config = self.agent.config
+            options = evaluation_options(training_options(config), config.eval_env, config.eval_env_kwargs)
+            count = default_env_count(options["env"], config.eval_episodes)
+            if not _is_light(options["env"]):
+                count = min(count, self.agent.envs.num_envs)
+            self.envs = open_envs({**options, "seed": config.seed}, config.action_mask, count)
+        return self.envs
+
+    def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
+        agent, seed = self.agent, self.agent.config.seed
+        check_evaluation(episodes, seed)
+
+        def stepped() -> None:
+            self._may_fall_back = False
+            if after_step:
+                after_step()
+
+        if not self.borrows:
+            try:
+                return play_episodes(
+                    agent.policy, self._own_envs(), episodes, seed, deterministic, self.max_episode_steps, stepped
+                )
+            except SimulatorError as error:
+                if not self._may_fall_back:
+                    raise
+                self._fall_back(error)  # many simulators connect only in their first reset
+        with agent.lending_envs() as envs:
+            return play_episodes(agent.policy, envs, episodes, seed, deterministic, self.max_episode_steps, after_step)
+
+    def run_capped(self, cap: int | None, after_step: Callable[[], None]) -> Evaluation:
+        """A periodic evaluation. Without a `cap` on their length, episodes are played whole."""
+        config, self.max_episode_steps = self.agent.config, min(cap or MAX_EPISODE_STEPS, MAX_EPISODE_STEPS)
+        try:
+            return self.run(config.eval_episodes, config.eval_deterministic, after_step)
+        finally:
+            self.max_episode_steps = MAX_EPISODE_STEPS
+
+    def close(self) -> None:
+        if self.envs is not None:
+            self.envs.close()
+            self.envs = None

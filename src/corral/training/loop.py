@@ -1,0 +1,213 @@
+"""The training loop: collect, update, evaluate, log and save, until the goal or a reason to stop."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+import numpy as np
+
+from corral.core.errors import SimulatorError
+from corral.data.collector import RolloutAbandonedError
+from corral.envs.engine.buffers import Episode
+from corral.runs.agent import Agent
+from corral.runs.evaluation import Evaluation
+from corral.runs.faults.watchdog import Watchdog
+from corral.runs.opening import SHARED
+from corral.runs.progress import Progress, evaluation_metrics, is_due
+from corral.runs.storage.records import Records
+from corral.training import endless
+from corral.training.evaluator import Evaluator
+
+_SECONDS_TO_FINISH_A_ROLLOUT = 5  # after a signal or the time limit
+
+
+class Loop:
+    def __init__(
+        self,
+        agent: Agent,
+        evaluator: Evaluator,
+        progress: Progress,
+        records: Records | None,
+        emit: Callable[..., None],
+        has_listeners: bool,
+    ) -> None:
+        """`emit` calls a hook of every callback. `has_listeners` says whether any does more than display."""
+        self.agent, self.evaluator, self.progress, self.records = agent, evaluator, progress, records
+        self.emit, self.has_listeners = emit, has_listeners
+        self.stop_reason: str | None = None
+        self._restarts = agent.envs.restarts  # those that `progress` has counted
+
+    def run(self, watchdog: Watchdog) -> None:
+        """Train up to `progress.goal`."""
+        records, collector = self.records, self.agent.collector
+        deadline = time.monotonic() + (self.agent.config.time_limit or math.inf)
+        collector.deadline = deadline + _SECONDS_TO_FINISH_A_ROLLOUT
+        try:
+            with watchdog.watching(self.agent.config.time_limit):
+                if records and not records.has_saved:  # so that the goal outlasts a kill
+                    self._save(records)
+                while not self._is_finished:
+                    self._iterate(deadline)
+                if records:
+                    self._save(records)
+        except BaseException as error:
+            self.stop_reason = "failed" if isinstance(error, Exception) else "interrupted"
+            raise
+        finally:
+            collector.deadline = math.inf
+
+    def _save(self, records: Records) -> None:
+        with self.progress.timing("logging"):
+            records.save()
+
+    def stop(self, reason: str) -> None:
+        self.stop_reason = self.stop_reason or reason
+
+    def interrupt(self) -> None:
+        self.stop_reason = "interrupted"
+        self.agent.collector.deadline = time.monotonic() + _SECONDS_TO_FINISH_A_ROLLOUT
+
+    def in_simulator(self) -> bool:
+        """Whether the loop is collecting or evaluating, where it can be broken off with the weights sound."""
+        return self.progress.phase in ("acting", "evaluation")
+
+    @property
+    def _is_finished(self) -> bool:
+        return self.progress.steps >= self.progress.goal or self.stop_reason is not None
+
+    @property
+    def _length(self) -> int:
+        """The steps that default intervals divide. Further `learn` calls may go far past the horizon."""
+        return max(self.agent.config.total_steps or 0, self.progress.goal)
+
+    def _iterate(self, deadline: float) -> None:
+        agent, progress = self.agent, self.progress
+        try:
+            with self._saving_on(BaseException), progress.timing("acting"):
+                collected = agent.collect()
+                progress.seconds["env"] += agent.collector.pop_env_seconds()
+        except RolloutAbandonedError:
+            self.stop("time limit")
+            return
+        with self._saving_on(SimulatorError), agent.lock:  # hindsight asks the simulator for rewards
+            trained, episodes = self._update(collected)
+        with self._saving_on(BaseException):
+            progress.recent.extend(agent.curriculum_hook.review(episodes))
+            self.emit("on_update")
+            if time.monotonic() > deadline:
+                self.stop("time limit")
+            result = self._evaluate() if self._is_evaluation_due() else None
+            self._log_if_due(trained, result)
+        if self.records:
+            self.records.save_if_due()
+
+    def _update(self, collected: int) -> tuple[dict[str, float], list[Episode]]:
+        """Learn from the rollout, and count it."""
+        agent, progress, envs = self.agent, self.progress, self.agent.envs
+        with progress.timing("update"):
+            trained = agent.update(progress.steps / (agent.config.total_steps or 1))
+        progress.steps = agent.policy.steps = progress.steps + collected
+        trained |= agent.algorithm.explore(progress.steps / (agent.config.total_steps or 1))
+        progress.updates += 1
+        progress.unlogged_reward += float(np.add.reduce(agent.rollout.rewards, None, where=agent.rollout.valid))
+        progress.restarts += envs.restarts - self._restarts
+        self._restarts = envs.restarts
+        episodes = envs.pop_episodes()
+        progress.episodes += len(episodes)
+        if self.records:
+            self.records.logs.add_episodes(episodes, progress.elapsed)
+        return trained, episodes
+
+    @contextmanager
+    def _saving_on(self, *failures: type[BaseException]) -> Iterator[None]:
+        """Keep what was learned before a failure that leaves the weights sound."""
+        try:
+            yield
+        except failures:
+            if self.records:
+                self.records.rescue()
+            raise
+
+    @property
+    def _default_interval(self) -> int:
+        return max(self._length // 10, min(self._length, 10_000))
+
+    def _is_evaluation_due(self) -> bool:
+        config, progress, every = self.agent.config, self.progress, self.agent.config.eval_every
+        if every is None:
+            is_used = self.records or self.has_listeners or config.stop_reward is not None or config.stop_plateau
+            every = self._default_interval if is_used else 0
+            # An untrained policy may dawdle to the time limit, and a short run would then be nearly all evaluation.
+            if progress.steps - progress.evaluated_at < progress.evaluation_steps and not self._is_finished:
+                return False
+        if not every or self.stop_reason == "interrupted":
+            return False
+        # Once there is a best policy, the last one must get its chance to replace it.
+        has_best = progress.best is not None or (self.records is not None and self.records.has_best)
+        return is_due(every, progress.evaluated_at, progress.steps) or (self._is_finished and has_best)
+
+    def _evaluate(self) -> Evaluation | None:
+        config, progress = self.agent.config, self.progress
+        try:
+            with progress.timing("evaluation"):
+                result = self._score()
+                self.agent.curriculum_hook.examine(result.returns, self._leave_if_interrupted)
+        except RolloutAbandonedError:
+            return None
+        with self.agent.lock:
+            progress.add_evaluation(result.mean)
+            progress.evaluation_steps = max(result.lengths) * len(result.lengths)
+            if self.records:
+                self.records.save_if_best(result.mean)
+        if reason := progress.reason_to_stop(config, result.mean):
+            self.stop(reason)
+        self.emit("on_evaluation", result)
+        return result
+
+    def _score(self) -> Evaluation:
+        """Episodes are played whole, unless nothing has shown yet that they ever end."""
+        progress, cap = self.progress, self._episode_cap()
+        result = self.evaluator.run_capped(cap, self._leave_if_interrupted)
+        if cap and result.cut_short < len(result.returns):
+            cap = None
+            if result.cut_short:
+                result = self.evaluator.run_capped(None, self._leave_if_interrupted)
+        if progress.episode_cap and not cap:  # the sums over parts of episodes are no match for whole ones
+            progress.forget_scores()
+            if self.records:
+                self.records.best_score = None
+        progress.episode_cap = cap
+        return result
+
+    def _episode_cap(self) -> int | None:
+        """It stays the same through a run, so that scores can be compared."""
+        config, progress = self.agent.config, self.progress
+        is_training_env = config.eval_env in (None, SHARED) and not config.eval_env_kwargs
+        if progress.episodes or config.stop_reward is not None or not is_training_env:
+            return None
+        if progress.episode_cap or progress.best is not None:
+            return progress.episode_cap
+        if endless.declares_an_end(self.agent.envs):
+            return None
+        return endless.affordable_cap(config.eval_every or self._default_interval, config.eval_episodes)
+
+    def _leave_if_interrupted(self) -> None:
+        if self.stop_reason == "interrupted" and time.monotonic() > self.agent.collector.deadline:
+            raise RolloutAbandonedError
+
+    def _log_if_due(self, trained: Mapping[str, float], result: Evaluation | None) -> None:
+        progress = self.progress
+        every = self.agent.config.log_every or max(1, self._length // 1000, min(self._length // 50, 2048))
+        if not (result or self._is_finished or is_due(every, progress.logged_at, progress.steps)):
+            return
+        with progress.timing("logging"):
+            progress.add_log_row()
+            metrics = progress.metrics() | {
+                name if "/" in name else f"train/{name}": value for name, value in trained.items()
+            }
+            metrics |= self.agent.curriculum_hook.metrics() | (evaluation_metrics(result) if result else {})
+            if self.records:
+                with self.agent.lock:
+                    self.records.logs.add_row(metrics)
+            self.emit("on_log", metrics)

@@ -1,0 +1,357 @@
+"""`corral.Trainer`: puts a run together, new or resumed, and is its public face."""
+
+import functools
+import math
+import weakref
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+from corral.algorithms.base import Algorithm
+from corral.core.cores import single_threaded_blas
+from corral.core.credentials import scrubbed
+from corral.core.errors import InputError, SimulatorError
+from corral.core.notices import notice
+from corral.data.experience import Experience
+from corral.envs.engine.attributes import require_attributes
+from corral.envs.engine.envs import Envs
+from corral.envs.resolve import name_of
+from corral.kernels.interpreter import start_compiling
+from corral.nn.policy import Policy
+from corral.reporting.display import Display
+from corral.runs import footprint
+from corral.runs.callbacks import Callback
+from corral.runs.config import Config
+from corral.runs.devices import choose_device
+from corral.runs.evaluation import Evaluation, noting_cuts
+from corral.runs.faults.advice import way_on
+from corral.runs.faults.signals import deferring_signals
+from corral.runs.faults.watchdog import Watchdog
+from corral.runs.plan import describe_run
+from corral.runs.preset_arguments import with_env_kwargs
+from corral.runs.progress import Progress
+from corral.runs.storage import agent_state, env_changes, resuming, stored_config
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.env_attributes import set_stored_attributes
+from corral.runs.storage.folder import OccupiedError, RunFolder
+from corral.runs.storage.loading import load
+from corral.runs.storage.policy_file import write_policy
+from corral.runs.storage.previous_runs import moving_old_run
+from corral.runs.storage.records import Records
+from corral.runs.storage.trust import remember
+from corral.training.assembly import new_agent, open_training_envs
+from corral.training.evaluator import Evaluator
+from corral.training.horizon import horizon_for
+from corral.training.loop import Loop
+from corral.training.watchers import watchers_for
+
+_SECONDS_TO_CLOSE = 5  # for a simulator that was stuck
+_open_trainers: "weakref.WeakValueDictionary[Path, Trainer]" = weakref.WeakValueDictionary()  # by folder
+
+
+class Trainer:
+    """Trains one policy on one env. docs/settings.md lists the `settings`.
+
+    `algo` is an algorithm's name, or your own (see docs/algorithms.md). By default it is that of `init_from`, if any.
+    With `out`, the run's logs, policies and checkpoints go to that folder; without, nothing is written.
+    If it holds a run already, `move_old` moves that into its subfolder `previous-N`.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        algo: str | type[Algorithm] | None = None,
+        *,
+        out: str | Path | None = None,
+        callbacks: Iterable[Callback] = (),
+        verbose: bool = True,
+        trust: bool = False,
+        move_old: bool = False,
+        **settings: Any,
+    ) -> None:
+        if env is None:
+            raise InputError("Name an env to train on.")
+        settings = self._take_settings(settings, None, trust)
+        given = Config.parse({"env": env, **({"algo": algo} if algo is not None else {}), **settings})
+        given.check_collector()
+        folder, parent = None if out is None else RunFolder(out), None
+        if folder and not move_old:
+            self._check_vacant(folder)
+        if given.init_from:
+            classes = {name: kind for name in ("encoder", "algo") if isinstance(kind := getattr(given, name), type)}
+            parent = load(given.init_from, trust, **classes)
+            given = Config.parse(dict(parent.settings) | given.given())
+        given = with_env_kwargs(given)  # only now, since the parent's memory decides the preset
+        with ExitStack() as resources, ExitStack() as starting:
+            is_moving = folder is not None and move_old and folder.holds_a_run()
+            if folder and is_moving:
+                if (earlier := _open_trainers.get(folder.path.resolve())) and not earlier._is_learning:
+                    earlier.close()  # as a notebook's cell leaves it
+                self._lock(folder, resources)
+                starting.enter_context(moving_old_run(folder))
+            starting.enter_context(self._watch_over(given))
+            self._assemble(given, parent, folder, callbacks, verbose, resources)
+            if folder and not is_moving:
+                self._lock(folder, resources)
+                self._check_vacant(folder)
+            self._start_from(None, folder)
+            self.progress.has_chosen_horizon = given.total_steps is not None
+            self._resources = resources.pop_all()
+
+    @classmethod
+    def resume(
+        cls,
+        run: str | Path,
+        env: Any = None,
+        trust: bool = False,
+        *,
+        callbacks: Iterable[Callback] = (),
+        verbose: bool = True,
+        **settings: Any,
+    ) -> Self:
+        """Continue a run from its newest sound checkpoint. `settings` replace the stored ones.
+
+        Pass `env` where it was a lambda or an instance. A run from elsewhere that names code needs `trust`.
+        """
+        folder, changes = RunFolder(run), settings if env is None else {**settings, "env": env}
+        self = cls.__new__(cls)
+        given = resuming.read_settings(folder, self._take_settings(changes, folder, trust), trust)
+        with ExitStack() as resources, self._watch_over(given):
+            self._lock(folder, resources)
+            checkpoint = resuming.read_checkpoint(folder)
+            parent = load(given.init_from, trust) if given.init_from and not checkpoint else None
+            self._assemble(given, parent, folder, callbacks, verbose, resources)
+            if checkpoint:
+                set_stored_attributes(self.envs, checkpoint, self.policy.env, None if trust else folder.path)
+            self._start_from(checkpoint, folder)
+            if "total_steps" in settings:
+                self.progress.has_chosen_horizon = given.total_steps is not None
+            self._resources = resources.pop_all()
+        return self
+
+    def _check_vacant(self, folder: RunFolder) -> None:
+        if folder.holds_a_run():
+            kind = "corral.curricula.Evolver" if folder.levels.exists() else "corral.Trainer"
+            go_on = f"{kind}.resume({str(folder.path)!r})"
+            if folder.path.resolve() in _open_trainers:
+                go_on = "the `learn` of the trainer that is still open on it"
+            raise OccupiedError(
+                f"{folder.path} already holds a run. Add move_old=True to move it into a subfolder and start anew, "
+                f"or continue it with {go_on}."
+            )
+
+    def _lock(self, folder: RunFolder, resources: ExitStack) -> None:
+        path = folder.path.resolve()
+        if path in _open_trainers:
+            raise InputError(f"Another trainer of this program is using {folder.path}. Call its `close` first.")
+        folder.lock()
+        resources.callback(folder.unlock)
+        _open_trainers[path] = self
+        resources.callback(_open_trainers.pop, path, None)
+
+    def _watch_over(self, given: Config) -> AbstractContextManager[None]:
+        self._is_learning = True  # or as busy: nobody may close it yet
+        self._watchdog = Watchdog(name_of(given.env), given.step_timeout, given.backend != "process")
+        self._watchdog.way_on = functools.partial(way_on, given, None)
+        return self._watchdog.watching(given.time_limit)
+
+    def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
+        """A subclass takes its own out, and leaves those of `Config`."""
+        if resumed and resumed.levels.exists():
+            raise InputError(f"{resumed.path} evolves its levels. Continue it with corral.curricula.Evolver.resume.")
+        return settings
+
+    def _new_evaluator(self) -> Evaluator:
+        return Evaluator(self._agent)
+
+    def _assemble(
+        self,
+        given: Config,
+        parent: Policy | None,
+        folder: RunFolder | None,
+        callbacks: Iterable[Callback],
+        verbose: bool,
+        resources: ExitStack,
+    ) -> None:
+        given.check_algorithm()
+        if given.kernels:
+            start_compiling()
+        device = choose_device(given.device)
+        own = _checked(callbacks)
+        footprint.check_settings_fit(given)
+        footprint.check_evaluation_fits(given.eval_episodes)
+        envs = resources.enter_context(open_training_envs(given))
+        self._agent = new_agent(given, envs, device, parent)
+        data = stored_config.to_data(self.config)
+        if not stored_config.is_saved(data["encoder_kwargs"]):
+            raise InputError("encoder_kwargs must be plain data, since the policy file stores them.")
+        self.policy.env = {name: data[name] for name in stored_config.RECIPE}
+        self._evaluator = self._new_evaluator()
+        resources.callback(self._evaluator.close)
+        watchers = watchers_for(self._agent, folder, lambda path: self._emit("on_video", path))
+        self._callbacks = [*([Display()] if verbose else []), *watchers, *own]
+        self._closed = False
+        self.out = folder.path if folder else None
+
+    def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
+        """The first step that writes to the folder."""
+        has_other_env = checkpoint is not None and env_changes.has_other_env(checkpoint, self.policy)
+        if checkpoint and folder:
+            env_changes.check_key_order_of_run(folder, self.policy)
+            if has_other_env:
+                agent_state.check_fits(self._agent, checkpoint)
+                env_changes.set_replay_aside(checkpoint, folder)
+            agent_state.restore(self._agent, checkpoint)
+        self.progress = Progress.from_data(checkpoint.header) if checkpoint else Progress()
+        if has_other_env:
+            self.progress.recent.clear()
+        self._records = Records(folder, self._agent, self.progress, checkpoint) if folder else None
+        if self._records:
+            self._watchdog.save = self._records.rescue_while_stuck
+            self._watchdog.way_on = functools.partial(way_on, self.config, self._records)
+        self._is_learning = False
+        has_listeners = any(not isinstance(callback, Display) for callback in self._callbacks)
+        self._loop = Loop(self._agent, self._evaluator, self.progress, self._records, self._emit, has_listeners)
+
+    @property
+    def config(self) -> Config:
+        """Every setting, with the defaults filled in."""
+        return self._agent.config
+
+    @property
+    def policy(self) -> Policy:
+        """The policy being trained, not a copy."""
+        return self._agent.policy
+
+    @property
+    def envs(self) -> Envs:
+        """The training envs, for `call`, `get_attr` and `set_attr`."""
+        return self._agent.envs
+
+    @property
+    def steps(self) -> int:
+        return self.progress.steps
+
+    @property
+    def stop_reason(self) -> str | None:
+        """Why the latest `learn` call ended early, if it did."""
+        return self._loop.stop_reason
+
+    @property
+    def plan(self) -> str:
+        rows = [
+            *(self._last_plan if self._closed else describe_run(self._agent)),
+            *([("folder", str(self.out))] if self.out else []),
+        ]
+        return scrubbed("\n".join(f"{label:<13} {text}" for label, text in rows))
+
+    def learn(self, steps: int | float) -> Self:
+        """Train for that many more env steps, rounded up to whole rollouts.
+
+        Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise KeyboardInterrupt or SystemExit.
+        """
+        self._check_open()
+        self._agent.follow_network_changes()
+        if not 0 <= steps < math.inf:
+            raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
+        self.progress.goal, self._loop.stop_reason = self.steps + math.ceil(steps), None
+        if steps:
+            self._stretch_horizon()
+        horizon = self.config.total_steps or 0
+        if 0 < horizon <= self.steps + (idle := self._agent.algorithm.idle_steps()) and 0 < steps <= idle:
+            notice(f"These steps will change no weight: learning_starts holds updates back for the next {idle:,}.")
+
+        with (
+            deferring_signals(self._loop.interrupt, self._loop.in_simulator),
+            single_threaded_blas(),
+            ExitStack() as ending,
+        ):
+            self._is_learning = True
+            ending.callback(setattr, self, "_is_learning", False)
+            for callback in self._callbacks:
+                callback.on_start(self)
+                ending.callback(callback.on_end, self)
+            require_attributes(self.envs.engine)
+            self._loop.run(self._watchdog)
+        return self
+
+    def _stretch_horizon(self) -> None:
+        progress, rollout_steps = self.progress, self._agent.rollout.valid.size
+        horizon = horizon_for(self.config, progress.has_chosen_horizon, progress.steps, progress.goal, rollout_steps)
+        if horizon != self.config.total_steps:
+            self._agent.config = self.config.model_copy(update={"total_steps": horizon})
+            if self._records:
+                self._records.write_config()
+
+    def stop(self, reason: str = "asked to") -> None:
+        """End the running `learn` call after this update."""
+        self._loop.stop(reason)
+
+    def evaluate(self, episodes: int | None = None, deterministic: bool | None = None) -> Evaluation:
+        """Score the current policy on the evaluation envs. Training is not affected."""
+        self._check_open()
+        episodes = self.config.eval_episodes if episodes is None else episodes
+        deterministic = self.config.eval_deterministic if deterministic is None else deterministic
+        with self._watchdog.watching():
+            return noting_cuts(self._evaluator.run(episodes, deterministic))
+
+    def collect(self, steps: int) -> Experience:
+        """At least that many steps of the current policy's experience, with no update. They do not count."""
+        self._check_open()
+        if not 1 <= steps < math.inf:
+            raise InputError(f"collect takes a positive number of steps, not {steps!r}.")
+        require_attributes(self.envs.engine)
+        with self._watchdog.watching():
+            return self._agent.record(math.ceil(steps / self.envs.num_envs))
+
+    def save(self, path: str | Path | None = None) -> Path:
+        """Write a checkpoint to the run folder or, given a path, one policy file. Returns the file."""
+        if path is not None:
+            remember(stored_config.to_data(self.config))  # so that the file counts as this user's own
+            write_policy(Path(path).expanduser(), self.policy)
+            return Path(path).expanduser()
+        self._check_open()
+        if not self._records:
+            raise InputError("A checkpoint needs a run folder: pass out= to Trainer, or a file's path to save.")
+        return self._records.save()
+
+    def _emit(self, hook: str, *arguments: Any) -> None:
+        for callback in self._callbacks:
+            getattr(callback, hook)(self, *arguments)
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise InputError("This trainer is closed. Continue its run with Trainer.resume.")
+
+    def close(self) -> None:
+        """End the simulators, and let go of the folder and of the memory that training took. `policy` stays usable."""
+        if self._closed:
+            return
+        self._last_plan, self._closed = describe_run(self._agent), True
+        with ExitStack() as closing:
+            closing.callback(self._agent.release)
+            closing.callback(self._close_resources)
+            self._emit("on_close")
+
+    def _close_resources(self) -> None:
+        if not self._watchdog.was_stuck:
+            self._resources.close()
+            return
+        # It may be stuck here too. The error that is on its way says more.
+        with suppress(SimulatorError), self._watchdog.watching(0, _SECONDS_TO_CLOSE):
+            self._resources.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _checked(callbacks: Iterable[Callback] | Callback) -> list[Callback]:
+    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+    for callback in listed:
+        if not isinstance(callback, Callback):
+            raise InputError(f"callbacks takes instances of corral.Callback, not {callback!r}.")
+    return listed

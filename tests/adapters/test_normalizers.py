@@ -1,0 +1,126 @@
+"""Envs whose wrappers keep running statistics."""
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces, wrappers
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
+import corral
+from corral.envs.normalizers import without_normalizers
+from tests.tasks import Seeing, Sign, sign_score, sign_trainer, trainer_for
+
+
+def raw():
+    return Sign(offset=100, scale=5)
+
+
+def cleanrl():
+    env = wrappers.NormalizeObservation(raw())
+    env = wrappers.TransformObservation(env, lambda seen: np.clip(seen, -5, 5), env.observation_space)
+    return wrappers.TransformReward(wrappers.NormalizeReward(env), lambda reward: np.clip(reward, -7, 7))
+
+
+def vec_normalize(**options):
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    return vec_env.VecNormalize(vec_env.DummyVecEnv([raw] * 4), **options)
+
+
+ENVS = {
+    "VecNormalize": lambda: (vec_normalize(), {}),
+    "normalize turned off for it": lambda: (vec_normalize(), {"normalize": False}),
+    "wrappers": lambda: (raw, {"wrappers": ["gymnasium.wrappers.NormalizeObservation", wrappers.NormalizeReward]}),
+    "CleanRL's in a worker": lambda: (cleanrl, {"backend": "process", "workers": 1}),
+    "CleanRL's in a batch": lambda: (SyncVectorEnv([cleanrl] * 4), {}),
+    "vector": lambda: (
+        lambda num_envs: wrappers.vector.NormalizeReward(
+            wrappers.vector.NormalizeObservation(SyncVectorEnv([raw] * num_envs))
+        ),
+        {},
+    ),
+}
+
+
+@pytest.mark.legacy
+@pytest.mark.parametrize("name", ENVS)
+def test_the_policy_file_acts_on_the_raw_env_and_scores_are_raw(name, tmp_path):
+    env, settings = ENVS[name]()
+    with sign_trainer(env, **settings) as trainer:
+        assert "normalises observations is left out" in trainer.plan
+        assert 18 < trainer.evaluate().mean <= 20
+        policy = corral.load(trainer.save(tmp_path / "policy.safetensors"), trust=True)
+    assert sign_score(policy, raw()) > 18
+    assert 18 < corral.evaluate(policy, cleanrl).mean <= 20
+
+
+def test_the_users_wrapper_is_left_as_it_was_and_its_limits_are_taken():
+    env = vec_normalize(clip_obs=4)
+    with sign_trainer(env, "dqn", n_envs=4) as trainer:
+        assert (trainer.config.clip_obs, trainer.config.normalize) == (4, True)
+    assert (env.norm_obs, env.obs_rms.count) == (True, 1e-4)
+    assert abs(env.reset()).max() < 4
+
+
+def test_a_frame_stack_above_it_stays():
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    with sign_trainer(vec_env.VecFrameStack(vec_normalize(), 2)) as trainer:
+        assert trainer.policy.predict([[100, 97], [100, 103]])[0].tolist() == [0, 1]
+
+
+def test_a_resume_keeps_the_statistics(tmp_path):
+    sign_trainer(cleanrl, out=tmp_path).close()
+    with corral.Trainer.resume(tmp_path, cleanrl, verbose=False) as trainer:
+        assert (trainer.config.clip_obs, trainer.config.clip_reward) == (5, 7)
+        assert trainer.evaluate().mean > 18
+
+
+def test_normalised_images_are_normalised_by_the_policy():
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    for env in (
+        lambda: wrappers.NormalizeObservation(Seeing()),
+        vec_env.VecNormalize(vec_env.DummyVecEnv([Seeing] * 4)),
+    ):
+        with trainer_for(env) as trainer:
+            policy = trainer.learn(64).policy
+        assert policy.preprocessor.images[0].moments.mean.max() > 10
+        assert policy.predict(Seeing().reset()[0])[0] in (0, 1)
+        assert len(corral.evaluate(policy, Seeing, 2).returns) == 2
+
+
+@pytest.mark.legacy
+def test_old_gyms_wrappers_are_replaced_too():
+    gym = pytest.importorskip("gym")
+
+    def build():
+        return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(gym.make("Pendulum-v1")))
+
+    with trainer_for(build) as trainer:
+        seen = trainer.collect(64).observations
+    assert np.allclose(np.linalg.norm(seen[..., :2], axis=-1), 1)  # a cosine and a sine
+
+
+def test_wrappers_that_pass_values_on_stay_in_place():
+    env = wrappers.FrameStackObservation(wrappers.TimeAwareObservation(wrappers.TimeLimit(cleanrl(), 9)), 2)
+    seen, _ = without_normalizers(wrappers.FlattenObservation(env)).reset(seed=0)
+    assert seen.tolist() == [raw().reset(seed=0)[0][0], 0] * 2
+    plain = raw()
+    assert without_normalizers(plain) is plain
+
+
+def test_the_wrappers_stay_where_a_policy_learned_from_their_output():
+    with trainer_for(cleanrl, replace_normalizers=False) as trainer:
+        assert abs(trainer.collect(64).observations).max() <= 5
+
+
+def test_statistics_that_cannot_be_replaced_are_refused():
+    def squashed():
+        return wrappers.TransformObservation(cleanrl(), np.tanh, spaces.Box(-1, 1, (1,)))
+
+    with pytest.raises(corral.CorralError, match="TransformObservation changes observations"):
+        trainer_for(squashed)
+    with corral.make(cleanrl, 4, backend="inline") as envs, pytest.raises(corral.InputError, match=r"corral\.make"):
+        trainer_for(envs)
+    envs = AsyncVectorEnv([lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))])
+    with pytest.raises(corral.CorralError, match="in their own processes"):
+        trainer_for(envs, n_envs=1)
+    envs.close()
