@@ -9,8 +9,8 @@ import numpy as np
 
 from corral.core.errors import CorralError, InputError
 from corral.core.spaces import Array
-from corral.envs.engine.block import fault_from
 from corral.envs.engine.envs import Envs
+from corral.envs.engine.faults import fault_from
 
 _TRIES = 100
 _FIRST_TRAINING_SEED = 2**20  # those below make the unseen levels

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import SyncVectorEnv, VectorEnv
 
 from corral.core.errors import InputError
-from corral.envs.engine.block import wrapper_chain
+from corral.envs.engine.wrapper_chains import wrapper_chain
 
 _RESET_ARGUMENTS = frozenset({"seed", "options"})
 _UNSEEDED = "this env's reset takes no seed, so the run's seed does not reach a generator of its own making"

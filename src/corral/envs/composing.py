@@ -10,8 +10,8 @@ from corral.core.errors import InputError
 from corral.envs.adapters.contract import Request
 from corral.envs.adapters.known import NAME_HOOKS
 from corral.envs.adapters.legacy_gym import is_gym_name
-from corral.envs.engine.block import Source
 from corral.envs.engine.reach import GENERATOR_TYPES, reach_of
+from corral.envs.engine.sources import Source
 from corral.envs.locate import locate_env
 from corral.envs.resolve import Wrapper, name_of, resolve
 

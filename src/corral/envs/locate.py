@@ -18,7 +18,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
 from corral.core.errors import CorralError, InputError, suggestion
-from corral.envs.engine.block import fault_from
+from corral.envs.engine.faults import fault_from
 
 _importing: set[tuple[int, str]] = set()  # by thread
 ORIGINALS: dict[Path, Path] = {}  # of files sent from another machine, so that their classes keep their names

@@ -10,8 +10,9 @@ from gymnasium.vector.utils import iterate
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, set_spaces
-from corral.envs.engine.block import Info, owner_of, wrapper_chain
+from corral.envs.engine.block import Info
 from corral.envs.engine.infos import row_of
+from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
 
 _METHOD, _KEY = "action_masks", "action_mask"
 

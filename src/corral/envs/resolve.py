@@ -14,7 +14,7 @@ from corral.envs.adapters.contract import Request
 from corral.envs.adapters.discounts import TerminateByDiscount
 from corral.envs.adapters.known import ADAPTERS, NAME_HOOKS
 from corral.envs.completion import complete
-from corral.envs.engine.block import Source
+from corral.envs.engine.sources import Source
 from corral.envs.factories import COUNT_PARAMETERS, Factory, check_names, parameters_of, seed_parameter
 from corral.envs.locate import anchor, locate_env, locate_object
 from corral.envs.registrations import Registrations, portable

@@ -17,7 +17,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.envs.adapters.foreign import as_gymnasium_class
-from corral.envs.engine.block import Info, wrapper_chain
+from corral.envs.engine.block import Info
+from corral.envs.engine.wrapper_chains import wrapper_chain
 
 # These only change how results are handed to a learner, and Corral's learners take Gymnasium's own form.
 _FOR_OTHER_LEARNERS = ("DictInfoToList", "NumpyToTorch")

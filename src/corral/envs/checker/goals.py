@@ -7,8 +7,8 @@ from corral.core.spaces import Array
 from corral.envs.checker.findings import Finding
 from corral.envs.checker.subject import Subject
 from corral.envs.checker.trials import bounded_steps
-from corral.envs.engine.block import owner_of
 from corral.envs.engine.infos import row_of
+from corral.envs.engine.wrapper_chains import owner_of
 from corral.envs.goal_rewards import GoalRewards, GoalStep, goal_names
 
 _STEPS = 2_000

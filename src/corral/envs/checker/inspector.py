@@ -10,9 +10,11 @@ from corral.core.errors import InputError
 from corral.envs.checker import goals, repeating, trials
 from corral.envs.checker.findings import Finding, UncheckableError
 from corral.envs.checker.subject import Subject
-from corral.envs.engine.block import Source, discard, fault_from, wrapper_chain
 from corral.envs.engine.building import reach_of_copy
+from corral.envs.engine.faults import discard, fault_from
 from corral.envs.engine.sharing import find_sharing
+from corral.envs.engine.sources import Source
+from corral.envs.engine.wrapper_chains import wrapper_chain
 from corral.envs.normalizers import without_normalizers
 
 

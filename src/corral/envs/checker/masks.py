@@ -8,7 +8,8 @@ from gymnasium import spaces
 
 from corral.core.spaces import Array, Layout, Leaf
 from corral.envs.checker.findings import Finding
-from corral.envs.engine.block import Info, owner_of
+from corral.envs.engine.block import Info
+from corral.envs.engine.wrapper_chains import owner_of
 
 _KEY = "action_mask"
 

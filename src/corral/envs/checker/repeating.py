@@ -9,9 +9,9 @@ from corral.core.spaces import Array
 from corral.envs.checker.findings import Finding, UncheckableError
 from corral.envs.checker.subject import Subject
 from corral.envs.checker.trials import bounded_steps
-from corral.envs.engine.block import wrapper_chain
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
+from corral.envs.engine.wrapper_chains import wrapper_chain
 
 _REPLAYED_STEPS, _STEPS_BEFORE_SAVING = 200, 7
 

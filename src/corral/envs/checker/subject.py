@@ -11,9 +11,10 @@ from corral.core.spaces import Array, Layout
 from corral.envs.checker.findings import Finding, UncheckableError
 from corral.envs.checker.masks import ActionMasks, find_mask
 from corral.envs.checker.values import judge_leaf, observation_arrays
-from corral.envs.engine.block import Info, as_array
+from corral.envs.engine.block import Info
 from corral.envs.engine.reach import Reach
 from corral.envs.engine.reset_rules import declared_rule
+from corral.envs.engine.values import as_array
 
 # What decides the next actions. A saved state is played on from a copy of these.
 _POSITION = ("actions", "resetting", "_generator", "_mask")

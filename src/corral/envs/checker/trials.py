@@ -13,8 +13,8 @@ from corral.envs.checker.ranges import Series
 from corral.envs.checker.resets import RuleWatcher
 from corral.envs.checker.subject import Subject
 from corral.envs.checker.values import judge_endings, judge_frames, judge_metrics, name_of_leaf
-from corral.envs.engine.block import owner_of, wrapper_chain
 from corral.envs.engine.infos import row_of
+from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
 
 LONGEST_EPISODE = 30_000  # where evaluation gives up
 _ENOUGH_EPISODES, _ENOUGH_STEPS = 50, 2_000

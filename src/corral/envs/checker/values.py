@@ -9,8 +9,9 @@ from gymnasium import spaces
 
 from corral.core.spaces import Array, Layout, Leaf, bounds_of
 from corral.envs.checker.findings import Finding, UncheckableError
-from corral.envs.engine.block import Info, as_array, unfit_value
+from corral.envs.engine.block import Info
 from corral.envs.engine.infos import episode_metrics
+from corral.envs.engine.values import as_array, unfit_value
 
 _ROUNDING = 1e-5
 _OVERSHOOT = 0.05  # of the range. An integrator that passes a limit by less harms no learner.

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from corral.core.spaces import Array
-from corral.envs.engine.block import Description, Info, Seeds, State
+from corral.envs.engine.block import Info, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers
+from corral.envs.engine.sources import Description
 
 
 class BaseEngine(ABC):

@@ -10,31 +10,18 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.envs.engine.block import (
-    Block,
-    Description,
-    Info,
-    Report,
-    Seeds,
-    Source,
-    State,
-    UnusableError,
-    as_array,
-    check_fit,
-    checked_leaves,
-    close_simulator,
-    discard,
-    fault_from,
-    owner_of,
-    wrapper_chain,
-)
+from corral.envs.engine.block import Block, Info, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers
 from corral.envs.engine.building import build_env, generators_for, reach_of_copy
+from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
 from corral.envs.engine.infos import choose_infos, episode_metrics, row_of, snapshot
 from corral.envs.engine.members import GymnasiumMembers
 from corral.envs.engine.reset_rules import declared_rule, has_masked_reset
 from corral.envs.engine.rule_inference import RuleInference
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
+from corral.envs.engine.sources import Description, Source
+from corral.envs.engine.values import as_array, check_fit, checked_leaves
+from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
 
 _FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # Gymnasium 1 and Gymnasium 0.29
 _HIDDEN_KEYS = {prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("", "_")}

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
-from corral.envs.engine.block import Source
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.reach import Reach, reach_of
+from corral.envs.engine.sources import Source
 
 _CONSTRUCTOR, _UNTIL_SEEDED = 1, 2
 

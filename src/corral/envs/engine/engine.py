@@ -12,10 +12,12 @@ from corral.core.seeding import Stream, derive_seeds
 from corral.core.spaces import Array
 from corral.envs.engine.base_engine import BaseEngine
 from corral.envs.engine.batched import BatchedBlock
-from corral.envs.engine.block import Block, FaultError, Info, Report, Seeds, Source, State
+from corral.envs.engine.block import Block, Info, Report, Seeds, State
 from corral.envs.engine.channel import STEP, STEP_WITH_INFO
 from corral.envs.engine.episodes import EpisodeTracker
+from corral.envs.engine.faults import FaultError
 from corral.envs.engine.infos import join_infos
+from corral.envs.engine.sources import Source
 from corral.envs.engine.worker import Worker
 from corral.envs.engine.worker_pool import EngineOptions, WorkerPool
 

@@ -10,9 +10,11 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array, Layout, set_spaces
 from corral.envs.engine.base_engine import BaseEngine
-from corral.envs.engine.block import Info, Seeds, State, as_array, owner_of, unfit_value
+from corral.envs.engine.block import Info, Seeds, State
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.infos import choose_infos
+from corral.envs.engine.values import as_array, unfit_value
+from corral.envs.engine.wrapper_chains import owner_of
 
 Indices = int | Iterable[int] | None
 _MAX_UNREAD_EPISODES = 100_000

@@ -6,13 +6,15 @@ from typing import Any
 
 from corral.core.errors import CorralError
 from corral.envs.engine.batched import BatchedBlock
-from corral.envs.engine.block import Block, Description, Source, close_simulator, fault_from
+from corral.envs.engine.block import Block
 from corral.envs.engine.buffers import StepBuffers, select_rows
 from corral.envs.engine.building import build_env, reach_of_copy
+from corral.envs.engine.faults import close_simulator, fault_from
 from corral.envs.engine.probe import Spare, StepCost, measure_step
 from corral.envs.engine.reset_rules import can_hold, has_filler_steps, plan_lines
 from corral.envs.engine.sharing import Sharing, compare_copies
 from corral.envs.engine.single import SingleBlock
+from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.threaded import ThreadedBlock
 
 _PLAIN = (str, int, float, bool, list, tuple, type(None))

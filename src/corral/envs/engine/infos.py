@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from corral.core.spaces import Array
-from corral.envs.engine.block import Info, InfoTable, as_array
+from corral.envs.engine.block import Info, InfoTable
+from corral.envs.engine.values import as_array
 
 _NUMBER = (int, float, np.number, np.bool_)
 # Where a source reports whole games, their totals travel among the metrics under these names.

@@ -9,8 +9,8 @@ from typing import Any
 
 import cloudpickle
 
-from corral.envs.engine.block import Source
 from corral.envs.engine.sharing import Sharing
+from corral.envs.engine.sources import Source
 
 _open: "weakref.WeakSet[Neighbour]" = weakref.WeakSet()
 _names_built_here: set[str] = set()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector.utils import batch_space
 
-from corral.envs.engine.block import discard, is_interruption
+from corral.envs.engine.faults import discard, is_interruption
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.reach import Reach
 from corral.envs.engine.single import peel

@@ -5,7 +5,8 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from corral.core.errors import InputError
-from corral.envs.engine.block import Source, wrapper_chain
+from corral.envs.engine.sources import Source
+from corral.envs.engine.wrapper_chains import wrapper_chain
 
 _RULES = {"samestep": "same_step", "nextstep": "next_step", "disabled": "disabled"}
 

@@ -12,9 +12,11 @@ import numpy as np
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.envs.engine.block import as_array, is_interruption, wrapper_chain
+from corral.envs.engine.faults import is_interruption
 from corral.envs.engine.probe import Spare
 from corral.envs.engine.reach import reach_of, shared_numbers
+from corral.envs.engine.values import as_array
+from corral.envs.engine.wrapper_chains import wrapper_chain
 
 _MIN_STEPS, _MAX_STEPS, _BUDGET_SECONDS = 4, 10, 0.1
 _SEED, _OTHER_SEED = 1_000_003, 2_000_003

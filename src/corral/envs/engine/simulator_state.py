@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
-from corral.envs.engine.block import State, wrapper_chain
+from corral.envs.engine.block import State
 from corral.envs.engine.packing import pack, unpack
+from corral.envs.engine.wrapper_chains import wrapper_chain
 
 # Gymnasium's, single or vector. The Transform wrappers are left out, since their functions may keep state.
 _STATELESS = frozenset(

@@ -14,29 +14,16 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array, describe
-from corral.envs.engine.block import (
-    RESETTING,
-    Block,
-    Description,
-    Info,
-    Report,
-    Seeds,
-    Source,
-    State,
-    UnusableError,
-    as_array,
-    checked_leaves,
-    close_simulator,
-    discard,
-    fault_from,
-    owner_of,
-    wrapper_chain,
-)
+from corral.envs.engine.block import RESETTING, Block, Info, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers
 from corral.envs.engine.building import build_env, generators_for, reach_of_copy
+from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.infos import batch_infos, episode_metrics, pack_infos, snapshot
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
+from corral.envs.engine.sources import Description, Source
+from corral.envs.engine.values import as_array, checked_leaves
+from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
 
 _SAMPLE_OF_ENVS = 64  # whose growth in memory stands for that of the rest
 

@@ -7,10 +7,11 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from corral.core.spaces import Array
-from corral.envs.engine.block import Block, Description, Info, Report, Seeds, Source, State
+from corral.envs.engine.block import Block, Info, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers, select_rows
 from corral.envs.engine.infos import join_infos
 from corral.envs.engine.single import SingleBlock
+from corral.envs.engine.sources import Description, Source
 
 Job = Callable[[SingleBlock], Any]
 

@@ -17,8 +17,9 @@ import cloudpickle
 
 from corral.core.cores import worker_environment
 from corral.core.errors import how_it_ended
-from corral.envs.engine.block import RESETTING, FaultError, name_envs
+from corral.envs.engine.block import RESETTING
 from corral.envs.engine.channel import Channel
+from corral.envs.engine.faults import FaultError, name_envs
 from corral.envs.engine.launcher import AT_WORK, SLOTS, ForkedProcess
 from corral.envs.engine.processes import kill_descendants
 

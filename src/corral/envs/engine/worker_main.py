@@ -16,12 +16,12 @@ import cloudpickle
 
 from corral.core.errors import CorralError, SimulatorError
 from corral.core.spaces import Layout
-from corral.envs.engine.block import Description
 from corral.envs.engine.buffers import allocate_buffers
 from corral.envs.engine.channel import STEP_WITH_INFO, Channel
 from corral.envs.engine.host import Host
 from corral.envs.engine.launcher import AT_WORK, fork_workers
 from corral.envs.engine.processes import kill_descendants
+from corral.envs.engine.sources import Description
 
 # When the parent dies, a healthy worker closes its envs and leaves. One that is stuck in native code
 # cannot, nor could a thread of it, so a shell waits for the parent's end and then kills the whole group.

@@ -11,8 +11,9 @@ from corral.core.errors import CorralError, InputError, SimulatorError, suggesti
 from corral.core.memory import check_fits
 from corral.core.notices import notice
 from corral.core.spaces import Layout
-from corral.envs.engine.block import RESETTING, Block, Description, FaultError, Source, name_envs
+from corral.envs.engine.block import RESETTING, Block
 from corral.envs.engine.buffers import allocate_buffers
+from corral.envs.engine.faults import FaultError, name_envs
 from corral.envs.engine.host import Host
 from corral.envs.engine.neighbours import Neighbour, open_neighbours, pickle_source, was_built_here
 from corral.envs.engine.placement import Placement, choose_placement
@@ -20,6 +21,7 @@ from corral.envs.engine.probe import StepCost
 from corral.envs.engine.processes import child_ids, current_core, kill_children, spread_over_cores, started_here
 from corral.envs.engine.sharing import Sharing
 from corral.envs.engine.single import SingleBlock
+from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.threaded import ThreadedBlock
 from corral.envs.engine.worker import SharedFile, Worker, close_workers
 

@@ -18,8 +18,9 @@ from corral.data.collector import RolloutAbandonedError
 from corral.data.experience import Experience
 from corral.data.local import LocalCollector
 from corral.data.rollout import Rollout
-from corral.envs.engine.block import Description, Info, Seeds, State
+from corral.envs.engine.block import Info, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers
+from corral.envs.engine.sources import Description
 from corral.envs.make import CONSTRUCTOR_SEEDS
 from corral.integrations.ray.fragments import Fragment
 from corral.integrations.ray.shipping import Opener
