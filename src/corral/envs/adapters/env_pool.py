@@ -32,8 +32,17 @@ def is_pool(env: Any) -> bool:
 
 def on_training_levels(env: Any, kwargs: Mapping[str, Any]) -> dict[str, Any]:
     """Arguments with which evaluation envs play the training levels, unless the user has asked for unseen ones."""
-    has_levels = isinstance(env, str) and is_pool_name(env) and "start_level" in _default_config(env)
-    return {"unseen_levels": False, **kwargs} if has_levels else dict(kwargs)
+    return {"unseen_levels": False, **kwargs} if _is_procgen_name(env) else dict(kwargs)
+
+
+def level_range_for(eval_env: Any, training_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The training arguments that a Procgen evaluation env needs in order to play only unseen levels."""
+    level_range = {name: training_kwargs[name] for name in ("start_level", "num_levels") if name in training_kwargs}
+    return level_range if level_range and _is_procgen_name(eval_env) else {}
+
+
+def _is_procgen_name(env: Any) -> bool:
+    return isinstance(env, str) and is_pool_name(env) and "start_level" in _default_config(env)
 
 
 def _default_config(name: str) -> dict[str, Any]:
@@ -54,7 +63,7 @@ def build_pool(request: Request) -> "EnvPoolAdapter":
     envpool, task = import_extra("envpool", "envpool"), request.name.removeprefix(PREFIX)
     defaults, kwargs, plan = _default_config(request.name), dict(request.kwargs), []
     is_procgen = "start_level" in defaults
-    known = [*defaults, *_RENDER_ARGUMENTS, "from_pixels", *["unseen_levels"] * is_procgen]
+    known = [*defaults, *_RENDER_ARGUMENTS, "from_pixels", *(["unseen_levels"] if is_procgen else [])]
     for key in kwargs.keys() - set(known):
         raise InputError(f"{request.name} takes no argument {key!r}.{suggestion(key, known)}")
     if is_procgen:
