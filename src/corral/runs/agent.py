@@ -141,6 +141,8 @@ class Agent:
         if not self.curriculum_hook.learns:
             self.algorithm.break_episodes()
             return {}
+        if self.algorithm.backend.fused:  # the kernels bring their own threads
+            return self.algorithm.update(progress)
         with self.threads.using(self.update_threads):
             return self.algorithm.update(progress)
 
