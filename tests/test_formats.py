@@ -65,6 +65,15 @@ def test_a_newer_format_is_refused_and_stays_as_it_is(name, pattern, kind, tmp_p
     assert path.read_bytes() == before
 
 
+def test_a_resumed_run_is_written_in_formats_that_the_first_release_calls_newer(tmp_path):
+    run = shutil.copytree(FIXTURES / "run-ppo-1", tmp_path / "run")
+    with corral.Trainer.resume(run, verbose=False) as trainer:
+        checkpoint = trainer.learn(16).save()
+    assert "config_version: 2\n" in (run / "config.yaml").read_text()
+    with pytest.raises(corral.InputError, match="checkpoint format 2"):
+        read_tensors(checkpoint, "checkpoint", 1)
+
+
 def test_a_run_stores_no_name_of_a_module_of_ours(tmp_path):
     settings = {"curriculum": "random", "n_envs": 2, "n_steps": 8, "eval_episodes": 1, "eval_every": 16}
     env_kwargs = {"obs": "rays", "max_steps": 4}

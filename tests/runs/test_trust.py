@@ -210,7 +210,7 @@ def test_a_level_that_names_a_file_needs_trust(tmp_path, become_another_user):
     header, arrays = read_tensors(checkpoint, "checkpoint", 9)
     entries = [one | {"level": '"/nowhere/level.json"'} for one in json.loads(arrays["teacher/entries"].tobytes())]
     arrays["teacher/entries"] = np.frombuffer(json.dumps(entries).encode(), np.uint8)
-    write_tensors(checkpoint, "checkpoint", 1, header, arrays)
+    write_tensors(checkpoint, "checkpoint", 2, header, arrays)
     for name in ("plain", "named"):
         with pytest.raises(InputError, match=r"level\.json.*--trust"):
             Evolver.resume(tmp_path / name, verbose=False)

@@ -18,7 +18,6 @@ _OUR_NAMES = {
     "rollout": ("ep_rew_mean", "ep_len_mean", "reward_per_step", "restarts", "exploration_rate"),
     "eval": ("mean_reward", "std_reward", "mean_ep_length"),
 }
-_MORE = ("unlogged_reward", "reward_per_step", "episode_cap", "has_chosen_horizon")  # stored apart: see `to_data`
 
 
 @dataclass
@@ -102,14 +101,13 @@ class Progress:
         return metrics | ({"rollout/restarts": self.restarts} if self.restarts else {})
 
     def to_data(self) -> dict[str, Any]:
-        """Two entries of a checkpoint's header. Older readers refuse unknown fields in the first."""
+        """Its entry in a checkpoint's header."""
         recent = [[int(env), float(total), int(length), metrics] for env, total, length, metrics in self.recent]
-        fields = {**asdict(self), "recent": recent}
-        return {"more_progress": {name: fields.pop(name) for name in _MORE}, "progress": fields}
+        return {"progress": {**asdict(self), "recent": recent}}
 
     @classmethod
     def from_data(cls, header: dict[str, Any]) -> "Progress":
-        data = header["progress"] | header.get("more_progress", {})
+        data = header["progress"]
         return cls(**{**data, "recent": deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)})
 
 

@@ -14,8 +14,8 @@ from corral.core.notices import notice
 from corral.core.spaces import Array
 from corral.nn.tensor_files import DamagedFileError, is_storable, read_tensors, write_tensors
 
-VERSION = 1
-# Marks a group whose arrays are each the bytes of a .npy file. A reader that does not know it finds no such group.
+VERSION = 2
+# The suffix of a group with dtypes that safetensors lacks. Each of its arrays is stored as the bytes of a .npy file.
 _AS_NPY = ".npy"
 
 

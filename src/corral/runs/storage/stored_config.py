@@ -17,7 +17,7 @@ from corral.nn.encoders import named
 from corral.runs.config import Config
 from corral.runs.storage.given_again import check_given
 
-VERSION = 1
+VERSION = 2
 _UNSAVED = "<not saved: "
 _MAX_TEXT = 30_000
 _TUPLE = "<tuple>"  # the one key of a mapping that stands for a tuple, on which some envs and wrappers insist
