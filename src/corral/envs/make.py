@@ -12,8 +12,8 @@ from corral.envs.adapters.contract import Request
 from corral.envs.composing import compose
 from corral.envs.engine.engine import Engine
 from corral.envs.engine.envs import Envs
+from corral.envs.engine.options import EngineOptions, EnvCountError, require_count
 from corral.envs.engine.reset_rules import reset_rule
-from corral.envs.engine.worker_pool import EngineOptions, EnvCountError, require_count
 from corral.envs.resolve import Wrapper, as_list, name_of
 
 # A Ray worker sets those of its share of the envs, so that their constructors draw what they would in a local run.

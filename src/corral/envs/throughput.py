@@ -46,14 +46,14 @@ def try_backends(env: Any, n_envs: int | None, seconds: float, **options: Any) -
     trial, envs = run(backend="auto")
     yield trial
     assert isinstance(envs.engine, Engine)
-    pool, cores = envs.engine.pool, available_cores()
+    blocks, cores = envs.engine.blocks, available_cores()
     guarded = options.get("step_timeout") or options.get("max_restarts")
-    if pool.source.borrowed or pool.sharing:  # there is no other way to step these
+    if blocks.source.borrowed or blocks.sharing:  # there is no other way to step these
         return
     if not guarded:
         yield run(backend="inline")[0]
-    most = envs.num_envs if pool.description.batch_size is None else 1
+    most = envs.num_envs if blocks.description.batch_size is None else 1
     if not guarded and min(most, cores) > 1:
         yield run(backend="auto", workers=min(most, cores) - 1)[0]
-    for workers in sorted({min(most, count) for count in (cores, 2 * cores, pool.placement.workers or cores)}):
+    for workers in sorted({min(most, count) for count in (cores, 2 * cores, blocks.placement.workers or cores)}):
         yield run(backend="process", workers=workers)[0]

@@ -11,7 +11,7 @@ from corral.core.errors import InputError
 from corral.envs.engine.block import Info
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.infos import row_of
-from corral.envs.engine.worker_pool import EnvCountError
+from corral.envs.engine.options import EnvCountError
 from corral.envs.make import make
 
 _INNER_ARGUMENTS = ("env", "wrappers", "source_autoreset", "render_mode", "vector_entry_point", "evaluation")

@@ -7,7 +7,7 @@ from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
 from corral.envs.adapters.remote_names import is_server
 from corral.envs.engine.envs import Envs
-from corral.envs.engine.worker_pool import EnvCountError
+from corral.envs.engine.options import EnvCountError
 from corral.envs.make import make
 from corral.envs.masks import ExposeActionMask
 from corral.envs.normalizers import check_no_normalizer, without_normalizers

@@ -43,7 +43,7 @@ def _time_sampling(env: str, seconds: float, settings: dict[str, Any]) -> None:
 
 
 def _time_backends(env: str, seconds: float, options: dict[str, Any], env_kwargs: dict[str, Any]) -> None:
-    from corral.envs.engine.worker_pool import EnvCountError
+    from corral.envs.engine.options import EnvCountError
     from corral.envs.throughput import try_backends
 
     for key in options:

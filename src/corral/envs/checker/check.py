@@ -11,8 +11,8 @@ from corral.envs.adapters.contract import Request
 from corral.envs.checker.findings import Finding
 from corral.envs.checker.inspector import Inspector, TrialProgress
 from corral.envs.engine.envs import Envs
+from corral.envs.engine.options import EngineOptions, require_count
 from corral.envs.engine.reset_rules import reset_rule
-from corral.envs.engine.worker_pool import EngineOptions, require_count
 from corral.envs.make import make
 from corral.envs.rendering import offscreen_rendering
 from corral.envs.resolve import Wrapper, as_list, name_of, resolve

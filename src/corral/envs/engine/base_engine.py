@@ -38,6 +38,11 @@ class BaseEngine(ABC):
         """The simulator, where it is one batched env in this process."""
         return None
 
+    @property
+    def has_stepped(self) -> bool:
+        """Whether a step has returned. Until then a simulator may still be loading or compiling."""
+        return True
+
     def waiting_for(self) -> str:
         """Which env is at work, and in which call where that is known. Another thread may ask during a call."""
         return self.name

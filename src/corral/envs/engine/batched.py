@@ -6,25 +6,28 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.envs.engine.block import Block, Info, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers
 from corral.envs.engine.building import build_env, generators_for, reach_of_copy
+from corral.envs.engine.endings import (
+    FINAL_OBSERVATION_KEYS,
+    metrics_by_row,
+    same_step_info,
+    store_final_observations,
+    without_final_observations,
+)
 from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
-from corral.envs.engine.infos import choose_infos, episode_metrics, row_of, snapshot
-from corral.envs.engine.members import GymnasiumMembers
+from corral.envs.engine.infos import snapshot
+from corral.envs.engine.members import members_of
 from corral.envs.engine.reset_rules import declared_rule, has_masked_reset
 from corral.envs.engine.rule_inference import RuleInference
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
 from corral.envs.engine.sources import Description, Source
-from corral.envs.engine.values import as_array, check_fit, checked_leaves
+from corral.envs.engine.values import as_array, checked_leaves
 from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
-
-_FINAL_OBSERVATION_KEYS = ("final_obs", "final_observation")  # Gymnasium 1 and Gymnasium 0.29
-_HIDDEN_KEYS = {prefix + key for key in _FINAL_OBSERVATION_KEYS for prefix in ("", "_")}
 
 
 class BatchedBlock(Block):
@@ -47,7 +50,8 @@ class BatchedBlock(Block):
         self._takes_seed_lists = True
 
     @contextlib.contextmanager
-    def _naming(self, call: str) -> Iterator[None]:
+    def _calling(self, call: str) -> Iterator[None]:
+        """Give the env its global generators, and name `call` in any error."""
         try:
             with self._generators:
                 yield
@@ -81,8 +85,8 @@ class BatchedBlock(Block):
         buffers.has_final.fill(True)
         inference = self._inference if self._inference and not self._inference.is_settled else None
         if inference:
-            self._filler = inference.after_step(any(key in info for key in _FINAL_OBSERVATION_KEYS))
-            self._follow(inference.rule)
+            self._filler = inference.after_step(any(key in info for key in FINAL_OBSERVATION_KEYS))
+            self._adopt_rule(inference.rule)
         skipped = self._filler if hold is None else self._filler | hold
         np.logical_not(skipped, out=buffers.valid)
         if np.count_nonzero(skipped):
@@ -92,24 +96,24 @@ class BatchedBlock(Block):
             self._filler = ended
             return None
 
-        report = Report(self._metrics(info, ended))
+        report = Report(metrics_by_row(info, ended, self._whole_games))
         if self._rule == "same_step" and not (inference and ended.any() and inference.shows_final(ended)):
-            self._store_final(info, ended)
+            store_final_observations(buffers, self.observation_layout, info, ended)
         else:
             for final, latest in zip(buffers.final_observations, buffers.observations, strict=True):
                 final[ended] = latest[ended]
         restart_info = None
         # A batch steps as one, so rows that were to be held have moved, and must start again.
         restart = skipped if self._rule == "same_step" else skipped | ended
-        info = snapshot({k: v for k, v in info.items() if k not in _HIDDEN_KEYS}) if with_info else {}
+        info = without_final_observations(info) if with_info else {}
         self._filler = ended & (self._rule == "next_step" and not self._masked_reset)
         if self._masked_reset and restart.any():
             restart_info = self._reset_rows(None, {"reset_mask": restart.copy()}, restart)
         if with_info:
-            report.info = _same_step_info(info, ended, restart, restart_info)
+            report.info = same_step_info(info, ended, restart, restart_info)
         return report
 
-    def _follow(self, rule: str) -> None:
+    def _adopt_rule(self, rule: str) -> None:
         self._rule = rule
         self._masked_reset = has_masked_reset(self.env, rule)
 
@@ -136,35 +140,6 @@ class BatchedBlock(Block):
                 target[...] = leaf
             else:
                 target[mask] = leaf[mask]
-
-    def _store_final(self, info: Info, ended: Array) -> None:
-        key = next((key for key in _FINAL_OBSERVATION_KEYS if key in info), None)
-        if key is None:
-            self._buffers.has_final[ended] = False
-            return
-        finals, given = info[key], info.get(f"_{key}", ended)
-        one_for_each_env = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
-        for row in ended.nonzero()[0]:
-            if not given[row] or (one_for_each_env and finals[row] is None):
-                self._buffers.has_final[row] = False
-                continue
-            if one_for_each_env:
-                leaves = checked_leaves(self.observation_layout, finals[row])
-            else:
-                leaves = [as_array(leaf[row]) for leaf in self.observation_layout.flatten(finals)]
-                for part, array in zip(self.observation_layout.leaves, leaves, strict=True):
-                    check_fit(part, array)
-            for target, leaf in zip(self._buffers.final_observations, leaves, strict=True):
-                target[row] = leaf
-
-    def _metrics(self, info: Info, ended: Array) -> dict[int, dict[str, float]]:
-        names = ("is_success", "episode_metrics", "episode", "final_info")
-        wanted = {key: info[key] for name in names for key in (name, f"_{name}") if key in info}
-        metrics = {}
-        for row in ended.nonzero()[0].tolist() if wanted else ():
-            own = row_of(wanted, row, len(ended))
-            metrics[row] = episode_metrics(own | (own.get("final_info") or {}), self._whole_games)
-        return metrics
 
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Report:
         options = copy.copy(options)
@@ -212,51 +187,42 @@ class BatchedBlock(Block):
 
     def rebuild(self, rows: range) -> None:
         discard(self.env)
-        with self._naming("its constructor"):
+        with self._calling("its constructor"):
             self.env = build_env(self.source, 0)
-
-    def _members(self, name: str) -> Any | None:
-        """What reaches single envs inside the batch, unless the attribute is the batch's own."""
-        core = wrapper_chain(self.env)[-1]
-        if hasattr(owner_of(self.env, name), name):
-            return None
-        if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
-            return GymnasiumMembers(core)
-        return core if hasattr(core, "call_envs") else None
 
     def _require_all(self, indices: list[int], name: str) -> None:
         if len(set(indices)) < len(self.rows):
             raise InputError(f"{self.source.name} is one batched env, so {name!r} reaches all of its envs.")
 
     def get_attr(self, indices: list[int], name: str) -> list[Any]:
-        if members := self._members(name):
+        if members := members_of(self.env, name):
             return list(members.get_envs_attr(indices, name))
         return [getattr(owner_of(self.env, name), name)] * len(indices)
 
     def set_attr(self, indices: list[int], name: str, values: Mapping[int, Any]) -> list[None]:
         chosen = [values[index] for index in indices]
-        if members := self._members(name):
+        if members := members_of(self.env, name):
             members.set_envs_attr(indices, name, chosen)
         else:
             self._require_all(indices, name)
             same = all(value is chosen[0] for value in chosen)
-            with self._naming("set_attr()"):
+            with self._calling("set_attr()"):
                 setattr(owner_of(self.env, name), name, chosen[0] if same else chosen)
         return [None] * len(indices)
 
     def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
-        if members := self._members(name):
-            with self._naming(f"{name}()"):
+        if members := members_of(self.env, name):
+            with self._calling(f"{name}()"):
                 return list(members.call_envs(indices, name, *args, **kwargs))
         found = getattr(owner_of(self.env, name), name)
         if callable(found):
             self._require_all(indices, name)
-            with self._naming(f"{name}()"):
+            with self._calling(f"{name}()"):
                 found = found(*args, **kwargs)
         return [found] * len(indices)
 
     def render(self, indices: list[int]) -> list[Any]:
-        with self._naming("render()"):
+        with self._calling("render()"):
             if hasattr(owner := owner_of(self.env, "render_envs"), "render_envs"):
                 return list(owner.render_envs(indices))
             frames = self.env.render()
@@ -268,29 +234,19 @@ class BatchedBlock(Block):
         return [any(isinstance(layer, wrapper) for layer in wrapper_chain(self.env))] * len(indices)
 
     def get_state(self) -> State | None:
-        with self._naming("get_state()"):
+        with self._calling("get_state()"):
             state = save_simulator(self.env, "batch")
         inferred = self._inference.get_state() if self._inference else {}
         return state and state | inferred | self._generators.get_state("batch") | {"batch/filler": self._filler.copy()}
 
     def set_state(self, state: State) -> None:
-        with self._naming("set_state()"):
+        with self._calling("set_state()"):
             restore_simulator(self.env, "batch", state)
         self._filler = state["batch/filler"].copy()
         self._generators.set_state("batch", state)
         if self._inference:
             self._inference.set_state(state)
-            self._follow(self._inference.rule)
+            self._adopt_rule(self._inference.rule)
 
     def close(self) -> None:
         close_simulator(self.env, self.source.name, self.rows)
-
-
-def _same_step_info(info: Info, ended: Array, restarted: Array, restart_info: Info | None) -> Info:
-    """The ending rows' info moves to `final_info`, and that of any reset takes its place."""
-    final_info, _ = info.pop("final_info", None), info.pop("_final_info", None)
-    if ended.any() and not isinstance(final_info, dict):
-        final_info = choose_infos(ended, info, {})
-    if restart_info is not None:
-        info = choose_infos(restarted, restart_info, info)
-    return info | {"final_info": final_info, "_final_info": ended.copy()} if ended.any() else info

@@ -13,29 +13,39 @@ from corral.core.spaces import Array
 from corral.envs.engine.base_engine import BaseEngine
 from corral.envs.engine.batched import BatchedBlock
 from corral.envs.engine.block import Block, Info, Report, Seeds, State
+from corral.envs.engine.blocks import Blocks
 from corral.envs.engine.channel import STEP, STEP_WITH_INFO
 from corral.envs.engine.episodes import EpisodeTracker
 from corral.envs.engine.faults import FaultError
 from corral.envs.engine.infos import join_infos
+from corral.envs.engine.options import EngineOptions
 from corral.envs.engine.sources import Source
 from corral.envs.engine.worker import Worker
-from corral.envs.engine.worker_pool import EngineOptions, WorkerPool
 
-Part = Block | Worker
+Part = Block | Worker  # a block in this process, or the worker that holds one
 
 
 class Engine(BaseEngine):
-    """`seed` and `stream` seed each env's first reset, unless that reset brings a seed of its own."""
+    """Steps simulators on this machine.
+
+    Args:
+        source: How to build the simulators.
+        count: How many envs the user asked for. None leaves it to the source.
+        options: The backend, the timeout and the number of restarts.
+        seed: Seeds each env's first reset, unless that reset brings a seed of its own.
+        stream: Which of that seed's streams to use, so that training and evaluation differ.
+    """
 
     def __init__(
         self, source: Source, count: int | None, options: EngineOptions, seed: int | None, stream: Stream
     ) -> None:
         self._max_restarts = 0 if source.borrowed else options.max_restarts
         super().__init__(may_restart=self._max_restarts > 0)
-        self.pool = WorkerPool(source, count, options)
-        self._finalizer = weakref.finalize(self, self.pool.close)
-        self.name, self.borrowed, self.description = source.name, source.borrowed, self.pool.description
-        self.count, self.buffers = self.pool.count, self.pool.buffers
+        self.blocks = Blocks(source, count, options)
+        self.pool = self.blocks.pool
+        self._finalizer = weakref.finalize(self, self.blocks.close)
+        self.name, self.borrowed, self.description = source.name, source.borrowed, self.blocks.description
+        self.count, self.buffers = self.blocks.count, self.blocks.buffers
         self.episodes = EpisodeTracker(self.buffers, self.description.whole_games)
         self.finished = self.episodes.finished
         self._first_fault: FaultError | None = None
@@ -47,28 +57,32 @@ class Engine(BaseEngine):
 
     @property
     def plan(self) -> list[str]:
-        return [str(self.pool.placement), *self.description.plan]
+        return [str(self.blocks.placement), *self.description.plan]
 
     @property
     def batched_env(self) -> Any | None:
-        return block.env if isinstance(block := self.pool.local, BatchedBlock) else None
+        return block.env if isinstance(block := self.blocks.local, BatchedBlock) else None
+
+    @property
+    def has_stepped(self) -> bool:
+        return self.episodes.steps > 0
 
     def waiting_for(self) -> str:
-        return self.pool.waiting_for()
+        return self.blocks.waiting_for()
 
     def _parts(self) -> list[Part]:
         if not self._finalizer.alive:
             raise InputError(f"{self.name} is closed.")
-        self.pool.finish_booting()
-        return [*filter(None, [self.pool.local]), *self.pool.workers]
+        self.blocks.finish_booting()
+        return [*filter(None, [self.blocks.local]), *self.pool.workers]
 
     def step(self, with_info: bool = False, hold: Array | None = None) -> Info | None:
         if not self._can_step:
             self._parts()
             raise InputError("Reset the envs before stepping them.")
-        local, workers = self.pool.local, self.pool.workers
+        local, workers = self.blocks.local, self.pool.workers
         if workers:
-            self.pool.keep_apart()
+            self.pool.spread_over_cores(local is not None)
         for worker in workers:
             if hold is None:
                 worker.send(STEP_WITH_INFO if with_info else STEP, "step()")
@@ -140,7 +154,7 @@ class Engine(BaseEngine):
             try:
                 if isinstance(part, Worker) and not part.alive:
                     rows = part.rows
-                    self.pool.respawn(part)
+                    self.pool.respawn(part, self.description, self.count)
                 else:
                     _run(part, "rebuild", rows)
                 for name, values in self._attributes_of(rows):

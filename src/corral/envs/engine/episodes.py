@@ -19,14 +19,14 @@ class EpisodeTracker:
         self._buffers = buffers
         self._whole_games = whole_games
         self._returns = np.zeros(count)
-        self._clock = 0
+        self.steps = 0  # of the whole batch
         self._starts = [0] * count
         self._none, self._all = bytes(count), b"\1" * count
 
     def record(self, metrics: Mapping[int, dict[str, float]] | None) -> None:
         """Account for the step that is in the buffers."""
         buffers = self._buffers
-        self._clock += 1
+        self.steps += 1
         self._returns += buffers.rewards
         # Bytes compare and search several times faster than small arrays do.
         terminated, truncated = buffers.terminated.tobytes(), buffers.truncated.tobytes()
@@ -42,22 +42,22 @@ class EpisodeTracker:
 
     def _finish(self, row: int, metrics: dict[str, float]) -> None:
         if not self._whole_games:
-            total, length = self._returns.item(row), self._clock - self._starts[row]
+            total, length = self._returns.item(row), self.steps - self._starts[row]
             self.finished.append(Episode(row, total, length, metrics))
         elif GAME_RETURN in metrics:
             total, length = metrics.pop(GAME_RETURN), int(metrics.pop(GAME_LENGTH, 0))
             self.finished.append(Episode(row, total, length, metrics))
-        self._returns[row], self._starts[row] = 0, self._clock
+        self._returns[row], self._starts[row] = 0, self.steps
 
     def forget(self, mask: Array) -> None:
         """Drop the episodes under way in these rows."""
         for row in mask.nonzero()[0].tolist():
-            self._returns[row], self._starts[row] = 0, self._clock
+            self._returns[row], self._starts[row] = 0, self.steps
 
     def get_state(self) -> State:
-        return {"returns": self._returns.copy(), "lengths": self._clock - np.array(self._starts)}
+        return {"returns": self._returns.copy(), "lengths": self.steps - np.array(self._starts)}
 
     def set_state(self, state: State) -> None:
         self._returns[:] = state["returns"]
-        self._starts = (self._clock - state["lengths"]).tolist()
+        self._starts = (self.steps - state["lengths"]).tolist()
         self.finished.clear()

@@ -1,13 +1,26 @@
-"""Reaches chosen envs inside Gymnasium's own vector envs, whose methods reach all of them or none."""
+"""Reaches the attributes and methods of chosen envs inside a batched env."""
 
 from typing import Any
 
-from gymnasium.vector import SyncVectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from corral.core.errors import InputError
+from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
+
+
+def members_of(env: Any, name: str) -> Any | None:
+    """An object with the methods of `GymnasiumMembers`. None if the attribute is the batch's own."""
+    core = wrapper_chain(env)[-1]
+    if hasattr(owner_of(env, name), name):
+        return None
+    if isinstance(core, SyncVectorEnv | AsyncVectorEnv):
+        return GymnasiumMembers(core)
+    return core if hasattr(core, "call_envs") else None
 
 
 class GymnasiumMembers:
+    """For Gymnasium's own vector envs, whose methods reach all of their envs or none."""
+
     def __init__(self, batch: Any) -> None:
         self._batch = batch
 

@@ -17,8 +17,8 @@ from corral.envs.engine.block import Info, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers, allocate_buffers, select_rows
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.infos import join_infos
+from corral.envs.engine.options import EnvCountError
 from corral.envs.engine.placement import Placement
-from corral.envs.engine.worker_pool import EnvCountError
 from corral.integrations.ray.cluster import Cluster
 from corral.integrations.ray.shipping import Opener, Parcel
 from corral.integrations.ray.workers import RayWorkers
