@@ -38,3 +38,25 @@ def test_only_its_own_file_the_registry_and_the_readers_know_an_algorithms_name(
             if node not in docstrings and name.search(str(text)):
                 found.append(f"{path}:{node.lineno}")
     assert found == []
+
+
+def test_only_core_processes_knows_how_to_start_and_end_a_process():
+    calls = re.compile(
+        r"subprocess|multiprocessing\.(Process|Pool|get_context)|.*\.ProcessPoolExecutor|psutil\..*(children|Popen)"
+        r"|os\.(fork|forkpty|register_at_fork|kill|killpg|setpgid|setsid|wait|waitpid|system|popen|sched_setaffinity)"
+        r"|os\.(exec|spawn|posix_spawn)\w*"
+    )
+    found = set()
+    for path, tree in TREES.items():
+        for node in ast.walk(tree):
+            names = [ast.unparse(node)] if isinstance(node, ast.Attribute) else []
+            if isinstance(node, ast.Import):
+                names = [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                names = [node.module or "", *(f"{node.module}.{alias.name}" for alias in node.names)]
+            found |= {(path.as_posix(), name) for name in names if calls.fullmatch(name)}
+    found.discard(("envs/engine/worker_pool.py", "subprocess"))
+    # The crash guard is a program of its own, which imports nothing of Corral.
+    assert {use for use in found if not use[0].startswith("core/processes/")} == {
+        ("runs/faults/guard_main.py", "os.kill")
+    }

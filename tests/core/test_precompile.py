@@ -21,7 +21,7 @@ def kernel(tmp_path, monkeypatch, request):
 
 def test_another_process_fills_the_cache_once(kernel, monkeypatch):
     precompile.compile_ahead(kernel, (np.zeros(0),))()
-    monkeypatch.delattr(precompile.subprocess, "Popen")
+    monkeypatch.delattr(precompile, "start_process")
     precompile.compile_ahead(kernel, (np.zeros(0),))()
     assert kernel(np.array([3.0])) == 3
     assert (len(kernel.stats.cache_hits), len(kernel.stats.cache_misses)) == (1, 0)
@@ -36,7 +36,7 @@ def test_without_that_process_the_first_call_compiles(kernel, monkeypatch):
 
 def test_a_second_request_waits_for_the_same_process(kernel, monkeypatch):
     precompile.compile_ahead(kernel, (np.zeros(0),))
-    monkeypatch.delattr(precompile.subprocess, "Popen")
+    monkeypatch.delattr(precompile, "start_process")
     precompile.compile_ahead(kernel, (np.zeros(0),))()
     assert kernel(np.array([3.0])) == 3
     assert not kernel.stats.cache_misses

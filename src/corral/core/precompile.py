@@ -1,17 +1,16 @@
 """Compiles a kernel on another core, ahead of its first call. Numba itself compiles on only one thread at a time."""
 
-import atexit
-import os
 import pickle
-import subprocess
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import closing, suppress
 from typing import Any
 
 import numba
 
 from corral.core.cores import available_cores
+from corral.core.processes.children import NOWHERE, PIPE, ChildProcess, start_process
 
 _PROGRAM = """
 import gc, importlib, pickle, sys
@@ -34,14 +33,18 @@ def compile_ahead(kernel: Any, arguments: tuple[Any, ...]) -> Callable[[], None]
         return lambda: None
     request = pickle.dumps((sys.path, function.__module__, function.__name__))
     request += pickle.dumps(signature)
-    command, quiet = [sys.executable, "-P", "-c", _PROGRAM], subprocess.DEVNULL
     try:
-        child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet)
+        child = start_process([sys.executable, "-P", "-c", _PROGRAM], stdin=PIPE, stdout=NOWHERE, stderr=NOWHERE)
     except OSError:
         return lambda: None
-    owner = os.getpid()
-    atexit.register(lambda: child.kill() if os.getpid() == owner else None)
-    waiter = threading.Thread(target=child.communicate, args=(request,), name="corral-compile", daemon=True)
+    waiter = threading.Thread(target=_run, args=(child, request), name="corral-compile", daemon=True)
     waiter.start()
     _waiters[kernel] = waiter
     return waiter.join
+
+
+def _run(child: ChildProcess, request: bytes) -> None:
+    with closing(child):
+        with suppress(OSError), child.stdin:
+            child.stdin.write(request)
+        child.wait()

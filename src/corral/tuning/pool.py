@@ -1,13 +1,8 @@
 """The processes that run trials side by side, each on its share of the cores."""
 
 import contextlib
-import json
 import math
 import multiprocessing
-import os
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -17,7 +12,8 @@ from typing import Any
 
 from corral.core.cores import available_cores, worker_environment
 from corral.core.errors import how_it_ended
-from corral.envs.engine.processes import kill_descendants
+from corral.core.processes.affinity import pin_to_share
+from corral.core.processes.children import close_processes, python_command, start_process
 from corral.runs.config import Config
 from corral.tuning.trials import Point, Result
 
@@ -25,16 +21,19 @@ from corral.tuning.trials import Point, Result
 GRACE_SECONDS = 120.0
 _POLL_SECONDS = 0.2
 _SECONDS_TO_CLOSE = 2
-_BOOT = (
-    "import json, sys; descriptor, sys.path[:] = json.loads(sys.argv.pop());"
-    "from corral.tuning.training import main; main(descriptor)"
-)
-# A shell in the trial's process group ends that group once the search is gone, however it went.
-_GUARD = f"trap '' HUP INT TERM; read line; kill -s TERM 0; sleep {_SECONDS_TO_CLOSE}; kill -s KILL 0"
 
 
 @dataclass
 class Job:
+    """One training.
+
+    Attributes:
+        settings: Those of the trainer.
+        on_result: Called when it has ended.
+        may_go_on: Given the evaluations so far, whether to go on. Without it, there is none before the end.
+        checks: Those evaluations.
+    """
+
     settings: dict[str, Any]
     on_result: Callable[[Result], None]
     may_go_on: Callable[[list[Point]], bool] | None = None
@@ -47,19 +46,15 @@ class _Process:
         self.deadline = math.inf
         self.connection, theirs = multiprocessing.Pipe()
         with theirs, log.open("ab") as output:
-            self.child = subprocess.Popen(
-                [sys.executable, "-u", "-P", "-c", _BOOT, json.dumps([theirs.fileno(), list(map(str, sys.path))])],
-                stdin=subprocess.DEVNULL,
+            self.child = start_process(
+                python_command("corral.tuning.training:main", theirs.fileno(), unbuffered=True),
+                grace_seconds=_SECONDS_TO_CLOSE,
+                needs_sigterm=True,
                 stdout=output,
                 stderr=output,
-                env=os.environ | worker_environment(cores),
-                pass_fds=[theirs.fileno()],
-                process_group=0,
+                descriptors=[theirs.fileno()],
+                variables=worker_environment(cores),
             )
-        quiet = subprocess.DEVNULL
-        self.guard = subprocess.Popen(
-            ["/bin/sh", "-c", _GUARD], stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=self.child.pid
-        )
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # the next `receive` tells how it died
@@ -74,7 +69,7 @@ class _Process:
                 return message
         except (EOFError, OSError):
             self.close()
-            status = self.child.returncode
+            status = self.child.poll()
         if status is None:
             return (
                 "The trial hung, and was ended long after its time limit." if time.monotonic() > self.deadline else None
@@ -87,20 +82,19 @@ class _Process:
             self.child.terminate()
 
     def close(self) -> None:
-        if self.guard.returncode is not None:
-            return
         self.hang_up()
-        try:
-            self.child.wait(_SECONDS_TO_CLOSE)
-        except subprocess.TimeoutExpired:
-            kill_descendants(self.child.pid)
-        with contextlib.suppress(OSError):
-            os.killpg(self.child.pid, signal.SIGKILL)  # the guard keeps the group's id in use until now
-        self.child.wait()
-        self.guard.communicate()
+        self.child.close()
 
 
 class TrialPool:
+    """Processes that start when they are first needed, and are replaced when they die.
+
+    Args:
+        size: How many jobs run at once.
+        log: The file that gets their output.
+        trust: As for `Trainer`.
+    """
+
     def __init__(self, size: int, log: Path, trust: bool) -> None:
         self.cores_each = max(1, available_cores() // size)
         self._log, self._trust = log, trust
@@ -121,10 +115,8 @@ class TrialPool:
             process = None
         if process is None:
             process = self._processes[place] = _Process(self.cores_each, self._log)
-            if self.cores_each > 1 and sys.platform == "linux":  # or the engines would pin workers to the same cores
-                with contextlib.suppress(OSError):
-                    share = sorted(os.sched_getaffinity(0))[place :: len(self._processes)]
-                    os.sched_setaffinity(process.child.pid, share)
+            if self.cores_each > 1:  # or the engines would pin their workers to the same cores
+                pin_to_share(process.child.pid, place, len(self._processes))
         limit = Config.parse(job.settings).time_limit or math.inf
         process.job, process.deadline = job, time.monotonic() + 2 * limit + GRACE_SECONDS
         process.send((job.settings, self._trust, job.may_go_on is not None))
@@ -153,8 +145,7 @@ class TrialPool:
 
     def _close(self, is_meant: Callable[[_Process], bool]) -> None:
         meant = {place: process for place, process in enumerate(self._processes) if process and is_meant(process)}
-        for process in meant.values():
-            process.hang_up()
         for place, process in meant.items():
-            process.close()
+            process.hang_up()
             self._processes[place] = None
+        close_processes([process.child for process in meant.values()])

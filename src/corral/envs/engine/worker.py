@@ -1,15 +1,10 @@
 """The parent's handle on one worker process."""
 
-import contextlib
-import json
 import mmap
 import os
 import pickle
 import signal
-import subprocess
-import sys
 import tempfile
-import time
 import weakref
 from typing import Any
 
@@ -17,16 +12,15 @@ import cloudpickle
 
 from corral.core.cores import worker_environment
 from corral.core.errors import how_it_ended
+from corral.core.processes.children import ChildProcess, close_processes, python_command, start_process
+from corral.core.processes.forks import start_forks
+from corral.core.processes.groups import after_fork
 from corral.envs.engine.block import RESETTING
 from corral.envs.engine.channel import Channel
 from corral.envs.engine.faults import FaultError, name_envs
-from corral.envs.engine.launcher import AT_WORK, SLOTS, ForkedProcess
-from corral.envs.engine.processes import kill_descendants
 
-_BOOT = (
-    "import json, sys; descriptors, sys.path[:], module = json.loads(sys.argv.pop()); __import__(module);"
-    "from corral.envs.engine.worker_main import main; main(descriptors)"
-)
+_MAIN = "corral.envs.engine.worker_main:main"
+_SECONDS_TO_CLOSE = 3.0
 _CHECK_SECONDS = 0.1
 _BUILDING = "its constructor"
 _MIN_BUILDING_SECONDS = 300.0  # loading a game takes far longer than a step, so it has its own limit
@@ -50,7 +44,14 @@ class SharedFile:
 
 
 class Worker:
-    """Never a fork of the parent. It runs in a process group of its own that Ctrl-C does not reach."""
+    """A process that steps some of the envs. It is never a fork of the parent, and Ctrl-C does not reach it.
+
+    Args:
+        name: The env's name, for errors.
+        memory: Holds the buffers that the parent and all workers share.
+        cores: How many threads its libraries may use.
+        timeout: Seconds after which one env's call counts as hung.
+    """
 
     def __init__(self, name: str, memory: SharedFile, cores: int, timeout: float | None) -> None:
         self.rows = range(0)
@@ -59,38 +60,36 @@ class Worker:
         self._call = _BUILDING
         self._cause_of_death = f"{name} is closed."
         self.alive = self._listening = self.is_awaited = False
-        self.process: subprocess.Popen[bytes] | ForkedProcess
+        self.process: ChildProcess
 
     def _connect(self) -> list[int]:
         """Open new pipes, and return the process's ends of them, for the caller to close."""
-        slots = SharedFile()
-        self._cursor = memoryview(slots.allocate(8 * SLOTS)).cast("q")
-        self._cursor[AT_WORK] = -1
-        (commands, writer), (reader, replies), (lifeline, self._lifeline) = os.pipe(), os.pipe(), os.pipe()
+        cursor = SharedFile()  # where the worker notes which env it is calling
+        self._cursor = memoryview(cursor.allocate(8)).cast("q")
+        self._cursor[0] = -1
+        (commands, writer), (reader, replies) = os.pipe(), os.pipe()
         self.channel = Channel(reader, writer)
-        return [commands, replies, lifeline, os.dup(self._memory.descriptor), os.dup(slots.descriptor)]
+        return [commands, replies, os.dup(self._memory.descriptor), os.dup(cursor.descriptor)]
 
     @staticmethod
-    def start(workers: list["Worker"], preload: str = "corral") -> subprocess.Popen[bytes]:
-        """Start one worker, or several through a launcher, and return the process that is our child."""
+    def start(workers: list["Worker"], preload: str = "corral") -> Any:
+        """Start one worker, or several as forks of an interpreter that has imported the module `preload`."""
         lists = [worker._connect() for worker in workers]
-        descriptors = [descriptor for own in lists for descriptor in own]
+        options: dict[str, Any] = {"grace_seconds": _SECONDS_TO_CLOSE}
+        options["variables"] = worker_environment(workers[0]._cores)
         try:
-            child = subprocess.Popen(
-                [sys.executable, "-P", "-c", _BOOT, json.dumps([lists, list(map(str, sys.path)), preload])],
-                stdin=subprocess.DEVNULL,
-                env=os.environ | worker_environment(workers[0]._cores),
-                pass_fds=descriptors,
-                process_group=0,
-            )
+            if len(workers) == 1:
+                processes = [start_process(python_command(_MAIN, lists[0]), descriptors=lists[0], **options)]
+            else:
+                processes = start_forks(_MAIN, lists, preload=preload, **options)
         finally:
-            for descriptor in descriptors:
-                os.close(descriptor)
-        for worker in workers:
-            worker.process = child if len(workers) == 1 else ForkedProcess(child, worker._cursor)
+            for descriptors in lists:
+                for descriptor in descriptors:
+                    os.close(descriptor)
+        for worker, process in zip(workers, processes, strict=True):
+            worker.process = process
             worker.alive = worker._listening = True
             _running.add(worker)
-        return child
 
     def send(self, body: bytes, call: str) -> None:
         self._number += 1
@@ -135,27 +134,25 @@ class Worker:
         limit = self._timeout
         if limit is not None and self._call == _BUILDING:
             limit = max(limit, _MIN_BUILDING_SECONDS)
-        at_work, waited = self._cursor[AT_WORK], 0.0
+        at_work, waited = self._cursor[0], 0.0
         while not self.channel.wait(_CHECK_SECONDS):
             if self.process.poll() is not None:  # a process that it forked holds the pipe open
                 raise self._died()
             waited += _CHECK_SECONDS  # not by the clock, which runs on while a scheduler suspends the job
-            if self._cursor[AT_WORK] != at_work:
-                at_work, waited = self._cursor[AT_WORK], 0.0
+            if self._cursor[0] != at_work:
+                at_work, waited = self._cursor[0], 0.0
             elif limit is not None and waited > limit:
                 raise self._lose(f"did not return from {self._at_work()[1]} within {limit:g} s (step_timeout)")
 
     def _died(self) -> FaultError:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(1)
-        status = self.process.poll()
+        status = self.process.wait(1)
         how = "stopped answering" if status is None else how_it_ended(status)
         hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
         return self._lose(f"was lost in {self._at_work()[1]}: its worker process {how}{hint}")
 
     def _at_work(self) -> tuple[range, str]:
         """The envs that may be running, and in which call."""
-        index, call = self._cursor[AT_WORK], self._call
+        index, call = self._cursor[0], self._call
         if index <= RESETTING:
             index, call = RESETTING - index, "reset()"
         return range(index, index + 1) if index in self.rows else self.rows, call
@@ -177,20 +174,13 @@ class Worker:
 
     def kill(self) -> None:
         """End the worker and every process that it started."""
-        if not self.alive:
-            return
-        if self.process.poll() is None:
-            kill_descendants(self.process.pid)
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
-        self.disown()
+        if self.alive:
+            self.process.kill()
+            self.disown()
 
     def disown(self) -> None:
-        if self.alive:
-            self.alive = False
-            self.hang_up()
-            os.close(self._lifeline)
+        self.alive = False
+        self.hang_up()
 
 
 def _unpack(body: bytes) -> Any:
@@ -200,14 +190,11 @@ def _unpack(body: bytes) -> Any:
     return result
 
 
-def close_workers(workers: list[Worker], grace_seconds: float = 3.0) -> None:
-    deadline = time.monotonic() + grace_seconds
+def close_workers(workers: list[Worker]) -> None:
     try:
         for worker in workers:
             worker.hang_up()
-        for worker in workers:
-            while worker.alive and worker.process.poll() is None and time.monotonic() < deadline:
-                time.sleep(0.002)
+        close_processes([worker.process for worker in workers if worker.alive])
     finally:
         for worker in workers:
             worker.kill()
@@ -219,5 +206,4 @@ def _disown_all() -> None:
         worker.disown()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+after_fork(_disown_all)

@@ -8,25 +8,14 @@ import os
 import queue
 import sys
 import threading
-import time
-from contextlib import suppress
 from typing import Any, TextIO
-
-import psutil
-
-_SECONDS_ALONE = 60  # to finish in, once the trainer has died
 
 
 def _receive(messages: "queue.Queue[list[Any]]", source: TextIO) -> None:
     for line in source:
         if line.endswith("\n"):
             messages.put(json.loads(line))
-    messages.put(["finish", 1])
-    time.sleep(_SECONDS_ALONE)
-    for child in psutil.Process().children(recursive=True):
-        with suppress(psutil.Error):
-            child.kill()
-    os._exit(1)
+    messages.put(["finish", 1])  # the trainer has died
 
 
 def _serve(messages: "queue.Queue[list[Any]]", user: TextIO) -> None:

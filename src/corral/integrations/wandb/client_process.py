@@ -2,7 +2,6 @@
 
 import json
 import queue
-import subprocess
 import sys
 import threading
 from contextlib import suppress
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from corral.core.notices import notice
-from corral.envs.engine.processes import kill_descendants
+from corral.core.processes.children import NOWHERE, PIPE, start_process
 
 SECONDS_TO_FINISH = 60
 MAX_WAITING = 20_000  # messages, of about a kilobyte
@@ -21,13 +20,13 @@ class ClientProcess:
         self.is_up = True
         self._outbox: queue.Queue[bytes] = queue.Queue()
         self._lock = threading.Lock()
-        self._process = subprocess.Popen(
+        self._process = start_process(
             [sys.executable, "-P", Path(__file__).with_name("client_main.py")],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            cwd=working_folder,
-            start_new_session=True,  # Ctrl-C is for the trainer, which then sends its last rows
+            grace_seconds=SECONDS_TO_FINISH,
+            stdin=PIPE,
+            stdout=PIPE,
+            stderr=NOWHERE,
+            folder=working_folder,
         )
         self._listener = threading.Thread(target=self._listen, args=[self._process.stdout], daemon=True)
         self._listener.start()
@@ -58,10 +57,7 @@ class ClientProcess:
 
     def _end(self) -> None:
         self._outbox.put(b"")
-        if self._process.poll() is None:
-            kill_descendants(self._process.pid)
-            self._process.kill()
-            self._process.wait()
+        self._process.kill()
 
     def _write(self, pipe: IO[bytes]) -> None:
         with suppress(OSError), pipe:  # the listener says why the pipe broke

@@ -3,12 +3,13 @@
 import json
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from corral.core.processes.children import start_monitor
+from corral.core.processes.groups import after_fork
 from corral.runs.faults.signals import ENDING_SIGNALS
 
 
@@ -18,24 +19,14 @@ class CrashGuard:
     def __init__(self) -> None:
         reader, self._signal_pipe = os.pipe()
         program = Path(__file__).with_name("guard_main.py")
-        # It inherits the mask. It stays in our process group, so that Ctrl-Z suspends it too.
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ENDING_SIGNALS)
+        command = [sys.executable, "-I", "-S", str(program), str(os.getpid()), str(reader)]
         try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-I", "-S", program, str(os.getpid()), str(reader)],
-                bufsize=0,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                pass_fds=[reader],
-            )
+            self._process = start_monitor(command, [reader], blocked=ENDING_SIGNALS)
         except BaseException:
             os.close(self._signal_pipe)
             raise
         finally:
             os.close(reader)
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        assert self._process.stdin
-        assert self._process.stdout
         self._reports, self._echoes = self._process.stdin.fileno(), self._process.stdout.fileno()
         self._owner = os.getpid()
         for descriptor in (self._signal_pipe, self._reports, self._echoes):
@@ -62,7 +53,7 @@ class CrashGuard:
     def close(self) -> None:
         if os.getpid() == self._owner:
             _release_signals()
-            with self._process:
+            with self._process.stdin, self._process.stdout:
                 self.dismiss()
             os.close(self._signal_pipe)
 
@@ -76,5 +67,4 @@ def _release_signals() -> None:
         signal.set_wakeup_fd(-1)
 
 
-if hasattr(os, "register_at_fork"):  # a signal to a simulator's fork is not one to the run
-    os.register_at_fork(after_in_child=_release_signals)
+after_fork(_release_signals)  # a signal to a simulator's fork is not one to the run

@@ -54,7 +54,7 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
     def repeat() -> None:
         if in_simulator():
             is_overdue.set()
-            os.kill(os.getpid(), received[0][0])
+            signal.pthread_kill(threading.main_thread().ident or 0, received[0][0])
 
     reminder = threading.Timer(PATIENCE_SECONDS, repeat)
 

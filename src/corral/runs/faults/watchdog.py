@@ -13,6 +13,7 @@ from typing import Any
 from corral.core.credentials import scrubbed
 from corral.core.errors import SimulatorError
 from corral.core.notices import notice
+from corral.core.processes.children import IS_SUPPORTED
 from corral.runs.faults import signals
 from corral.runs.faults.calls import Call, current_call
 from corral.runs.faults.exits import before_exit, end_process
@@ -64,7 +65,7 @@ class Watchdog:
         with ExitStack() as stack:
             _watched.add(thread)
             stack.callback(_watched.discard, thread)
-            self._owns_process = os.name == "posix" and threading.current_thread() is threading.main_thread()
+            self._owns_process = IS_SUPPORTED and threading.current_thread() is threading.main_thread()
             if self._owns_process:
                 self._guard_process(stack)
             done = threading.Event()

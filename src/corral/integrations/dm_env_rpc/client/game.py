@@ -2,38 +2,28 @@
 
 import contextlib
 import errno
-import os
 import shlex
-import signal
 import socket
-import subprocess
 import time
 import weakref
 from pathlib import Path
 
-import psutil
-
 from corral.core.errors import InputError, how_it_ended
 from corral.core.files import data_folder, expand_home, writing
+from corral.core.processes.children import IS_SUPPORTED, ChildProcess, start_process
 from corral.envs.adapters.remote_names import TILE_GAME
 from corral.integrations.dm_env_rpc.client.options import RemoteOptions
 
 HOST = "127.0.0.1"
 _FLAGS = "--Port {port} --TimeScale {time_scale}"
 _TILE_GAME_FLAGS = f"{_FLAGS} -force-gfx-direct -noaudio"
-# The shell leads the game's process group. Its input ends when this process does, even by SIGKILL.
-# It is told the game's id, since `setsid` or `timeout` in a launcher makes that the id of another group.
-_GUARD = (
-    "trap '' HUP INT TERM; read game; read line; "
-    "kill -s TERM -- ${game:+-$game} 0; sleep 1; kill -s KILL -- ${game:+-$game} 0"
-)
 _GRACE_SECONDS = 1.0
 _KEPT_LOGS = 200
 
 
 class GameProcess:
     def __init__(self, program: Path, options: RemoteOptions) -> None:
-        if os.name != "posix":
+        if not IS_SUPPORTED:
             raise InputError("exec: needs Linux or macOS. Start the game yourself, and use rpc://host:port.")
         with contextlib.ExitStack() as resources:
             self.port = resources.enter_context(_claim_port()).getsockname()[1]
@@ -44,16 +34,15 @@ class GameProcess:
                 folder.mkdir(parents=True, exist_ok=True)
                 log = self.log.open("ab", buffering=0)
             with log:
-                self._process = _start(command, log.fileno(), resources)
-            self.close = weakref.finalize(self, _close_in, os.getpid(), resources.pop_all())
+                self._process = _start(command, log.fileno())
+            resources.callback(self._process.close)
+            resources.callback(self._process.terminate)
+            self.close = weakref.finalize(self, resources.pop_all().close)
 
     def ending(self, patience: float = 0) -> str | None:
-        """How the game ended, if it has."""
-        try:
-            status = self._process.wait(patience)
-        except subprocess.TimeoutExpired:
-            return None
-        return how_it_ended(status)
+        """How the game ended, if it has within `patience` seconds."""
+        status = self._process.wait(patience)
+        return None if status is None else how_it_ended(status)
 
     def last_words(self) -> str:
         with contextlib.suppress(OSError), self.log.open("rb") as file:
@@ -63,48 +52,12 @@ class GameProcess:
         return f"Its log, {self.log}, is empty."
 
 
-def _start(command: list[str], log: int, resources: contextlib.ExitStack) -> subprocess.Popen[bytes]:
-    quiet = subprocess.DEVNULL
-    guard = subprocess.Popen(
-        ["/bin/sh", "-c", _GUARD], bufsize=0, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, process_group=0
-    )
-    resources.enter_context(guard)
-    resources.callback(_signal_group, guard.pid, signal.SIGKILL)
+def _start(command: list[str], log: int) -> ChildProcess:
     try:
-        process = subprocess.Popen(command, stdin=quiet, stdout=log, stderr=log, process_group=guard.pid)
+        return start_process(command, grace_seconds=_GRACE_SECONDS, needs_sigterm=True, stdout=log, stderr=log)
     except OSError as error:
         hints = {errno.EACCES: " Allow it with chmod +x.", errno.ENOEXEC: " Is it a build for this system?"}
         raise InputError(f"Cannot run {command[0]}: {error.strerror}.{hints.get(error.errno or 0, '')}") from None
-    resources.callback(_stop, process, guard.pid)
-    assert guard.stdin is not None
-    guard.stdin.write(b"%d\n" % process.pid)
-    return process
-
-
-def _stop(process: subprocess.Popen[bytes], group: int) -> None:
-    descendants = []  # some may have left the group
-    with contextlib.suppress(psutil.Error):
-        descendants = psutil.Process(process.pid).children(recursive=True) if process.poll() is None else []
-    _signal_group(group, signal.SIGTERM)
-    if process.poll() is None:  # or the id may be another's by now
-        _signal_group(process.pid, signal.SIGTERM)
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(_GRACE_SECONDS)
-    for descendant in descendants:
-        with contextlib.suppress(psutil.Error):
-            descendant.kill()
-    process.kill()
-    process.wait()
-
-
-def _signal_group(group: int, number: int) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
-
-
-def _close_in(owner: int, resources: contextlib.ExitStack) -> None:
-    if os.getpid() == owner:  # a fork that exits must not end the game
-        resources.close()
 
 
 def _claim_port() -> socket.socket:

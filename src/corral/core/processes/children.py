@@ -1,0 +1,222 @@
+"""Starts a child process, watches it, and ends it with all its descendants."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+from corral.core.processes.descendants import ProcessTree, child_ids
+from corral.core.processes.groups import GuardedGroup, guard_ids
+
+IS_SUPPORTED = os.name == "posix"  # elsewhere a child inherits no descriptors, and may outlive a killed parent
+PIPE, NOWHERE = subprocess.PIPE, subprocess.DEVNULL
+Stream = int | IO[bytes] | None  # a descriptor or a file, `PIPE`, `NOWHERE`, or None for this process's own
+
+_CALL_FUNCTION = (
+    "import importlib, json, sys; sys.path[:], modules, function, arguments = json.loads(sys.argv.pop());"
+    "getattr([*map(importlib.import_module, modules)][-1], function)(*arguments)"
+)
+_POLL_SECONDS = 0.002
+_started: "weakref.WeakSet[ChildProcess]" = weakref.WeakSet()
+
+
+class Process(Protocol):
+    """The part of `Popen` that a fork can offer too."""
+
+    pid: int
+
+    def poll(self) -> int | None: ...
+
+    def wait(self) -> int | None: ...
+
+    def kill(self) -> None: ...
+
+
+class ChildProcess:
+    """A running child. In a fork of the parent, nothing here ends it.
+
+    Attributes:
+        pid: The child's process id.
+        stdin: Our end of its input, if that is a `PIPE`. The caller closes it.
+        stdout: Likewise, of its output.
+    """
+
+    stdin: IO[bytes]
+    stdout: IO[bytes]
+
+    def __init__(
+        self, process: Process, group: GuardedGroup | None, grace_seconds: float = 0, has_descendants: bool = True
+    ) -> None:
+        self.pid, self.grace_seconds = process.pid, grace_seconds
+        self._process, self._group, self._has_descendants = process, group, has_descendants
+        self._tree = ProcessTree(group.id if group else None)
+        self._owner, self._lock = os.getpid(), threading.RLock()
+        self._status: int | None = None
+        self._was_terminated = self._is_closed = False
+        if group:
+            group.set_child(self.pid)
+        _started.add(self)
+
+    def poll(self) -> int | None:
+        """The exit status, which is negative for a signal, or None while it runs."""
+        if self._status is None and (status := self._process.poll()) is not None:
+            self._status = status
+            if self._group:
+                self._group.set_child(0)
+        return self._status
+
+    def wait(self, seconds: float | None = None) -> int | None:
+        """As `poll`, once the child has ended or that long has passed."""
+        if seconds is None:
+            self._process.wait()
+        deadline = time.monotonic() + (seconds or 0)
+        while self.poll() is None and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)
+        return self._status
+
+    def terminate(self) -> None:
+        """Send SIGTERM, once, to the child and to what it has started."""
+        if os.getpid() == self._owner and not (self._is_closed or self._was_terminated):
+            self._was_terminated = True
+            self._find_descendants()
+            self._tree.terminate()
+
+    def close(self) -> None:
+        """Give the child its grace period to end by itself, and then `kill`."""
+        close_processes([self])
+
+    def kill(self) -> None:
+        """End the child and every process that it started, at once. Any thread may call this, more than once."""
+        if os.getpid() != self._owner:
+            return
+        with self._lock:
+            if self._is_closed:
+                return
+            self._find_descendants()
+            self._is_closed = True
+            self._tree.kill()
+            self._process.kill()
+            if self._group:
+                self._group.close()
+            self.wait()
+
+    def _find_descendants(self) -> None:
+        if self._has_descendants and self.poll() is None:
+            self._tree.add(self.pid)
+
+
+def start_process(
+    command: Sequence[str | Path],
+    *,
+    grace_seconds: float = 0,
+    needs_sigterm: bool = False,
+    stdin: Stream = NOWHERE,
+    stdout: Stream = None,
+    stderr: Stream = None,
+    descriptors: Collection[int] = (),
+    variables: Mapping[str, str] | None = None,
+    folder: Path | None = None,
+) -> ChildProcess:
+    """Start a child that ends, with its descendants, when it is closed or when this process ends in any way.
+
+    It has a process group of its own, which Ctrl-C does not reach, so the parent decides when it stops.
+
+    Args:
+        command: The program and its arguments.
+        grace_seconds: How long it may take to end by itself, on `close` or after the parent's death.
+        needs_sigterm: Send it SIGTERM on the parent's death, because it would not notice otherwise.
+        stdin: Its input.
+        stdout: Its output.
+        stderr: Its error output.
+        descriptors: The file descriptors that it inherits.
+        variables: Environment variables, in addition to this process's.
+        folder: Its working folder.
+
+    Raises:
+        OSError: The program cannot be run.
+    """
+    group = GuardedGroup(grace_seconds, needs_sigterm) if IS_SUPPORTED else None
+    try:
+        process = subprocess.Popen(
+            command,
+            stdin=stdin,
+            stdout=stdout,
+            stderr=stderr,
+            pass_fds=descriptors,
+            env={**os.environ, **variables} if variables else None,
+            cwd=folder,
+            process_group=group.id if group else None,
+        )
+    except BaseException:
+        if group:
+            group.close()
+        raise
+    return _with_pipes(ChildProcess(process, group, grace_seconds), process)
+
+
+def start_monitor(command: Sequence[str | Path], descriptors: Collection[int], blocked: Iterable[int]) -> ChildProcess:
+    """Start a child that watches this process, and so must outlive it. It ends by itself, and starts no others.
+
+    It stays in this process's group, so that Ctrl-Z suspends both. Its input and output are unbuffered pipes.
+
+    Args:
+        command: The program and its arguments.
+        descriptors: The file descriptors that it inherits.
+        blocked: The signals that never reach it.
+    """
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # which the child inherits
+    try:
+        process = subprocess.Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, pass_fds=descriptors)
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return _with_pipes(ChildProcess(process, None, has_descendants=False), process)
+
+
+def _with_pipes(child: ChildProcess, process: subprocess.Popen[bytes]) -> ChildProcess:
+    if process.stdin:
+        child.stdin = process.stdin
+    if process.stdout:
+        child.stdout = process.stdout
+    return child
+
+
+def python_command(function: str, *arguments: Any, preload: str = "corral", unbuffered: bool = False) -> list[str]:
+    """A command that calls a function in a new interpreter, with our `sys.path` and without the user's main module.
+
+    Args:
+        function: As `package.module:name`.
+        arguments: Its arguments, which travel as JSON.
+        preload: A module to import first.
+        unbuffered: Whether what it prints is written at once.
+    """
+    module, name = function.split(":")
+    call = json.dumps([list(map(str, sys.path)), [preload, module], name, arguments])
+    return [sys.executable, "-uP" if unbuffered else "-P", "-c", _CALL_FUNCTION, call]
+
+
+def close_processes(children: Sequence[ChildProcess]) -> None:
+    """Close them side by side, so that their grace periods overlap. Ctrl-C cuts the wait short."""
+    start = time.monotonic()
+    try:
+        for child in children:
+            child.wait(start + child.grace_seconds - time.monotonic())
+    finally:
+        for child in children:
+            child.kill()
+
+
+def started_here() -> set[int]:
+    """The children that other code has started: in this thread where the system tells, or else in any."""
+    found = None
+    with suppress(OSError):
+        found = set(map(int, Path("/proc/thread-self/children").read_text().split()))
+    ours = guard_ids() | {child.pid for child in list(_started) if not child._is_closed}
+    return (child_ids() if found is None else found) - ours
