@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corral.core.errors import InputError
-from corral.core.yaml_files import MAX_BYTES, MAX_DEPTH, format_yaml, parse_yaml, read_yaml
+from corral.core.yaml_files import MAX_BYTES, MAX_DEPTH, format_yaml, parse_yaml, read_text, read_yaml
 
 LOOKALIKES = [
     "1e3",
@@ -81,6 +81,20 @@ def test_numbers_read_as_people_mean_them():
 def test_encodings_and_line_endings(tmp_path, encoding, ending):
     (tmp_path / "a.yaml").write_bytes(f"name: Zoë{ending}{ending}size: 2{ending}".encode(encoding))
     assert read_yaml(tmp_path / "a.yaml") == {"name": "Zoë", "size": 2}
+
+
+@given(st.text("a: \n#\xa0éß°€\u2013±", max_size=6), st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "cp1252"]))
+def test_short_files_of_symbols_are_not_misread(tmp_path_factory, text, encoding):
+    path, data = tmp_path_factory.getbasetemp() / "short.txt", text.encode(encoding)
+    path.write_bytes(data)
+    is_also_utf8 = encoding == "cp1252" and "\ufffd" not in data.decode(errors="replace")
+    assert read_text(path) == (data.decode() if is_also_utf8 else text)
+
+
+def test_another_encoding_is_refused(tmp_path):
+    (tmp_path / "a.yaml").write_bytes("a: 1 # 地図、北".encode("shift_jis"))
+    with pytest.raises(InputError, match="Save it as UTF-8"):
+        read_yaml(tmp_path / "a.yaml")
 
 
 def test_no_break_spaces_indent_and_separate(tmp_path):

@@ -1,6 +1,6 @@
 """Reads YAML as people save it, within limits, and runs nothing that it names. Writes YAML to match."""
 
-import codecs
+import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ MAX_BYTES = 1_000_000
 MAX_DEPTH = 32
 MAX_VALUES = 100_000  # with every alias expanded
 
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _PYTHON = "tag:yaml.org,2002:python/"
 
@@ -88,7 +89,9 @@ def format_yaml(data: Any) -> str:
 
 
 def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
-    """A text file in UTF-8, UTF-16 or a Windows code page, with any line ending."""
+    """A text file in UTF-8, UTF-16 or Windows-1252, with any line ending."""
+    from charset_normalizer import from_bytes  # here, so that a run that reads no file does not wait for it
+
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
@@ -96,12 +99,13 @@ def read_text(path: Path, max_bytes: int = MAX_BYTES) -> str:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     if len(data) > max_bytes:
         raise InputError(f"{path} is larger than the limit of {max_bytes:,} bytes.")
-    try:
-        wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if wide else "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text).rstrip("\x1a")
+    # These options turn off the guess from letter statistics, which misreads short files. The first that fits wins.
+    decoded = from_bytes(
+        data, cp_isolation=_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    if decoded is None:
+        raise InputError(f"{path} is not text in UTF-8, UTF-16 or Windows-1252. Save it as UTF-8.")
+    return re.sub(r"\r+\n?", "\n", str(decoded)).rstrip("\x1a")  # DOS ends a file with Ctrl-Z
 
 
 def read_yaml(path: Path) -> Any:
@@ -111,7 +115,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def without_version(data: Any, origin: Path, kind: str, newest: int) -> dict[str, Any]:
-    """The settings in a file of ours, less its key `{kind}_version`. One written by hand needs no version."""
+    """The settings in one of Corral's files, without the key `{kind}_version`, which a hand-written file may omit."""
     if not isinstance(data, dict):
         raise InputError(f"{origin} should hold settings, one `name: value` on each line.")
     check_version(origin, kind, data.get(f"{kind}_version", 1), newest)
