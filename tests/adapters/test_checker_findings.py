@@ -230,3 +230,47 @@ def test_sound_envs_raise_no_alarm(env, needs):
     findings = check(env, step_timeout=None, seconds=0.5).findings
     # So short a check may see no episode end.
     assert [finding for finding in findings if finding.name != "never-ends"] == []
+
+
+class Drift(gymnasium.Env):
+    """A sound env with continuous actions and a generator of its own, but for the one flaw that it is given."""
+
+    action_space = spaces.Box(-1, 1, (1,))
+    observation_space = spaces.Dict(x=spaces.Box(-np.inf, np.inf, (1,), np.float64), empty=spaces.Box(0, 1, (0,)))
+
+    def __init__(self, flaw=None):
+        self.flaw, self.steps, self.episodes, self.rng = flaw, 0, 0, random.Random()
+
+    def observe(self, offset=0.0):
+        extra = {"goal": np.ones(1)} if self.flaw == "extra key" else {}
+        return {"x": np.array([self.rng.random() + offset]), "empty": np.zeros(0, np.float32), **extra}
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None or self.flaw == "seed or 0":
+            self.rng, self.episodes = random.Random(seed or 0), 0
+        self.steps = self.steps if self.flaw == "stale counter" else 0
+        self.episodes += 1
+        return self.observe(1e9 if self.flaw == "outlier at reset" and self.episodes == 7 else 0), {}
+
+    def step(self, action):
+        self.steps += 1
+        reward = 1e39 if self.flaw == "huge reward" else 0.0
+        if self.flaw == "fails at the limit" and abs(action[0]) == 1:
+            reward = np.inf
+        return self.observe(), reward, False, self.steps >= 10, {}
+
+
+@pytest.mark.parametrize(
+    ("flaw", "expected"),
+    [
+        (None, {}),
+        ("extra key", {"shape": False}),
+        ("seed or 0", {"seed": False}),
+        ("stale counter", {"incomplete-reset": True}),
+        ("outlier at reset", {"outliers": False}),
+        ("huge reward", {"outliers": False}),
+        ("fails at the limit", {"nan": True}),
+    ],
+)
+def test_flaws_that_plain_random_steps_do_not_show(flaw, expected):
+    assert found(Drift, env_kwargs={"flaw": flaw}) == expected

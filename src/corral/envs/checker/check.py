@@ -21,7 +21,7 @@ _SECONDS_TO_COMPILE = 300  # for the kernels of our own simulators, on a cold ca
 # Each group builds the simulator anew. Some can be built only once in a process, so a group that fails after
 # another gets a second chance in a new one.
 _GROUPS = (("start", "play", "replay", "compare_goal_rewards"), ("compare_copies",), ("restore",), ("draw",))
-_DOING = {
+_ACTIVITIES = {
     "start": "being built",
     "play": "playing",
     "replay": "playing from a seed",
@@ -51,7 +51,18 @@ def check(
     source_autoreset: str | None = None,
     vector_entry_point: bool = False,
 ) -> Verdict:
-    """Play for about `seconds` at most. Without a `step_timeout` the simulator runs in this process."""
+    """Play a simulator at random, and return what is wrong with it, faults first.
+
+    Args:
+        env: Anything that `corral.make` takes.
+        seconds: About the longest time to play for.
+        step_timeout: A trial that overruns `seconds` by this much has hung. With None it runs in this process.
+        n_envs: The size of the batch, if the simulator is batched.
+        env_kwargs: Arguments for its constructor.
+        wrappers: Applied as in training.
+        source_autoreset: The reset rule of a batched simulator, in place of the one that it declares.
+        vector_entry_point: Whether to check the batched form of a Gymnasium id.
+    """
     require_count("n_envs", n_envs, 1)
     EngineOptions(step_timeout=step_timeout)  # refuses a bad one
     rule = None if source_autoreset is None else reset_rule(source_autoreset, "source_autoreset")
@@ -80,14 +91,14 @@ def check(
 
 
 def _run(inspector: Envs, trials: Sequence[str], progress: TrialProgress, limit: float | None) -> TrialProgress:
-    for trial in () if trials[0] in progress.needless else (*trials, "finish"):
+    for trial in () if trials[0] in progress.skipped else (*trials, "finish"):
         try:
             progress = inspector.call("attempt", trial, progress)[0]
         except SimulatorError as error:  # the worker is gone
             name = "render" if trial == "draw" else "error"
             hung = "step_timeout" in str(error)
             what = f"hung for {limit:g} s" if hung else str(error).rpartition("its worker process ")[2].rstrip(".")
-            progress.stop(Finding(name, f"It {what}, while {_DOING[trial]}.", True, _SLOW if hung else None))
+            progress.stop(Finding(name, f"It {what}, while {_ACTIVITIES[trial]}.", True, _SLOW if hung else None))
         if progress.has_stopped:
             break
     return progress

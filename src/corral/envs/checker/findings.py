@@ -31,6 +31,7 @@ CURES = {
     "blank-observation": "See that its camera draws without a window too.",
     "metrics": "Put single numbers under plain names in a dict, info['episode_metrics']. NaN means not applicable.",
     "never-ends": "Return truncated=True at a time limit, or add gymnasium.wrappers.TimeLimit.",
+    "incomplete-reset": "In reset, also clear what ends an episode, such as the step counter or a done flag.",
     "time-limit": "At a time limit, return terminated=False and truncated=True. Learners then bootstrap. "
     "If the task truly ends there, pass --allow time-limit.",
     "reset-rule": 'Set metadata["autoreset_mode"] to its rule, or give Corral source_autoreset.',

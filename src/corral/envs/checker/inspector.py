@@ -24,7 +24,7 @@ class TrialProgress:
 
     played: str = ""
     findings: dict[str, Finding] = field(default_factory=dict)
-    needless: set[str] = field(default_factory=set)  # the trials that do not apply to this simulator
+    skipped: set[str] = field(default_factory=set)  # the trials that do not apply to this simulator
     has_stopped: bool = False
     has_failed: bool = False  # it stopped at a fault
     mistake: InputError | None = None  # in the command, and not in the simulator
@@ -34,7 +34,7 @@ class TrialProgress:
 
 
 class Inspector(gymnasium.Env[Any, Any]):
-    """An env only so that the engine will host it."""
+    """Runs the trials. It is a Gymnasium env only so that the engine can run it in a worker process."""
 
     observation_space = action_space = gymnasium.spaces.Discrete(1)
 
@@ -84,7 +84,7 @@ class Inspector(gymnasium.Env[Any, Any]):
             "restore": all(hasattr(wrapper_chain(env)[-1], name) for name in ("get_state", "set_state")),
             "draw": "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ()),
         }
-        self._progress.needless = {trial for trial in applies if not applies[trial]}
+        self._progress.skipped = {trial for trial in applies if not applies[trial]}
 
     def play(self) -> None:
         trials.try_spaces(self._current)
@@ -108,7 +108,7 @@ class Inspector(gymnasium.Env[Any, Any]):
 
     def restore(self) -> None:
         subject, found = self._open(self._plain), self._progress.findings
-        is_alone = "compare_copies" in self._progress.needless or found.keys() & {"shared-world", "one-instance"}
+        is_alone = "compare_copies" in self._progress.skipped or found.keys() & {"shared-world", "one-instance"}
         repeating.try_saved_state(subject, lambda: subject if is_alone else self._open(self._plain), self._seconds / 10)
 
     def draw(self) -> None:

@@ -23,14 +23,16 @@ class Series:
         self.lowest: Array | None = None
         self.highest: Array | None = None
 
-    def add(self, values: Array) -> None:
-        """`values` is one array, or one for each env."""
+    def add(self, values: Array, is_typical: bool = True) -> None:
+        """`values` is one array, or one for each env. Unless they are typical, they count only for the extremes."""
+        if not values.size:
+            return
         rows = values.reshape(-1, math.prod(self.shape))
         if self.lowest is None or self.highest is None:
             self.lowest = self.highest = rows[0]
         for row in rows:
             self.lowest, self.highest = np.fmin(self.lowest, row), np.fmax(self.highest, row)
-        if len(self.sample) < min(_MOST_ROWS, _SAMPLE_VALUES // rows.shape[1]):
+        if is_typical and len(self.sample) < min(_MOST_ROWS, _SAMPLE_VALUES // rows.shape[1]):
             self.sample.extend(rows)
 
     def judge(self) -> Iterator[Finding]:
@@ -41,6 +43,9 @@ class Series:
             yield Finding("blank-observation", f"{self.name} is an image of nothing but {extremes.min():g}.", False)
         if sample.dtype.itemsize == 1 or not np.isfinite(sample).all() or not np.isfinite(extremes).all():
             return
+        if (largest := np.abs(extremes).max()) > np.finfo(np.float32).max:
+            problem = f"{self.name} reached a size of {largest:g}, which float32 cannot hold."
+            yield Finding("outliers", problem, is_fault=False)
         low, middle, high = np.percentile(sample.astype(float), (5, 50, 95), axis=0)
         for side, entry in np.argwhere(np.abs(extremes - middle) > _OUTLIER * np.maximum(high - low, 1))[:1]:
             usual = f"between {low[entry]:.3g} and {high[entry]:.3g}"

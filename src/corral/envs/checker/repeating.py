@@ -1,5 +1,7 @@
 """The trials of whether a run repeats: from a seed, and from a saved state."""
 
+import pickle
+import random
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -16,6 +18,7 @@ from corral.envs.engine.wrapper_chains import wrapper_chain
 _REPLAYED_STEPS, _STEPS_BEFORE_SAVING = 200, 7
 
 Trajectory = list[list[Array]]
+_GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 _GENERATOR_NAMES = {"numpy": "np.random", "python": "Python's random", "torch": "PyTorch's global generator"}
 
 
@@ -57,7 +60,7 @@ def _first_difference(first: Trajectory, second: Trajectory) -> int | None:
     return None
 
 
-def _step_at_which_runs_part(subject: Subject, seconds: float, second_global_seed: int = 1) -> int | None:
+def _first_diverging_step(subject: Subject, seconds: float, second_global_seed: int = 1) -> int | None:
     with _seeded_globals(subject, 1):
         first = [subject.reset(1), *_play(subject, _REPLAYED_STEPS, seconds / 2)]
     with _seeded_globals(subject, second_global_seed):
@@ -70,15 +73,15 @@ def try_seeds(subject: Subject, seconds: float) -> None:
         subject.note(Finding("seed", "Its API takes no seeds, so runs will not repeat.", False, cure))
         return
     subject.note(*_judge_generators(subject, seconds / 4))
-    if (number := _step_at_which_runs_part(subject, seconds / 2)) is None:
-        if subject.reach.may_draw and _step_at_which_runs_part(subject, seconds / 4, 2) is not None:
+    if (number := _first_diverging_step(subject, seconds / 2)) is None:
+        if subject.reach.may_draw and _first_diverging_step(subject, seconds / 4, 2) is not None:
             subject.note(Finding("global-random", "It draws from a generator that it makes with no seed.", False))
         subject.note(*_judge_rows(subject))
         return
     # Blame the innermost layer whose runs differ.
     *wrappers, core = wrapper_chain(subject.env)
     for layer in (core, *reversed(wrappers)) if wrappers else ():
-        if _step_at_which_runs_part(Subject(layer, subject.declared_rule, subject.reach, {}), seconds / 4) is not None:
+        if _first_diverging_step(Subject(layer, subject.declared_rule, subject.reach, {}), seconds / 4) is not None:
             if layer is core:
                 break
             problem = f"Its wrapper {type(layer).__name__} gives other values each time that one run is repeated."
@@ -106,6 +109,25 @@ def _judge_generators(subject: Subject, seconds: float) -> Iterator[Finding]:
     if name := "self.np_random" if len(set(states)) < len(states) else _in_words(restarted):
         problem = f"Every reset gives {name} the same seed, so all episodes draw the same numbers."
         yield Finding("seed", problem, own_cure="Seed only when reset is given a seed, and with that one.")
+    else:
+        yield from _judge_own_generators(subject, seconds)
+
+
+def _judge_own_generators(subject: Subject, seconds: float) -> Iterator[Finding]:
+    """Finds a generator in one of the env's attributes that every reset seeds alike. A fixed layout may be meant."""
+    core, outcomes = wrapper_chain(subject.env)[-1], []
+    for seed in (1, 2):
+        with _seeded_globals(subject, seed):
+            subject.reset(seed)
+            subject.reset()
+        attributes = getattr(core, "__dict__", {})
+        own = {name: value for name, value in attributes.items() if type(value) in _GENERATOR_TYPES}
+        outcomes.append({name: pickle.dumps(value) for name, value in own.items() if name != "_np_random"})
+        _play(subject, _STEPS_BEFORE_SAVING, seconds)
+    for name in _alike(*outcomes):
+        if pickle.dumps(getattr(core, name)) != outcomes[1][name]:  # its steps draw from it
+            problem = f"Every reset gives self.{name} the same seed, so all episodes draw the same numbers from it."
+            yield Finding("seed", problem, False, "Seed only when reset is given a seed, and with that one.")
 
 
 def _judge_rows(subject: Subject) -> Iterator[Finding]:

@@ -4,20 +4,22 @@ import copy
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box
 from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout
 from corral.envs.checker.findings import Finding, UncheckableError
 from corral.envs.checker.masks import ActionMasks, find_mask
-from corral.envs.checker.values import judge_leaf, observation_arrays
+from corral.envs.checker.values import judge_keys, judge_leaf, observation_arrays
 from corral.envs.engine.block import Info
 from corral.envs.engine.reach import Reach
 from corral.envs.engine.reset_rules import declared_rule
 from corral.envs.engine.values import as_array
 
-# What decides the next actions. A saved state is played on from a copy of these.
+# The attributes that decide the next actions. They are copied when the env's state is saved.
 _POSITION = ("actions", "resetting", "_generator", "_mask")
+_SHARE_AT_LIMITS = 0.1  # of the continuous actions
 
 
 class Step(NamedTuple):
@@ -29,7 +31,14 @@ class Step(NamedTuple):
 
 
 class Subject:
-    """A single or a batched env. It looks at each value on its way out, and keeps the first of each fault."""
+    """The env under test, single or batched. Every value that it returns is checked.
+
+    Args:
+        env: The env, as its source built it.
+        rule: The reset rule that the user gave for a batched env, in place of the one that it declares.
+        reach: The global generators and data that its code can use.
+        findings: Where the first finding of each name is kept. A fault replaces a warning.
+    """
 
     def __init__(self, env: Any, rule: str | None, reach: Reach, findings: dict[str, Finding]) -> None:
         self.env, self.reach, self.findings = env, reach, findings
@@ -44,6 +53,7 @@ class Subject:
             raise UncheckableError("space", str(error)) from None
         space = self.action_layout.space
         self.actions = batch_space(space, self.count) if self.batched else copy.deepcopy(space)
+        self._has_box_actions = any(isinstance(leaf.space, Box) for leaf in self.action_layout.leaves)
         self.observations: list[Array] = []
         self.resetting = np.zeros(self.count, bool)  # the envs whose next step is only their reset
         self.call = ""
@@ -113,7 +123,17 @@ class Subject:
     def _choose(self) -> Any:
         """A random action. A simulator with a mask may well refuse an illegal one."""
         action = self.actions.sample()
+        if self._has_box_actions and self._generator.random() < _SHARE_AT_LIMITS:
+            action = self._at_limits(action)
         return action if self._mask is None else self._masks.draw(self._mask, action, self._generator)
+
+    def _at_limits(self, action: Any) -> Any:
+        """Move each bounded value to its nearer limit, where clipped actions lie and random samples never do."""
+        parts = self.action_layout.flatten(action)
+        for index, leaf in enumerate(self.action_layout.leaves):
+            if isinstance(space := leaf.space, Box) and space.is_bounded():
+                parts[index] = np.where(parts[index] < space.low / 2 + space.high / 2, space.low, space.high)
+        return self.action_layout.unflatten(parts)
 
     def _as_bytes(self, action: Any) -> list[bytes]:
         try:
@@ -137,9 +157,10 @@ class Subject:
         """`acting` are the envs whose next action counts."""
         if not all(array.tobytes() == kept.tobytes() for array, kept in self._held):
             self.note(Finding("reused-arrays", f"An observation that it had returned was overwritten {when}."))
-        arrays = observation_arrays(self.layout, observation, (self.count,) * self.batched, when)
+        arrays = observation_arrays(self.layout, observation, (self.count,) if self.batched else (), when)
         for leaf, array in zip(self.layout.leaves, arrays, strict=True) if judged else ():
             self.note(*judge_leaf(leaf, array, when))
+        self.note(*judge_keys(self.layout.space, observation))
         self._held = [(array, array.copy()) for array in arrays]
         self.observations = [kept for _, kept in self._held]
         if not self._masks.width or not acting.any():

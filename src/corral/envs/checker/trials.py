@@ -54,6 +54,9 @@ def try_episodes(subject: Subject, seconds: float) -> str:
             info = row_of(step.info, row, subject.count) if subject.batched else step.info
             subject.note(*judge_metrics(info | (info.get("final_info") or {})))
         subject.reset_ended(step)
+        if subject.observations is not step.observations:
+            for one, values in zip(series, subject.observations, strict=False):
+                one.add(values, is_typical=False)
         lengths += counted
         endings += zip(lengths[ended].tolist(), step.terminated[ended].tolist(), strict=True)
         lengths[ended] = 0

@@ -14,6 +14,7 @@ from corral.envs.engine.infos import episode_metrics
 from corral.envs.engine.values import as_array, unfit_value
 
 _ROUNDING = 1e-5
+_MANY_SINGLE_STEPS = 100  # one-step episodes in a row, after none but longer ones
 _OVERSHOOT = 0.05  # of the range. An integrator that passes a limit by less harms no learner.
 
 
@@ -61,6 +62,16 @@ def judge_leaf(leaf: Leaf, array: Array, when: str) -> Iterator[Finding]:
         yield Finding("bounds", problem, is_fault=bool(far.any()))
 
 
+def judge_keys(space: spaces.Space[Any], observation: Any) -> Iterator[Finding]:
+    if isinstance(space, spaces.Dict) and isinstance(observation, Mapping):
+        for key, value in observation.items():
+            if key in space.spaces:
+                yield from judge_keys(space[key], value)
+            elif isinstance(value, np.ndarray) and value.dtype.kind in "biuf":  # text is left out on purpose
+                problem = f"The observation has the key {key!r:.60}, which its space lacks, so no policy will see it."
+                yield Finding("shape", problem, is_fault=False)
+
+
 def name_of_leaf(leaf: Leaf) -> str:
     return f"The observation's {leaf.name!r}" if leaf.path else "The observation"
 
@@ -71,12 +82,16 @@ def _first(array: Array, chosen: Array) -> str:
 
 
 def judge_endings(endings: list[tuple[int, bool]]) -> Iterator[Finding]:
-    """From (length, terminated) pairs. A limit shows as a pile of episodes at the greatest length."""
-    counts = Counter(length for length, _ in endings)
+    """From (length, terminated) pairs. A time limit shows as many episodes of the greatest length."""
+    lengths = [length for length, _ in endings]
+    counts = Counter(lengths)
+    if _MANY_SINGLE_STEPS <= counts[1] < len(lengths) and max(lengths[-counts[1] :]) == 1:
+        problem = f"The first episode lasted {lengths[0]} steps, and the last {counts[1]:,} one step each."
+        yield Finding("incomplete-reset", problem)
     longest = max(counts, default=0)
     just_below = sum(counts[longest - gap] for gap in range(1, 3))
     all_terminated = all(terminated for length, terminated in endings if length == longest)
-    # Chance alone can tie a few of many episodes at the top, so among many the pile must be higher.
+    # Among many episodes a few may share the greatest length by chance, so more must do so.
     if longest > 1 and all_terminated and counts[longest] >= min(5, max(3, len(endings))) + 3 * just_below:
         yield Finding(
             "time-limit",
