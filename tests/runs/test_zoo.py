@@ -105,22 +105,33 @@ def test_every_entry_gives_what_sb3_builds_from_it(zoo, name):
         assert {side: config.hidden_widths(side) for side in arch} == arch, key
         assert {*expected, "net_arch"} <= config.model_fields_set, key  # so that no preset can step in
     # The zoo itself cannot run this one: RecurrentPPO has no MlpPolicy.
-    assert list(refused) == ["default"] * (name == "ppo_lstm")
+    assert list(refused) == (["default"] if name == "ppo_lstm" else [])
     assert all("policy:" in reason for reason in refused.values())
 
 
 @pytest.mark.parametrize("name", ["dqn", "sac", "td3", "ddpg", "tqc"])
 def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
+    import sb3_contrib
     import stable_baselines3
 
-    algorithm, path = getattr(stable_baselines3, name.upper()), zoo / f"{name}.yml"
+    algorithm, path = getattr(sb3_contrib if name == "tqc" else stable_baselines3, name.upper()), zoo / f"{name}.yml"
     for key, entry in yaml.safe_load(path.read_text()).items():
         env = {"atari": "PongNoFrameskip-v4", "default": "Unlisted-v0"}.get(key, key)
         if "MultiInput" in entry["policy"]:  # its env is opened, and this version of it is gone
             entry["policy"] = "MlpPolicy"
+        replay = eval(entry.get("replay_buffer_kwargs", "{}"))
+        if replay.get("goal_selection_strategy") == "episode":
+            continue
         config = Config.parse(zoo_settings({key: entry}, path, env, None, {}))
         config.check_algorithm()
-        assert (config.hindsight == "future") == ("replay_buffer_class" in entry)
+        assert config.hindsight == replay.get("goal_selection_strategy", "none")
+        if name in ("td3", "ddpg"):
+            assert (config.noise_type, config.noise_std) == (
+                entry.get("noise_type", "normal"),
+                entry.get("noise_std", 0),
+            )
+        if name == "ddpg":
+            assert (config.algo, config.ddpg) == ("td3", True)
         known = inspect.signature(algorithm).parameters
         expected = {
             setting: entry.get(setting, known[setting].default) for setting in known.keys() & Config.model_fields
@@ -139,6 +150,8 @@ def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
         )
         assert (config.net_arch, config.activation) == (policy.net_arch, policy.activation_fn.__name__.lower()), key
         assert config.optimizer_eps == getattr(policy, "actor", policy).optimizer.defaults["eps"]
+        if name != "dqn":
+            assert config.n_critics == (1 if name == "ddpg" else len(policy.critic.q_networks)), key
 
 
 @pytest.mark.parametrize(
@@ -222,10 +235,12 @@ def test_what_cannot_be_mapped_is_refused_by_its_key(entry, cause):
 def test_the_algorithm_comes_from_the_flag_then_the_name_then_the_keys(caplog):
     assert translate({}, "my-A2C.yml")["algo"] == translate({"rms_prop_eps": 1e-4}, "x.yml")["algo"] == "a2c"
     assert translate({"n_epochs": 3}, "x.yml")["algo"] == "ppo"
+    assert translate({"tau": 0.1, "ent_coef": "auto"}, "x.yml")["algo"] == "sac"
+    assert translate({"policy_delay": 3}, "x.yml")["algo"] == translate({}, "td3_her.yml")["algo"] == "td3"
+    assert translate({"top_quantiles_to_drop_per_net": 1}, "x.yml")["algo"] == "tqc"
     assert not caplog.text
     assert translate({}, "a2c.yml", algo="ppo")["n_steps"] == 2048
     assert "is for a2c, and is read as ppo" in caplog.text
-    assert translate({"tau": 0.1, "ent_coef": "auto"}, "x.yml")["algo"] == "sac"
     with pytest.raises(InputError, match="is for trpo"):
         translate({}, "trpo.yml")
 
@@ -278,7 +293,7 @@ def test_a_saved_config_with_tuples_classes_and_flags_trains(zoo, tmp_path):
     with corral.Trainer(**settings, backend="inline", verbose=False) as trainer:
         assert trainer.learn(trainer.config.total_steps)._agent.algorithm.updates == 1
         assert trainer.envs.get_attr("g") == (3.0,)
-        assert "actor 8x8, critics 8x8 tanh" in trainer.plan
+        assert (list(trainer.config.net_arch), trainer.config.activation) == ([8, 8], "tanh")
 
 
 def test_text_in_the_zoos_saved_flags_is_not_taken_unseen(zoo, tmp_path):

@@ -23,7 +23,7 @@ def with_tidy_names(data: Mapping[Any, Any], origin: object) -> dict[str, Any]:
 
 
 class Keys:
-    """A mapping whose keys are ticked off, so that none can be dropped unseen."""
+    """A mapping whose keys are removed as they are read, so that `finish` can refuse any that were not."""
 
     def __init__(self, values: Mapping[str, Any], origin: str) -> None:
         self.left, self.origin, self.asked = dict(values), origin, list[str]()
@@ -53,6 +53,7 @@ class Keys:
         return found
 
     def fixed(self, key: str, value: Any) -> None:
+        """Accept the key only with this value."""
         given = self.take(key, value)
         if (list(given) if isinstance(given, tuple) else given) != value:
             self.refuse(key, f"Corral has only {key}={value}")

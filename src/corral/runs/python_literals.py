@@ -17,7 +17,7 @@ def parse_expression(text: str) -> Any:
     try:
         tree = ast.parse(text, mode="eval")
     except (SyntaxError, ValueError, RecursionError, MemoryError):  # the last two from deep nesting
-        raise InputError("it is no Python expression") from None
+        raise InputError("it is not a Python expression") from None
     return _value(tree.body, text, 0)
 
 

@@ -51,7 +51,7 @@ ARGUMENTS: dict[str, dict[str, Any]] = {
     "ddpg": _DDPG,
 }
 RECURRENT_PPO = _PPO | {"n_steps": 128, "batch_size": 128}
-# Corral's settings that SB3 has in one position only.
+# Corral's settings that SB3 has no argument for, with the values that give SB3's behaviour.
 IMPLIED: dict[str, dict[str, Any]] = {
     "ppo": {},
     "a2c": {"n_epochs": 1, "clip_range_vf": None, "target_kl": None},  # its batch is the rollout, for any n_envs

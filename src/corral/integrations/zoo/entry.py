@@ -1,4 +1,4 @@
-"""An RL Zoo entry as settings. What it leaves out takes SB3's default; what has no equal is refused."""
+"""An RL Zoo entry as settings. What it leaves out takes SB3's default; what Corral lacks is refused."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -21,7 +21,7 @@ _ADVICE = {
     "callback": "SB3's callbacks do not run here; pass a corral.Callback from Python",
     "vec_env_wrapper": "SB3's vector wrappers do not run here; use env_wrapper, normalize or frame_stack",
 }
-# Options of a policy that Corral has in one position only.
+# Options of a policy for which Corral supports only this value.
 _FIXED = {
     "full_std": True,
     "squash_output": False,
@@ -40,7 +40,7 @@ _ATARI_WRAPPER = {
     "clip_reward": True,
 }
 _RESIZERS = ("YAMLCompatResizeObservation", "ResizeObservation")
-_BLIND_TO_SIZE = ("GrayscaleObservation", "FrameSkip")
+_SIZE_INDEPENDENT = ("GrayscaleObservation", "FrameSkip")
 
 
 def is_sb3_image(space: Space) -> bool:
@@ -50,6 +50,15 @@ def is_sb3_image(space: Space) -> bool:
 
 
 class ZooEntry:
+    """Translates one entry of a zoo file.
+
+    Args:
+        entry: Its keys and values, with the keys already in lower case.
+        origin: The file and the entry's name, for error messages.
+        env: The env that it will train on.
+        algo: The zoo's name for the algorithm.
+    """
+
     def __init__(self, entry: Mapping[str, Any], origin: str, env: str, algo: str) -> None:
         self.entry, self.env, self.algo = Keys(entry, origin), env, algo
         self.off_policy = algo not in ("ppo", "a2c")
@@ -131,7 +140,8 @@ class ZooEntry:
         )
         options = entry.nested("replay_buffer_kwargs", entry.take("replay_buffer_kwargs"))
         if kind == "HerReplayBuffer":
-            self.settings["hindsight"] = options.name("goal_selection_strategy", "future", ("future", "final"))
+            strategy = options.name("goal_selection_strategy", "future", ("future", "final", "episode"))
+            self._set(options, "goal_selection_strategy", "hindsight", strategy)
             self._copy(options, "n_sampled_goal", 4)
             self._copy(options, "copy_info_dict", False)
             options.fixed("online_sampling", True)  # these two are in files from before SB3 1.8
@@ -162,10 +172,10 @@ class ZooEntry:
         self.settings["wrappers"] = []
         for index, (path, arguments) in enumerate(wrappers):
             is_known = path.startswith(("rl_zoo3.", "gymnasium."))
-            can_wait = cnn and is_known and all(name in _BLIND_TO_SIZE for name in names[index + 1 :])
+            policy_can_resize = cnn and is_known and all(name in _SIZE_INDEPENDENT for name in names[index + 1 :])
             if names[index] == "AtariWrapper" and is_atari(self.env) and not index:
                 self._set_atari(self.entry.nested("env_wrapper", arguments))
-            elif names[index] in _RESIZERS and can_wait and list(arguments) == ["shape"]:
+            elif names[index] in _RESIZERS and policy_can_resize and list(arguments) == ["shape"]:
                 # The policy averages over the same areas, and needs no OpenCV.
                 self._set(self.entry, "env_wrapper", "resize", arguments["shape"])
             else:

@@ -14,18 +14,27 @@ from corral.integrations.zoo.saved_run import read_zoo_run
 from corral.runs.config_keys import tidy_name, with_tidy_names
 
 _OTHER_ALGORITHMS = ("ars", "crossq", "her", "qrdqn", "trpo")
-_TELLING_KEYS = {"policy", "n_timesteps", "policy_kwargs", "env_wrapper"}
-_ENTRY_KEYS = {"normalize", "env_kwargs"}.union(_TELLING_KEYS, *KEYS.values())
+_COMMON_ALGORITHMS = ("ppo", "a2c", "dqn", "sac")  # another is guessed only from a key that these lack
+_ZOO_ONLY_KEYS = {"policy", "n_timesteps", "policy_kwargs", "env_wrapper"}
+_ENTRY_KEYS = {"normalize", "env_kwargs"}.union(_ZOO_ONLY_KEYS, *KEYS.values())
 
 
 def is_entry(data: Any) -> bool:
-    return isinstance(data, dict) and any(tidy_name(key) in _TELLING_KEYS for key in data)
+    return isinstance(data, dict) and any(tidy_name(key) in _ZOO_ONLY_KEYS for key in data)
 
 
 def zoo_settings(
     entries: Mapping[Any, Any], path: Path, env: str | None, algo: str | None, env_kwargs: Mapping[str, Any]
 ) -> dict[str, Any]:
-    """Corral's settings for the entry that the zoo would use for `env`."""
+    """Corral's settings for the entry that the zoo would use for `env`.
+
+    Args:
+        entries: The file's content, with an entry for each env id.
+        path: The file. Its name may give the algorithm, and the zoo's `args.yml` may lie beside it.
+        env: The env from the command line. Without one, the file must name exactly one.
+        algo: The algorithm from the command line. Without one, it follows from the file's name or the entry's keys.
+        env_kwargs: The env's arguments from the command line.
+    """
     names = {str(name).lower(): str(name) for name in entries}
     if len(names) < len(entries):
         raise InputError(f"{path} has two entries whose names differ only in letter case.")
@@ -57,7 +66,10 @@ def zoo_settings(
 
 def _entry_name(names: Mapping[str, str], env: str, path: Path) -> str:
     identifier = env.rpartition(":")[2]
-    for key in (env.lower(), identifier.lower(), *["atari"] * is_atari(env)):
+    candidates = [env.lower(), identifier.lower()]
+    if is_atari(env):
+        candidates.append("atari")
+    for key in candidates:
         if key in names:
             return names[key]
     missing, hint = f"{path} has no entry for {identifier}", suggestion(identifier, names.values())
@@ -81,10 +93,11 @@ def _choose_algorithm(asked: str | None, words: list[str], entry: Mapping[str, A
         return asked
     if named and named[0] in _OTHER_ALGORITHMS:
         raise InputError(f"{path} is for {named[0]}, and Corral reads zoo files for {', '.join(KEYS)}.")
-    if len(named) == 1:
-        return named[0]
+    readable = [name for name in named if name in KEYS]  # a name such as tqc_her.yml also has other words
+    if len(readable) == 1:
+        return readable[0]
     scores = {algo: len(entry.keys() & keys) for algo, keys in KEYS.items()}
     likeliest, *others = (algo for algo, score in scores.items() if score == max(scores.values()))
-    if others:
+    if others and (likeliest not in _COMMON_ALGORITHMS or others[0] in _COMMON_ALGORITHMS):
         notice(f"Nothing in {path.name} names the algorithm, so it is read as {likeliest}. Otherwise pass --algo.")
     return likeliest
