@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import corral
+from corral.algorithms import PPO
 from corral.curricula.replay import draw_replays
-from corral.curricula.rounds import Entry, Tally, positive_value_loss
+from corral.curricula.rounds import Entry, RoundStatistics, positive_value_loss
 from corral.curricula.settings import with_defaults
 from corral.envs.engine.buffers import Episode
 from tests.curricula.helpers import CURRICULA, evolver, lines, weights
@@ -26,7 +27,7 @@ def test_positive_value_loss_counts_only_the_pleasant_surprises():
 
 
 def test_a_level_is_scored_by_each_envs_first_episode_or_else_by_its_return_so_far():
-    tally, rollout = Tally.blank(3), rollout_of([[1, 1], [1, 1], [2, 2]], np.zeros((3, 3)), np.zeros((3, 2)))
+    tally, rollout = RoundStatistics.blank(3), rollout_of([[1, 1], [1, 1], [2, 2]], np.zeros((3, 3)), np.zeros((3, 2)))
     tally.add(rollout, [Episode(0, 1.0, 1, {}), Episode(0, 50.0, 1, {})], np.array([1.0, 2, 3]))
     tally.add(rollout, [Episode(0, 50.0, 1, {}), Episode(1, 3.0, 3, {})], np.array([1.0, 2, 3]))
     tally.score(entries := [Entry("a"), Entry("b")], with_regret=True)
@@ -123,7 +124,7 @@ def test_only_a_round_of_training_lasts_for_round_steps(tmp_path):
 
 def test_a_full_buffer_takes_only_levels_of_more_regret():
     with evolver("plr", level_buffer=3) as run:
-        replay = run._coach.curriculum
+        replay = run._runner.curriculum
         replay._admit(first := [Entry(str(regret), regret=regret) for regret in (3, 1, 2)])
         replay._admit(later := [Entry("low", regret=0.5), Entry("high", regret=5), Entry("3", regret=9)])
     assert [entry.level for entry in replay.buffer] == ["high", "3", "2"]
@@ -195,11 +196,28 @@ def test_a_batch_that_loads_one_level_for_all_plays_one_at_a_time(tmp_path, capl
     assert all(one["reward"] == pytest.approx(payout(one["level"])) for one in lines(tmp_path))
 
 
-@pytest.mark.parametrize("algo", ["dqn", "sac"])
+@pytest.mark.parametrize("algo", ["dqn", "sac", "td3", "tqc"])
 def test_off_policy_learners_climb_a_threshold_curriculum_too(algo, tmp_path):
     settings = {"algo": algo, "n_envs": 4, "net_arch": [4], "learning_starts": 16, "buffer_size": 1000}
     levels = {"curriculum": "threshold", "threshold": 0.3, "stage_steps": 32, "env_kwargs": {"simplest": 16}}
-    levels["env_kwargs"]["continuous"] = algo == "sac"
+    levels["env_kwargs"]["continuous"] = algo != "dqn"
     with corral.curricula.Evolver(Ladder, out=tmp_path, verbose=False, **settings, **levels) as run:
         run.learn(600)
     assert [one["level"]["rung"] for one in lines(tmp_path)] == [16, 19]
+
+
+class ShrinkingPPO(PPO):
+    class Settings(PPO.Settings):
+        shrink: float = 0.0
+
+    def extra_loss(self, batch, distribution, values):
+        return self.settings.shrink * values.square()
+
+
+def test_a_users_algorithm_evolves_with_settings_of_its_own(tmp_path):
+    settings = {"n_envs": 4, "n_steps": 8, "n_epochs": 1, "net_arch": [4], "eval_episodes": 2, "curriculum": "plr"}
+    with corral.curricula.Evolver(Ladder, ShrinkingPPO, out=tmp_path, verbose=False, shrink=0.3, **settings) as run:
+        assert run.learn(200).config.shrink == 0.3
+    with corral.curricula.Evolver.resume(tmp_path, verbose=False, shrink=0.1) as run:
+        assert run.learn(50).config.shrink == 0.1
+    assert lines(tmp_path)

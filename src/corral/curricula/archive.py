@@ -54,7 +54,7 @@ def write_levels(path: Path, levels: list[str]) -> None:
 
 
 class Archive:
-    """Its two logs only grow, and a resume winds them back to the checkpoint. Line n of `kept` is level n."""
+    """Its two logs only grow, and a resume truncates them to the checkpoint. Line n of `kept` is level n."""
 
     def __init__(self, folder: LevelFolder, sizes: Mapping[str, int], count: int) -> None:
         """`sizes` is from `sync`, when there were `count` levels."""

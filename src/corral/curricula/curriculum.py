@@ -1,4 +1,4 @@
-"""What a curriculum is, and the plainest one."""
+"""The interface of a curriculum, and the simplest one."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -10,13 +10,19 @@ from corral.curricula.space import Levels
 
 
 class Curriculum(ABC):
-    """Plans rounds and hears how they went. It never sees an env or a policy."""
+    """Chooses the levels of each round from the scores of earlier ones. It never sees an env or a policy.
+
+    Args:
+        settings: The curriculum's settings.
+        levels: Generates, mutates and measures levels.
+        envs: The number of training envs.
+        keep: Stores a level, and gives it its id.
+    """
 
     needs_regret: ClassVar[bool] = False
     state: ClassVar[tuple[str, ...]] = ()  # the attributes that a checkpoint holds: numbers, entries, lists of them
 
     def __init__(self, settings: CurriculumSettings, levels: Levels, envs: int, keep: Callable[[Entry], None]) -> None:
-        """`keep` stores a level, and gives it its id."""
         self.settings, self.levels, self.envs, self.keep = settings, levels, envs, keep
         self.generator, self.width = levels.generator, settings.levels_at_once or 1
 
@@ -26,13 +32,13 @@ class Curriculum(ABC):
 
     @abstractmethod
     def review(self, played: Round, steps: int) -> None:
-        """The round took that many env steps, and its entries now hold their scores."""
+        """Take in a finished round, whose entries hold their scores. `steps` is how many env steps it took."""
 
     @abstractmethod
     def describe(self) -> str:
         """A line for the printed plan."""
 
-    def heir(self) -> Entry | None:
+    def lineage_end(self) -> Entry | None:
         """The level whose ancestors the report shows."""
         return None
 
@@ -48,7 +54,7 @@ class Curriculum(ABC):
 
 
 class RandomLevels(Curriculum):
-    """New levels in every round. It has no use for old ones, and keeps one of each round for the record."""
+    """New levels in every round. One of each round is kept, for the report."""
 
     def plan(self) -> Round:
         return Round([Entry(self.levels.generate()) for _ in range(self.width)], learns=True)

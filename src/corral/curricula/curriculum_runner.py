@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from corral.core.spaces import Array
 from corral.curricula.curriculum import Curriculum, RandomLevels
 from corral.curricula.history import History
-from corral.curricula.level_evaluation import Examiner
+from corral.curricula.level_evaluation import LevelEvaluator
 from corral.curricula.replay import Accel, PrioritizedReplay
-from corral.curricula.rounds import Round, Tally, positive_value_loss
+from corral.curricula.rounds import Round, RoundStatistics, positive_value_loss
 from corral.curricula.settings import CurriculumSettings
 from corral.curricula.space import Levels, load_levels
 from corral.curricula.state import pack, unpack
@@ -32,10 +32,10 @@ class CurriculumRunner(CurriculumHook):
         self.agent, self.settings, self.levels = agent, settings, levels
         self.history = History(levels, settings.past_levels)
         self.curriculum = CURRICULA[settings.curriculum](settings, levels, agent.envs.num_envs, self.history.keep)
-        self.examiner = Examiner(agent, levels.unseen, self.load_round)
+        self.evaluator = LevelEvaluator(agent, levels.unseen, self.load_round)
         self.progress = Progress()  # the run's own, once it has started
         self.round: Round | None = None
-        self.tally = Tally.blank(agent.envs.num_envs)
+        self.tally = RoundStatistics.blank(agent.envs.num_envs)
         self.trial_steps = 0  # that nothing was learned from
         self.latest: dict[str, float] = {}
         self.log_sizes: dict[str, int] = {}
@@ -47,7 +47,7 @@ class CurriculumRunner(CurriculumHook):
     def load_round(self) -> None:
         """Give the envs the levels of the round under way, or else of a new one."""
         if self.round is None:
-            self.round, self.tally = self.curriculum.plan(), Tally.blank(self.agent.envs.num_envs)
+            self.round, self.tally = self.curriculum.plan(), RoundStatistics.blank(self.agent.envs.num_envs)
         load_levels(self.agent.envs, [entry.level for entry in self.round.entries])
 
     def review(self, episodes: Sequence[Episode]) -> list[Episode]:
@@ -86,17 +86,17 @@ class CurriculumRunner(CurriculumHook):
         scores = {}
         if self.curriculum.needs_regret:
             scores["regret"] = statistics.fmean(entry.regret or 0 for entry in played.entries)
-        if self.curriculum.heir():
+        if self.curriculum.lineage_end():
             scores["generation"] = statistics.fmean(entry.generation for entry in played.entries)
         self.latest |= {f"curriculum/{name}": value for name, value in scores.items()}
 
     def examine(self, returns: list[float], after_step: Callable[[], None]) -> None:
         past = []
         if levels := [entry.level for entry in self.history.past]:
-            past = self.examiner.score(levels, self.agent.config.eval_deterministic, after_step).returns
+            past = self.evaluator.score(levels, self.agent.config.eval_deterministic, after_step).returns
             self.latest["curriculum/past_reward"] = statistics.fmean(past)
         with self.progress.timing("logging"):
-            self.history.add_scores(returns, past, self.curriculum.heir())
+            self.history.add_scores(returns, past, self.curriculum.lineage_end())
 
     def metrics(self) -> dict[str, float]:
         counts = {"kept": self.history.kept, "trial_steps": self.trial_steps, **self.curriculum.metrics()}
@@ -121,6 +121,6 @@ class CurriculumRunner(CurriculumHook):
         self.history.set_state(state["history"])
         self.levels.generator.bit_generator.state = state["generator"]
         self.log_sizes, self.trial_steps = state["log_sizes"], state["trial_steps"]
-        tally, saved = Tally.from_data(state["tally"]), state["round"]
+        tally, saved = RoundStatistics.from_data(state["tally"]), state["round"]
         if saved and len(tally.episodes) == self.agent.envs.num_envs and len(saved["entries"]) <= self.curriculum.width:
             self.round, self.tally = Round(**saved), tally

@@ -13,7 +13,7 @@ from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_generator
 from corral.curricula.archive import Archive, kept_levels, read_levels, write_levels
 from corral.curricula.curriculum_runner import CURRICULA, CurriculumRunner
-from corral.curricula.level_evaluation import Examiner
+from corral.curricula.level_evaluation import LevelEvaluator
 from corral.curricula.settings import CurriculumSettings, with_defaults
 from corral.curricula.space import Levels, load_levels, takes_separate_levels
 from corral.curricula.state import levels_in
@@ -28,13 +28,15 @@ from corral.training.trainer import Trainer
 _FIXED = ("curriculum", "unseen")
 
 
-def split_settings(settings: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of the curriculum, and those of training."""
+def split_settings(settings: Mapping[str, Any], stored_algo: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The curriculum's settings, and those of training. `stored_algo` is the algorithm of a run that is resumed."""
+    is_built_in = canonical(settings.get("algo", stored_algo)) in ALGORITHMS
     own = {name: value for name, value in settings.items() if name in CurriculumSettings.model_fields}
-    is_built_in = canonical(settings.get("algo")) in ALGORITHMS  # a user's algorithm checks its own settings
-    for name in settings.keys() - own.keys() - Config.model_fields.keys() if is_built_in else ():
+    for name in settings.keys() - own.keys() - Config.model_fields.keys():
+        # `Config` refuses unknown names, and knows those of a user's algorithm. This only adds the better hint.
         hint = suggestion(str(name), [*CurriculumSettings.model_fields, *Config.model_fields])
-        raise InputError(f"Unknown setting {name!r}.{hint}")
+        if is_built_in and hint and hint == suggestion(str(name), CurriculumSettings.model_fields):
+            raise InputError(f"Unknown setting {name!r}.{hint}")
     return own, {name: value for name, value in settings.items() if name not in own}
 
 
@@ -45,14 +47,15 @@ class Evolver(Trainer):
     """
 
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
-        self._given, rest = split_settings(settings)
+        config = resumed.read_config() if resumed else {}
+        self._given, rest = split_settings(settings, config.get("algo"))
         parsed, self._is_resumed = CurriculumSettings.parse(self._given), resumed is not None
         self._foreign: RunFolder | None = None
         if resumed is None:
             self._unseen = read_levels(Path(parsed.unseen).expanduser()) if parsed.unseen else []
             return ({"eval_episodes": len(self._unseen)} if self._unseen else {}) | rest
         if not resumed.levels.exists():
-            raise InputError(f"{resumed.path} is no run of corral evolve. Start one from it, with init_from.")
+            raise InputError(f"{resumed.path} is not a run of corral evolve. Start one from it, with init_from.")
         if not trust:
             resumed.check_no_links(*resumed.levels.files, resumed.levels.pictures)
         stored = resumed.levels.read_settings()
@@ -60,7 +63,6 @@ class Evolver(Trainer):
             if name in self._given and getattr(parsed, name) != stored.get(name):
                 raise InputError(f"A resume cannot change {name}. Start a new run, with init_from.")
         self._given, self._unseen = stored | self._given, read_levels(resumed.levels.unseen, unwrap=False)
-        config = resumed.read_config()
         if not (trust or made_here(config)):
             self._foreign, self._env = resumed, rest.get("env", config.get("env"))
             self._check_levels(chain(map(json.loads, self._unseen), kept_levels(resumed.levels)))
@@ -71,7 +73,7 @@ class Evolver(Trainer):
         if self._foreign:
             check_no_text(unknown_in_levels(levels, self._env), self._foreign.path)
 
-    def _new_evaluator(self) -> Examiner:
+    def _new_evaluator(self) -> LevelEvaluator:
         agent, envs = self._agent, self.envs
         levels = Levels(envs, derive_generator(self.config.seed, Stream.LEVELS))
         settings = with_defaults(self._given, levels.defaults, envs.num_envs)
@@ -89,34 +91,35 @@ class Evolver(Trainer):
                 load_levels(envs, [level])
             except CorralError as error:
                 raise InputError(f"Unseen level {number} does not load: {str(error).splitlines()[0]}") from None
-        self._coach = agent.curriculum_hook = CurriculumRunner(agent, settings, levels)
+        self._runner = agent.curriculum_hook = CurriculumRunner(agent, settings, levels)
         if self._unseen and not self._is_resumed:
-            self._coach.examiner.check_starts()
-        return self._coach.examiner
+            self._runner.evaluator.check_starts()
+        return self._runner.evaluator
 
     def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
-        coach = self._coach
+        runner = self._runner
         if checkpoint:
-            self._check_levels(levels_in(checkpoint.groups["teacher"]))
-            coach.set_state(checkpoint.groups["teacher"])
-        if checkpoint and coach.round is None:  # the envs' state goes with levels that will not be loaded again
+            state = checkpoint.groups["teacher"]  # the file format's name for the curriculum's state
+            self._check_levels(levels_in(state))
+            runner.set_state(state)
+        if checkpoint and runner.round is None:  # the envs' state goes with levels that will not be loaded again
             checkpoint.groups.pop("envs", None)
-        coach.load_round()
+        runner.load_round()
         if folder:
             with writing(folder.levels.path):
                 folder.levels.path.mkdir(exist_ok=True)
-            coach.history.archive = Archive(folder.levels, coach.log_sizes, coach.history.kept)
-            write_levels(folder.levels.unseen, coach.levels.unseen)
-            folder.levels.write_settings(dict(coach.settings))
+            runner.history.archive = Archive(folder.levels, runner.log_sizes, runner.history.kept)
+            write_levels(folder.levels.unseen, runner.levels.unseen)
+            folder.levels.write_settings(dict(runner.settings))
             data = to_data(self.config)
             is_ours = str(data["env"]).startswith("corral/")  # any other env may go on to generate text
             remember(data, always=not is_ours or bool(unknown_in_levels(map(json.loads, self._unseen), data["env"])))
         super()._start_from(checkpoint, folder)
-        coach.progress = self.progress
+        runner.progress = self.progress
         self.progress.seconds.setdefault("curriculum", 0.0)
 
     @property
     def plan(self) -> str:
-        coach = self._coach
-        levels = f"{coach.settings.curriculum}: {coach.curriculum.describe()}; {len(coach.levels.unseen):,} unseen"
+        runner = self._runner
+        levels = f"{runner.settings.curriculum}: {runner.curriculum.describe()}; {len(runner.levels.unseen):,} unseen"
         return f"{super().plan}\n{'levels':<13} {levels}"

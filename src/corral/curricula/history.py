@@ -28,25 +28,26 @@ class History:
         if entry.id is not None:
             return
         if self.archive:
-            descent = {"id": self.kept, "parent": entry.parent, "generation": entry.generation, "steps": self.steps}
+            ancestry = {"id": self.kept, "parent": entry.parent, "generation": entry.generation, "steps": self.steps}
             scores = {"reward": entry.reward, "regret": entry.regret, "measures": self.levels.measure(entry.level)}
-            self.archive.add_level(descent | scores, entry.level)
+            self.archive.add_level(ancestry | scores, entry.level)
         entry.id, self.kept = self.kept, self.kept + 1
 
     def note_training(self, entries: Iterable[Entry]) -> None:
         for entry in entries:
             if entry.id is not None and entry.trained_at is None:
                 entry.trained_at = self.steps
-                self.past += [entry] * (self.trained_on % self.stride == 0 and self.limit != 0)
+                if self.trained_on % self.stride == 0 and self.limit != 0:
+                    self.past.append(entry)
                 self.trained_on += 1
         while self.limit and len(self.past) > self.limit:
             self.past, self.stride = self.past[::2], 2 * self.stride
 
-    def add_scores(self, unseen: list[float], past: list[float], heir: Entry | None) -> None:
+    def add_scores(self, unseen: list[float], past: list[float], lineage_end: Entry | None) -> None:
         """One evaluation's returns, with the levels that a report of this moment shows."""
         if not (archive := self.archive):
             return
-        lineage = list(archive.ancestry(heir.id))[::-1] if heir else []
+        lineage = list(archive.ancestry(lineage_end.id))[::-1] if lineage_end else []
         gallery = [next(archive.ancestry(entry.id)) for entry in _spread(self.past, _GALLERY)]
         scores = {
             "steps": self.steps,

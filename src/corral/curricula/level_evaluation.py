@@ -11,7 +11,7 @@ from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
 from corral.training.evaluator import Evaluator
 
 
-class Examiner(Evaluator):
+class LevelEvaluator(Evaluator):
     def __init__(self, agent: Agent, unseen: list[str], reload_round: Callable[[], None]) -> None:
         """`reload_round` gives borrowed training envs their own levels again."""
         super().__init__(agent)
@@ -21,6 +21,10 @@ class Examiner(Evaluator):
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         check_evaluation(episodes, self.agent.config.seed)
         return self.score(list(itertools.islice(itertools.cycle(self.unseen), episodes)), deterministic, after_step)
+
+    def close(self) -> None:
+        super().close()
+        self._width = 0  # the next envs may be fewer
 
     def check_starts(self) -> None:
         """Many envs read a level only at their reset, and a resume could not replace a bad one."""

@@ -107,5 +107,5 @@ class Accel(PrioritizedReplay):
     def describe(self) -> str:
         return f"{super().describe()}, up to {self.settings.max_edits} edits"
 
-    def heir(self) -> Entry | None:
+    def lineage_end(self) -> Entry | None:
         return max(self.buffer, key=lambda entry: (entry.generation, entry.regret), default=None)

@@ -1,4 +1,4 @@
-"""A round: some levels, each in its share of the envs from a reset on, and how the agent fared on them."""
+"""A round, in which each of some levels is played by its share of the envs, and the agent's scores in it."""
 
 import statistics
 from collections.abc import Iterable
@@ -16,7 +16,7 @@ from corral.kernels.returns import generalized_advantages
 
 @dataclass
 class Entry:
-    """A level, its descent and its latest scores."""
+    """A level, its parent and its latest scores."""
 
     level: str
     parent: int | None = None
@@ -52,7 +52,7 @@ def positive_value_loss(rollout: Rollout, rewards: Array, gamma: float, gae_lamb
 
 
 @dataclass
-class Tally:
+class RoundStatistics:
     """One value for each env. Only an env's first episode counts: the round's end would cut off the long ones."""
 
     episodes: list[Episode | None]

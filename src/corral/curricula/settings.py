@@ -54,7 +54,7 @@ class CurriculumSettings(Settings):
 
 
 def with_defaults(given: Mapping[str, Any], suggested: Mapping[str, Any], envs: int) -> CurriculumSettings:
-    """`suggested` comes from the level space. It gives way to the user, and a curriculum's own defaults to it."""
+    """`suggested` comes from the level space. It overrides a curriculum's defaults, and the user overrides it."""
     chosen = {**suggested, **given}
     settings = CurriculumSettings.parse({**_own_defaults(CurriculumSettings.parse(chosen)), **chosen})
     if settings.curriculum == "threshold" and settings.threshold is None:

@@ -1,4 +1,4 @@
-"""The level interface, and the guarded way in which a curriculum uses it."""
+"""The interface of an env's levels, and a wrapper that checks what it returns."""
 
 import json
 import math

@@ -6,7 +6,7 @@ from corral.curricula.rounds import Entry, Round
 
 
 class Threshold(Curriculum):
-    """Several links of the chain of mutations are tried at once, and judged in their order."""
+    """Several successive mutations are tried in one round, and judged in order."""
 
     state = ("current", "trained_steps", "chain", "earlier", "mutations", "hardest", "has_given_up")
 
@@ -25,12 +25,12 @@ class Threshold(Curriculum):
             return Round([self.current], learns=True)
         if self.earlier is None:
             last = self.chain[-1] if self.chain else None
-            self.chain = self._links(self.current, last)
+            self.chain = self._next_chain(self.current, last)
             self.earlier = [[] for _ in self.chain]
         del self.chain[self.width :], self.earlier[self.width :]  # after a resume with fewer envs
         return Round(self.chain, learns=False)
 
-    def _links(self, current: Entry, last: Entry | None) -> list[Entry]:
+    def _next_chain(self, current: Entry, last: Entry | None) -> list[Entry]:
         """The chain starts with the current level, since training episodes are too few or too old to judge it by."""
         links = [] if last else [current]
         count = min(self.width, max(self.envs // self.settings.level_episodes, 1))
@@ -87,5 +87,5 @@ class Threshold(Curriculum):
     def describe(self) -> str:
         return f"one level, mutated while its mean return is above {self.settings.threshold:g}"
 
-    def heir(self) -> Entry | None:
+    def lineage_end(self) -> Entry | None:
         return self.current

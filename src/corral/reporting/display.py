@@ -103,7 +103,7 @@ class Display(Callback):
                 self._say(self._status(trainer))
 
     def on_evaluation(self, trainer: TrainerView, result: Evaluation) -> None:
-        best = "  (best)" * (result.mean == trainer.progress.best)
+        best = "  (best)" if result.mean == trainer.progress.best else ""
         self._say(f"evaluation at {trainer.steps:,}: {result}{best}")
 
     def on_end(self, trainer: TrainerView) -> None:
@@ -114,8 +114,10 @@ class Display(Callback):
         steps, reason = trainer.steps - self.first_step, trainer.stop_reason
         if steps or reason not in (None, "failed"):
             parts = [f"{steps:,} steps in {_clock(time.monotonic() - self.started)}"]
-            parts += [f"{trainer.steps:,} in all"] * (self.first_step > 0)
-            parts += [f"{self._rate(trainer):,.0f} steps/s"] * (steps > 0)
+            if self.first_step > 0:
+                parts.append(f"{trainer.steps:,} in all")
+            if steps > 0:
+                parts.append(f"{self._rate(trainer):,.0f} steps/s")
             parts += filter(None, [_reward(trainer)])
             self._say(f"{f'Stopped ({reason})' if reason else 'Done'}: {', '.join(parts)}")
         if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:

@@ -220,7 +220,7 @@ def test_levels_evolve_on_a_worker_with_a_gpu(tmp_path):
     settings |= {"curriculum": "accel", "round_steps": 16, "eval_episodes": 4, "verbose": False}
     with Evolver("corral/Tiles-v0", **settings, collector="ray", ray_workers=1, ray_gpus=1) as evolver:
         assert evolver.learn(256).progress.episodes > 0
-        assert evolver._coach.history.kept > 0
+        assert evolver._runner.history.kept > 0
 
 
 def test_six_workers_on_two_cpus_are_refused_with_both_numbers():

@@ -22,7 +22,7 @@ def level_sections(groups: Sequence[Group]) -> str:
     """For the first run of each group."""
     parts = {"Lineage": "", "Levels that it trained on": "", "Forgetting": ""}
     for run in (group.runs[0] for group in groups if group.runs[0].folder.levels.scores.is_file()):
-        label = f"<p>{escape(run.name)}</p>" * (len(groups) > 1 or len(groups[0].runs) > 1)
+        label = f"<p>{escape(run.name)}</p>" if len(groups) > 1 or len(groups[0].runs) > 1 else ""
         try:
             if not (scores := _read_scores(run)):
                 continue

@@ -42,9 +42,19 @@ def record_video(
     env_kwargs: dict[str, Any] | None = None,
     overwrite: bool = False,
 ) -> Path:
-    """Film `tiles` envs for `episodes` each, or for `length` frames; by default for one episode.
+    """Record a policy at play, by default for one episode. Returns the path that was written.
 
-    With the same seed, these are the episodes that `evaluate` scores.
+    Args:
+        policy: What acts.
+        path: An MP4 or GIF file.
+        env: The env to play in, by default the one that the policy was trained on.
+        episodes: How many episodes each env plays.
+        length: The most frames.
+        tiles: How many envs are shown side by side.
+        seed: With the same seed, these are the episodes that `evaluate` scores.
+        deterministic: Whether the policy takes its best action, or samples one.
+        env_kwargs: Arguments for the env's constructor.
+        overwrite: Whether to replace an existing file. Otherwise the new one gets a number.
     """
     video_format(path)
     with (
