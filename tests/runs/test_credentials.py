@@ -18,6 +18,7 @@ from corral.core.errors import InputError
 from corral.core.files import data_folder
 from corral.integrations.wandb.tracker import _copy_without_credentials
 from corral.nn.tensor_files import read_tensors, write_tensors
+from corral.runs.storage.folder import unused_folder
 from corral.runs.storage.stored_config import markers_only
 from tests.envs import RandomWalk
 from tests.runs.test_resume import resume
@@ -247,3 +248,9 @@ def test_a_run_that_holds_one_opens_and_does_not_spread_it(tmp_path, caplog):
     assert all(arguments["api_key"] == KEY for arguments in BUILT)
     assert set(files_with(KEY, run)) <= {"best.safetensors", *(f"step-{steps:012}.safetensors" for steps in (0, 64))}
     assert "changed" not in caplog.text
+
+
+@pytest.mark.parametrize("env", [f"rpc://me:{KEY}@host", f"exec:game --password={KEY}"])
+def test_the_default_folder_is_not_named_after_a_credential(tmp_path, env):
+    with unused_folder(env, tmp_path) as folder:
+        assert KEY not in folder.name

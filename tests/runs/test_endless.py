@@ -26,12 +26,18 @@ def test_an_endless_env_has_a_curve_and_cheap_scores_that_compare(tmp_path):
     with resume(tmp_path, env=lambda: Endless(math.inf)) as trainer:
         trainer.learn(4096)
     assert column(tmp_path, "rollout/reward_per_step") == [1, 1, 1]
-    assert column(tmp_path, "eval/mean_reward") == [102, 102]
+    assert column(tmp_path, "eval/mean_reward") == [40, 40]
 
 
 def test_a_long_episode_with_a_time_limit_is_scored_whole():
     with trainer_for(lambda: TimeLimit(Counter(math.inf), 400), eval_every=64, eval_episodes=2) as trainer:
         assert trainer.learn(64).progress.best == 400
+
+
+def test_a_long_episode_that_declares_no_limit_is_scored_whole():
+    with trainer_for(lambda: Counter(400), n_envs=16, eval_every=1024, eval_episodes=4) as trainer:
+        assert trainer.learn(1024).progress.best == 400
+        assert trainer._evaluator.envs.num_envs == 4
 
 
 @pytest.mark.parametrize("sign", [1, -1])
@@ -41,10 +47,10 @@ def test_once_an_episode_has_ended_whole_ones_choose_the_best_policy(tmp_path, s
             observation, reward, *rest = super().step(action)
             return observation, sign * reward, *rest
 
-    with trainer_for(lambda: Long(60), out=tmp_path, eval_every=128, eval_episodes=2, normalize=False) as trainer:
-        trainer.learn(256)
-    assert column(tmp_path, "eval/mean_reward") == [sign * 50, sign * 60]
-    assert (trainer.progress.best, corral.load(tmp_path).steps) == (sign * 60, 256)
+    with trainer_for(lambda: Long(70), out=tmp_path, eval_every=128, eval_episodes=2, normalize=False) as trainer:
+        trainer.learn(384)
+    assert column(tmp_path, "eval/mean_reward") == [sign * 40, sign * 40, sign * 70]
+    assert (trainer.progress.best, corral.load(tmp_path).steps) == (sign * 70, 384)
 
 
 def test_evaluation_borrows_a_simulator_whose_port_is_taken():

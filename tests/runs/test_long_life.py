@@ -60,7 +60,9 @@ def test_a_cell_that_is_run_again_has_one_step_on_and_the_old_run_stays_whole(tm
     with pytest.raises(corral.InputError, match="nowhere"):
         trainer_for(Counter, out=tmp_path, move_old=True, env_kwargs={"nowhere": 1})
     assert (corral.load(tmp_path).steps, list(tmp_path.glob("previous*"))) == (128, [])
+    (tmp_path / "policy.onnx").touch()
     trainer_for(Counter, out=tmp_path, move_old=True).learn(64)
+    assert list(tmp_path.rglob("*.onnx")) == [tmp_path / "previous-1" / "policy.onnx"]
     trainer_for(Counter, out=tmp_path, move_old=True).close()
     assert (tmp_path / "sim.py").exists()
     assert corral.load(tmp_path / "previous-2").steps == 64

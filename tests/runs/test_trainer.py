@@ -130,7 +130,7 @@ def test_a_folder_that_holds_a_run_is_never_overwritten(tmp_path):
         ({"gamma": math.nan}, "gamma=nan"),
         ({"n_steps": True}, "should be a number"),
         ({"learning_rate": "fast"}, "lin_X"),
-        ({"algo": "td3"}, "'dqn' or 'sac'"),
+        ({"algo": "td4"}, "no such algorithm"),
         ({"device": "cuda:99"}, "CUDA devices"),
         ({"time_limit": "soon"}, "such as 90s"),
         ({"memory": "lstm", "sequence_length": 5}, "must divide n_steps=16"),

@@ -26,6 +26,10 @@ Algo = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="An algorithm's name, or yours as file.py:Class."),
 ]
+OwnAlgo = Annotated[
+    str | None,
+    typer.Option(metavar="FILE:CLASS", help="The run's own algorithm, if its code is not where the run records it."),
+]
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the whole run. 0 by default.")]
 Out = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The run folder. By default a new one under runs/.")]
 OtherEnv = Annotated[str | None, typer.Option(metavar="ENV", help="Another env than the one that the policy records.")]

@@ -24,7 +24,19 @@ def start_run(
     move_old: bool,
     evolves: bool = False,
 ) -> None:
-    """`flags` holds the settings that have flags of their own, and None for those not given."""
+    """Train a new run. Flags win over `--set`, and that wins over the config file.
+
+    Args:
+        flags: The settings that have flags of their own, with None for those not given.
+        steps: The text of `--steps`.
+        out: The run folder. By default a new one under runs/.
+        config: The file of `--config`.
+        settings: The KEY=VALUE pairs of `--set`.
+        env_args: Those of `--env-arg`.
+        trust: Accept what someone else's run names, where it is the config or `init_from`.
+        move_old: Move a run that is in `out` into a subfolder.
+        evolves: Train with a curriculum, as `corral evolve` does.
+    """
     count, env = None if steps is None else parse_count(steps, "--steps"), flags["env"]
     given = parse_pairs(settings, "--set") | {name: value for name, value in flags.items() if value is not None}
     env_kwargs = parse_pairs(env_args, "--env-arg")

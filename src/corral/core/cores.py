@@ -1,4 +1,4 @@
-"""The one owner of the cores. Workers, kernels, BLAS and PyTorch all take their share from here."""
+"""How many cores this process may use, and the thread counts of workers, BLAS and PyTorch."""
 
 import os
 import sys

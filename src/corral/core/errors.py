@@ -11,7 +11,7 @@ from corral.core.credentials import scrubbed
 
 
 class CorralError(Exception):
-    """Something that the user can mend. The message is one or two lines."""
+    """A problem that the user can fix. The message is one or two lines."""
 
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*(scrubbed(one) if isinstance(one, str) else one for one in arguments))

@@ -50,7 +50,7 @@ class CurriculumRunner(CurriculumHook):
             self.round, self.tally = self.curriculum.plan(), RoundStatistics.blank(self.agent.envs.num_envs)
         load_levels(self.agent.envs, [entry.level for entry in self.round.entries])
 
-    def review(self, episodes: Sequence[Episode]) -> list[Episode]:
+    def after_update(self, episodes: Sequence[Episode]) -> list[Episode]:
         tally, settings, played = self.tally, self.settings, self.round
         with self.progress.timing("curriculum"):
             self.history.steps = self.progress.steps
@@ -90,7 +90,7 @@ class CurriculumRunner(CurriculumHook):
             scores["generation"] = statistics.fmean(entry.generation for entry in played.entries)
         self.latest |= {f"curriculum/{name}": value for name, value in scores.items()}
 
-    def examine(self, returns: list[float], after_step: Callable[[], None]) -> None:
+    def after_evaluation(self, returns: list[float], after_step: Callable[[], None]) -> None:
         past = []
         if levels := [entry.level for entry in self.history.past]:
             past = self.evaluator.score(levels, self.agent.config.eval_deterministic, after_step).returns

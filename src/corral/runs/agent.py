@@ -30,15 +30,16 @@ from corral.runs.env_state import EnvState
 
 # Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
 _MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
-_WORTH_COLLECTING = 2**25  # bytes; a search for garbage takes a tenth of a second
+_WORTH_COLLECTING = 2**25  # bytes; below this, the tenth of a second that a garbage collection takes is wasted
 
 
 class Agent:
-    """
+    """Holds a run's envs, policy, collector and algorithm, and runs one collection or one update at a time.
+
     Args:
-        config: A complete one.
+        config: The settings, with the defaults filled in.
         envs: The training envs.
-        policy: The one to train, on its device.
+        policy: The policy to train, on its device.
         new_collector: Builds the collector from the generator of exploration noise. It is called once the
             optimisers have moved the weights to their final addresses.
     """
@@ -69,8 +70,8 @@ class Agent:
         self.update_threads = cores if heavy and self.algorithm.backend.fallback_reason and device.type == "cpu" else 1
         self.acting_threads = self.update_threads if inputs * count > _MANY_INPUTS else 1
         self.threads = CnnThreads(policy.network, config.kernels)
-        self.in_episodes = False  # whether the envs stand where the collector left them
-        self.fresh_starts = 0
+        self.in_episodes = False  # whether the envs are still in the state in which the collector left them
+        self.fresh_starts = 0  # how often all envs were reset; each time takes new seeds
         self.curriculum_hook = CurriculumHook()
 
     def follow_network_changes(self) -> None:
@@ -113,7 +114,7 @@ class Agent:
         return int(np.count_nonzero(self.rollout.valid))
 
     def record(self, steps: int) -> Experience:
-        """That many steps of each env, which nothing learns from."""
+        """Collect that many steps from each env, without learning from them."""
         footprint.check_experience_fits(self.policy, steps * self.envs.num_envs)
         self.begin_episodes()
         self.in_episodes = False
@@ -138,6 +139,7 @@ class Agent:
             self.in_episodes = self.env_state.set(state)
 
     def update(self, progress: float) -> dict[str, float]:
+        """Learn from the rollout, at that fraction of the schedules. Returns the metrics to log."""
         if not self.curriculum_hook.learns:
             self.algorithm.break_episodes()
             return {}

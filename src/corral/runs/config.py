@@ -1,4 +1,4 @@
-"""The one typed config behind Python, YAML and flags."""
+"""`Config`: every setting of a run, whether it comes from Python, a YAML file or the command line."""
 
 import functools
 from collections.abc import Mapping
@@ -16,6 +16,7 @@ from corral.algorithms.registry import (
     canonical,
     find_algorithm,
     names_code,
+    stored_name,
 )
 from corral.core.errors import InputError
 from corral.core.settings import Count, Seconds, Settings
@@ -115,7 +116,7 @@ OTHER_NAMES = {
     "reward_threshold": "stop_reward",
 }
 # These are arguments of `Trainer`, so no algorithm can have a setting of the same name.
-_RESERVED = ("out", "run", "callbacks", "verbose", "trust", "move_old")
+TRAINER_ARGUMENTS = ("out", "run", "callbacks", "verbose", "trust", "move_old")
 
 if TYPE_CHECKING:
 
@@ -140,19 +141,25 @@ class Config(_BuiltInSettings, RaySettings, RunSettings, EnvSettings):
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
-        """Never imports code, so it is safe on anyone's values. A user's own settings wait for `with_algorithm`."""
-        for name in values.keys() & OTHER_NAMES.keys() - cls.model_fields.keys():
-            raise InputError(f"Unknown setting {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
+        """Validate settings by name. It never imports code, so it is safe on anyone's values.
+
+        For an algorithm that is named as `file.py:Class`, its own settings are checked later, by `with_algorithm`.
+        """
         algo = canonical(values.get("algo"))
         if cls is not Config:
-            return super().parse(values)
-        if names_code(algo):
-            own = {name: value for name, value in values.items() if name not in (*cls.model_fields, *_RESERVED)}
-            known = super().parse({name: value for name, value in values.items() if name not in own})
-            known._unchecked = own
-            return known
-        algorithm = find_algorithm(algo)
-        return super().parse(values) if isinstance(algo, str) else cast(Self, _config_class(algorithm).parse(values))
+            return cls._parse_fields(values)
+        if not names_code(algo):
+            return cast(Self, _config_class(find_algorithm(algo))._parse_fields(values))
+        own = own_settings(values)
+        known = cls._parse_fields({name: value for name, value in values.items() if name not in own})
+        known._unchecked = own
+        return known
+
+    @classmethod
+    def _parse_fields(cls, values: Mapping[str, Any]) -> Self:
+        for name in values.keys() & OTHER_NAMES.keys() - cls.model_fields.keys():
+            raise InputError(f"Unknown setting {name!r}. Did you mean {OTHER_NAMES[name]!r}?")
+        return super().parse(values)
 
     @property
     def algorithm(self) -> type[Algorithm]:
@@ -170,13 +177,18 @@ class Config(_BuiltInSettings, RaySettings, RunSettings, EnvSettings):
 
     def with_algorithm(self, values: Mapping[str, Any] | None = None) -> "Config":
         """This config, or these values, checked against the settings of the algorithm itself."""
-        return super(Config, _config_class(self.algorithm)).parse(self.given() if values is None else values)
+        return _config_class(self.algorithm)._parse_fields(self.given() if values is None else values)
+
+    def with_absolute_algorithm(self) -> Self:
+        """With the algorithm's file as an absolute path, since a simulator may change the working folder."""
+        return self.model_copy(update={"algo": stored_name(self.algo)}) if names_code(self.algo) else self
 
     def given(self) -> dict[str, Any]:
         """The settings that were passed in, as opposed to left at their defaults."""
         return {name: getattr(self, name) for name in self.model_fields_set} | self._unchecked
 
     def of_other_algorithms(self) -> set[str]:
+        """The names of the built-in settings that this algorithm does not have."""
         return _BuiltInSettings.model_fields.keys() - self.algorithm.Settings.model_fields.keys()
 
     def check_algorithm(self) -> None:
@@ -190,12 +202,19 @@ class Config(_BuiltInSettings, RaySettings, RunSettings, EnvSettings):
                 raise InputError(f"Setting {name}={value!r} is for algo={users}, not {own}.{hint}")
 
 
+def own_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of the values that only a user's algorithm can know. Empty for a built-in one."""
+    if not (names_code(algo := values.get("algo")) or isinstance(algo, type)):
+        return {}
+    return {name: value for name, value in values.items() if name not in (*Config.model_fields, *TRAINER_ARGUMENTS)}
+
+
 @functools.cache
 def _config_class(algorithm: type[Algorithm]) -> type[Config]:
     own = algorithm.Settings
     if issubclass(Config, own):
         return Config
-    taken = {*_RESERVED, *EnvSettings.model_fields, *RunSettings.model_fields, *RaySettings.model_fields}
+    taken = {*TRAINER_ARGUMENTS, *EnvSettings.model_fields, *RunSettings.model_fields, *RaySettings.model_fields}
     for name in sorted(own.model_fields.keys() & taken):
         raise InputError(f"{algorithm.__name__}.Settings cannot have a field {name!r}. Give it a value in `defaults`.")
     return cast(type[Config], create_model("Config", __base__=(own, Config)))

@@ -7,19 +7,19 @@ from corral.envs.engine.buffers import Episode
 
 
 class CurriculumHook:
-    """Chooses what the agent meets. This one leaves that to the env; `corral.curricula` has one that does not."""
+    """What the loop calls on a curriculum. This base class does nothing, and `corral.curricula` subclasses it."""
 
     @property
     def learns(self) -> bool:
         """Whether the rollout under way goes to the learner. Its steps count either way."""
         return True
 
-    def review(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
-        """After each update, with the episodes that its rollout ended. Returns those that the logged means take in."""
+    def after_update(self, episodes: Sequence[Episode]) -> Sequence[Episode]:
+        """Gets the episodes that ended in the rollout, and returns those that count towards the logged means."""
         return episodes
 
-    def examine(self, returns: list[float], after_step: Callable[[], None]) -> None:
-        """After each periodic evaluation, with its returns. `after_step` is for any episodes of its own."""
+    def after_evaluation(self, returns: list[float], after_step: Callable[[], None]) -> None:
+        """Gets a periodic evaluation's returns. If it plays episodes itself, it calls `after_step` after each step."""
 
     def metrics(self) -> dict[str, float]:
         """For the next row of the logs."""

@@ -1,4 +1,4 @@
-"""The simulators' own state. Whatever goes wrong with it costs the episodes under way, and never the weights."""
+"""Gets and sets the simulators' own state. A failure loses the unfinished episodes, and does not end the run."""
 
 from corral.core.errors import CorralError
 from corral.core.notices import notice
@@ -8,7 +8,7 @@ from corral.envs.engine.envs import Envs
 
 class EnvState:
     def __init__(self, envs: Envs) -> None:
-        self._envs, self._has_spoken = envs, False
+        self._envs, self._has_reported = envs, False
 
     def get(self) -> dict[str, Array] | None:
         try:
@@ -27,7 +27,7 @@ class EnvState:
         return True
 
     def report(self, error: Exception) -> None:
-        if not self._has_spoken:
-            self._has_spoken = True
+        if not self._has_reported:
+            self._has_reported = True
             cause = str(error).partition("\n")[0]
             notice(f"Going on without the simulators' state: {cause}")

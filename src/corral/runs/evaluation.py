@@ -30,6 +30,8 @@ MAX_ENVS = 16
 
 @dataclass(frozen=True)
 class Evaluation:
+    """The raw return and the length of each episode that was played."""
+
     returns: list[float]
     lengths: list[int]
     metrics: dict[str, float]
@@ -66,7 +68,7 @@ def mean_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
 
 
 def default_env_count(env: Any, episodes: int) -> int:
-    """Rounds of equal size, so that no env steps in vain. Our own simulators run all episodes at once."""
+    """How many envs to open, so that all rounds are equally full. Corral's simulators play all episodes at once."""
     limit = 1024 if isinstance(env, str) and env.startswith("corral/") else default_count(env, MAX_ENVS)
     return math.ceil(episodes / math.ceil(episodes / limit))
 
@@ -81,10 +83,17 @@ def evaluate(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     **make_options: Any,
 ) -> Evaluation:
-    """Play `episodes` episodes in `env`, by default the one that the policy records.
+    """Score a policy by the returns of whole episodes.
 
-    The env gets the wrappers that the policy was trained with, and the recorded `env_kwargs` if it is the
-    same env. `make_options` are those of `corral.make`. Envs from `corral.make` are used as they are.
+    Args:
+        policy: From `corral.load` or `trainer.policy`.
+        env: By default the one that the policy records. It gets the wrappers that the policy was trained with, and
+            the recorded `env_kwargs` if it is the same env. Envs from `corral.make` are used as they are.
+        episodes: How many to play.
+        seed: Fixes the episodes, and the actions if they are sampled.
+        deterministic: Take the most likely actions, and not sampled ones.
+        max_episode_steps: The length at which an episode is cut short.
+        make_options: Options of `corral.make`, such as `env_kwargs`.
     """
     if not isinstance(policy, Policy):
         raise InputError(f"evaluate takes a policy from corral.load or trainer.policy, not {type(policy).__name__}.")
@@ -123,7 +132,15 @@ def play_episodes(
 ) -> Evaluation:
     """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are.
 
-    Before each round, `prepare` gets the count of episodes so far, and returns how many envs it has made ready.
+    Args:
+        policy: The policy that acts.
+        envs: Open envs, which this resets.
+        episodes: How many to play.
+        seed: Fixes the episodes, and the actions if they are sampled.
+        deterministic: Take the most likely actions, and not sampled ones.
+        max_episode_steps: The length at which an episode is cut short.
+        after_step: Called after each step of the envs. It may raise to end the evaluation.
+        prepare: Called before each round with the count of episodes so far. Returns how many envs it has made ready.
     """
     player, count = Player(policy, envs, deterministic, seed), envs.num_envs
     seeds = derive_seeds(seed, Stream.EVALUATION_ENVS, episodes + count)

@@ -21,7 +21,7 @@ from corral.runs.storage.env_changes import check_key_order
 
 
 def complete_config(given: Config, envs: Envs, device: torch.device) -> Config:
-    """The user's settings, with the defaults that suit these envs and the device that is on offer."""
+    """The user's settings, with the defaults that suit these envs and the available device."""
     images = bool(Preprocessor(envs.single_observation_space, given).images)
     config = presets.with_defaults(given, envs.num_envs, images, images and device.type == "cuda")
     return presets.with_replaced_normalizers(config, Replaced.of(envs), images)
@@ -31,9 +31,9 @@ def new_policy(config: Config, envs: Envs, device: torch.device, parent: Policy 
     """A policy on the device that will train it.
 
     Args:
-        config: A complete one.
-        envs: Those that it will act in.
-        device: The one on offer. With `device=auto`, a small MLP stays on the CPU.
+        config: The settings, with the defaults filled in.
+        envs: The envs that it will act in.
+        device: The one that is available. With `device=auto`, a small MLP stays on the CPU.
         parent: A policy whose weights and statistics it starts from, if any.
     """
     with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 1)[0]), torch_threads(1):

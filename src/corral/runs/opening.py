@@ -5,6 +5,7 @@ from typing import Any
 
 from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
+from corral.envs.adapters.env_pool import level_range_for
 from corral.envs.adapters.remote_names import is_server
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.options import EnvCountError
@@ -34,7 +35,13 @@ _ATARI_PREPROCESSING = ("frame_skip", "screen_size", "grayscale", "full_action_s
 
 
 def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) -> Envs:
-    """Without `n_envs` there are `default_count` envs, unless the simulator comes with a count of its own."""
+    """Call `corral.make` with a run's options.
+
+    Args:
+        options: Those of `make`, and `replace_normalizers`.
+        action_mask: The setting of that name. With `env`, the env's mask is added to its observations.
+        default_count: How many envs to open without `n_envs`, unless the simulator has a count of its own.
+    """
     options = {name: with_tuples(value) for name, value in options.items()}
     without_credentials(options)  # from here on, no message shows them
     if options.pop("replace_normalizers"):
@@ -78,7 +85,7 @@ def evaluation_options(training: Mapping[str, Any], eval_env: Any, eval_kwargs: 
         }
     own = {
         "env": eval_env,
-        "env_kwargs": dict(eval_kwargs),
+        "env_kwargs": {**level_range_for(eval_env, training.get("env_kwargs", {})), **eval_kwargs},
         "source_autoreset": None,
         "vector_entry_point": False,
     }
@@ -98,7 +105,11 @@ def _recipe_of(policy: Policy) -> dict[str, Any]:
 def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **given: Any) -> Envs:
     """Evaluation envs for a policy: the ones that it was evaluated on in training, or `env` prepared alike.
 
-    `given` holds options of `make`. Its `env_kwargs` add to the recorded ones where the env is the same.
+    Args:
+        policy: Its `env` attribute holds the recorded settings.
+        env: Another simulator to use. It gets the recorded wrappers.
+        default_count: How many envs to open without `n_envs`.
+        given: Options of `make`. Its `env_kwargs` add to the recorded ones where the env is the same.
     """
     for name in given.keys() - set(_MAKE_OPTIONS):
         raise InputError(f"Unknown option {name!r}.{suggestion(name, _MAKE_OPTIONS)}")

@@ -15,6 +15,8 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
     fallback_reason, fused = agent.algorithm.backend.fallback_reason, agent.algorithm.backend.fused
     threads = min(fused.threads, fused.stages.most_tasks) if fused else agent.update_threads
     path, *why = devices.describe_path(policy, config, threads, gpu_is_idle, fallback_reason)
+    if agent.threads.go_to_kernels(agent.update_threads):
+        why.insert(0, "its CNN runs in Numba kernels")
     first, *more = agent.algorithm.describe()
     limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
     rewards = f"clipped to {' at first, then '.join(limits)}" if agent.algorithm.clips_rewards else "as they are"
@@ -34,6 +36,5 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
         (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
         *(("", line) for line in more),
         ("path", path),
-        *[("", "its CNN runs in Numba kernels")] * agent.threads.go_to_kernels(agent.update_threads),
         *(("", line) for line in why),
     ]

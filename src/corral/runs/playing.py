@@ -1,4 +1,4 @@
-"""A policy acting in envs with nothing stored: what evaluation, video and watching share."""
+"""Steps envs with a policy's actions and stores nothing. Evaluation, video and watching all use it."""
 
 from collections.abc import Iterator
 

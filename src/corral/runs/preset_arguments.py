@@ -38,8 +38,8 @@ def keeping_env_kwargs(resumed: Config, stored: Mapping[str, Any]) -> Config:
 def _filled_in(
     given: Config, training: Mapping[str, Any], evaluation: Mapping[str, Any], users: Collection[str]
 ) -> Config:
-    """The arguments named in `users` hold for both envs."""
-    taken = {*users, *["max_steps"] * ("max_episode_steps" in users)}
+    """Add the preset's arguments, except those named in `users`: the user gave those, for both envs."""
+    taken = {*users, "max_steps"} if "max_episode_steps" in users else set(users)
     training, evaluation = (
         {name: value for name, value in kwargs.items() if name not in taken}
         for kwargs in (training, evaluation if given.eval_env is None else {})

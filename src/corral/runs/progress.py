@@ -121,7 +121,7 @@ def evaluation_metrics(result: Evaluation) -> dict[str, float]:
 
 
 def _of_env(group: str, metrics: dict[str, float]) -> dict[str, float]:
-    """An env's own metrics, none of which may replace one of ours or pass for it."""
+    """An env's own metrics under that group. One that has the name of a column of Corral's gets the prefix `env_`."""
     return {f"{group}/{'env_' if name in _OUR_NAMES[group] else ''}{name}": value for name, value in metrics.items()}
 
 

@@ -1,11 +1,12 @@
-"""Opens a run's envs and builds its agent, for sampling on this machine or on Ray."""
+"""Builds the parts of a run: the policy to start from, the envs and the agent, on this machine or on Ray."""
 
 import functools
 
 import numpy as np
 import torch
 
-from corral.algorithms.registry import algorithm_for_acting
+from corral.algorithms.registry import algorithm_for_acting, names_code
+from corral.core.errors import InputError
 from corral.data.actors import choose_actor
 from corral.data.collector import Collector
 from corral.data.local import LocalCollector
@@ -18,14 +19,22 @@ from corral.runs.agent import Agent
 from corral.runs.config import Config
 from corral.runs.new_policy import complete_config, new_policy
 from corral.runs.opening import open_envs, training_options
-from corral.runs.storage.stored_config import (
-    without_credentials,
-)
+from corral.runs.storage import stored_config
+from corral.runs.storage.loading import load
+
+
+def load_parent(given: Config, trust: bool) -> Policy | None:
+    """The policy that `init_from` names, if any. Code that the user gives replaces the code that its file names."""
+    if not given.init_from:
+        return None
+    encoder = given.encoder if isinstance(given.encoder, type) else None
+    algo = given.algo if isinstance(given.algo, type) or names_code(given.algo) else None
+    return load(given.init_from, trust, encoder=encoder, algo=algo)
 
 
 def open_training_envs(given: Config) -> Envs:
-    """Here, or on Ray's workers."""
-    without_credentials(dict(given))  # from here on, no message shows them
+    """Open them on this machine, or on Ray's workers."""
+    stored_config.without_credentials(given.given())  # from here on, no message shows them
     options, count = training_options(given) | {"seed": given.seed}, presets.default_env_count(given)
     if given.collector == "local":
         return open_envs(options, given.action_mask, count)
@@ -38,7 +47,14 @@ def open_training_envs(given: Config) -> Envs:
 
 
 def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | None = None) -> Agent:
-    """From the user's settings, the envs that they opened, the device on offer and any policy to start from."""
+    """Fill in the defaults, and build the policy, the algorithm and the collector.
+
+    Args:
+        given: The user's settings.
+        envs: From `open_training_envs`.
+        device: The one that is available. With `device=auto`, a small MLP stays on the CPU.
+        parent: A policy whose weights and statistics the new one starts from.
+    """
     config = complete_config(given, envs, device)
     policy, fast_paths = new_policy(config, envs, device, parent), (config.kernels, config.cuda_graphs)
 
@@ -48,3 +64,12 @@ def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | 
         return LocalCollector(envs, policy, choose_actor(policy, envs.num_envs, *fast_paths), generator)
 
     return Agent(config, envs, policy, new_collector)
+
+
+def record_recipe(policy: Policy, config: Config) -> None:
+    """Give the policy the settings that rebuild its env, and refuse a network that no file could describe."""
+    data = stored_config.to_data(config)
+    for name in ("encoder_kwargs", *config.algorithm.network_settings):
+        if not stored_config.is_saved(data[name]):
+            raise InputError(f"{name} must be plain data, since the policy file stores it.")
+    policy.env = {name: data[name] for name in stored_config.RECIPE}

@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.registry import names_code
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.integrations.zoo.files import is_entry, zoo_settings
-from corral.runs.config import Config
+from corral.runs.config import Config, own_settings
 from corral.runs.config_keys import tidy_name, with_tidy_names
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.given_again import give_again
@@ -24,7 +25,15 @@ def read_config_file(
     env_kwargs: Mapping[str, Any] | None = None,
     trust: bool = False,
 ) -> dict[str, Any]:
-    """Settings for `Trainer`. The other arguments are the ones from the command line, if any."""
+    """Read settings for `Trainer` from a file.
+
+    Args:
+        path: Corral's own YAML, a run folder or an RL Zoo file.
+        env: The env to use in place of the file's. In a zoo file it selects the entry.
+        algo: The algorithm that a zoo file is for. It also replaces a user's algorithm that the file names.
+        env_kwargs: Arguments for the env, including any credentials that a run's config lacks.
+        trust: Accept the code, files and addresses that someone else's run names.
+    """
     return read_with_arguments(path, env, algo, env_kwargs or {}, trust)[0]
 
 
@@ -49,15 +58,23 @@ def read_with_arguments(
     search = path.parent.parent if path.parent.name == "front" else path.parent
     is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
     filled, rest = give_again(settings, env_kwargs)
+    replaced = {"env": env} if env else {}
+    if algo and names_code(settings.get("algo")):
+        replaced["algo"] = algo
     if (is_of_run or is_of_search) and not trust:
-        kept = without_arguments(settings, rest) | ({"env": None} if env else {})
-        check_trusted(settings, kept, folder.path, {"env": env} if env else {})
-        # A run stores only settings. Other names would reach `Trainer` or `Evolver` as arguments, such as `out`.
-        others = {name: value for name, value in settings.items() if name not in (*Config.model_fields, "curriculum")}
-        check_no_text(unknown_arguments(others | ({"trust": "true"} if others.get("trust") else {})), folder.path)
-    if env is not None:
-        filled["env"] = env
+        kept = without_arguments(settings, rest) | dict.fromkeys(replaced)
+        check_trusted(settings, kept, folder.path, replaced)
+        _check_only_settings(settings, folder.path)
+    filled |= replaced
     if isinstance(filled.get("env_kwargs"), dict):  # those that they replace were not checked
         filled["env_kwargs"] = filled["env_kwargs"] | rest
     check_saved(filled)
     return revealed(filled), rest
+
+
+def _check_only_settings(stored: Mapping[str, Any], origin: Path) -> None:
+    """A run stores only settings. Other names would reach `Trainer` or `Evolver` as arguments, such as `out`."""
+    known = *Config.model_fields, *own_settings(stored), "curriculum"
+    others = {name: value for name, value in stored.items() if name not in known}
+    switches = {name: "true" for name in ("trust", "move_old") if others.get(name)}
+    check_no_text(unknown_arguments(others | switches), origin)

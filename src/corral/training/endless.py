@@ -9,7 +9,7 @@ from corral.runs.evaluation import MAX_EPISODE_STEPS
 
 _LIMITED_SOURCES = ("corral/", "envpool:", "ALE/", "dm_control")
 _LIMIT_ATTRIBUTES = ("max_episode_steps", "_max_episode_steps", "max_steps", "horizon")  # the second is TimeLimit's
-_SHORTEST_CAP = 50
+_SHORTEST_CAP, _LONGEST_TRIAL = 40, 10_000
 
 
 def declares_an_end(envs: Envs) -> bool:
@@ -25,6 +25,11 @@ def declares_an_end(envs: Envs) -> bool:
     return False
 
 
+def trial_length(interval: int) -> int:
+    """How long one env is played, once, to see whether it ends. `interval` is the steps between evaluations."""
+    return min(interval // 2, _LONGEST_TRIAL)
+
+
 def affordable_cap(interval: int, episodes: int) -> int:
-    """The episode length at which an evaluation takes half the steps of the training between two of them."""
-    return max(interval // (2 * episodes), _SHORTEST_CAP)
+    """The episode length at which an evaluation takes a fifth of the `interval` steps between two of them."""
+    return max(interval // (5 * episodes), _SHORTEST_CAP)

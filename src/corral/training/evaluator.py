@@ -21,11 +21,14 @@ def _is_light(env: object) -> bool:
 
 
 class Evaluator:
+    """Scores an agent's current policy. It opens its envs at the first evaluation, and keeps them until `close`."""
+
     def __init__(self, agent: Agent) -> None:
         self.agent, config = agent, agent.config
         self._borrows = borrows_envs(config)
         self.envs: Envs | None = None
         self.max_episode_steps = MAX_EPISODE_STEPS
+        self._episodes_at_once = config.eval_episodes
         is_other_env = config.eval_env is not None or bool(config.eval_env_kwargs)
         self._may_fall_back = not (self._borrows or is_other_env)  # until its own envs have taken a step
         if is_other_env and not self._borrows:
@@ -56,13 +59,20 @@ class Evaluator:
         if self.envs is None:
             config = self.agent.config
             options = evaluation_options(training_options(config), config.eval_env, config.eval_env_kwargs)
-            count = default_env_count(options["env"], config.eval_episodes)
+            count = default_env_count(options["env"], self._episodes_at_once)
             if not _is_light(options["env"]):
                 count = min(count, self.agent.envs.num_envs)
             self.envs = open_envs({**options, "seed": config.seed}, config.action_mask, count)
         return self.envs
 
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
+        """Play episodes of at most `max_episode_steps`.
+
+        Args:
+            episodes: How many.
+            deterministic: Take the most likely actions, and not sampled ones.
+            after_step: Called after each step of the envs. It may raise to end the evaluation.
+        """
         agent, seed = self.agent, self.agent.config.seed
         check_evaluation(episodes, seed)
 
@@ -85,9 +95,24 @@ class Evaluator:
 
     def run_capped(self, cap: int | None, after_step: Callable[[], None]) -> Evaluation:
         """A periodic evaluation. Without a `cap` on their length, episodes are played whole."""
-        config, self.max_episode_steps = self.agent.config, min(cap or MAX_EPISODE_STEPS, MAX_EPISODE_STEPS)
+        return self._run_up_to(cap or MAX_EPISODE_STEPS, self.agent.config.eval_episodes, after_step)
+
+    def ends_within(self, steps: int, after_step: Callable[[], None]) -> bool:
+        """Whether an episode ends within that many env steps. A single env takes them all, to get as far as it can."""
+        may_fall_back, self._episodes_at_once = self._may_fall_back, 1
+        self.close()
         try:
-            return self.run(config.eval_episodes, config.eval_deterministic, after_step)
+            envs = self.agent.envs if self.borrows else self._own_envs()
+            return not self._run_up_to(max(steps // envs.num_envs, 1), 1, after_step).cut_short
+        finally:
+            self.close()
+            self._episodes_at_once = self.agent.config.eval_episodes
+            self._may_fall_back = may_fall_back and not self._borrows  # one env may start where ten will not
+
+    def _run_up_to(self, length: int, episodes: int, after_step: Callable[[], None]) -> Evaluation:
+        self.max_episode_steps = min(length, MAX_EPISODE_STEPS)
+        try:
+            return self.run(episodes, self.agent.config.eval_deterministic, after_step)
         finally:
             self.max_episode_steps = MAX_EPISODE_STEPS
 

@@ -11,6 +11,13 @@ def horizon_for(config: Config, is_chosen: bool, start: int, goal: int, rollout_
     """The horizon for training from step `start` to `goal`.
 
     It stretches to the goal. One that the user chose stays, unless nothing would be learned beyond it.
+
+    Args:
+        config: Holds the horizon so far, as `total_steps`, and the schedules.
+        is_chosen: Whether the user gave `total_steps`.
+        start: The run's steps before this `learn` call.
+        goal: Its steps after it.
+        rollout_steps: The env steps between two updates.
     """
     horizon = config.total_steps or goal
     last_update = start + (math.ceil((goal - start) / rollout_steps) - 1) * rollout_steps

@@ -23,6 +23,16 @@ _SECONDS_TO_FINISH_A_ROLLOUT = 5  # after a signal or the time limit
 
 
 class Loop:
+    """
+    Args:
+        agent: Collects the rollouts and learns from them.
+        evaluator: Plays the periodic evaluations.
+        progress: The run's counters, which the loop advances.
+        records: Writes to the run folder, if there is one.
+        emit: Calls the hook of that name on every callback.
+        has_listeners: Whether any callback other than the progress bar could use an evaluation.
+    """
+
     def __init__(
         self,
         agent: Agent,
@@ -32,7 +42,6 @@ class Loop:
         emit: Callable[..., None],
         has_listeners: bool,
     ) -> None:
-        """`emit` calls a hook of every callback. `has_listeners` says whether any does more than display."""
         self.agent, self.evaluator, self.progress, self.records = agent, evaluator, progress, records
         self.emit, self.has_listeners = emit, has_listeners
         self.stop_reason: str | None = None
@@ -45,7 +54,7 @@ class Loop:
         collector.deadline = deadline + _SECONDS_TO_FINISH_A_ROLLOUT
         try:
             with watchdog.watching(self.agent.config.time_limit):
-                if records and not records.has_saved:  # so that the goal outlasts a kill
+                if records and not records.has_saved:  # so that a resume knows the goal, even after SIGKILL
                     self._save(records)
                 while not self._is_finished:
                     self._iterate(deadline)
@@ -69,7 +78,7 @@ class Loop:
         self.agent.collector.deadline = time.monotonic() + _SECONDS_TO_FINISH_A_ROLLOUT
 
     def in_simulator(self) -> bool:
-        """Whether the loop is collecting or evaluating, where it can be broken off with the weights sound."""
+        """Whether the loop is collecting or evaluating, where an interruption leaves the weights consistent."""
         return self.progress.phase in ("acting", "evaluation")
 
     @property
@@ -93,7 +102,7 @@ class Loop:
         with self._saving_on(SimulatorError), agent.lock:  # hindsight asks the simulator for rewards
             trained, episodes = self._update(collected)
         with self._saving_on(BaseException):
-            progress.recent.extend(agent.curriculum_hook.review(episodes))
+            progress.recent.extend(agent.curriculum_hook.after_update(episodes))
             self.emit("on_update")
             if time.monotonic() > deadline:
                 self.stop("time limit")
@@ -121,7 +130,7 @@ class Loop:
 
     @contextmanager
     def _saving_on(self, *failures: type[BaseException]) -> Iterator[None]:
-        """Keep what was learned before a failure that leaves the weights sound."""
+        """Save a checkpoint if the block raises one of these, which leave the weights consistent."""
         try:
             yield
         except failures:
@@ -138,7 +147,7 @@ class Loop:
         if every is None:
             is_used = self.records or self.has_listeners or config.stop_reward is not None or config.stop_plateau
             every = self._default_interval if is_used else 0
-            # An untrained policy may dawdle to the time limit, and a short run would then be nearly all evaluation.
+            # An untrained policy may run to the time limit, and a short run would then be nearly all evaluation.
             if progress.steps - progress.evaluated_at < progress.evaluation_steps and not self._is_finished:
                 return False
         if not every or self.stop_reason == "interrupted":
@@ -152,7 +161,7 @@ class Loop:
         try:
             with progress.timing("evaluation"):
                 result = self._score()
-                self.agent.curriculum_hook.examine(result.returns, self._leave_if_interrupted)
+                self.agent.curriculum_hook.after_evaluation(result.returns, self._leave_if_interrupted)
         except RolloutAbandonedError:
             return None
         with self.agent.lock:
@@ -173,7 +182,7 @@ class Loop:
             cap = None
             if result.cut_short:
                 result = self.evaluator.run_capped(None, self._leave_if_interrupted)
-        if progress.episode_cap and not cap:  # the sums over parts of episodes are no match for whole ones
+        if progress.episode_cap and not cap:  # returns of cut episodes cannot be compared with those of whole ones
             progress.forget_scores()
             if self.records:
                 self.records.best_score = None
@@ -181,7 +190,7 @@ class Loop:
         return result
 
     def _episode_cap(self) -> int | None:
-        """It stays the same through a run, so that scores can be compared."""
+        """The length at which to cut episodes, if they may never end. It stays fixed, so that scores compare."""
         config, progress = self.agent.config, self.progress
         is_training_env = config.eval_env in (None, SHARED) and not config.eval_env_kwargs
         if progress.episodes or config.stop_reward is not None or not is_training_env:
@@ -190,7 +199,12 @@ class Loop:
             return progress.episode_cap
         if endless.declares_an_end(self.agent.envs):
             return None
-        return endless.affordable_cap(config.eval_every or self._default_interval, config.eval_episodes)
+        interval = config.eval_every or self._default_interval
+        trial = endless.trial_length(interval)
+        is_longer_than_seen = trial > progress.steps // self.agent.envs.num_envs
+        if is_longer_than_seen and self.evaluator.ends_within(trial, self._leave_if_interrupted):
+            return None
+        return endless.affordable_cap(interval, config.eval_episodes)
 
     def _leave_if_interrupted(self) -> None:
         if self.stop_reason == "interrupted" and time.monotonic() > self.agent.collector.deadline:
@@ -203,9 +217,9 @@ class Loop:
             return
         with progress.timing("logging"):
             progress.add_log_row()
-            metrics = progress.metrics() | {
-                name if "/" in name else f"train/{name}": value for name, value in trained.items()
-            }
+            metrics = progress.metrics()
+            for name, value in trained.items():  # a user's algorithm must not overwrite the step count or the return
+                metrics[name if "/" in name and name not in metrics else f"train/{name}"] = value
             metrics |= self.agent.curriculum_hook.metrics() | (evaluation_metrics(result) if result else {})
             if self.records:
                 with self.agent.lock:

@@ -1,4 +1,4 @@
-"""Times a collector alone: the envs, the policy and the journey to the learner, with no update."""
+"""Times a collector alone: the envs, the policy and the transfer to the learner, with no update."""
 
 import time
 from collections.abc import Mapping

@@ -1,8 +1,7 @@
-"""`corral.Trainer`: puts a run together, new or resumed, and is its public face."""
+"""`corral.Trainer`: the public interface of a run, new or resumed."""
 
 import functools
 import math
-import weakref
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
 from pathlib import Path
@@ -34,29 +33,36 @@ from corral.runs.progress import Progress
 from corral.runs.storage import agent_state, env_changes, resuming, stored_config
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.env_attributes import set_stored_attributes
-from corral.runs.storage.folder import OccupiedError, RunFolder
-from corral.runs.storage.loading import load
+from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.policy_file import write_policy
-from corral.runs.storage.previous_runs import moving_old_run
 from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
-from corral.training.assembly import new_agent, open_training_envs
+from corral.training import folder_claim
+from corral.training.assembly import load_parent, new_agent, open_training_envs, record_recipe
 from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
-from corral.training.watchers import watchers_for
+from corral.training.run_callbacks import built_in_callbacks, checked_callbacks
 
 _SECONDS_TO_CLOSE = 5  # for a simulator that was stuck
-_open_trainers: "weakref.WeakValueDictionary[Path, Trainer]" = weakref.WeakValueDictionary()  # by folder
 
 
 class Trainer:
-    """Trains one policy on one env. docs/settings.md lists the `settings`.
+    """Trains one policy on one env.
 
-    `algo` is an algorithm's name, or your own (see docs/algorithms.md). By default it is that of `init_from`, if any.
-    With `out`, the run's logs, policies and checkpoints go to that folder; without, nothing is written.
-    If it holds a run already, `move_old` moves that into its subfolder `previous-N`.
+    Args:
+        env: The simulator, in any form that `corral.make` takes.
+        algo: An algorithm's name, or your own as a class or `file.py:Class` (see docs/algorithms.md).
+            With `init_from`, it defaults to that policy's.
+        out: The folder for the run's logs, policies and checkpoints. Without one, nothing is written.
+        callbacks: Instances of `corral.Callback`.
+        verbose: Show the plan and the progress bar.
+        trust: Use the code that `init_from` names, if that is someone else's policy.
+        move_old: If `out` already holds a run, move that into its subfolder `previous-N`.
+        settings: Any of those in docs/settings.md, and the algorithm's own.
     """
+
+    _is_busy = True  # while it starts or learns, `move_old` in another trainer must not close it
 
     def __init__(
         self,
@@ -72,29 +78,24 @@ class Trainer:
     ) -> None:
         if env is None:
             raise InputError("Name an env to train on.")
-        settings = self._take_settings(settings, None, trust)
-        given = Config.parse({"env": env, **({"algo": algo} if algo is not None else {}), **settings})
+        settings = self._take_settings(settings if algo is None else {"algo": algo, **settings}, None, trust)
+        given = Config.parse({"env": env, **settings})
         given.check_collector()
-        folder, parent = None if out is None else RunFolder(out), None
+        folder = None if out is None else RunFolder(out)
         if folder and not move_old:
-            self._check_vacant(folder)
-        if given.init_from:
-            classes = {name: kind for name in ("encoder", "algo") if isinstance(kind := getattr(given, name), type)}
-            parent = load(given.init_from, trust, **classes)
+            folder_claim.check_vacant(folder)
+        if (parent := load_parent(given, trust)) is not None:
             given = Config.parse(dict(parent.settings) | given.given())
         given = with_env_kwargs(given)  # only now, since the parent's memory decides the preset
         with ExitStack() as resources, ExitStack() as starting:
             is_moving = folder is not None and move_old and folder.holds_a_run()
             if folder and is_moving:
-                if (earlier := _open_trainers.get(folder.path.resolve())) and not earlier._is_learning:
-                    earlier.close()  # as a notebook's cell leaves it
-                self._lock(folder, resources)
-                starting.enter_context(moving_old_run(folder))
+                starting.enter_context(folder_claim.take_over(folder, self, resources))
             starting.enter_context(self._watch_over(given))
             self._assemble(given, parent, folder, callbacks, verbose, resources)
             if folder and not is_moving:
-                self._lock(folder, resources)
-                self._check_vacant(folder)
+                folder_claim.claim(folder, self, resources)
+                folder_claim.check_vacant(folder)
             self._start_from(None, folder)
             self.progress.has_chosen_horizon = given.total_steps is not None
             self._resources = resources.pop_all()
@@ -110,17 +111,23 @@ class Trainer:
         verbose: bool = True,
         **settings: Any,
     ) -> Self:
-        """Continue a run from its newest sound checkpoint. `settings` replace the stored ones.
+        """Continue a run from its newest undamaged checkpoint.
 
-        Pass `env` where it was a lambda or an instance. A run from elsewhere that names code needs `trust`.
+        Args:
+            run: Its folder.
+            env: The simulator, if it was a lambda or an instance, or to continue on another one.
+            trust: Use the code, files and addresses that someone else's run names.
+            callbacks: Instances of `corral.Callback`. A run does not store them.
+            verbose: Show the plan and the progress bar.
+            settings: Values that replace the stored ones.
         """
         folder, changes = RunFolder(run), settings if env is None else {**settings, "env": env}
         self = cls.__new__(cls)
         given = resuming.read_settings(folder, self._take_settings(changes, folder, trust), trust)
         with ExitStack() as resources, self._watch_over(given):
-            self._lock(folder, resources)
+            folder_claim.claim(folder, self, resources)
             checkpoint = resuming.read_checkpoint(folder)
-            parent = load(given.init_from, trust) if given.init_from and not checkpoint else None
+            parent = None if checkpoint else load_parent(given, trust)
             self._assemble(given, parent, folder, callbacks, verbose, resources)
             if checkpoint:
                 set_stored_attributes(self.envs, checkpoint, self.policy.env, None if trust else folder.path)
@@ -130,34 +137,13 @@ class Trainer:
             self._resources = resources.pop_all()
         return self
 
-    def _check_vacant(self, folder: RunFolder) -> None:
-        if folder.holds_a_run():
-            kind = "corral.curricula.Evolver" if folder.levels.exists() else "corral.Trainer"
-            go_on = f"{kind}.resume({str(folder.path)!r})"
-            if folder.path.resolve() in _open_trainers:
-                go_on = "the `learn` of the trainer that is still open on it"
-            raise OccupiedError(
-                f"{folder.path} already holds a run. Add move_old=True to move it into a subfolder and start anew, "
-                f"or continue it with {go_on}."
-            )
-
-    def _lock(self, folder: RunFolder, resources: ExitStack) -> None:
-        path = folder.path.resolve()
-        if path in _open_trainers:
-            raise InputError(f"Another trainer of this program is using {folder.path}. Call its `close` first.")
-        folder.lock()
-        resources.callback(folder.unlock)
-        _open_trainers[path] = self
-        resources.callback(_open_trainers.pop, path, None)
-
     def _watch_over(self, given: Config) -> AbstractContextManager[None]:
-        self._is_learning = True  # or as busy: nobody may close it yet
         self._watchdog = Watchdog(name_of(given.env), given.step_timeout, given.backend != "process")
         self._watchdog.way_on = functools.partial(way_on, given, None)
         return self._watchdog.watching(given.time_limit)
 
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
-        """A subclass takes its own out, and leaves those of `Config`."""
+        """Return the settings that belong to `Config`. A subclass removes and keeps its own."""
         if resumed and resumed.levels.exists():
             raise InputError(f"{resumed.path} evolves its levels. Continue it with corral.curricula.Evolver.resume.")
         return settings
@@ -174,28 +160,27 @@ class Trainer:
         verbose: bool,
         resources: ExitStack,
     ) -> None:
+        """Open the envs, and build the agent, the evaluator and the callbacks. It writes nothing."""
+        given = given.with_absolute_algorithm()
         given.check_algorithm()
         if given.kernels:
             start_compiling()
         device = choose_device(given.device)
-        own = _checked(callbacks)
+        own = checked_callbacks(callbacks)
         footprint.check_settings_fit(given)
         footprint.check_evaluation_fits(given.eval_episodes)
         envs = resources.enter_context(open_training_envs(given))
         self._agent = new_agent(given, envs, device, parent)
-        data = stored_config.to_data(self.config)
-        if not stored_config.is_saved(data["encoder_kwargs"]):
-            raise InputError("encoder_kwargs must be plain data, since the policy file stores them.")
-        self.policy.env = {name: data[name] for name in stored_config.RECIPE}
+        record_recipe(self.policy, self.config)
         self._evaluator = self._new_evaluator()
         resources.callback(self._evaluator.close)
-        watchers = watchers_for(self._agent, folder, lambda path: self._emit("on_video", path))
-        self._callbacks = [*([Display()] if verbose else []), *watchers, *own]
-        self._closed = False
+        built_in = built_in_callbacks(self._agent, folder, lambda path: self._emit("on_video", path))
+        self._callbacks = [*([Display()] if verbose else []), *built_in, *own]
+        self._has_own_callbacks, self._closed = bool(own), False
         self.out = folder.path if folder else None
 
     def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
-        """The first step that writes to the folder."""
+        """Restore the checkpoint, if there is one, and open the logs. Nothing before this writes to the folder."""
         has_other_env = checkpoint is not None and env_changes.has_other_env(checkpoint, self.policy)
         if checkpoint and folder:
             env_changes.check_key_order_of_run(folder, self.policy)
@@ -210,7 +195,7 @@ class Trainer:
         if self._records:
             self._watchdog.save = self._records.rescue_while_stuck
             self._watchdog.way_on = functools.partial(way_on, self.config, self._records)
-        self._is_learning = False
+        self._is_busy = False
         has_listeners = any(not isinstance(callback, Display) for callback in self._callbacks)
         self._loop = Loop(self._agent, self._evaluator, self.progress, self._records, self._emit, has_listeners)
 
@@ -231,6 +216,7 @@ class Trainer:
 
     @property
     def steps(self) -> int:
+        """The env steps that the run has trained on, over all its resumes."""
         return self.progress.steps
 
     @property
@@ -240,6 +226,7 @@ class Trainer:
 
     @property
     def plan(self) -> str:
+        """What the run prints before it starts: its env, spaces, network, algorithm and back end."""
         rows = [
             *(self._last_plan if self._closed else describe_run(self._agent)),
             *([("folder", str(self.out))] if self.out else []),
@@ -252,7 +239,6 @@ class Trainer:
         Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise KeyboardInterrupt or SystemExit.
         """
         self._check_open()
-        self._agent.follow_network_changes()
         if not 0 <= steps < math.inf:
             raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
         self.progress.goal, self._loop.stop_reason = self.steps + math.ceil(steps), None
@@ -267,11 +253,12 @@ class Trainer:
             single_threaded_blas(),
             ExitStack() as ending,
         ):
-            self._is_learning = True
-            ending.callback(setattr, self, "_is_learning", False)
+            self._is_busy = True
+            ending.callback(setattr, self, "_is_busy", False)
             for callback in self._callbacks:
                 callback.on_start(self)
                 ending.callback(callback.on_end, self)
+            self._agent.follow_network_changes()
             require_attributes(self.envs.engine)
             self._loop.run(self._watchdog)
         return self
@@ -289,7 +276,12 @@ class Trainer:
         self._loop.stop(reason)
 
     def evaluate(self, episodes: int | None = None, deterministic: bool | None = None) -> Evaluation:
-        """Score the current policy on the evaluation envs. Training is not affected."""
+        """Score the current policy on the evaluation envs. Training is not affected.
+
+        Args:
+            episodes: How many to play. By default `eval_episodes`.
+            deterministic: Take the most likely actions, and not sampled ones. By default `eval_deterministic`.
+        """
         self._check_open()
         episodes = self.config.eval_episodes if episodes is None else episodes
         deterministic = self.config.eval_deterministic if deterministic is None else deterministic
@@ -319,6 +311,8 @@ class Trainer:
     def _emit(self, hook: str, *arguments: Any) -> None:
         for callback in self._callbacks:
             getattr(callback, hook)(self, *arguments)
+        if self._has_own_callbacks and hook != "on_close":  # they may have changed the network
+            self._agent.follow_network_changes()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -338,7 +332,7 @@ class Trainer:
         if not self._watchdog.was_stuck:
             self._resources.close()
             return
-        # It may be stuck here too. The error that is on its way says more.
+        # The simulator may hang in `close` too. That error is dropped, since the one about the first hang says more.
         with suppress(SimulatorError), self._watchdog.watching(0, _SECONDS_TO_CLOSE):
             self._resources.close()
 
@@ -347,11 +341,3 @@ class Trainer:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-
-def _checked(callbacks: Iterable[Callback] | Callback) -> list[Callback]:
-    listed = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-    for callback in listed:
-        if not isinstance(callback, Callback):
-            raise InputError(f"callbacks takes instances of corral.Callback, not {callback!r}.")
-    return listed

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
+from corral.cli.options import EnvArgs, OtherEnv, OwnAlgo, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
 from corral.core.text import printable
 
 
@@ -34,6 +34,7 @@ def command(
     stochastic: Stochastic = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Show the episodes live.")] = False,
+    algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
     """Score a policy, or watch it."""
@@ -43,7 +44,7 @@ def command(
     from corral.runs.storage.loading import load
 
     with _output_to_stderr():  # a talkative simulator must not spoil the JSON
-        policy, deterministic = load(run, trust), is_deterministic(run, stochastic)
+        policy, deterministic = load(run, trust, algo=algo), is_deterministic(run, stochastic)
         if watch:
             from corral.reporting.viewing.watching import watch_episodes
 

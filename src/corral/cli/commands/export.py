@@ -3,7 +3,8 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import RunArgument, Trust, unless_taken
+from corral.cli.options import OwnAlgo, RunArgument, Trust, unless_taken
+from corral.core.errors import InputError
 
 
 def command(
@@ -12,6 +13,7 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="The ONNX file. By default in the run folder, or beside the policy file."),
     ] = None,
+    algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
     """Write a policy as ONNX, to run without PyTorch."""
@@ -19,5 +21,8 @@ def command(
     out = out or unless_taken(source / "policy.onnx" if source.is_dir() else source.with_suffix(".onnx"))
 
     from corral.integrations.onnx_export import export_onnx
+    from corral.runs.storage.loading import load
 
-    print(f"Wrote {export_onnx(source, out, trust)}. It acts as the policy does in onnxruntime.")
+    if source.resolve() == out.expanduser().resolve():
+        raise InputError(f"{out} is the policy itself. Choose another name for the ONNX file.")
+    print(f"Wrote {export_onnx(load(source, trust, algo=algo), out)}. It acts as the policy does in onnxruntime.")

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, OtherEnv, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
+from corral.cli.options import EnvArgs, OtherEnv, OwnAlgo, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
 
 
 def command(
@@ -24,6 +24,7 @@ def command(
     env_args: EnvArgs = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Fixes the episodes, as in corral eval.")] = 1,
     stochastic: Stochastic = None,
+    algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
     """Film a policy."""
@@ -33,7 +34,7 @@ def command(
     from corral.runs.storage.folder import RunFolder
     from corral.runs.storage.loading import load
 
-    policy, source = load(run, trust), Path(run).expanduser()
+    policy, source = load(run, trust, algo=algo), Path(run).expanduser()
     if source.is_dir():
         folder = RunFolder(source)
         if out is None and not trust:

@@ -1,6 +1,7 @@
-"""What a checkpoint holds of an agent, and how an agent takes it back."""
+"""Saves an agent's state in a checkpoint, and restores it from one."""
 
 from corral.algorithms.base import Groups
+from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
 from corral.nn.weights import from_arrays, to_arrays
@@ -13,7 +14,7 @@ from corral.runs.storage.env_changes import has_other_env
 
 
 def checkpoint(agent: Agent) -> Checkpoint:
-    """All but the episodes under way. It asks nothing of the simulators."""
+    """Everything except the unfinished episodes. It makes no call to a simulator, so it works while one hangs."""
     header, groups = agent.algorithm.state()
     header |= {
         "env": agent.policy.env,
@@ -22,13 +23,14 @@ def checkpoint(agent: Agent) -> Checkpoint:
         "fresh_starts": agent.fresh_starts,
         "exploration": agent.collector.generator.bit_generator.state,
     }
-    groups |= {"policy": to_arrays(agent.policy), "teacher": agent.curriculum_hook.get_state()}
+    groups["policy"] = to_arrays(agent.policy)
+    groups["teacher"] = agent.curriculum_hook.get_state()  # the name under which stored runs have their curriculum
     groups["attributes"] = attributes_to_store(agent.envs)
     return Checkpoint(header, groups)
 
 
 def episode_groups(agent: Agent) -> Groups:
-    """The rest of a checkpoint. Empty where the simulators cannot save their state."""
+    """The state of the unfinished episodes. Empty where the simulators cannot save their state."""
     if (collector := agent.collector.state() if agent.in_episodes else None) and (envs := agent.env_state.get()):
         return {"envs": envs, "collector": collector, "episodes": agent.algorithm.episode_state()}
     return {}
@@ -42,11 +44,16 @@ def restore(agent: Agent, checkpoint: Checkpoint) -> None:
     header, groups = checkpoint.header, checkpoint.groups
     check_fits(agent, checkpoint)
     from_arrays(agent.policy, groups["policy"])
-    agent.algorithm.restore(header, groups)
+    try:
+        agent.algorithm.restore(header, groups)
+    except KeyError as error:  # a user's algorithm may have been edited since
+        raise InputError(
+            f"The checkpoint lacks {error}, which {agent.config.algorithm_name} needs. Start a new run, with init_from."
+        ) from None
     agent.fresh_starts = header["fresh_starts"]
     agent.collector.generator.bit_generator.state = header["exploration"]
-    same_shares = header["n_envs"] == agent.envs.num_envs and header.get("ray_workers", 0) == _ray_workers(agent.config)
-    if "envs" in groups and same_shares and not has_other_env(checkpoint, agent.policy):
+    same_layout = header["n_envs"] == agent.envs.num_envs and header.get("ray_workers", 0) == _ray_workers(agent.config)
+    if "envs" in groups and same_layout and not has_other_env(checkpoint, agent.policy):
         agent.collector.reset(derive_seeds(agent.config.seed, Stream.TRAINING_ENVS, agent.envs.num_envs))
         if agent.env_state.set(groups["envs"]):
             agent.collector.restore(groups["collector"])

@@ -1,4 +1,4 @@
-"""What `set_attr` gave the training envs, on its way into a checkpoint and back."""
+"""Stores the values that `set_attr` gave the training envs in a checkpoint, and sets them again on a resume."""
 
 from pathlib import Path
 from typing import Any

@@ -9,7 +9,7 @@ from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.policy_file import read_header
-from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe
+from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe, without_credentials
 
 
 def has_other_env(checkpoint: Checkpoint, policy: Policy) -> bool:
@@ -17,16 +17,17 @@ def has_other_env(checkpoint: Checkpoint, policy: Policy) -> bool:
 
 
 def set_replay_aside(checkpoint: Checkpoint, folder: RunFolder) -> None:
-    """Its steps are not true of the new env. The whole checkpoint is kept, so that the run can be taken back."""
+    """Take the old env's replay out of the checkpoint. A copy of the whole checkpoint is kept, to go back to."""
     if "replay" in checkpoint.groups:
         path = folder.path / f"replay-at-{int(checkpoint.header['progress']['steps'])}.safetensors"
-        checkpoints.write_file(path, checkpoint)
+        recipe = without_credentials(checkpoint.header["env"])  # the first release stored them
+        checkpoints.write_file(path, Checkpoint(checkpoint.header | {"env": recipe}, checkpoint.groups))
         del checkpoint.groups["replay"]
         notice(f"The env has changed, so the replay starts empty. The earlier one is in {path.name}.")
 
 
 def check_key_order(observations: Space, actions: Space, policy: Policy) -> None:
-    """Weights for these spaces would fit a policy whose keys come in another order, and mean something else."""
+    """Refuse weights for spaces whose keys come in another order. Their shapes would fit, and their meaning not."""
     used = {leaf.name for leaf in (*policy.preprocessor.used_leaves, *policy.preprocessor.critic_leaves)}
     _compare(
         "observation",

@@ -10,6 +10,7 @@ from typing import Any
 
 import filelock
 
+from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
 from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
 from corral.core.yaml_files import read_yaml
@@ -18,7 +19,7 @@ from corral.runs.storage.stored_config import settings_in, to_yaml
 
 
 class OccupiedError(InputError):
-    """The folder holds a run. The message gives the ways on in Python; the command words its own."""
+    """The folder holds a run. The message has advice for Python, which the command replaces with its own."""
 
 
 class RunFolder:
@@ -51,7 +52,7 @@ class RunFolder:
             )
 
     def written_in_place(self) -> list[Path]:
-        """What a trainer would write or cut short through a link. Other files it replaces whole."""
+        """The files that a trainer appends to or truncates, so that it would follow a link. It replaces the others."""
         events = self.path.glob("events.out.tfevents.*")
         named = self.path / "wandb", self.path / ".lock"
         return [self.monitor, self.progress, self.checkpoints, self.videos, *named, *events]
@@ -63,7 +64,7 @@ class RunFolder:
                 raise InputError(f"{path} is a link that leaves the run folder. {advice}")
 
     def lock(self) -> None:
-        """The system lets go of it when the process ends, however it ends."""
+        """Keep other trainers out. The system releases the lock when the process ends, even if it is killed."""
         with writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             try:
@@ -92,7 +93,7 @@ def unused_folder(env: str, parent: Path = Path("runs")) -> Iterator[Path]:
 
     It is made at once, so that commands started together get one each, and removed if it stays empty.
     """
-    name = re.sub(r"[^\w.-]+", "-", re.split(r"[:/\\]", env)[-1]).strip(".-")[:100] or "run"
+    name = re.sub(r"[^\w.-]+", "-", re.split(r"[:/\\]", scrubbed(env))[-1]).strip(".-")[:100] or "run"
     had_parent = parent.exists()
     with writing(parent):
         for number in itertools.count(1):

@@ -7,20 +7,24 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.nn.policy import Policy
 from corral.nn.tensor_files import DamagedFileError
+from corral.runs.config import own_settings
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.given_again import from_environment
 from corral.runs.storage.plain_values import unknown_arguments
 from corral.runs.storage.policy_file import read_header, read_policy
 from corral.runs.storage.stored_config import without_credentials
-from corral.runs.storage.trust import check_no_text, code_made_here, made_here
+from corral.runs.storage.trust import check_algorithm_settings, check_no_text, code_made_here, made_here
 
 
 def load(path: str | Path, trust: bool = False, *, encoder: Any = None, algo: Any = None) -> Policy:
-    """A policy file, or a run folder's best policy, else its latest.
+    """Load a policy, on the CPU.
 
-    Code that the file names, such as an encoder class, runs only with `trust`, or from a run folder that
-    this user made. Someone else's text reaches no encoder or env without it either.
-    Pass `encoder` or `algo` where your class cannot be imported, as from a script or a notebook.
+    Args:
+        path: A policy file or a run folder. From a folder it takes the best policy, or else the latest.
+        trust: Import the code that the file names, and pass its text on to encoders, algorithms and envs.
+            A run folder that this user made needs no trust.
+        encoder: Your encoder class, where the stored name cannot be imported, as from a script or a notebook.
+        algo: Likewise your algorithm, as a class or as `file.py:Class`.
     """
     path = Path(path).expanduser()
     given = {name: kind for name, kind in (("encoder", encoder), ("algo", algo)) if kind}
@@ -51,6 +55,10 @@ def _read(file: Path, trust: bool, given: dict[str, Any], in_run: bool) -> Polic
         if not (trust or (isinstance(recipe, dict) and made_here(recipe | settings))):
             check_no_text(unknown_arguments(arguments), file)
         given = given | {"encoder_kwargs": from_environment(arguments, "CORRAL_ENCODER_", file)}
+    if isinstance(settings, dict) and (own := own_settings(settings | given)):
+        if not trust:
+            check_algorithm_settings(settings | given, file)
+        given = given | from_environment(own, "CORRAL_ALGO_", file)
     policy = read_policy(file, lambda named: trust or (in_run and code_made_here(named)), given)
     policy.env = without_credentials(policy.env)  # the first release stored them, and a copy of its file must not
     return policy

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from corral.algorithms.registry import build_policy, names_code, stored_name
-from corral.core.credentials import hidden
 from corral.core.errors import InputError
 from corral.core.space_json import space_from_json, space_to_json
 from corral.core.spaces import Array
@@ -18,19 +17,20 @@ from corral.nn.settings import WHEN_NOT_STORED
 from corral.nn.tensor_files import DamagedFileError, read_tensors, write_tensors
 from corral.nn.torch_rng import seeded_torch
 from corral.nn.weights import from_arrays, shape_mismatch, to_arrays
+from corral.runs.storage.stored_config import own_settings_as_data, without_credentials
 
 VERSION = 2
 _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, OverflowError, RuntimeError, AttributeError)
 
 
 def write_policy(path: Path, policy: Policy, score: float | None = None) -> None:
-    settings = policy.settings
+    """`score` is the mean return of the evaluation that made it a run's best policy."""
+    settings = dict(policy.settings) | own_settings_as_data(dict(policy.settings))
+    settings |= {"algo": stored_name(policy.settings.algo), "encoder": named(policy.settings.encoder)}
     header = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
-        "settings": dict(settings)
-        | {"algo": stored_name(settings.algo), "encoder": named(settings.encoder)}
-        | {"encoder_kwargs": hidden(settings.encoder_kwargs)},
+        "settings": without_credentials(settings),
         "env": policy.env,
         "steps": policy.steps,
         "score": score,

@@ -9,13 +9,19 @@ from corral.core.files import writing
 from corral.core.notices import notice
 from corral.runs.storage.folder import RunFolder
 
-_OTHER_FILES = ("events.out.tfevents.*.corral", "best-at-*.safetensors", "replay-at-*.safetensors", "wandb-id.txt")
+_OTHER_FILES = (
+    "events.out.tfevents.*.corral",
+    "best-at-*.safetensors",
+    "replay-at-*.safetensors",
+    "policy.onnx",
+    "wandb-id.txt",
+)
 
 
 def _files_of_run(folder: RunFolder) -> list[Path]:
-    """Not the whole folder, which may be the working directory and hold the simulator too."""
+    """Only the files that Corral wrote. The folder may be the working directory, and hold the simulator too."""
     others = [path for pattern in _OTHER_FILES for path in folder.path.glob(pattern)]
-    clips = [*folder.videos.glob("step-*")] if not folder.videos.is_symlink() else []
+    clips = [*folder.videos.glob("step-*"), *folder.videos.glob("policy-*")] if not folder.videos.is_symlink() else []
     levels = [*folder.levels.files, folder.levels.pictures] if not folder.levels.path.is_symlink() else []
     return [path for path in (*others, *clips, *levels, *folder.main_files) if path.exists()]
 

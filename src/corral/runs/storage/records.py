@@ -21,13 +21,22 @@ _SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be 
 
 
 class Records:
+    """Writes a run's config, logs, policies and checkpoints.
+
+    Args:
+        folder: The run folder, already locked.
+        agent: Whose state is saved.
+        progress: The run's counters, which are saved with it.
+        checkpoint: The one that the run resumes from, if any. The logs are truncated to its step.
+    """
+
     def __init__(self, folder: RunFolder, agent: Agent, progress: Progress, checkpoint: Checkpoint | None) -> None:
         self.folder, self.agent, self.progress = folder, agent, progress
         self.has_saved, self.saved_steps, self.saved_time = False, progress.steps, time.monotonic()
         self.saving_seconds = 0.0
         self.first_update_time: float | None = None
         agent.policy.steps = progress.steps
-        # Not `progress.best`: the file may be newer than the checkpoint, and must not give way to a worse one.
+        # Not `progress.best`: the file may be newer than the checkpoint, and must not be replaced by a worse one.
         self.best_score: float | None = None
         self.outdated_best: Path | None = None  # where the file goes if its score is from another env
         if best := read_header(folder.best):
@@ -52,7 +61,7 @@ class Records:
         self.folder.write_config(data)
 
     def save(self, with_episodes: bool = True) -> Path:
-        """A checkpoint, and the latest policy. Only the episodes under way need a word with the simulators."""
+        """Write a checkpoint and the latest policy. Without `with_episodes`, it makes no call to a simulator."""
         started, agent = time.monotonic(), self.agent
         episodes = agent_state.episode_groups(agent) if with_episodes else {}  # outside the lock, since it may hang
         with agent.lock:
@@ -73,7 +82,7 @@ class Records:
         return path
 
     def save_if_due(self) -> None:
-        """After each update."""
+        """Called after each update."""
         every, steps, now = self.agent.config.checkpoint_every, self.progress.steps, time.monotonic()
         first = self.first_update_time = self.first_update_time or now
         doubled = max(first + _SECONDS_TO_FIRST_CHECKPOINT, 2 * self.saved_time - first)
@@ -100,7 +109,7 @@ class Records:
                 self.save()
 
     def rescue_while_stuck(self) -> None:
-        """From any thread, while the one that trains waits for a simulator."""
+        """Save from another thread, while the training thread waits for a simulator."""
         if self.progress.steps > self.saved_steps and self.agent.lock.acquire(blocking=False):
             try:
                 self.save(with_episodes=False)

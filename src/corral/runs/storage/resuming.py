@@ -1,4 +1,4 @@
-"""What a run folder gives a trainer that continues it: settings and a checkpoint."""
+"""Reads the settings and the checkpoint from which a run is resumed."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -19,7 +19,7 @@ from corral.runs.storage.logs import read_progress
 from corral.runs.storage.stored_config import check_saved, without_arguments, without_credentials
 from corral.runs.storage.trust import check_trusted, leave_untrusted
 
-# The checkpoint would load under other values, and then mean something else.
+# A resume cannot change these. The checkpoint would still load, and its numbers would mean something else.
 _FIXED = (
     "algo",
     "optimizer",
@@ -28,11 +28,20 @@ _FIXED = (
     "action_grid",
     "action_list",
     "use_expln",
+    "obs_keys",
+    "critic_obs_keys",
     *WHEN_NOT_STORED,
 )
 
 
 def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) -> Config:
+    """The settings with which a run continues.
+
+    Args:
+        folder: The run folder.
+        changes: The user's values, which replace the stored ones. They may give credentials again.
+        trust: Skip the check of what a folder from elsewhere names.
+    """
     if not trust:
         folder.check_no_links(*folder.written_in_place())
     stored = folder.read_config()
@@ -55,7 +64,7 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
         RaySettings.parse(
             {name: changes[name] for name in RaySettings.model_fields if name in changes}
         ).check_collector()
-    for name in _FIXED:
+    for name in (*_FIXED, *config.algorithm.defaults_with):  # the latter chose defaults, which are stored by now
         is_given_again = name == "algo" and names_code(stored.get(name))  # as a class, or in a file that has moved
         if name in changes and name in stored and getattr(config, name) != stored[name] and not is_given_again:
             raise InputError(f"A resume cannot change {name} from {stored[name]!r}. Start a new run, with init_from.")

@@ -1,12 +1,14 @@
-"""A config as plain data: what `config.yaml` and a policy's env recipe hold, and which code they name."""
+"""A config as plain data, for `config.yaml` and for a policy's recipe: the settings that build its env."""
 
 import json
 import sys
 from collections.abc import Collection, Iterable, Mapping
+from enum import Enum
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import BaseModel
 
 from corral.algorithms.registry import stored_name
 from corral.core.credentials import Hidden, hidden, is_marker, revealed
@@ -14,7 +16,7 @@ from corral.core.errors import InputError
 from corral.core.yaml_files import format_yaml, without_version
 from corral.envs.adapters.remote_names import anchor_program, is_program
 from corral.nn.encoders import named
-from corral.runs.config import Config
+from corral.runs.config import Config, own_settings
 from corral.runs.storage.given_again import check_given
 
 VERSION = 2
@@ -97,6 +99,7 @@ def env_as_data(env: Any) -> Any:
 def without_credentials(data: Mapping[str, Any]) -> dict[str, Any]:
     """The settings with a marker for each credential. `revealed` gives them back, in this process only."""
     result = {name: hidden(value) if name in _MAY_HOLD_CREDENTIALS else value for name, value in data.items()}
+    result |= {name: hidden(value, name) for name, value in own_settings(data).items()}
     if isinstance(wrappers := data.get("wrappers"), list | tuple):  # a wrapper's name is no argument's name
         result["wrappers"] = [
             {name: hidden(arguments) for name, arguments in one.items()} if isinstance(one, Mapping) else one
@@ -105,9 +108,24 @@ def without_credentials(data: Mapping[str, Any]) -> dict[str, Any]:
     return result
 
 
+def own_settings_as_data(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings of a user's algorithm as JSON data. Its pydantic model gives them their types again."""
+
+    def as_data(value: Any) -> Any:
+        if isinstance(value, BaseModel | Mapping):
+            return {key: as_data(item) for key, item in dict(value).items()}
+        if isinstance(value, list | tuple | set | frozenset):
+            return list(map(as_data, value))
+        return value.value if isinstance(value, Enum) else value
+
+    return {name: _plain(as_data(value), paths=True) for name, value in own_settings(values).items()}
+
+
 def to_data(config: Config) -> dict[str, Any]:
+    """A complete config as JSON data, with markers in place of credentials and of other Python objects."""
     unused = config.of_other_algorithms()
     data = {name: _plain(value, paths=name == "init_from") for name, value in config if name not in unused}
+    data |= own_settings_as_data(dict(config))
     data["env"], data["eval_env"] = env_as_data(config.env), env_as_data(config.eval_env)
     for name in ("env_kwargs", "eval_env_kwargs"):
         arguments = _plain(getattr(config, name), paths=True, tuples=True)

@@ -17,6 +17,7 @@ from corral.core.errors import InputError
 from corral.core.files import data_folder
 from corral.core.text import printable
 from corral.nn.encoders import code_named_by
+from corral.runs.config import own_settings
 from corral.runs.storage.plain_values import is_plain_id, texts_in, unknown_arguments
 from corral.runs.storage.stored_config import is_saved, without_credentials
 
@@ -35,7 +36,7 @@ _EFFECTS = {
 }
 _ADVICE = "If you trust it, pass trust=True or --trust"
 _MOST_SHOWN = 5
-_unchecked: set[Path] = set()
+_unchecked: set[Path] = set()  # see `leave_untrusted`
 
 
 def named_code(data: Mapping[str, Any]) -> list[str]:
@@ -68,13 +69,27 @@ def _marker(data: Mapping[str, Any], names: tuple[str, ...]) -> Path:
     return data_folder() / "trusted" / hashlib.sha256(text.encode()).hexdigest()
 
 
+def _texts_of_algorithm(data: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Each setting of a user's algorithm that holds text, shaped for a digest. A policy file has only some of them."""
+    settings = ({name: value} for name, value in own_settings(data).items())
+    return [{"algo": setting} for setting in settings if unknown_arguments(setting)]
+
+
 def remember(data: Mapping[str, Any], always: bool = False) -> None:
-    """Note that this user chose these settings. `always` is for a run whose other files hold text for its env."""
+    """Record that this user chose these settings, so that they need no trust later.
+
+    Args:
+        data: The settings as they are stored.
+        always: Record the env even if its settings are harmless, because other files of the run hold text for it.
+    """
     data = without_credentials(data)  # or a guess could be tried against the digest
     groups: list[tuple[str, ...]] = [names for names in (_UPLOADS, _PARENT, _CLUSTER) if any(map(data.get, names))]
     groups += [_ALGORITHM, _CODE] if names_code(data.get("algo")) else []
-    for names in [*groups, _CODE] if always or named_code(data) or unknown_text(data) else groups:
-        if (marker := _marker(data, names)) not in _unchecked:
+    groups += [_CODE] if always or named_code(data) or unknown_text(data) else []
+    markers = [_marker(data, names) for names in groups]
+    markers += [_marker(setting, _ALGORITHM) for setting in _texts_of_algorithm(data)]
+    for marker in markers:
+        if marker not in _unchecked:
             with suppress(OSError):  # with a read-only home, the user passes --trust
                 marker.parent.mkdir(parents=True, exist_ok=True)
                 marker.touch()
@@ -88,6 +103,7 @@ def leave_untrusted(data: Mapping[str, Any], unused: Set[str]) -> None:
 
 
 def made_here(data: Mapping[str, Any], names: tuple[str, ...] = _CODE) -> bool:
+    """Whether `remember` has recorded these values for that group of settings."""
     try:
         return _marker(data, names).exists()
     except (OSError, TypeError):  # no home to read, or keys that we would never have written
@@ -115,11 +131,18 @@ def check_trusted(
         check_no_text(unknown_text(kept, given), origin)
     if names_code(kept.get("algo")) and not made_here(stored, _ALGORITHM):
         raise InputError(f"{origin} names code to run: {_listed([kept['algo']])}. {_ADVICE}.")
+    check_algorithm_settings({**kept, "algo": (given or {}).get("algo", kept.get("algo"))}, origin)
     for names in (_UPLOADS, _CLUSTER, _PARENT):
         for name in names:
             if kept.get(name) and not made_here(stored, names):
                 effect = f"{_EFFECTS[name]} {_listed([str(kept[name])])}"
                 raise InputError(f"{origin} {effect}. {_ADVICE}; otherwise set {name} yourself.")
+
+
+def check_algorithm_settings(data: Mapping[str, Any], origin: object) -> None:
+    """Refuse someone else's text in the settings of a user's algorithm, even where the code itself is trusted."""
+    foreign = (one["algo"] for one in _texts_of_algorithm(data) if not made_here(one, _ALGORITHM))
+    check_no_text([text for setting in foreign for text in unknown_arguments(setting)], origin)
 
 
 def check_no_code(data: Mapping[str, Any], origin: object) -> None:
