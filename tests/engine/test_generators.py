@@ -1,6 +1,9 @@
 """Envs that draw from the global generators."""
 
+import enum
 import random
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import gymnasium
 import numpy as np
@@ -83,7 +86,33 @@ def test_batched_envs_wrappers_and_pytorch():
     assert torch.equal(torch.get_rng_state(), before)
 
 
+def test_envs_in_two_threads_that_wait_for_each_other_take_turns_only_once(monkeypatch):
+    monkeypatch.setattr(generators, "_LOCK_SECONDS", 0.2)
+    barrier = threading.Barrier(2, timeout=30)
+
+    class Player(Draws):
+        def step(self, action):
+            barrier.wait()
+            return super().step(action)
+
+    with corral.make(Player, backend="inline") as first, corral.make(Player, backend="inline") as second:
+        first.reset(), second.reset()
+        with ThreadPoolExecutor(2) as pool:
+            results = list(pool.map(lambda envs: step_in_place(envs, 30), (first, second)))
+        assert [len(episodes) for _, episodes in results] == [10, 10]
+        assert min(envs.engine.blocks.local._generators[0]._patience for envs in (first, second)) == 0
+
+
+@pytest.mark.parametrize("name", ["minigrid:MiniGrid-Empty-5x5-v0", "minatar:MinAtar/Breakout-v1"])
+def test_libraries_that_never_draw_pay_nothing(name):
+    pytest.importorskip(name.partition(":")[0])
+    with corral.make(name) as envs:
+        assert not any(envs.engine.blocks.local._generators)
+
+
 def test_envs_that_cannot_draw_pay_nothing():
-    for env in (Counter(), RandomWalk(), gymnasium.make("CartPole-v1"), gymnasium.make("corral/Tiles-v0")):
+    with_enum = Counter()
+    with_enum.moves = enum.IntEnum("Moves", ["LEFT", "RIGHT"], module=__name__)
+    for env in (Counter(), with_enum, RandomWalk(), gymnasium.make("CartPole-v1"), gymnasium.make("corral/Tiles-v0")):
         assert not reach_of(env).may_draw
         assert not reach_of(env).may_share

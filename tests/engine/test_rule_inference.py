@@ -80,6 +80,16 @@ def test_episodes_are_those_of_the_single_envs(factory, count, mode):
     assert lengths(Undeclared(factory, count, mode)) == lengths(factory, n_envs=count, backend="inline")
 
 
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+def test_inference_ends_though_no_step_ever_pays(mode):
+    with corral.make(Undeclared(sparse(Counter), 64, mode)) as envs:
+        envs.reset_in_place()
+        _, episodes = step_in_place(envs, 36)
+        assert envs.engine.blocks.local._inference.is_settled
+        each = 12 if mode is AutoresetMode.SAME_STEP else 9
+        assert [episode.length for episode in episodes] == [3] * 64 * each
+
+
 def test_an_env_that_never_resets_is_reset_or_refused():
     with corral.make(Undeclared(Counter, 2, AutoresetMode.DISABLED)) as envs:
         assert stored_pairs(envs, 20) == [(0, 1), (1, 2), (2, 3)] * 4

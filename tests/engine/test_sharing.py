@@ -8,6 +8,7 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, SimulatorError
+from corral.envs.engine import timeouts
 from corral.envs.engine.sharing import find_sharing
 from corral.envs.throughput import try_backends
 from tests.engine import worlds
@@ -24,6 +25,22 @@ def observed(envs, steps):
 )
 def test_sharing_is_found(kind):
     assert find_sharing(kind).is_certain == (kind is not worlds.NoisyWorld)
+
+
+def test_shared_data_that_belongs_to_an_episode_gets_a_longer_trial(monkeypatch):
+    monkeypatch.setattr("corral.envs.engine.sharing._LONG_TRIAL", 100)
+    assert find_sharing(worlds.SharesItsClock).is_certain
+    assert find_sharing(worlds.SharesItsGoal).is_certain
+    assert find_sharing(worlds.ReusesABuffer) is None
+
+
+def test_a_second_copy_that_waits_for_the_firsts_lock(monkeypatch, tmp_path):
+    monkeypatch.setattr(timeouts, "LEAST_SECONDS", 0.1)
+    assert "only one copy" in find_sharing(worlds.HoldsALock).cause
+    monkeypatch.setattr("corral.envs.engine.worker_pool.WorkerPool.unavailable_reason", lambda _: "no workers")
+    for kind, arguments in ((worlds.HoldsALock, {}), (worlds.HoldsAFileLock, {"path": tmp_path / "lock"})):
+        with corral.make(kind, env_kwargs=arguments), pytest.raises(SimulatorError, match="lock that another copy"):
+            corral.make(kind, env_kwargs=arguments, evaluation=True)
 
 
 @pytest.mark.parametrize("kind", [Counter, RandomWalk, worlds.Healthy, worlds.Draws])

@@ -3,6 +3,7 @@
 import os
 import random
 import socket
+import threading
 
 import gymnasium
 import numpy as np
@@ -12,6 +13,7 @@ from tests.envs import Counter
 
 WORLD = {"count": 0}
 TABLE = [0.0, 1.0]
+LOCK = threading.Lock()
 GENERATOR = np.random.default_rng(0)
 
 
@@ -74,6 +76,68 @@ class OnlyOne(Counter):
 
     def close(self):
         OnlyOne.exists = False
+
+
+class SharesItsClock(Counter):
+    """Nothing shows until an episode ends."""
+
+    def reset(self, *, seed=None, options=None):
+        WORLD["clock"] = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        WORLD["clock"] += 1
+        return np.zeros(1, np.float32), 1.0, False, WORLD["clock"] >= 50, {}
+
+
+class SharesItsGoal(Counter):
+    """Nothing shows but in an episode's last reward."""
+
+    def __init__(self):
+        super().__init__(limit=40)
+
+    def reset(self, *, seed=None, options=None):
+        WORLD["goal"] = seed
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(WORLD["goal"]) if self.count == 40 else 0.0, *rest
+
+
+class ReusesABuffer(Counter):
+    """Healthy, though each call overwrites an array that all copies see."""
+
+    buffer = np.zeros(1, np.float32)
+
+    def reset(self, *, seed=None, options=None):
+        self.buffer[:], info = super().reset(seed=seed)
+        return self.buffer, info
+
+    def step(self, action):
+        self.buffer[:], *rest = super().step(action)
+        return self.buffer, *rest
+
+
+class HoldsALock(Counter):
+    def __init__(self):
+        LOCK.acquire()
+        super().__init__()
+
+    def close(self):
+        LOCK.release()
+
+
+class HoldsAFileLock(Counter):
+    def __init__(self, path):
+        import fcntl
+
+        super().__init__()
+        self.file = os.open(path, os.O_CREAT)
+        fcntl.flock(self.file, fcntl.LOCK_EX)
+
+    def close(self):
+        os.close(self.file)
 
 
 class Healthy(Counter):

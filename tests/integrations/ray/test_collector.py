@@ -12,7 +12,7 @@ import torch
 import corral
 from corral.core.errors import InputError, SimulatorError
 from corral.curricula.evolver import Evolver
-from corral.integrations.ray import workers as crew
+from corral.integrations.ray import workers
 from tests.envs import Counter, RandomWalk
 from tests.tasks import fill, trainer_for, weights
 
@@ -234,10 +234,10 @@ def test_six_workers_on_two_cpus_are_refused_with_both_numbers():
 
 @pytest.mark.parametrize(("fault", "reason"), [(lambda: 1 / 0, "division by zero"), (lambda: os._exit(1), "died")])
 def test_a_worker_that_cannot_start_is_given_up_with_its_reason(monkeypatch, fault, reason):
-    class Broken(crew.Host):
+    class Broken(workers.SamplerActor):
         def __init__(self, variables):
             fault()
 
-    monkeypatch.setattr(crew, "Host", Broken)
+    monkeypatch.setattr(workers, "SamplerActor", Broken)
     with pytest.raises(SimulatorError, match=f"worker 0 failed to start 3 times: .*{reason}"):
         corral.Trainer("CartPole-v1", collector="ray", ray_workers=1)

@@ -45,6 +45,13 @@ def test_only_what_the_env_names_is_sent(project):
     assert sent(Parcel.pack({"env": "CartPole-v1"}, [])) == sent(Parcel.pack(options, False)) == set()
 
 
+def test_an_algorithms_file_is_sent_and_an_installed_wrapper_is_not(project):
+    project({"mine.py": "import losses", "losses.py": ""})
+    wrappers = ["gymnasium.wrappers.ClipAction", gymnasium.wrappers.FlattenObservation]
+    options = {"env": "Pendulum-v1", "wrappers": wrappers, "algo": "mine.py:Mine"}
+    assert sent(Parcel.pack(options, [])) == {"mine.py", "losses.py"}
+
+
 @pytest.mark.parametrize("image", ["../pictures/Lab.pgm", "/home/car/lab.PGM", r"C:\maps\lab.pgm"])
 def test_a_map_brings_its_image(project, image):
     kept = "pictures/Lab.pgm" if image.startswith("..") else "maps/Lab.pgm"

@@ -14,12 +14,12 @@ State = dict[str, Array]
 InfoTable = tuple[tuple[str, ...], str, bytes]  # keys, their NumPy type codes, and one record for each env
 Seeds = Sequence[int | None]
 
-RESETTING = -2  # a cursor holds this less the env's index during the reset inside a step
+RESETTING = -2  # during the reset inside a step, a block's cursor holds this minus the env's index
 
 
 @dataclass
 class Report:
-    """What does not fit in the buffers. Most steps have none, so workers have nothing to pickle."""
+    """The results that do not fit in the buffers. Most steps have no report, so workers have nothing to pickle."""
 
     metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # by env, where an episode ended
     faults: list[FaultError] = field(default_factory=list)
@@ -27,7 +27,23 @@ class Report:
 
 
 class Block(ABC):
-    """Indices count from the start of the whole batch; masks and seed lists cover the whole batch."""
+    """Some consecutive rows of the batch, and the simulators behind them, in one process.
+
+    Every block keeps this contract:
+
+    - `reset` and `step` write its rows of the `StepBuffers`, and no others. `step` reads its actions from there.
+    - An env resets in the step that ends its episode, whatever rule the simulator itself follows.
+    - Indices count from the start of the whole batch. Masks and lists of seeds cover the whole batch.
+    - `reset` and `step` put a simulator's error in the `Report`, and go on with the other envs. The other methods
+      raise it as a `FaultError`. The engine decides whether to `rebuild`.
+    - A method that takes `indices` returns one result for each.
+    - `get_state` gives None where a simulator cannot save. Its keys do not depend on how the batch is split.
+
+    Args:
+        source: How to build the simulators.
+        description: Their spaces.
+        rows: Their rows in the whole batch.
+    """
 
     def __init__(self, source: Source, description: Description, rows: range) -> None:
         self.source = source

@@ -56,8 +56,7 @@ class Blocks:
         if self.placement.parent_steps:
             self._host.attach(self.description, shares[0], self.buffers)
         if self.sharing or (self.local and self.description.may_share and not planner.was_compared):
-            self._neighbour.sharing = self.sharing
-            self._neighbour.register()
+            self._neighbour.register(self.sharing, self.description.build_seconds)
         self._booting = bool(pool.workers)
         if self._demands_workers:
             self.finish_booting()

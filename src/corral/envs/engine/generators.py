@@ -57,18 +57,25 @@ class PrivateGenerators:
             self._own.append(entropy.getrandbits)
         self._outside: list[Any] | None = None
         self._uses_torch = "torch" in self._generators
-        # Threads take turns, but an env that is not known to draw never waits for its turn.
+        # Threads take turns. An env that is not known to draw never waits, and nor does one that has once waited in
+        # vain, because the env in the other thread may be waiting for this one.
         self._patience = _LOCK_SECONDS if reach.draws else 0
 
     def __bool__(self) -> bool:
         return bool(self._generators)
 
     def __enter__(self) -> None:
-        if self._uses_torch:
-            TORCH_GENERATOR_LOCK.acquire()
-        if self._generators and _LOCK.acquire(True, self._patience):
+        if not self._generators:
+            return
+        if self._uses_torch and not TORCH_GENERATOR_LOCK.acquire(True, self._patience):
+            self._patience = 0
+        elif _LOCK.acquire(True, self._patience):
             self._outside = [*map(call, self._getters)]
             list(map(call, self._setters, self._own))
+        else:
+            self._patience = 0
+            if self._uses_torch:
+                TORCH_GENERATOR_LOCK.release()
 
     def __exit__(self, *_: object) -> None:
         if self._outside is not None:
@@ -76,11 +83,16 @@ class PrivateGenerators:
             list(map(call, self._setters, self._outside))
             self._outside = None
             _LOCK.release()
-        if self._uses_torch:
-            TORCH_GENERATOR_LOCK.release()
+            if self._uses_torch:
+                TORCH_GENERATOR_LOCK.release()
 
     def seed(self, seed: int | None, purpose: int = 0) -> None:
-        """Without a seed they follow from NumPy's global state, which a program may have seeded, and leave it as is."""
+        """Seed this env's states.
+
+        Args:
+            seed: With None they follow from NumPy's global state, which the program may have seeded.
+            purpose: Gives other streams for the same seed, such as one for the constructor.
+        """
         if not self._generators:
             return
         entropy = [seed] if seed is not None else [zlib.crc32(repr(np.random.get_state()).encode()), next(_unseeded)]

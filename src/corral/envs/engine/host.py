@@ -1,6 +1,7 @@
 """One process's share of the simulators, from building the first to closing the last."""
 
 import contextlib
+import time
 from dataclasses import replace
 from typing import Any
 
@@ -16,30 +17,51 @@ from corral.envs.engine.sharing import Sharing, compare_copies
 from corral.envs.engine.single import SingleBlock
 from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.threaded import ThreadedBlock
+from corral.envs.engine.timeouts import unless_blocked
 
 _PLAIN = (str, int, float, bool, list, tuple, type(None))
 
 
 class Host:
+    """The parent and each worker have one.
+
+    Args:
+        source: How to build the simulators.
+        cursor: Where the block writes the index of the env at work. A worker's is in shared memory.
+    """
+
     def __init__(self, source: Source, cursor: Any = None) -> None:
         self.source = source
         self.block: Block | None = None
         self.cursor = [0] if cursor is None else cursor
         self._first: Any | None = None  # built to be described, and not yet in a block
+        self._build_seconds = 0.0
 
-    def _take_first(self) -> Any:
+    def _take_first(self, usual_seconds: float | None = None) -> Any:
         env, self._first = self._first, None
+        if env is not None:
+            return env
         try:
-            return build_env(self.source, 0) if env is None else env
+            started = time.monotonic()
+            with unless_blocked(usual_seconds):
+                env = build_env(self.source, 0)
+            self._build_seconds = time.monotonic() - started
+            return env
         except CorralError:
             raise
         except BaseException as error:
             raise fault_from(error, self.source.name, range(0), "its constructor") from error
 
-    def describe(self) -> Description:
-        env = self._first = self._take_first()
+    def describe(self, usual_seconds: float | None = None) -> Description:
+        """Build the first env. `usual_seconds` is how long that took for an open copy, which may block this one."""
+        env = self._first = self._take_first(usual_seconds)
         reach = reach_of_copy(self.source, env)
-        return replace(self._description_of(env), is_known=reach.is_known, may_share=reach.may_share)
+        return replace(
+            self._description_of(env),
+            is_known=reach.is_known,
+            may_share=reach.may_share,
+            build_seconds=self._build_seconds,
+        )
 
     def _description_of(self, env: Any) -> Description:
         declared = getattr(env, "metadata", None) or {}
@@ -57,13 +79,14 @@ class Host:
         """Time the first env, and with `compare` try it beside a second. No env that trains has seen the probe."""
         first = self._spare(self._take_first())
         if compare:
-            sharing = compare_copies(
-                first, lambda index: self._spare(build_env(self.source, index if len(self.source.builds) > 1 else 0))
-            )
+            sharing = compare_copies(first, self._new_spare, self._build_seconds)
             return first.cost, sharing
         with contextlib.closing(first):
             measure_step(first)
         return first.cost, None
+
+    def _new_spare(self, index: int) -> Spare:
+        return self._spare(build_env(self.source, index if len(self.source.builds) > 1 else 0))
 
     def _spare(self, env: Any) -> Spare:
         return Spare(env, reach_of_copy(self.source, env))

@@ -17,18 +17,20 @@ _names_built_here: set[str] = set()
 
 
 class Neighbour:
-    """Make it before the simulator is first built."""
+    """The record of one open set of envs. Create it before their simulator is first built."""
 
     def __init__(self, source: Source) -> None:
         self.name, self.code = source.name, source.code
         self.sharing: Sharing | None = None  # where it is known already that its copies must be kept apart
+        self.build_seconds = 0.0
         # A script's class travels to a worker with its data as it stands, and that may say "one exists already".
         self.code_before_building: bytes | None = None
         if source.reach.may_share and source.code is not None:
             with contextlib.suppress(Exception):
                 self.code_before_building = cloudpickle.dumps(source.code)
 
-    def register(self) -> None:
+    def register(self, sharing: Sharing | None, build_seconds: float) -> None:
+        self.sharing, self.build_seconds = sharing, build_seconds
         _open.add(self)
         _names_built_here.add(self.name)
 

@@ -82,8 +82,10 @@ class PlacementPlanner:
             return
         copies = [neighbour for neighbour in neighbours if neighbour.is_copy_of(self._source)]
         self.sharing = next((neighbour.sharing for neighbour in copies if neighbour.sharing), None)
-        if not (self.sharing or (can_send and self._compare_in_worker())) and copies:
+        usual_seconds = max((neighbour.build_seconds for neighbour in copies), default=None)
+        if not (self.sharing or (can_send and self._compare_in_worker(usual_seconds))) and copies:
             # Here, a comparison disturbs the open copy no more than these envs would.
+            self._host.describe(usual_seconds)
             self.sharing, self.was_compared = self._host.probe(True)[1], True
         if self.sharing is None:
             for neighbour in copies:
@@ -93,11 +95,11 @@ class PlacementPlanner:
         else:
             self.sharing, self.was_compared = None, False
 
-    def _compare_in_worker(self) -> bool:
+    def _compare_in_worker(self, usual_seconds: float | None) -> bool:
         """Try two copies in a worker, out of reach of the open envs. Returns whether it could build the env."""
         self._pool.add(1)
         try:
-            if self._pool.workers[0].ask("describe").may_share:
+            if self._pool.workers[0].ask("describe", usual_seconds).may_share:
                 self.sharing = self._probe(True)[1]
             self.was_compared = True
         except (CorralError, AttributeError):

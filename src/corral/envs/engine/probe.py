@@ -24,12 +24,16 @@ class StepCost(NamedTuple):
 
 
 class Spare:
-    """A call that raises returns None, and keeps the error in `failure`: the envs that train will say why."""
+    """An env that is only tried out. A call that raises returns None, and keeps the error in `failure`.
+
+    The error is not reported, because the envs that train will raise it too if it matters.
+    """
 
     def __init__(self, env: Any, reach: Reach) -> None:
         self.env, self.failure = env, ""
         self.is_batched = hasattr(env, "single_action_space")
-        self.walls: list[float] = []
+        self.walls: list[float] = []  # the seconds that each step took
+        self.longest_reset = 0.0  # in seconds
         self._cpus: list[float] = []
         self._core, self._is_open = peel(env)[0], True
         self._generators = PrivateGenerators(reach)
@@ -39,7 +43,10 @@ class Spare:
     def reset(self, seed: int) -> Any:
         self._generators.seed(seed)
         self._actions.seed(seed)
-        return self._try(lambda: self._core.reset(seed=seed)[0])
+        started = time.monotonic()
+        observation = self._try(lambda: self._core.reset(seed=seed)[0])
+        self.longest_reset = max(self.longest_reset, time.monotonic() - started)
+        return observation
 
     def step(self) -> Any:
         """The observation, the reward and the two flags."""

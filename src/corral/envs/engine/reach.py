@@ -23,16 +23,19 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 # Packages that keep each simulator's state in its own object, and do not draw from the global generators.
 _KNOWN = (sys.stdlib_module_names - {"ctypes", "_ctypes"}) | {
     *("corral", "gymnasium", "gym", "gym3", "stable_baselines3", "dm_env", "numpy", "cv2", "PIL", "pygame"),
-    *("ale_py", "envpool", "procgen", "mujoco", "dm_control", "Box2D", "matplotlib", "typing_extensions"),
+    *("ale_py", "envpool", "procgen", "mujoco", "dm_control", "Box2D", "matplotlib", "seaborn", "typing_extensions"),
 }
 GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 _CONSTANTS = (int, float, complex, str, bytes, np.generic, enum.Enum, type(None), gymnasium.Space)
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
+_LOCK_TYPES = ("lock", "Lock", "Semaphore", "BoundedSemaphore")  # one copy may hold one against the others
 _MAX_FUNCTIONS, _MAX_OBJECTS, _MAX_ITEMS = 200, 5000, 32
 
 
 @dataclass(frozen=True)
 class Reach:
+    """What an env's code can reach outside its own object."""
+
     is_known: bool = True  # all its code is from packages that need no check
     is_opaque: bool = False  # some is native, or there is too much to read
     shares: bool = False  # it uses data that every copy in the process sees and could change
@@ -50,7 +53,7 @@ class Reach:
 
 
 def reach_of(env: Any, *shared: Any) -> Reach:
-    """Of an env or its factory. `shared` are things that every copy gets, such as arguments."""
+    """Read the code of an env. `shared` are the things that every copy gets, such as its factory and arguments."""
     walk = _Walk(env, shared)
     shares = walk.shares or bool(walk.stored_names & walk.class_data)
     return Reach(walk.is_known, walk.is_opaque, shares, walk.draws, walk.uses_torch, tuple(walk.generators))
@@ -67,6 +70,8 @@ def _package(thing: Any) -> str:
 
 
 class _Walk:
+    """A breadth-first search from an env through its attributes, classes, functions and their globals."""
+
     def __init__(self, env: Any, shared: Iterable[Any]) -> None:
         self.is_known = True
         self.is_opaque = self.shares = self.draws = self.uses_torch = False
@@ -135,9 +140,10 @@ class _Walk:
                 self._add([load_env_creator(entry_point)])
 
     def _visit_module(self, name: str) -> None:
-        """One that the code holds or imports, and may use in any way."""
+        """Note a module that the code holds or imports, and so may use in any way."""
         package = name.partition(".")[0]
         self.uses_torch |= package == "torch"
+        self.shares |= package == "fcntl"
         self.draws |= name in ("random", "numpy.random") or package == "torch"
         self.is_opaque |= package != "torch" and not _is_known(package)
 
@@ -147,14 +153,20 @@ class _Walk:
                 self._visit_module("torch")
             elif not _is_known(_package(base)):
                 self.is_known = False
+                is_enum = issubclass(base, enum.Enum)  # whose data never changes
                 for name, value in list(vars(base).items()):
                     is_code = callable(value) or hasattr(value, "__get__")
                     if is_code and not isinstance(value, types.GetSetDescriptorType | types.MemberDescriptorType):
-                        self.is_opaque |= isinstance(value, types.MethodDescriptorType)
-                        self._add([value])
-                    elif not (is_code or name.startswith(("__", "_abc_")) or name == "metadata"):
+                        self._visit_method(value)
+                    elif not (is_code or is_enum or name.startswith(("__", "_abc_")) or name == "metadata"):
                         self.class_data.add(name)
                         self._add([value])
+
+    def _visit_method(self, method: Any) -> None:
+        if isinstance(method, types.MethodDescriptorType):
+            self.is_opaque |= method.__objclass__ not in (int, str, object)  # an enum borrows methods from these
+        else:
+            self._add([method])
 
     def _visit_object(self, value: Any, is_shared: bool) -> None:
         package = _package(value)
@@ -165,6 +177,7 @@ class _Walk:
         if (inner := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
             self.shares |= hasattr(value, "cache_info") and not _is_known(package)  # it may cache a world
             self._add([inner])
+        self.shares |= is_shared and type(value).__name__ in _LOCK_TYPES
         is_namespace = isinstance(value, types.SimpleNamespace)
         if package == "torch":
             self._visit_module(package)

@@ -15,6 +15,7 @@ from corral.envs.engine.buffers import StepBuffers
 
 _MAX_FEATURES, _MAX_STARTS = 4096, 64
 _REPEATED_ENDS = 8  # in a row, before an env counts as never resetting
+_ENOUGH_ENDS = 256  # after which the rule stands, and steps no longer pay for inferring it
 _NEXT_STEP_SHARE = 0.6  # the lead in votes that next-step needs, as a share of all
 
 
@@ -95,13 +96,14 @@ class RuleInference:
         paid_share = evidence.paid_steps / (evidence.steps + 1) if evidence.paid_first_steps else 0
         chance = (1 - paid_share) ** evidence.after_end
         looks_next_step = evidence.votes > _NEXT_STEP_SHARE * evidence.after_end or chance < 0.05
+        has_enough = evidence.after_end >= _ENOUGH_ENDS
         if (looks_next_step and not evidence.eventful) or evidence.exact_starts == evidence.after_end:
-            self.rule = "next_step"
+            self.rule, self.is_settled = "next_step", has_enough
         elif self._may_never_reset:
             self.is_settled = evidence.repeats >= _REPEATED_ENDS
             self.rule = "disabled" if self.is_settled else "same_step"
         else:
-            self.rule, self.is_settled = "same_step", evidence.eventful > 0
+            self.rule, self.is_settled = "same_step", evidence.eventful > 0 or has_enough
 
     @property
     def _has_one_start(self) -> bool:

@@ -15,7 +15,7 @@ class Source:
     name: str
     build: Callable[[], Any]
     borrowed: bool = False  # `build` returns the user's live env, so there is one, and we never close it
-    autoreset: str | None = None  # the user's word on a batched env's reset rule
+    autoreset: str | None = None  # a batched env's reset rule, where the user has stated it
     batched: bool = False  # known to be batched before it is built, so a worker may give it every core
     remote: bool = False  # each env waits for another program, and a spare one to time may be costly or refused
     builds: tuple[Callable[[], Any], ...] = ()  # where each env has a factory of its own; the first is `build`
@@ -39,8 +39,9 @@ class Description:
     plan: list[str]
     can_hold: bool = True  # whether an env can wait one step at the start of an episode
     has_filler_steps: bool | None = False  # None where a batched env declares no reset rule
-    is_known: bool = True  # these two as in `Reach`
-    may_share: bool = False
+    is_known: bool = True  # as in `Reach`
+    may_share: bool = False  # as in `Reach`
+    build_seconds: float = 0.0
 
     @property
     def whole_games(self) -> bool:

@@ -115,20 +115,20 @@ class Cluster:
             return None
         totals = {kind: sum(node.get(kind, 0) for node in nodes) for kind in needs}
         short = [kind for kind, need in needs.items() if workers * need > totals[kind]] or list(needs)
-        asked = " and ".join(_count(workers * needs[kind], kind) for kind in short)
-        offered = " and ".join(_count(totals[kind], kind) for kind in short)
+        asked = " and ".join(counted(workers * needs[kind], kind) for kind in short)
+        offered = " and ".join(counted(totals[kind], kind) for kind in short)
         setting = " or ".join(f"ray_{kind.lower()}s" for kind in short)
         return (
-            f"ray_workers={workers} asks for {asked}, and the cluster has {offered} on {_count(len(nodes), 'node')}, "
-            f"with room for {_count(room, 'worker')}. Lower ray_workers or {setting}, or set ray_wait if it can grow."
+            f"ray_workers={workers} asks for {asked}, and the cluster has {offered} on {counted(len(nodes), 'node')}, "
+            f"with room for {counted(room, 'worker')}. Lower ray_workers or {setting}, or set ray_wait if it can grow."
         )
 
     def __str__(self) -> str:
         return "a local Ray" if self.is_local else f"Ray at {self.address}" if self.address else "Ray"
 
 
-def _count(number: float, noun: str) -> str:
-    return f"{number:g} {noun}{'s' * (number != 1)}"
+def counted(number: float, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:g} {noun}s"
 
 
 def _check_listens(address: str) -> None:

@@ -16,10 +16,11 @@ from corral.envs.engine.base_engine import BaseEngine
 from corral.envs.engine.block import Info, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers, allocate_buffers, select_rows
 from corral.envs.engine.envs import Envs
+from corral.envs.engine.faults import name_envs
 from corral.envs.engine.infos import join_infos
 from corral.envs.engine.options import EnvCountError
 from corral.envs.engine.placement import Placement
-from corral.integrations.ray.cluster import Cluster
+from corral.integrations.ray.cluster import Cluster, counted
 from corral.integrations.ray.shipping import Opener, Parcel
 from corral.integrations.ray.workers import RayWorkers
 from corral.runs.ray_settings import RaySettings
@@ -29,7 +30,14 @@ Request = tuple[str, tuple[Any, ...]]  # a sampler's method, and its arguments
 
 class RayEngine(BaseEngine):
     def __init__(self, settings: RaySettings, options: Mapping[str, Any], opener: Opener, default_count: int) -> None:
-        """`options` are those of `make`, with the count for all workers together, and the policy's encoder."""
+        """Start the workers, and wait until their envs are open.
+
+        Args:
+            settings: The cluster, and how many workers to start on it.
+            options: Those of `make`, with `n_envs` for all workers together, and the policy's algorithm and encoder.
+            opener: Opens a worker's envs from those options.
+            default_count: How many envs to open without `n_envs`. It is rounded up to a multiple of the workers.
+        """
         super().__init__(may_restart=True)
         workers, asked = settings.ray_workers, options.get("n_envs")
         if isinstance(options["env"], list | tuple):
@@ -62,10 +70,10 @@ class RayEngine(BaseEngine):
         )
         self.name, self.description = name, description
         each = " or ".join(map(str, sorted(set(counts)))) + (" envs" if max(counts) > 1 else " env")
-        sent = f"; {len(parcel.files)} file{'s' * (len(parcel.files) > 1)} sent" if parcel.files else ""
+        sent = f"; {counted(len(parcel.files), 'file')} sent" if parcel.files else ""
         overlap = ", sampling during updates" if settings.ray_overlap else ""
         self._plan = [
-            f"{workers} worker{'s' * (workers > 1)} on {cluster} with {each} each{overlap}{sent}",
+            f"{counted(workers, 'worker')} on {cluster} with {each} each{overlap}{sent}",
             f"on each worker, {plan[0]}",
             *plan[1:],
         ]
@@ -89,7 +97,7 @@ class RayEngine(BaseEngine):
         return self._parcel, self._opener, rows, self._is_exact, seed, constructor_seeds, pickled
 
     def as_envs(self) -> Envs:
-        """The workers end with these envs. Nothing would collect the engine, since its ray_workers refers to it."""
+        """The workers end with these envs. The engine is in a reference cycle, so it would be collected late."""
         envs = Envs(self)
         weakref.finalize(envs, self.close)
         return envs
@@ -102,8 +110,12 @@ class RayEngine(BaseEngine):
     def restarts(self) -> int:
         return self.ray_workers.losses.total() + self._restarts
 
+    def waiting_for(self) -> str:
+        worker = min(list(self.ray_workers.waiting.values()), default=None)
+        return self.name if worker is None else f"{name_envs(self.name, self.shares[worker])} on Ray worker {worker}"
+
     def add_episodes(self, answers: Mapping[int, tuple[list[Episode], int]]) -> None:
-        """Take each worker's episodes and restart count. The lists are woven together, so that the last are recent."""
+        """Take each worker's episodes and restart count. The lists are interleaved, to keep them in order of time."""
         placed = []
         for worker, (episodes, restarts) in answers.items():
             self._restarts += restarts

@@ -42,7 +42,17 @@ class Sampler:
         constructor_seeds: list[int],
         requests: bytes,
     ) -> None:
-        """Unless `is_exact`, a simulator may bring its own count. `requests` bring a replacement up to date."""
+        """Open this worker's envs.
+
+        Args:
+            options: Those of `make`, and the policy's algorithm and encoder.
+            opener: Opens envs from the options.
+            rows: The envs that are this worker's, as the run counts them.
+            is_exact: Whether the user chose the count. Otherwise a simulator may bring its own.
+            seed: The `seed` of `make`.
+            constructor_seeds: For the global generators in each env's constructor.
+            requests: Pickled calls of this sampler's methods, which bring a replacement up to date.
+        """
         torch.set_num_threads(available_cores())
         self._policy_code = {name: options[name] for name in _FOR_THE_POLICY}
         for_envs = {name: value for name, value in options.items() if name not in _FOR_THE_POLICY}
@@ -64,7 +74,7 @@ class Sampler:
     def describe(self) -> tuple[str, Description, list[str], int]:
         return self.envs.name, self.envs.engine.description, self.envs.plan, self.envs.num_envs
 
-    def equip(self, settings: Mapping[str, Any], kernels: bool, graphs: bool, may_use_gpu: bool) -> None:
+    def build_collector(self, settings: Mapping[str, Any], kernels: bool, graphs: bool, may_use_gpu: bool) -> None:
         envs = self.envs
         spaces = envs.single_observation_space, envs.single_action_space
         policy = build_policy(*spaces, {**settings, **self._policy_code})

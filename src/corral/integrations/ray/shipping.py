@@ -26,12 +26,14 @@ from corral.envs.registrations import Registrations, portable
 from corral.envs.resolve import is_instance, name_of
 from corral.integrations.ray.user_files import Finder, absolute
 
-_CODE = ("env", "wrappers", "encoder")
+_CODE = ("env", "wrappers", "encoder", "algo")  # the options that may name a user's file or class
 Opener = Callable[..., Envs]  # from the options of `make`, and `default_count`
 
 
 @dataclass(frozen=True)
 class Parcel:
+    """The options and the files, as they travel."""
+
     options: bytes  # pickled, since their classes can be imported only once the files are there
     files: dict[str, tuple[bytes, int]]  # content and permissions, by absolute path
     folders: frozenset[str]

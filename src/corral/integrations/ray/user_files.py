@@ -38,7 +38,7 @@ class Finder:
         self._modules: set[Path] = set()  # taken already; a package's files import it again, each one level deeper
 
     def add_code(self, code: Any) -> None:
-        """An env, a wrapper or an encoder, in any form that its setting takes."""
+        """An env, a wrapper, an encoder or an algorithm, in any form that its setting takes."""
         if isinstance(code, list | tuple):
             for item in code:
                 self.add_code(item)
@@ -174,4 +174,4 @@ def _files_under(folder: Path) -> Iterator[Path]:
 def _is_installed(root: Path) -> bool:
     """Whether pip or Python put this folder's modules there, in which case every node has its own."""
     homes = (sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages())
-    return any(root.is_relative_to(home) for home in homes)
+    return root.name in ("site-packages", "dist-packages") or any(root.is_relative_to(home) for home in homes)

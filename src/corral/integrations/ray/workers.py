@@ -21,7 +21,7 @@ from corral.runs.ray_settings import RaySettings
 Arguments = Mapping[int, tuple[Any, ...]]  # by worker
 _POLL_SECONDS = 0.2
 _STARTING_SECONDS = 120.0  # with no new worker in this long, the rest are not coming
-_REPLACING_SECONDS = 10.0  # after this, a lost worker's envs move in with another worker
+_REPLACING_SECONDS = 10.0  # after this, another worker's actor takes on a lost worker's envs
 _CLOSING_SECONDS = 10.0
 _MAX_LOSSES = 3  # of one worker during one request
 _LOST = object()
@@ -47,7 +47,14 @@ class RayWorkers:
     def __init__(
         self, cluster: Cluster, settings: RaySettings, env: Any, opening: Callable[[int], tuple[Any, ...]]
     ) -> None:
-        """`opening` gives the arguments that put a worker's sampler, first or replacement, where the run stands."""
+        """Nothing starts until `start` is called.
+
+        Args:
+            cluster: The connection to Ray.
+            settings: How many workers there are, and what each needs.
+            env: The env as the user named it. An answer may need its file to be imported here.
+            opening: Gives, for a worker, the arguments that open its sampler in the run's present state.
+        """
         self.ray, self.cluster, self.settings, self._opening = cluster.ray, cluster, settings, opening
         self.workers = range(settings.ray_workers)
         self.losses: Counter[int] = Counter()
@@ -56,6 +63,7 @@ class RayWorkers:
         self._failed_starts: defaultdict[int, list[str]] = defaultdict(list)  # the reasons, by worker
         self._env_name = anchor(env) if isinstance(env, str) else None
         self._sampling: list[Any] = []  # the promises of the latest rollout
+        self.waiting: dict[Any, int] = {}  # the workers whose answers the caller is waiting for, by promise
         self._actors: dict[int, Any] = {}
         self._awaited: dict[int, tuple[Any, Any]] = {}  # new actors, and the promise of their first answer
         variables = worker_environment(max(1, int(settings.ray_cpus)))
@@ -125,11 +133,25 @@ class RayWorkers:
                     return [answers[worker] for worker in self.workers]
         return None
 
+    def busy_workers(self) -> list[int]:
+        """Those that have not yet answered the request that `gather` is waiting for."""
+        if self.waiting:
+            pending = self.ray.wait(list(self.waiting), num_returns=len(self.waiting), timeout=0)[1]
+            self.waiting = {promise: self.waiting[promise] for promise in pending}
+        return list(self.waiting.values())
+
+    def cancel_sampling(self) -> bool:
+        """Tell the workers to give up the latest rollout. Returns whether this version of Ray lets them know."""
+        for promise in self._sampling:
+            self.ray.cancel(promise)
+        return hasattr(self.ray.get_runtime_context(), "is_canceled")
+
     def _ticket(self, worker: int, method: str, arguments: tuple[Any, ...]) -> tuple[Any, Any]:
         return self._actors[worker], self._actors[worker].run.remote(worker, method, *arguments)
 
     def _outcomes(self, tickets: Mapping[int, tuple[Any, Any]], while_waiting: Callable[[], None]) -> dict[int, Any]:
-        waiting, outcomes = {promise: worker for worker, (_, promise) in tickets.items()}, {}
+        self.waiting = waiting = {promise: worker for worker, (_, promise) in tickets.items()}
+        outcomes = {}
         while waiting:
             for promise in self.ray.wait(list(waiting), num_returns=len(waiting), timeout=_POLL_SECONDS)[0]:
                 worker = waiting.pop(promise)
@@ -200,28 +222,28 @@ class RayWorkers:
         self._request_actors(worker for worker in lost if worker not in self._awaited)
         started, moved = time.monotonic(), set(lost)
         try:
-            while homeless := [worker for worker in lost if worker not in self._actors]:
+            while unplaced := [worker for worker in lost if worker not in self._actors]:
                 waited = time.monotonic() - started
                 if self._actors and waited > _REPLACING_SECONDS:
                     break
                 if waited > max(self.settings.ray_wait, _STARTING_SECONDS):
                     raise SimulatorError(f"Every Ray worker is lost, and none could be replaced in {waited:.0f} s.")
                 moved.update(self._take_arrivals(_POLL_SECONDS))
-                if not self._actors:  # otherwise the wait is short, and leaves a ray_workers that can go on
+                if not self._actors:  # otherwise the wait is short, and leaves workers that can go on
                     while_waiting()
         except BaseException:
             self.close()
             raise
-        for worker in homeless:
+        for worker in unplaced:
             load = Counter(self._actors.values())
             self._actors[worker] = min(load, key=load.__getitem__)
         for worker in lost:
-            fate = "Another worker runs its envs until there is room" if worker in homeless else "It is replaced"
+            fate = "Another worker runs its envs until there is room" if worker in unplaced else "It is replaced"
             notice(f"Ray worker {worker} was lost. {fate}, and its episodes start afresh.")
         self._open(moved)
 
-    def move_in(self) -> None:
-        """Give workers that lodge with others their own actors, where the cluster now has room. Call between jobs."""
+    def use_new_actors(self) -> None:
+        """Move workers that share an actor to their own, where the cluster now has room. Call it between requests."""
         if self._awaited and (arrived := self._take_arrivals(0)):
             notice(f"There is room again for Ray worker {', '.join(map(str, sorted(arrived)))}.")
             self._open(arrived)
@@ -238,8 +260,7 @@ class RayWorkers:
         if not self.ray.is_initialized():
             return
         with suppress(self.ray.exceptions.RayError):
-            for promise in self._sampling:  # or a long rollout would keep the envs from closing
-                self.ray.cancel(promise)
+            self.cancel_sampling()  # or a long rollout would keep the envs from closing
             if working:
                 self.ray.wait([actor.close.remote() for actor in working], num_returns=len(working), timeout=seconds)
             for actor in (*working, *awaited):
