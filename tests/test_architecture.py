@@ -55,7 +55,6 @@ def test_only_core_processes_knows_how_to_start_and_end_a_process():
             elif isinstance(node, ast.ImportFrom):
                 names = [node.module or "", *(f"{node.module}.{alias.name}" for alias in node.names)]
             found |= {(path.as_posix(), name) for name in names if calls.fullmatch(name)}
-    found.discard(("envs/engine/worker_pool.py", "subprocess"))
     # The crash guard is a program of its own, which imports nothing of Corral.
     assert {use for use in found if not use[0].startswith("core/processes/")} == {
         ("runs/faults/guard_main.py", "os.kill")

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 from corral.core.errors import CorralError, InputError, SimulatorError
 from corral.core.memory import check_fits
+from corral.core.processes.children import started_here
+from corral.core.processes.descendants import kill_children
 from corral.core.spaces import Layout
 from corral.envs.engine.faults import FaultError
 from corral.envs.engine.host import Host
@@ -11,7 +13,6 @@ from corral.envs.engine.neighbours import open_neighbours, was_built_here
 from corral.envs.engine.options import EngineOptions, EnvCountError
 from corral.envs.engine.placement import Placement, choose_placement
 from corral.envs.engine.probe import StepCost
-from corral.envs.engine.processes import kill_children, started_here
 from corral.envs.engine.sharing import Sharing
 from corral.envs.engine.sources import Description
 from corral.envs.engine.worker_pool import WorkerPool

@@ -72,7 +72,7 @@ class Worker:
         return [commands, replies, os.dup(self._memory.descriptor), os.dup(cursor.descriptor)]
 
     @staticmethod
-    def start(workers: list["Worker"], preload: str = "corral") -> Any:
+    def start(workers: list["Worker"], preload: str = "corral") -> None:
         """Start one worker, or several as forks of an interpreter that has imported the module `preload`."""
         lists = [worker._connect() for worker in workers]
         options: dict[str, Any] = {"grace_seconds": _SECONDS_TO_CLOSE}

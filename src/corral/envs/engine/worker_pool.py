@@ -1,12 +1,11 @@
 """Starts the worker processes of one set of envs, and ends them."""
 
-import os
-import subprocess
-import sys
-
 from corral.core.cores import available_cores
+from corral.core.processes.affinity import current_core, spread_over_cores
+from corral.core.processes.children import IS_SUPPORTED
+from corral.core.processes.descendants import child_ids
+from corral.core.processes.forks import CAN_FORK
 from corral.envs.engine.neighbours import pickle_source
-from corral.envs.engine.processes import child_ids, current_core, spread_over_cores
 from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.worker import SharedFile, Worker, close_workers
 
@@ -25,7 +24,6 @@ class WorkerPool:
         self.cores = available_cores()
         self._source, self._step_timeout = source, step_timeout
         self._pickled = b""
-        self._launcher: subprocess.Popen[bytes] | None = None
         self._spreadable: list[int] | None = None
         self._parent_core: int | None = None
 
@@ -33,7 +31,7 @@ class WorkerPool:
         """Why this source cannot run in workers, if it cannot. The first call pickles the source for them."""
         if self._source.borrowed:
             return "it is a live env; pass a function that builds it"
-        if os.name != "posix":
+        if not IS_SUPPORTED:
             return "they need Linux or macOS"
         try:
             self._pickled = self._pickled or pickle_source(self._source)
@@ -45,8 +43,8 @@ class WorkerPool:
         """Start `count` more workers, each of which may use `cores` threads. It does not wait for them."""
         new = [Worker(self._source.name, self.memory, cores, self._step_timeout) for _ in range(count)]
         self.workers += new
-        if count > max(2, self.cores) and sys.platform == "linux":
-            self._launcher = Worker.start(new, preload=type(self._source.build).__module__)
+        if count > max(2, self.cores) and CAN_FORK:
+            Worker.start(new, preload=type(self._source.build).__module__)
         for worker in new:
             if not worker.alive:
                 Worker.start([worker])
@@ -72,8 +70,8 @@ class WorkerPool:
             return
         if self._spreadable is None:
             ids = [worker.process.pid for worker in self.workers if len(self.workers) <= self.cores]
-            # A game that a simulator starts would inherit the limit. Each worker has one child, its guard.
-            self._spreadable = ids if all(len(child_ids(pid)) <= 1 for pid in ids) else []
+            # A game that a simulator starts would inherit the limit.
+            self._spreadable = [] if any(map(child_ids, ids)) else ids
         self._parent_core = core
         spread_over_cores(self._spreadable, core)
 
@@ -86,7 +84,4 @@ class WorkerPool:
         try:
             close_workers(self.workers)
         finally:
-            if self._launcher is not None:
-                self._launcher.kill()
-                self._launcher.wait()
             self.memory.close()
