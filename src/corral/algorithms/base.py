@@ -61,7 +61,9 @@ class Algorithm(Declaration, ABC):
         self.policy, self.network, self.settings, self.run = policy, policy.network, settings, run
         self.generator = run.generator
         self.reward_scaler = RewardScaler(run.n_envs, settings.gamma)
-        self.clips_rewards = settings.normalizes_rewards
+        self.scales_rewards = settings.normalizes_rewards
+        usual_limit = AlgorithmSettings.model_fields["clip_reward"].default
+        self.clips_rewards = self.scales_rewards or settings.clip_reward != usual_limit
         self.updates = 0  # as SB3 counts them: epochs on-policy, gradient steps off-policy
         self.gradient_steps = 0
         self.optimizers: dict[str, Optimizer] = {}
@@ -195,7 +197,7 @@ class Algorithm(Declaration, ABC):
 
     def observe_rewards(self) -> None:
         """Add the rollout's rewards to the statistics that scale and limit them."""
-        if self.settings.normalizes_rewards:
+        if self.scales_rewards:
             self.reward_scaler.observe(self.rollout)
         else:
             self.reward_scaler.observe_sizes(self.rollout.rewards)
@@ -203,7 +205,7 @@ class Algorithm(Declaration, ABC):
     def reward_scale_and_limit(self, progress: float) -> tuple[float, float]:
         scaler, settings = self.reward_scaler, self.settings
         limit = value_at(settings.clip_reward, progress) if self.clips_rewards else scaler.raw_limit()
-        return scaler.scale() if settings.normalizes_rewards else 1.0, limit
+        return scaler.scale() if self.scales_rewards else 1.0, limit
 
     def follow_schedules(self, progress: float) -> float:
         """Set the scheduled values and the learning rate, and return that."""
@@ -249,7 +251,7 @@ class Algorithm(Declaration, ABC):
 
     def episode_state(self) -> dict[str, Array]:
         """One entry for each env, which a checkpoint holds only if the envs can save their state too."""
-        return {"returns": self.reward_scaler.carry.numpy()}
+        return {"returns": self.reward_scaler.carry}
 
     def restore_episodes(self, state: Mapping[str, Array]) -> None:
         for name, array in self.episode_state().items():

@@ -110,7 +110,7 @@ class OffPolicy(Algorithm):
         if usual < 0:
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
         self.source = ReplaySource(policy, self.replay, self.hindsight, settings.batch_size, usual or 1, self.generator)
-        self.clips_rewards |= settings.clip_reward != AlgorithmSettings.model_fields["clip_reward"].default
+        self._frames = [self.rollout.current(frames) for frames in self.rollout.frames]
         self.episodic = EpisodicUpdates()
         self.steps = 0
         self.replay_steps = 0  # fewer after a resume without the replay
@@ -145,7 +145,7 @@ class OffPolicy(Algorithm):
     def _store_rollout(self) -> int:
         """Put the rollout into replay and into the statistics, and return how many of its steps count."""
         rollout, preprocessor = self.rollout, self.policy.preprocessor
-        frames, added = [rollout.current(frames) for frames in rollout.frames], int(np.count_nonzero(rollout.valid))
+        frames, added = self._frames, int(np.count_nonzero(rollout.valid))
         if self.hindsight:
             self.hindsight.check(rollout)
         self.replay.add(rollout)

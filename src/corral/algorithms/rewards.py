@@ -1,4 +1,4 @@
-"""Reward scaling and the limit on stray rewards, for the learner only: logs always show raw returns."""
+"""Reward scaling and the limit on stray rewards, for learning only: logs always show raw returns."""
 
 import numpy as np
 import torch
@@ -21,41 +21,39 @@ class ReturnMoments(RunningMoments):
     def __init__(self) -> None:
         super().__init__(1)
         self.register_buffer("largest_rewards", torch.zeros(_REPEATS, dtype=torch.float64))
+        self.largest = self.largest_rewards.numpy()  # the same memory, which stays on the CPU
 
     @property
     def repeated_size(self) -> float:
         """The largest size that `_REPEATS` rewards have reached, or 1 before that many have been paid."""
-        return float(self.largest_rewards.numpy()[0]) or 1.0
+        return float(self.largest[0]) or 1.0
 
     def scale(self) -> Tensor:
         # The usual epsilon would drown tiny rewards.
         return (self.variance + min(EPSILON, max(self.repeated_size / 100, 1e-100) ** 2)).rsqrt()
 
 
-class RewardScaler(nn.Module):
+class RewardScaler:
     """Divides rewards by the deviation of the discounted return. One scale holds for a whole rollout."""
 
-    carry: Tensor
-
     def __init__(self, envs: int, gamma: float) -> None:
-        super().__init__()
         self.gamma = gamma
         self.moments = ReturnMoments()
-        self.register_buffer("carry", torch.zeros(envs, dtype=torch.float64))
+        self.carry = np.zeros(envs)  # each env's discounted return so far
 
     def observe(self, rollout: Rollout) -> None:
         """Add the rollout to the statistics of the return, and to those of `raw_limit`."""
         self.observe_sizes(rollout.rewards)
         limit = _HEADROOM * self.moments.repeated_size
         returns = np.empty_like(rollout.rewards)
-        running_returns(returns, self.carry.numpy(), rollout.rewards.clip(-limit, limit), rollout.ages, self.gamma)
+        running_returns(returns, self.carry, rollout.rewards.clip(-limit, limit), rollout.ages, self.gamma)
         self.moments.observe(returns, rollout.valid)
 
     def observe_sizes(self, rewards: Array) -> None:
         """All that `raw_limit` needs, where rewards are not scaled."""
-        largest, sizes = self.moments.largest_rewards.numpy(), np.abs(rewards)
-        if len(larger := sizes[sizes > largest[0]]):
-            largest[:] = np.sort(np.concatenate([largest, larger]))[-_REPEATS:]
+        largest, sizes = self.moments.largest, np.abs(rewards)
+        if np.count_nonzero(is_larger := sizes > largest[0]):
+            largest[:] = np.sort(np.concatenate([largest, sizes[is_larger]]))[-_REPEATS:]
 
     def scale(self) -> float:
         return float(self.moments.scale())

@@ -14,7 +14,7 @@ from corral.compiler.guards import TraceGuard
 from corral.compiler.rowwise import RowwiseProgram
 from corral.core.spaces import Array
 from corral.data.minibatches import input_table, inputs_by_key
-from corral.data.network_inputs import InputGatherer, kernel_encoding
+from corral.data.network_inputs import InputGatherer, kernel_encoder
 from corral.data.rollout import Rollout
 from corral.kernels import acting
 from corral.kernels.interpreter import interpreter_address
@@ -41,10 +41,10 @@ class Actor(ABC):
 
     @abstractmethod
     def compute_values(self, step: int, envs: Array) -> None:
-        """On-policy, fill the step's values for at least these envs. The state stays as it is."""
+        """Fill the step's values for at least these envs. The state stays as it is."""
 
     def _keep_state(self, step: int) -> None:
-        if self.state.size and step % self.rollout.sequence_length == 0:
+        if step % self.rollout.sequence_length == 0:
             self.rollout.states[step // self.rollout.sequence_length] = self.state
 
     def _store(self, step: int, outputs: Array) -> None:
@@ -88,10 +88,8 @@ class TorchActor(Actor):
         self._store(step, self._explore(step, self.all_envs, noise))
 
     def compute_values(self, step: int, envs: Array) -> None:
-        if not self.policy.network.off_policy:
-            self.rollout.values[step, envs] = self._explore(step, envs, self.no_noise[envs])[
-                :, self.policy.coding.width + 1
-            ]
+        outputs = self._explore(step, envs, self.no_noise[envs])
+        self.rollout.values[step, envs] = outputs[:, self.policy.coding.width + 1]
 
 
 class KernelActor(TorchActor):
@@ -102,6 +100,7 @@ class KernelActor(TorchActor):
         features = input_table(policy.preprocessor, 0).shape[1]
         logits = policy.coding.logits if policy.preprocessor.mask_leaf else 0
         self.columns = [features, logits, self.no_noise.shape[1], self.state.shape[1]]
+        self.encoding = kernel_encoder(policy.preprocessor)
         self.guard = TraceGuard(policy.network)
         self.program: RowwiseProgram | None = RowwiseProgram(self._explore_rows, envs, sum(self.columns))
         self.guard.check_trace()
@@ -117,7 +116,7 @@ class KernelActor(TorchActor):
         if not self.program:
             return super().begin(rollout)
         self.rollout = rollout
-        seen = *kernel_encoding(self.policy.preprocessor), rollout.frames[0], rollout.ages, rollout.masks
+        seen = *self.encoding(), rollout.frames[0], rollout.ages, rollout.masks
         written = rollout.actions, rollout.log_probs, rollout.values
         self.arguments = interpreter_address(), *self.program.arrays, *seen, *written
         return None
@@ -125,13 +124,14 @@ class KernelActor(TorchActor):
     def act(self, step: int, noise: Array) -> None:
         if not self.program:
             return super().act(step, noise)
-        self._keep_state(step)
+        if self.state.size:
+            self._keep_state(step)
         return acting.act(step, True, noise, self.state, *self.arguments)
 
     def compute_values(self, step: int, envs: Array) -> None:
         if not self.program:
             super().compute_values(step, envs)
-        elif not self.policy.network.off_policy:
+        else:
             acting.act(step, False, self.no_noise, self.state, *self.arguments)
 
 
@@ -146,8 +146,7 @@ class GraphActor(Actor):
         self._store(step, self._run(step, noise))
 
     def compute_values(self, step: int, envs: Array) -> None:
-        if not self.policy.network.off_policy:
-            self.rollout.values[step, envs] = self._run(step, self.no_noise)[envs, self.policy.coding.width + 1]
+        self.rollout.values[step, envs] = self._run(step, self.no_noise)[envs, self.policy.coding.width + 1]
 
     @torch.inference_mode()
     def _run(self, step: int, noise: Array) -> Array:

@@ -21,7 +21,7 @@ from corral.nn.policy import Policy
 class LocalCollector(Collector):
     def __init__(self, envs: Envs, policy: Policy, actor: Actor, generator: np.random.Generator) -> None:
         super().__init__(envs, policy, generator)
-        self.actor = actor
+        self.actor, self.network, self.coding = actor, policy.network, policy.coding  # a module's attributes are slow
         buffers, coding = envs.buffers, policy.coding
         self.writer = FrameWriter(policy.preprocessor, buffers.observations)
         self.final_writer = FrameWriter(policy.preprocessor, buffers.final_observations)
@@ -51,14 +51,14 @@ class LocalCollector(Collector):
         envs, actor, writer, buffers = self.envs, self.actor, self.writer, self.envs.buffers
         outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
         stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
-        coding, masked = self.policy.coding, rollout.masks.size > 0
+        coding, masked = self.coding, rollout.masks.size > 0
         rollout.start_from(self.tail)
         if self.was_reset:  # a Ray worker gets the policy, and with it the frames' origins, only after its reset
             writer.write(rollout, rollout.stack - 1)
             self.was_reset = False
         actor.begin(rollout)
 
-        noises = self.policy.network.noise(self.generator, rollout.envs, rollout.steps) if noise is None else noise
+        noises = self.network.noise(self.generator, rollout.envs, rollout.steps) if noise is None else noise
         for step, step_noise in enumerate(noises):
             slot = step + rollout.stack
             if masked:
@@ -84,10 +84,11 @@ class LocalCollector(Collector):
             if flags & ENDED and rollout.finals:
                 self._keep_finals(rollout, rollout.finals, step)
             elif flags & NEEDS_BOOTSTRAP:
-                self._appraise_truncated(rollout, step)
+                self._bootstrap_truncated(rollout, step)
             if after_step:
                 after_step()
-        actor.compute_values(rollout.steps, np.arange(rollout.envs))
+        if not rollout.finals:
+            actor.compute_values(rollout.steps, np.arange(rollout.envs))
         self.tail = [part.copy() for part in rollout.tail()]
 
     def record(self, steps: int, noise: Array | None = None) -> Experience:
@@ -104,7 +105,7 @@ class LocalCollector(Collector):
             cut_short = buffers.truncated & buffers.valid & ~buffers.terminated
             self.final_writer.check(self.env_steps, np.flatnonzero(cut_short & buffers.has_final))
 
-    def _appraise_truncated(self, rollout: Rollout, step: int) -> None:
+    def _bootstrap_truncated(self, rollout: Rollout, step: int) -> None:
         """Value the episodes that a time limit ended, by putting their last observations in the next slot."""
         buffers = self.envs.buffers
         cut_short = buffers.truncated & buffers.valid & ~buffers.terminated

@@ -1,5 +1,7 @@
 """From a rollout's stored frames to network inputs, for any rows of it."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -16,11 +18,15 @@ from corral.nn.images import ImageInput
 from corral.nn.preprocessing import Preprocessor
 
 
-def kernel_encoding(preprocessor: Preprocessor) -> Encoding:
-    """The preprocessor's second stage as the MLP kernels take it, with today's statistics."""
-    mean, scale, limit = preprocessor.normalization_arrays()
+def kernel_encoder(preprocessor: Preprocessor) -> Callable[[], Encoding]:
+    """A function that gives the preprocessor's second stage as the kernels take it, with the statistics of that time."""
     edges = np.array([0, *(vector.columns.stop for vector in preprocessor.vectors)], np.int64)
-    return Encoding(mean, scale, limit, edges, preprocessor.stack)
+
+    def encoding() -> Encoding:
+        mean, scale, limit = preprocessor.normalization_arrays()
+        return Encoding(mean, scale, limit, edges, preprocessor.stack)
+
+    return encoding
 
 
 def _scaling(image: ImageInput) -> Scaling:

@@ -1,4 +1,4 @@
-"""Past steps for DQN and SAC: raw, with each frame once, and stacked only when they are drawn."""
+"""Past steps for off-policy algorithms: raw, with each frame once, and stacked only when they are drawn."""
 
 from collections.abc import Iterator
 
@@ -75,7 +75,7 @@ class Replay:
             self._sources = np.zeros(most, np.int64)
         first = counters[WRITTEN]
         outcome = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid, rollout.has_final
-        places = self.ring, self.latest, self._sources, rollout.stack, self.keeps_terminal_frames
+        places = self.ring[:], self.latest, self._sources, rollout.stack, self.keeps_terminal_frames
         kernels.link(*places, rollout.ages, rollout.actions, outcome)
         frames, ends = (*rollout.frames, rollout.masks), (*finals.frames, finals.masks)
         for index, store in self._bytes.items():
@@ -91,7 +91,7 @@ class Replay:
     def fill(self, batch: DrawnSteps, options: DrawOptions) -> bool:
         """Draw the batch's rows. False if there is no whole step to draw."""
         rows = batch.slots, batch.ages, batch.actions, batch.rewards, batch.discounts, batch.goals
-        if not kernels.draw(self.ring, options, *rows):
+        if not kernels.draw(self.ring[:], options[:], *rows):
             return False
         for store, target in zip(self.stores, (*batch.frames, batch.masks), strict=True):
             if store.size:

@@ -11,7 +11,7 @@ from corral.core.memory import check_fits
 from corral.core.spaces import Array
 from corral.data.hindsight import Hindsight
 from corral.data.minibatches import DataSource, input_table, inputs_by_key
-from corral.data.network_inputs import InputGatherer, kernel_encoding
+from corral.data.network_inputs import InputGatherer, kernel_encoder
 from corral.data.replay import DrawnSteps, Replay
 from corral.data.rollout import frame_bytes
 from corral.kernels.acting import encode_rollout
@@ -103,6 +103,7 @@ class ReplaySource(DataSource):
         drawn = self.drawn
         inputs, masks = input_table(self.policy.preprocessor, drawn.envs), torch.zeros(drawn.masks[-1].shape)
         self._inputs, self._masks = inputs.numpy(), masks.numpy()
+        self._encoding = kernel_encoder(self.policy.preprocessor)
         tables = {name: torch.from_numpy(getattr(drawn, name)) for name in ("actions", "rewards", "discounts")}
         for name, both in {"observations": inputs, "mask": masks, "noise": torch.from_numpy(self.noise)}.items():
             tables[name], tables[f"next_{name}"] = both.view(2, drawn.rows, both.shape[-1])
@@ -110,7 +111,7 @@ class ReplaySource(DataSource):
 
     def fill_tables(self) -> Array:
         drawn = self.drawn
-        encode_rollout(self._inputs, drawn.frames[0], drawn.ages, kernel_encoding(self.policy.preprocessor))
+        encode_rollout(self._inputs, drawn.frames[0], drawn.ages, *self._encoding())
         if self._masks.size:
             self._masks[:] = drawn.masks[-1]
         return self._order

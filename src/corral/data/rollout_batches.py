@@ -10,7 +10,7 @@ from torch import Tensor
 from corral.compiler.graph import UnsupportedError
 from corral.core.spaces import Array
 from corral.data.minibatches import DataSource, input_table, inputs_by_key
-from corral.data.network_inputs import InputGatherer, kernel_encoding
+from corral.data.network_inputs import InputGatherer, kernel_encoder
 from corral.data.rollout import Rollout
 from corral.kernels.acting import encode_rollout
 from corral.nn.policy import Policy
@@ -101,8 +101,8 @@ class RolloutSource(DataSource):
         return {"inputs": self._inputs, "masks": self._masks, "targets": torch.from_numpy(self._targets)}
 
     def fill_tables(self) -> Array:
-        rollout, encoding = self.rollout, kernel_encoding(self.policy.preprocessor)
-        encode_rollout(self._inputs.numpy()[:-1], rollout.frames[0], rollout.ages, encoding)
+        rollout, encoding = self.rollout, kernel_encoder(self.policy.preprocessor)()
+        encode_rollout(self._inputs.numpy()[:-1], rollout.frames[0], rollout.ages, *encoding)
         if rollout.masks.size:
             self._masks.numpy()[:-1] = rollout.current(rollout.masks).reshape(self.rows, -1)
         return self.order

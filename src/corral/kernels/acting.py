@@ -40,8 +40,11 @@ def encode(target: Array, frames: Array, step: int, env: int, age: int, encoding
 
 
 @lean_kernel
-def encode_rollout(inputs: Array, frames: Array, ages: Array, encoding: Encoding) -> None:
-    """Fill `inputs` (steps * envs, features) from `frames` (steps + stack, envs, columns)."""
+def encode_rollout(
+    inputs: Array, frames: Array, ages: Array, mean: Array, scale: Array, limit: Array, edges: Array, stack: int
+) -> None:
+    """Fill `inputs` (steps * envs, features) from `frames` (steps + stack, envs, columns), by an `Encoding`."""
+    encoding = Encoding(mean, scale, limit, edges, stack)
     envs, features = ages.shape[1], inputs.shape[1]
     for row in range(len(inputs)):
         step, env = divmod(row, envs)

@@ -54,7 +54,7 @@ def _add_frame(ring: Ring, previous: int) -> int:
 
 @lean_kernel
 def link(
-    ring: Ring,
+    ring_arrays: tuple[Array, Array, Array, Array, Array, Array],
     latest: Array,
     sources: Array,
     stack: int,
@@ -67,6 +67,7 @@ def link(
 
     `sources` gets the rollout's row for each new frame, or the complement of a row of its final frames.
     """
+    ring = Ring(*ring_arrays)  # Numba is slow to unpack a named tuple that comes from Python
     rewards, terminated, truncated, valid, has_final = outcome
     steps, envs = rewards.shape
     first, capacity = ring.counters[WRITTEN], len(ring.previous)
@@ -153,8 +154,8 @@ def _find_goal(ring: Ring, serial: int, strategy: int) -> int:
 
 @lean_kernel
 def draw(
-    ring: Ring,
-    options: DrawOptions,
+    ring_arrays: tuple[Array, Array, Array, Array, Array, Array],
+    option_values: tuple[int, float, float, float, int, int, int],
     slots: Array,
     ages: Array,
     actions: Array,
@@ -170,6 +171,7 @@ def draw(
     n is `n_steps`, or less where the episode ends or has not gone further yet. `slots` is (stack, 2 * rows): the
     stacks at t, then those at t + n.
     """
+    ring, options = Ring(*ring_arrays), DrawOptions(*option_values)
     rows, capacity, oldest = len(rewards), len(ring.previous), ring.counters[OLDEST]
     held = ring.counters[WRITTEN] - oldest
     for row in range(rows):

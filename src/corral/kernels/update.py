@@ -78,6 +78,8 @@ def train_minibatches(
 def run_update(program: UpdateProgram, order: Array, done: int, threads: int) -> tuple[int, int]:
     """`train_minibatches` on that many threads."""
     arguments = np.zeros((len(program.tasks) + 1) * _LINE, np.int64), interpreter_address(), *program, order, done
+    if threads == 1:
+        return train_minibatches(0, *arguments)
     helpers = [
         threading.Thread(target=train_minibatches, args=(thread, *arguments), daemon=True)
         for thread in range(1, threads)
