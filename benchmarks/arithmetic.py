@@ -55,9 +55,13 @@ def operations_per_step(workload: Workload) -> float:
     if workload.algo == "dqn":  # 32 rows for every fourth step, through the target too
         network = mlp(features, outputs)
         return forward(network) + 32 / 4 * (forward(network) + training(network))
-    if workload.algo == "sac":  # each critic is trained, has a target, and passes a gradient to the actor
-        actor, critic = mlp(features, 2 * outputs), mlp(features + outputs, 1)
+    if workload.algo in ("sac", "tqc"):  # each critic is trained, has a target, and passes a gradient to the actor
+        actor, critic = mlp(features, 2 * outputs), mlp(features + outputs, 25 if workload.algo == "tqc" else 1)
         return forward(actor) + 256 * (forward(actor) + training(actor) + 2 * (training(critic) + 3 * forward(critic)))
+    if workload.algo == "td3":  # every second update trains the actor, through the first critic
+        actor, critic = mlp(features, outputs), mlp(features + outputs, 1)
+        critics = forward(actor) + 2 * (training(critic) + forward(critic))
+        return forward(actor) + 256 * (critics + (training(actor) + 2 * forward(critic)) / 2)
     encoder = NATURE_CNN if workload.env == PONG else []
     memory = [4 * workload.lstm * features, 4 * workload.lstm**2] if workload.lstm else []
     towers = [memory + mlp(workload.lstm or features, last) for last in (outputs, 1)]

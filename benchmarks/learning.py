@@ -14,6 +14,7 @@ import numpy as np
 
 import corral
 from benchmarks.measure import print_table
+from benchmarks.workloads import sb3_defaults
 
 
 class HideVelocities(gymnasium.ObservationWrapper):
@@ -32,6 +33,10 @@ TASKS = {
     "dqn-cartpole": ("CartPole-v1", 50_000, {"algo": "dqn", "eval_every": 5000}, "500"),
     "dqn-lander": ("LunarLander-v3", 100_000, {"algo": "dqn"}, "150"),
     "sac-pendulum": ("Pendulum-v1", 20_000, {"algo": "sac"}, "-170"),
+    "td3-pendulum": ("Pendulum-v1", 20_000, {"algo": "td3"}, "-200"),
+    "tqc-pendulum": ("Pendulum-v1", 20_000, {"algo": "tqc"}, "-200"),
+    "td3-pendulum-sb3-defaults": ("Pendulum-v1", 20_000, sb3_defaults("td3"), "-200"),
+    "tqc-pendulum-sb3-defaults": ("Pendulum-v1", 20_000, sb3_defaults("tqc"), "-200"),
 }
 
 

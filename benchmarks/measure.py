@@ -6,11 +6,22 @@ import subprocess
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 MAPS = Path(__file__).parents[2] / "shared" / "maps"
 BERLIN = MAPS / "f1tenth_gym" / "berlin.yaml"
+
+
+class Checkout(NamedTuple):
+    """A copy of the repository, and a Python that has that copy's Corral installed."""
+
+    folder: Path
+    python: str
+
+
+HERE = Checkout(Path(__file__).parents[1], sys.executable)
 
 
 def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, float]:
@@ -25,7 +36,7 @@ def alternate(contenders: Mapping[str, Callable[[], float]], rounds: int) -> dic
 def in_new_process(module: str, *arguments: object) -> dict:
     """Run `python -m module ARGUMENTS`, and return the JSON on its last line."""
     command = [sys.executable, "-m", module, *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    result = subprocess.run(command, capture_output=True, text=True, cwd=HERE.folder)
     if result.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr}")
     return json.loads(result.stdout.splitlines()[-1])

@@ -29,29 +29,28 @@ model.learn(100_000, evaluation)
 assert evaluation.best_mean_reward == 500
 """
 
-
+ENVS = {"CartPole": ["CartPole-v1"], "the racer on berlin": ["corral/Racer-v0", "--env-arg", f"map={BERLIN}"]}
 SB3_FIRST_UPDATE = 'from stable_baselines3 import PPO; PPO("MlpPolicy", "CartPole-v1", n_steps=64).learn(1)'
 
 
-def seconds(*arguments: str, **variables: str) -> float:
+def seconds(*arguments: str, python: str = sys.executable, **variables: str) -> float:
     start = time.perf_counter()
     quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-    subprocess.run([sys.executable, *arguments], check=True, env=os.environ | variables, **quiet)
+    subprocess.run([python, *arguments], check=True, env=os.environ | variables, **quiet)
     return time.perf_counter() - start
 
 
-def first_update(env: list[str], cold: bool) -> float:
+def first_update(env: list[str], cold: bool, python: str = sys.executable) -> float:
     """A command that takes one rollout and one update, saves and ends."""
     with tempfile.TemporaryDirectory() as folder:
         command = "-m", "corral", "train", *env, "--steps", "1", "--set", "eval_every=0", "--out", f"{folder}/run"
-        return seconds(*command, **({"CORRAL_CACHE": folder} if cold else {}))
+        return seconds(*command, python=python, **({"CORRAL_CACHE": folder} if cold else {}))
 
 
 def first_update_rows():
-    envs = {"CartPole": ["CartPole-v1"], "the racer on berlin": ["corral/Racer-v0", "--env-arg", f"map={BERLIN}"]}
-    for env in envs.values():
+    for env in ENVS.values():
         first_update(env, cold=False)  # warms the kernel cache
-    turns = {(name, cold): functools.partial(first_update, envs[name], cold) for name in envs for cold in (True, False)}
+    turns = {(name, cold): functools.partial(first_update, ENVS[name], cold) for name in ENVS for cold in (True, False)}
     times = alternate({**turns, "sb3": functools.partial(seconds, "-c", SB3_FIRST_UPDATE)}, rounds=3)
     for name, cold in turns:
         sb3 = f"{times['sb3']:.1f} s" if name == "CartPole" else ""

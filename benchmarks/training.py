@@ -11,9 +11,8 @@ import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from pathlib import Path
 
-from benchmarks.measure import alternate, peak_megabytes, print_table
+from benchmarks.measure import HERE, Checkout, alternate, peak_megabytes, print_table
 from benchmarks.workloads import WORKLOADS, Workload, corral_trainer, peer_model
 
 CORES = len(os.sched_getaffinity(0))
@@ -37,10 +36,10 @@ def serve(workload: Workload, library: str, cores: int) -> None:
 
 
 class Contender:
-    def __init__(self, name: str, library: str, cores: int, stack: ExitStack) -> None:
-        command = [sys.executable, "-m", "benchmarks.training", name, "--serve", library, str(cores)]
+    def __init__(self, name: str, library: str, cores: int, stack: ExitStack, checkout: Checkout = HERE) -> None:
+        command = [checkout.python, "-m", "benchmarks.training", name, "--serve", library, str(cores)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        self.process = stack.enter_context(subprocess.Popen(command, cwd=Path(__file__).parents[1], **pipes))
+        self.process = stack.enter_context(subprocess.Popen(command, cwd=checkout.folder, **pipes))
         self.sample(1)
 
     def sample(self, threads: int) -> float:

@@ -3,6 +3,7 @@
 import importlib
 import inspect
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +17,7 @@ MEDIUM = {"n_steps": 128, "batch_size": 256, "n_epochs": 4}
 # Everything that a Corral default or preset would otherwise set differently from SB3.
 SB3_DEFAULTS = {"learning_rate": 3e-4, "gamma": 0.99, "gae_lambda": 0.95, "clip_range": 0.2, "ent_coef": 0.0}
 PONG = "PongNoFrameskip-v4"
+BOUNDED = f"{Path(__file__).parents[1]}/examples/extra_loss.py:BoundedPPO"
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Workload:
     lstm: int = 0
     algo: str = "ppo"
     net_arch: list[int] = field(default_factory=lambda: [64, 64])
+    own_algorithm: str = ""  # a subclass of `algo` that Corral runs, while the peer runs the plain algorithm
 
     @property
     def steps(self) -> int:
@@ -47,7 +50,19 @@ WORKLOADS = {
     "pixel-lstm": Workload("CNN with LSTM, Pong", PONG, 8, MEDIUM, {"corral": 2}, lstm=256, net_arch=[]),
     "dqn": Workload("DQN, CartPole", "CartPole-v1", 1, {}, {"corral": 4}, 10_000, sbx=True, algo="dqn"),
     "sac": Workload("SAC, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 500, True, algo="sac", net_arch=[256, 256]),
+    "td3": Workload("TD3, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 500, True, algo="td3", net_arch=[400, 300]),
+    "tqc": Workload("TQC, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 400, True, algo="tqc", net_arch=[256, 256]),
+    "extra-loss": Workload(
+        "PPO with a user's loss term", "Pendulum-v1", 16, SMALL, {"corral": 3}, own_algorithm=BOUNDED
+    ),
 }
+
+
+def sb3_defaults(name: str) -> dict:
+    """Corral's settings for an off-policy workload, as SB3 has them by default."""
+    workload = WORKLOADS[name]
+    own = {"algo": workload.algo, "net_arch": workload.net_arch, "normalize": False, "preset": False}
+    return ARGUMENTS[workload.algo] | IMPLIED[workload.algo] | own
 
 
 def corral_trainer(workload: Workload, own_racer: bool = False, **more):
@@ -65,10 +80,10 @@ def corral_trainer(workload: Workload, own_racer: bool = False, **more):
     settings |= {"normalize": workload.normalize, "net_arch": workload.net_arch, "activation": "tanh"}
     settings |= {"preset": False, "scale_actions": False, "log_std_init": 0.0, "eval_every": 0, "device": "cpu"}
     if workload.algo != "ppo":
-        kept = {name: settings[name] for name in ("normalize", "net_arch", "preset", "eval_every", "device")}
-        settings = kept | ARGUMENTS[workload.algo] | IMPLIED[workload.algo] | {"algo": workload.algo}
-        del settings["n_envs"]
-    return corral.Trainer(env, n_envs=workload.n_envs, verbose=False, **settings | more)
+        settings = sb3_defaults(workload.algo) | {"eval_every": 0, "device": "cpu"}
+    if workload.own_algorithm:
+        settings["algo"] = workload.own_algorithm
+    return corral.Trainer(env, verbose=False, **settings | {"n_envs": workload.n_envs} | more)
 
 
 def peer_model(workload: Workload, library: str, device: str = "cpu", workers: bool = False):
@@ -88,9 +103,8 @@ def peer_model(workload: Workload, library: str, device: str = "cpu", workers: b
 
     policy, options = "Cnn" if workload.env == PONG else "Mlp", {"net_arch": workload.net_arch}
     if workload.algo != "ppo":  # SB3's defaults; SBX's DQN has other ones
-        algorithm = getattr(
-            importlib.import_module("sbx" if library == "sbx" else "stable_baselines3"), workload.algo.upper()
-        )
+        module = "sbx" if library == "sbx" else "sb3_contrib" if workload.algo == "tqc" else "stable_baselines3"
+        algorithm = getattr(importlib.import_module(module), workload.algo.upper())
         known = inspect.signature(algorithm).parameters
         settings = {name: value for name, value in ARGUMENTS[workload.algo].items() if name in known}
         return algorithm("MlpPolicy", envs, policy_kwargs=options, seed=0, device=device, **settings)
