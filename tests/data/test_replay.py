@@ -227,7 +227,7 @@ class Walk(gymnasium.Env):
         return self._observe(), self.compute_reward(self.place, -1, {}), self.place[1] == 5, False, {}
 
 
-@pytest.mark.parametrize("strategy", ["future", "final"])
+@pytest.mark.parametrize("strategy", ["future", "final", "episode"])
 def test_hindsight_takes_goals_from_later_in_the_same_episode(strategy, caplog):
     with replaying(Walk, "dqn", hindsight=strategy, batch_size=10, frame_stack=2, buffer_size=70) as trainer:
         batch, hindsight = drawn(trainer.learn(200), 100), trainer._agent.algorithm.hindsight
@@ -240,7 +240,8 @@ def test_hindsight_takes_goals_from_later_in_the_same_episode(strategy, caplog):
     assert batch.rewards == pytest.approx(-np.linalg.norm(later - goal, axis=1))
     assert (goal[new, 0] == place[new, 0]).all()
     pairs = set(zip(place[new, 1], goal[new, 1], strict=True))
-    assert pairs == {(now, then) for now in range(5) for then in range(now + 1 if strategy == "future" else 5, 6)}
+    earliest = {"future": lambda now: now + 1, "final": lambda now: 5, "episode": lambda now: 1}[strategy]
+    assert pairs == {(now, then) for now in range(5) for then in range(earliest(now), 6)}
 
 
 def test_hindsight_learns_to_flip_bits_and_logs_success():

@@ -20,11 +20,11 @@ from corral.data.replay_batches import ReplaySource
 from corral.data.rollout import Rollout
 from corral.data.step_infos import RolloutWithInfos
 from corral.data.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
-from corral.kernels.replay import FINAL, FUTURE, NO_GOALS, NONE, DrawOptions
+from corral.kernels.replay import EPISODE, FINAL, FUTURE, NO_GOALS, NONE, DrawOptions
 from corral.nn.action_tables import ActionKind
 from corral.nn.off_policy_network import OffPolicyNetwork
 
-_GOALS = {"none": NO_GOALS, "future": FUTURE, "final": FINAL}
+_GOALS = {"none": NO_GOALS, "future": FUTURE, "final": FINAL, "episode": EPISODE}
 _STEPS_AFTER_EPISODES = 32  # minibatches to draw at once, where their number is not known ahead
 
 
@@ -41,8 +41,8 @@ class OffPolicySettings(AlgorithmSettings):
     """How far the target network moves towards the trained one."""
     target_update_interval: Count = Field(1, ge=1)
     """How often it moves. As in SB3, that counts env steps with discrete actions, and otherwise gradient steps."""
-    hindsight: Literal["none", "future", "final"] = "none"
-    """For a goal env, replay steps as if their goal had been one reached later in the episode, or its last."""
+    hindsight: Literal["none", "future", "final", "episode"] = "none"
+    """Replay steps as if their goal had been one that the episode reached: later, last, or at any step."""
     n_sampled_goal: int = Field(4, ge=1)
     """Relabelled rows for each real one."""
     copy_info_dict: bool = False

@@ -2,7 +2,7 @@
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from corral.core.spaces import Array
 from corral.data.rollout import Rollout

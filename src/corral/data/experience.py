@@ -23,7 +23,7 @@ class Experience:
     truncated: Array
     valid: Array  # false on filler steps and on steps lost to a crash
     has_final: Array  # false where the source hid the last observation; the one before stands in
-    log_probs: Array | None  # these two are None for DQN and SAC
+    log_probs: Array | None  # these two are None for off-policy algorithms
     values: Array | None
 
     def __len__(self) -> int:

@@ -19,7 +19,7 @@ from corral.nn.preprocessing import Preprocessor
 
 
 def kernel_encoder(preprocessor: Preprocessor) -> Callable[[], Encoding]:
-    """A function that gives the preprocessor's second stage as the kernels take it, with the statistics of that time."""
+    """A function that gives the preprocessor's second stage as the kernels take it, with current statistics."""
     edges = np.array([0, *(vector.columns.stop for vector in preprocessor.vectors)], np.int64)
 
     def encoding() -> Encoding:

@@ -1,4 +1,4 @@
-"""What a collector hands to a learner."""
+"""What a collector hands to an algorithm."""
 
 import math
 
@@ -55,7 +55,7 @@ class Rollout(Frames):
         self.rewards = np.zeros((steps, envs), np.float64)
         self.terminated, self.truncated, self.valid = np.zeros((3, steps, envs), bool)
 
-        # For PPO. `states` holds the recurrent state that entered each sequence.
+        # For on-policy algorithms. `states` holds the recurrent state that entered each sequence.
         self.states = np.zeros((-(-steps // sequence_length), envs, policy.network.state_size), np.float32)
         self.log_probs = np.zeros((steps, envs), np.float32)
         self.values = np.zeros((steps + 1, envs), np.float32)

@@ -1,4 +1,4 @@
-"""When DQN and SAC update, where `train_freq` counts episodes. Rollouts are then one step long."""
+"""When an off-policy algorithm updates, where `train_freq` counts episodes. Rollouts are then one step long."""
 
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal

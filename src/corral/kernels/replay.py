@@ -15,7 +15,7 @@ from corral.kernels.matrices import clamp, window
 
 NONE = -1
 OLDEST, WRITTEN, RANDOM = range(3)  # of `Ring.counters`
-NO_GOALS, FUTURE, FINAL = range(3)
+NO_GOALS, FUTURE, FINAL, EPISODE = range(4)
 _TRIES = 100_000
 _mix = inline(split_mix)
 
@@ -142,12 +142,24 @@ def _walk(ring: Ring, serial: int, most: int) -> tuple[int, int]:
 
 
 @inline
+def _episode_start(ring: Ring, serial: int) -> int:
+    """The earliest frame of the episode that is still held, and from which a step was taken."""
+    capacity = len(ring.previous)
+    before = ring.previous[serial % capacity]
+    while before >= ring.counters[OLDEST] and ring.following[before % capacity] == serial:
+        serial, before = before, ring.previous[before % capacity]
+    return serial
+
+
+@inline
 def _find_goal(ring: Ring, serial: int, strategy: int) -> int:
-    """The slot of a later frame of the episode, or NONE."""
+    """The slot of a frame that a step of the episode reached, or NONE."""
+    if strategy == EPISODE:
+        serial = _episode_start(ring, serial)
     goal, later = _walk(ring, serial, len(ring.following))
     if not later:
         return NONE
-    if strategy == FUTURE:
+    if strategy != FINAL:
         goal = _walk(ring, serial, 1 + _random_below(ring, later))[0]
     return goal % len(ring.following)
 
