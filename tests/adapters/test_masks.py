@@ -23,6 +23,14 @@ def test_a_mask_may_be_flat_or_have_a_part_for_each_choice(mask):
     assert masked(spaces.MultiDiscrete([2, 3]), mask).reset()[0]["action_mask"].tolist() == [0, 1, 1, 0, 1]
 
 
+def test_a_mask_may_be_nested_like_its_actions():
+    actions = spaces.Dict([("move", spaces.Discrete(3)), ("arms", spaces.Tuple([spaces.MultiDiscrete([2, 1])]))])
+    mask = {"arms": ((np.int8([1, 0]), np.int8([1])),), "move": [0, 0, 1]}
+    assert masked(actions, mask).reset()[0]["action_mask"].tolist() == [0, 0, 1, 1, 0, 1]
+    with pytest.raises(InputError, match=r"keys \['move'\]"):
+        masked(actions, {"move": [0, 0, 1]}).reset()
+
+
 def test_a_mask_that_does_not_fit_the_actions_is_refused():
     with pytest.raises(InputError, match=r"1 entries.*need 3"):
         masked(spaces.Discrete(3), [1]).reset()

@@ -1,5 +1,7 @@
 """Envs whose wrappers keep running statistics."""
 
+import contextlib
+
 import gymnasium
 import numpy as np
 import pytest
@@ -26,7 +28,43 @@ def vec_normalize(**options):
     return vec_env.VecNormalize(vec_env.DummyVecEnv([raw] * 4), **options)
 
 
+def squashed():
+    env = wrappers.TransformObservation(cleanrl(), np.tanh, spaces.Box(-1, 1, (1,)))
+    return wrappers.TransformReward(env, lambda reward: reward / 10)
+
+
+class OwnNormalizer(gymnasium.Wrapper):
+    def __init__(self, env, bonus=0):
+        super().__init__(env)
+        self.count, self.mean, self.squares, self.bonus = 0, 0.0, 0.0, bonus
+
+    def normalize(self, seen):
+        self.count += 1
+        before, self.mean = self.mean, self.mean + (seen - self.mean) / self.count
+        self.squares += (seen - before) * (seen - self.mean)
+        return (seen - self.mean) / np.sqrt(self.squares / self.count + 1e-8)
+
+    def reset(self, **arguments):
+        seen, info = self.env.reset(**arguments)
+        return self.normalize(seen), info
+
+    def step(self, action):
+        seen, reward, *rest = self.env.step(action)
+        return self.normalize(seen), reward + self.bonus, *rest
+
+
+class FixedScale(gymnasium.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.mean, self.std = 100, 5
+
+    def observation(self, seen):
+        return (seen - self.mean) / self.std
+
+
 ENVS = {
+    "under a squashing and a scale": lambda: (squashed, {}),
+    "the user's own": lambda: (lambda: OwnNormalizer(raw()), {}),
     "VecNormalize": lambda: (vec_normalize(), {}),
     "normalize turned off for it": lambda: (vec_normalize(), {"normalize": False}),
     "wrappers": lambda: (raw, {"wrappers": ["gymnasium.wrappers.NormalizeObservation", wrappers.NormalizeReward]}),
@@ -112,15 +150,43 @@ def test_the_wrappers_stay_where_a_policy_learned_from_their_output():
         assert abs(trainer.collect(64).observations).max() <= 5
 
 
+@pytest.mark.parametrize("wrapper", [FixedScale, lambda env: OwnNormalizer(env, bonus=1)])
+def test_a_wrapper_stays_unless_it_only_normalises_by_running_statistics(wrapper):
+    env = wrapper(raw())
+    before = dict(vars(env))
+    assert without_normalizers(env) is env
+    assert vars(env) == before
+
+
+def subprocess_batch(kind, build):
+    if kind == "AsyncVectorEnv":
+        return AsyncVectorEnv([build] * 2, context="fork")
+    vec_env = pytest.importorskip("stable_baselines3.common.vec_env")
+    batch = vec_env.SubprocVecEnv([raw if kind == "VecNormalize" else build] * 2, "fork")
+    return vec_env.VecNormalize(batch, clip_obs=5) if kind == "VecNormalize" else batch
+
+
+@pytest.mark.legacy
+@pytest.mark.parametrize("kind", ["AsyncVectorEnv", "SubprocVecEnv", "VecNormalize"])
+def test_normalisers_in_and_above_subprocesses_are_replaced(kind):
+    with contextlib.closing(subprocess_batch(kind, cleanrl)) as envs:
+        for _ in range(2):  # a second trainer on the same envs must know of them too
+            with trainer_for(envs, n_envs=2, normalize=False) as trainer:
+                assert (trainer.config.normalize, trainer.config.clip_obs) == (True, 5)
+                batch = trainer.collect(64)
+            assert batch.observations.min() > 70
+            assert set(batch.rewards.ravel().tolist()) == {0, 1}
+
+
 def test_statistics_that_cannot_be_replaced_are_refused():
-    def squashed():
-        return wrappers.TransformObservation(cleanrl(), np.tanh, spaces.Box(-1, 1, (1,)))
+    def folded():
+        return wrappers.TransformObservation(cleanrl(), np.abs, None)
 
     with pytest.raises(corral.CorralError, match="TransformObservation changes observations"):
-        trainer_for(squashed)
+        trainer_for(folded)
     with corral.make(cleanrl, 4, backend="inline") as envs, pytest.raises(corral.InputError, match=r"corral\.make"):
         trainer_for(envs)
-    envs = AsyncVectorEnv([lambda: wrappers.NormalizeObservation(gymnasium.make("CartPole-v1"))])
-    with pytest.raises(corral.CorralError, match="in their own processes"):
-        trainer_for(envs, n_envs=1)
-    envs.close()
+    with contextlib.closing(subprocess_batch("AsyncVectorEnv", folded)) as envs:
+        with pytest.raises(corral.CorralError, match="TransformObservation changes observations"):
+            trainer_for(envs, n_envs=2)
+        assert envs.reset()[0].max() <= 5

@@ -1,5 +1,8 @@
 """Brings an action mask into the observation, from where envs commonly keep it."""
 
+from collections.abc import Mapping
+from functools import partial
+from itertools import chain, repeat
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -25,6 +28,7 @@ class ExposeActionMasks(VectorWrapper):
     def __init__(self, env: Any) -> None:
         super().__init__(env)
         self.size = _checked_size(env.single_action_space)
+        self._flat = partial(_flat_mask, env.single_action_space, self.size)
         set_spaces(self, _with_mask(env.single_observation_space, self.size), env.single_action_space)
         self._core = core = wrapper_chain(env)[-1]
         self._ask = getattr(owner_of(env, _METHOD), _METHOD, None)
@@ -46,7 +50,7 @@ class ExposeActionMasks(VectorWrapper):
         rows: Any = masks if self._ask else [self._in_info(info, row) for row in range(self.num_envs)]
         if len(rows) != self.num_envs:
             raise InputError(f"{_METHOD}() gave {len(rows)} masks for {self.num_envs} envs.")
-        return np.array([_flat(mask, self.size, skip) for mask, skip in zip(rows, unread, strict=True)])
+        return np.array([self._flat(mask, skip) for mask, skip in zip(rows, unread, strict=True)])
 
     def _in_info(self, info: Info, row: int) -> Any:
         return row_of({key: info[key] for key in (_KEY, f"_{_KEY}") if key in info}, row, self.num_envs).get(_KEY)
@@ -64,7 +68,7 @@ class ExposeActionMasks(VectorWrapper):
         if reset_infos and not self._ask:  # SB3 gives the last step's info beside the next episode's observation
             last_info = info
             for row in ended.nonzero()[0]:
-                masks[row] = _flat(reset_infos[row].get(_KEY), self.size, False)
+                masks[row] = self._flat(reset_infos[row].get(_KEY), False)
         for key in ("final_obs", "final_observation"):
             if key in info:
                 info = {**info, key: self._masked_finals(info[key], last_info if isinstance(last_info, dict) else {})}
@@ -75,9 +79,7 @@ class ExposeActionMasks(VectorWrapper):
         if not (isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)):
             finals = iterate(self.env.observation_space, finals)
         return [
-            None
-            if final is None
-            else {_KEY: _flat(self._in_info(last_info, row), self.size, True), "observation": final}
+            None if final is None else {_KEY: self._flat(self._in_info(last_info, row), True), "observation": final}
             for row, final in enumerate(finals)
         ]
 
@@ -92,10 +94,11 @@ class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
         super().__init__(env)
         self.ask = env.get_wrapper_attr(_METHOD) if env.has_wrapper_attr(_METHOD) else None
         self.size = _checked_size(env.action_space)
+        self._flat = partial(_flat_mask, env.action_space, self.size)
         self.observation_space = _with_mask(env.observation_space, self.size)
 
     def _masked(self, observation: Any, info: Info, ended: bool = False) -> dict[str, Any]:
-        return {_KEY: _flat(self.ask() if self.ask else info.get(_KEY), self.size, ended), "observation": observation}
+        return {_KEY: self._flat(self.ask() if self.ask else info.get(_KEY), ended), "observation": observation}
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         observation, info = self.env.reset(seed=seed, options=options)
@@ -117,17 +120,35 @@ def _with_mask(observations: Space, size: int) -> Space:
     return spaces.Dict(action_mask=spaces.MultiBinary(size), observation=observations)
 
 
-def _flat(mask: Any, size: int, may_lack: bool) -> Array:
-    """One env's mask, which may come with a part for each choice."""
+def _flat_mask(actions: Space, size: int, mask: Any, may_lack: bool) -> Array:
+    """One env's mask as `size` flags. With `may_lack`, a missing mask allows every action."""
     if mask is None and may_lack:
         return np.ones(size, np.int8)
     if mask is None:
         raise InputError('action_mask=env needs an action_masks() method or info["action_mask"].')
-    in_parts = isinstance(mask, tuple | list) and len(mask) > 0 and np.ndim(mask[0]) > 0
-    allowed = np.concatenate([np.ravel(part) for part in mask]) if in_parts else np.ravel(mask)
+    allowed = _join_parts(mask, actions)
     if allowed.size != size:
         raise InputError(f"The env's action mask has {allowed.size} entries, and its actions need {size}.")
     return np.asarray(allowed != 0, np.int8)
+
+
+def _join_parts(mask: Any, actions: Space | None) -> Array:
+    """A mask may be nested like its action space, as Gymnasium's `sample(mask=...)` takes it."""
+    if isinstance(mask, np.ndarray):
+        return mask.ravel()
+    if isinstance(mask, Mapping):
+        masked = (
+            {key: part for key, part in actions.items() if _mask_size(part)} if isinstance(actions, spaces.Dict) else {}
+        )
+        if not masked or masked.keys() - mask.keys():
+            raise InputError(f"The env's action mask has the keys {list(mask)}, and its actions need {list(masked)}.")
+        return np.concatenate([_join_parts(mask[key], part) for key, part in masked.items()])
+    if isinstance(mask, tuple | list) and mask and not np.isscalar(mask[0]):
+        parts = actions.spaces if isinstance(actions, spaces.Tuple) else ()
+        return np.concatenate(
+            [_join_parts(own, part) for own, part in zip(mask, chain(parts, repeat(None)), strict=False)]
+        )
+    return np.ravel(mask)
 
 
 def _checked_size(actions: Space) -> int:

@@ -1,28 +1,28 @@
 """Takes the wrappers that keep running statistics out of an env, so that the policy can do their work.
 
 Statistics inside an env never reach the policy file, differ from copy to copy, and start again or drift in every
-evaluation. The wrappers are SB3's `VecNormalize`, and Gymnasium's and gym's `NormalizeObservation` and
-`NormalizeReward`. The user's objects are not changed: the layers above a normaliser are copied.
+evaluation. The user's objects are not changed: the layers above a normaliser are copied. The exception is an env in a
+subprocess of the user's vector env, which can only be changed in place.
 """
 
-from collections.abc import Callable
+import functools
+import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
-import numpy as np
-from gymnasium.vector import AsyncVectorEnv, VectorWrapper
+from gymnasium.vector import VectorWrapper
 from gymnasium.wrappers import vector
 
 from corral.core.errors import InputError
-from corral.envs.adapters.foreign import descends_from
 from corral.envs.engine.envs import Envs
+from corral.envs.subprocess_envs import apply_to_envs, call_method, has_subprocesses
+from corral.envs.wrapper_effects import OBSERVATIONS, REWARDS, copy_wrapper, normalized_parts, rescaling_limit
 
-_OBSERVATIONS, _REWARDS = "observations", "rewards"
 _INNER_ATTRIBUTES = ("env", "venv", "foreign")
-_CLIP_SETTINGS = {_OBSERVATIONS: "clip_obs", _REWARDS: "clip_reward"}
+_CLIP_SETTINGS = {OBSERVATIONS: "clip_obs", REWARDS: "clip_reward"}
 _METADATA_KEY = "replaced_normalizers"
-_WAY_ON = "Remove the wrapper: Corral normalises by itself. Or set replace_normalizers=false."
+_ORIGINAL = "_with_normalizers"
 
 
 @dataclass
@@ -34,9 +34,13 @@ class Replaced:
     limits: dict[str, float] = field(default_factory=dict)  # by the name of the setting
 
     @classmethod
-    def of(cls, envs: Envs) -> "Replaced":
+    def of(cls, envs: Envs | gymnasium.Env[Any, Any]) -> "Replaced":
         observations, rewards, limits = envs.metadata.get(_METADATA_KEY, (False, False, ()))
         return cls(observations, rewards, dict(limits))
+
+    @property
+    def parts(self) -> list[str]:
+        return [part for part in _CLIP_SETTINGS if getattr(self, part)]
 
 
 def without_normalizers(env: Any) -> Any:
@@ -44,9 +48,8 @@ def without_normalizers(env: Any) -> Any:
     replaced = Replaced()
     raw, _ = _rebuild(env, replaced)
     if raw is not env:
-        vars(raw)["_with_normalizers"] = env  # some vector wrappers close their env when they are collected
-        parts = [part for part in _CLIP_SETTINGS if getattr(replaced, part)]
-        lines = [f"its wrapper that normalises {part} is left out, and Corral does that" for part in parts]
+        vars(raw)[_ORIGINAL] = env  # some vector wrappers close their env when they are garbage collected
+        lines = [f"its wrapper that normalises {part} is left out, and Corral does that" for part in replaced.parts]
         raw.metadata = {
             **raw.metadata,
             "plan": [*raw.metadata.get("plan", ()), *lines],
@@ -56,12 +59,12 @@ def without_normalizers(env: Any) -> Any:
 
 
 def check_no_normalizer(envs: Envs) -> None:
-    """For envs that are open already, from which no wrapper can be taken."""
+    """Refuse envs that normalise observations and are open already, since no wrapper can be taken from those."""
     if _METADATA_KEY in envs.metadata:
         return
     batched, inside = envs.engine.batched_env, Replaced()
     if batched is not None:
-        _rebuild(batched, inside)
+        _rebuild(batched, inside, dry_run=True)
     kinds = gymnasium.wrappers.NormalizeObservation, vector.NormalizeObservation
     if inside.observations or any(envs.is_wrapped(kind, 0)[0] for kind in kinds):
         raise InputError(
@@ -70,42 +73,39 @@ def check_no_normalizer(envs: Envs) -> None:
         )
 
 
-def normalized_parts(layer: Any) -> set[str]:
-    """What this one wrapper changes by running statistics: `observations`, `rewards`, both or neither."""
-    if descends_from(layer, "stable_baselines3", "VecNormalize"):
-        return {part for part, is_on in ((_OBSERVATIONS, layer.norm_obs), (_REWARDS, layer.norm_reward)) if is_on}
-    names = {_OBSERVATIONS: "NormalizeObservation", _REWARDS: "NormalizeReward"}
-    return {
-        part for part, name in names.items() for package in ("gym", "gymnasium") if descends_from(layer, package, name)
-    }
+def _rebuild(layer: Any, replaced: Replaced, dry_run: bool = False) -> tuple[Any, set[str]]:
+    """Return the layer with no normaliser beneath it, and which of its outputs were normalised before.
 
-
-def _rebuild(layer: Any, replaced: Replaced) -> tuple[Any, set[str]]:
-    """The layer with no normaliser beneath it, and the parts that used to leave it normalised."""
+    Args:
+        layer: An env, a batch of envs or a wrapper.
+        replaced: Collects what the removed wrappers did.
+        dry_run: Leave envs in subprocesses as they are.
+    """
     attributes = getattr(layer, "__dict__", {})
     if isinstance(members := attributes.get("envs"), list) and members and hasattr(members[0], "step"):
-        rebuilt = [_rebuild(member, replaced) for member in members]
+        rebuilt = [_rebuild(member, replaced, dry_run) for member in members]
         parts = set[str]().union(*(parts for _, parts in rebuilt))
-        return (_copy(layer, envs=[member for member, _ in rebuilt]) if parts else layer), parts
+        return (copy_wrapper(layer, envs=[member for member, _ in rebuilt]) if parts else layer), parts
     name = next((name for name in _INNER_ATTRIBUTES if _wraps(layer, name)), None)
     if name is None:
-        _check_other_processes(layer)
-        return layer, set()
+        parts = _remove_in_subprocesses(layer, replaced, dry_run) if has_subprocesses(layer) else set()
+        return (_pass_through(layer) if parts else layer), parts
 
-    inner, parts = _rebuild(attributes[name], replaced)
+    inner, parts = _rebuild(attributes[name], replaced, dry_run)
     if own := normalized_parts(layer):
         for part in own:
             setattr(replaced, part, True)
-            if limit := attributes.get(_CLIP_SETTINGS[part]):
+            if isinstance(limit := attributes.get(_CLIP_SETTINGS[part]), int | float) and limit > 0:
                 replaced.limits[_CLIP_SETTINGS[part]] = min(float(limit), 1e30)
         return _pass_through(inner), parts | own
     if not parts:
         return layer, parts
     for part in parts:
-        if limit := _clipping_limit(layer, part):
-            replaced.limits[_CLIP_SETTINGS[part]] = limit
+        if limit := rescaling_limit(layer, part):
+            if math.isfinite(limit):
+                replaced.limits[_CLIP_SETTINGS[part]] = limit
             return _pass_through(inner), parts
-    return _copy(layer, **{name: inner}), parts
+    return copy_wrapper(layer, **{name: inner}), parts
 
 
 def _wraps(layer: Any, name: str) -> bool:
@@ -115,13 +115,6 @@ def _wraps(layer: Any, name: str) -> bool:
     return name == "foreign" or any(kind.__name__.endswith("Wrapper") for kind in type(layer).__mro__)
 
 
-def _copy(layer: Any, **changes: Any) -> Any:
-    """`copy.copy` would go through pickling hooks and `__getattr__`, which wrappers pass on to their env."""
-    copied = object.__new__(type(layer))
-    vars(copied).update(vars(layer), **changes)
-    return copied
-
-
 def _pass_through(inner: Any) -> Any:
     """Gymnasium's envs get a new outer layer, which can take metadata of its own. The others have their adapter."""
     if isinstance(inner, gymnasium.Env):
@@ -129,52 +122,26 @@ def _pass_through(inner: Any) -> Any:
     return VectorWrapper(inner) if isinstance(inner, gymnasium.vector.VectorEnv) else inner
 
 
-def _clipping_limit(layer: Any, part: str) -> float | None:
-    """The limit to which a wrapper clips normalised values, or None if it lets values through.
-
-    CleanRL's scripts clip after each normaliser. Left in place, such a wrapper would clip the raw values.
-    """
-    function, shape = _value_function(layer, part)
-    if function is None:
-        return None
-    try:
-        given = np.stack([np.full(shape, value) for value in (-1e4, -0.25, 0.25, 1e4)])
-        found = np.stack([np.asarray(function(values.copy()[()]), float) for values in given])
-    except Exception:  # it needs more than a value, so it is no plain function of one
-        return None
-    limit = float(found.max())
-    if found.shape == given.shape and 0.25 < limit < 1e4 and np.allclose(found, given.clip(-limit, limit)):
-        return limit
-    if np.isclose(found[0], -1e4, 0.01).any() and np.isclose(found[-1], 1e4, 0.01).any():
-        return None
-    raise InputError(
-        f"The wrapper {type(layer).__name__} changes {part} that another has normalised, so Corral cannot take the "
-        f"normaliser's place. {_WAY_ON}"
-    )
+def _remove_in_subprocesses(batch: Any, replaced: Replaced, dry_run: bool) -> set[str]:
+    if not any(any(call_method(batch, "has_wrapper_attr", name)) for name in ("obs_rms", "return_rms", _ORIGINAL)):
+        return set()
+    parts = set[str]()
+    for found in apply_to_envs(batch, functools.partial(_remove_in_place, dry_run=dry_run)):
+        parts.update(found.parts)
+        replaced.limits |= found.limits
+    for part in parts:
+        setattr(replaced, part, True)
+    return parts
 
 
-def _value_function(layer: Any, part: str) -> tuple[Callable[[Any], Any] | None, tuple[int, ...]]:
-    """The method through which a wrapper changes observations or rewards, and the shape that it takes."""
-    is_batched = hasattr(layer, "single_observation_space")
-    name = part if is_batched else part.removesuffix("s")
-    function = getattr(layer, name) if callable(getattr(type(layer), name, None)) else None
-    if part == _REWARDS:
-        return function, (layer.num_envs,) if is_batched else ()
-    if function is None or type(layer).__name__ in ("DelayObservation", "FrameStack"):  # these hold values back
-        return None, ()
-    return function, layer.env.observation_space.shape or ()
-
-
-def _check_other_processes(batch: Any) -> None:
-    if isinstance(batch, AsyncVectorEnv):
-        normalizes = any(batch.call("has_wrapper_attr", "obs_rms"))
-    elif descends_from(batch, "stable_baselines3", "SubprocVecEnv"):
-        normalizes = any(batch.env_is_wrapped(gymnasium.wrappers.NormalizeObservation))
-    else:
-        return
-    if normalizes:
-        raise InputError(
-            f"The envs inside {type(batch).__name__} normalise observations in their own processes, from where the "
-            "statistics cannot reach the policy file. Pass the function that builds one env, "
-            "and Corral will start workers of its own."
-        )
+def _remove_in_place(env: gymnasium.Env[Any, Any], dry_run: bool) -> Replaced:
+    """The subprocess holds on to the outermost wrapper, so that object becomes a plain wrapper on the raw env."""
+    if dry_run:
+        _rebuild(env, found := Replaced(), dry_run)
+        return found
+    original = copy_wrapper(env)
+    if (raw := without_normalizers(original)) is not original:
+        vars(env).clear()
+        env.__class__ = gymnasium.Wrapper
+        vars(env).update(vars(gymnasium.Wrapper(raw)))
+    return Replaced.of(env)
