@@ -32,7 +32,16 @@ class Mixture(Bandit):
         super().__init__(num_envs)
 
 
-@pytest.mark.parametrize("env", [Bandit, Mixture, lambda num=3: Bandit(num), partial(Mixture, num_envs=3)])
+@pytest.mark.parametrize(
+    "env",
+    [
+        Bandit,
+        Mixture,
+        lambda num=3: Bandit(num),
+        partial(Mixture, num_envs=3),
+        lambda num=None: Bandit([3, 4][num or 0]),
+    ],
+)
 def test_a_single_env_keeps_its_own_num(env):
     with corral.make(env, 5, backend="inline") as envs:
         assert [space.n for space in envs.get_attr("action_space")] == [3] * 5
@@ -170,6 +179,17 @@ def test_small_benchmarks_train_by_name_and_act_on_raw_observations(name):
     with trainer_for(name, n_steps=16, kernels=False) as trainer:
         raw = gymnasium.make(env_id)
         assert trainer.learn(64).policy.predict(raw.reset(seed=0)[0])[0] in raw.action_space
+
+
+@pytest.mark.parametrize(
+    "wrapper", [gymnasium.wrappers.FlattenObservation, partial(gymnasium.wrappers.FrameStackObservation, stack_size=2)]
+)
+def test_a_wrapper_that_cannot_take_text_gets_the_other_parts(wrapper):
+    pytest.importorskip("minigrid")
+    with corral.make("minigrid:MiniGrid-Empty-5x5-v0", wrappers=[wrapper], backend="inline") as envs:
+        envs.reset()
+        assert envs.step([0])[0] in envs.observation_space
+        assert "mission" in str(envs.metadata["plan"])
 
 
 def same_step_counters(num_envs):

@@ -136,6 +136,13 @@ def test_vizdoom_has_a_choice_of_buttons_and_logs_its_episodes(evaluation, tmp_p
         assert [episode.length for episode in envs.pop_episodes()] == [5, 5]
 
 
+def test_vizdoom_is_refused_where_it_cannot_create_its_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "_vizdoom").touch()
+    with pytest.raises(corral.InputError, match="needs a folder _vizdoom"):
+        corral.make("envpool:D1Basic-v1")
+
+
 def test_floats_with_no_bounds_are_unbounded():
     with corral.make("envpool:LunarLander-v3") as envs:
         assert np.isneginf(envs.single_observation_space.low).all()

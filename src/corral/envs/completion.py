@@ -1,6 +1,6 @@
 """Supplies what an env leaves out of Gymnasium's interface: `reset`'s two arguments, and `close`.
 
-The parts go on the env object itself, since the wrappers that call them may be in place already.
+The methods are set on the env object itself, since the wrappers that call them may be in place already.
 """
 
 import inspect
@@ -15,7 +15,7 @@ from corral.core.errors import InputError
 from corral.envs.engine.wrapper_chains import wrapper_chain
 
 _RESET_ARGUMENTS = frozenset({"seed", "options"})
-_UNSEEDED = "this env's reset takes no seed, so the run's seed does not reach a generator of its own making"
+_UNSEEDED = "this env's reset takes no seed, so the run's seed does not reach a generator that the env creates"
 
 
 def complete(env: Any) -> None:
@@ -43,7 +43,7 @@ def _nothing_to_close() -> None:
 def _taken_by(reset: Any) -> frozenset[str]:
     try:
         parameters = inspect.signature(reset).parameters
-    except (TypeError, ValueError):  # native code need not say
+    except (TypeError, ValueError):  # native code may have no signature
         return _RESET_ARGUMENTS
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return _RESET_ARGUMENTS if takes_any else _RESET_ARGUMENTS.intersection(parameters)
@@ -62,7 +62,7 @@ class _FullReset:
 
     def __call__(self, seed: Any = None, options: Mapping[str, Any] | None = None, **others: Any) -> Any:
         if options and "options" not in self._taken:
-            raise InputError(f"{type(self.layer).__name__}.reset takes no options, so not {', '.join(options)}.")
+            raise InputError(f"{type(self.layer).__name__}.reset takes no options, but got {', '.join(options)}.")
         if seed is not None and "seed" not in self._taken:
             self._seed(seed)
         given = {"seed": seed, "options": options}

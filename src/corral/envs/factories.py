@@ -1,5 +1,6 @@
 """Calls a user's class or function, and gives it the count of envs only where it builds a batch."""
 
+import contextlib
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,7 +16,10 @@ _SEED_PARAMETERS = ("seed", "rand_seed")
 
 
 class Factory:
-    """A parameter's name does not prove its meaning: `num` may count a single env's actions. What is built decides.
+    """Builds envs from a class or function.
+
+    A parameter's name does not prove its meaning: `num` may count a single env's actions. So the first env that is
+    built decides whether that parameter gets the count of envs.
 
     Args:
         function: The class or function, or its name.
@@ -50,7 +54,12 @@ class Factory:
         count, is_required = self._request.count, parameter.default is parameter.empty
         with_count = partial(build, **{parameter.name: count})
         counted = is_required or parameter.name == "num_envs" or parameter.default is None
-        env = with_count() if counted else build()
+        try:
+            env = with_count() if counted else build()
+        except Exception:  # a single env may refuse the count as a value of its own parameter
+            if is_required or not counted or (env := _single_env_from(build)) is None:
+                raise
+            counted = False
         size = _batch_size(env)
         takes_count = size is not None and (counted or is_gym3(env) or size == parameter.default)
         if takes_count != counted and count != parameter.default:
@@ -64,6 +73,15 @@ class Factory:
 
     def _missing(self, name: str) -> InputError:
         return InputError(f"{self._request.name} needs {name!r}. Give it in env_kwargs, or --env-arg {name}=...")
+
+
+def _single_env_from(build: Callable[[], Any]) -> Any | None:
+    """What `build` returns, unless it fails or returns a batch."""
+    with contextlib.suppress(Exception):
+        if _batch_size(env := build()) is None:
+            return env
+        env.close()
+    return None
 
 
 def _batch_size(env: Any) -> int | None:
@@ -86,7 +104,7 @@ def seed_parameter(function: Any, given: Mapping[str, Any]) -> str | None:
 def parameters_of(function: Any) -> Mapping[str, inspect.Parameter]:
     try:
         return inspect.signature(function).parameters
-    except (TypeError, ValueError):  # native code need not say
+    except (TypeError, ValueError):  # native code may have no signature
         return {}
 
 

@@ -41,6 +41,8 @@ def goal_names(names: Sequence[str]) -> list[str] | None:
 
 
 class GoalRewards:
+    """Wraps a `compute_reward(achieved_goal, desired_goal, info)`, and finds out whether it takes batches."""
+
     def __init__(self, compute_reward: RewardFunction) -> None:
         self.compute_reward = compute_reward
         self.takes_batches: bool | None = None
@@ -52,21 +54,21 @@ class GoalRewards:
             self.takes_batches = self._agrees_on_batches(achieved, desired, infos)
             if not self.takes_batches:
                 notice("The env's compute_reward does not take batches, so it is called for each goal. That is slower.")
-        rewards = (self._together if self.takes_batches else self.one_by_one)(achieved, desired, infos)
+        rewards = (self._as_batch if self.takes_batches else self.one_by_one)(achieved, desired, infos)
         if not np.isfinite(rewards).all():
             raise SimulatorError("The env's compute_reward returned NaN or infinity.")
         return rewards
 
     def _agrees_on_batches(self, achieved: Array, desired: Array, infos: Sequence[Info]) -> bool:
-        """One written for single goals often returns something for a batch too: a norm over all of it, say."""
+        """A function for single goals often returns a wrong result for a batch, such as one norm over all of it."""
         compared = slice(_ROWS_TO_COMPARE)
         expected = self.one_by_one(achieved[compared], desired[compared], infos[compared])
         try:
-            return bool(np.allclose(self._together(achieved, desired, infos)[compared], expected, 1e-4, 1e-6))
+            return bool(np.allclose(self._as_batch(achieved, desired, infos)[compared], expected, 1e-4, 1e-6))
         except _FAULTS:
             return False
 
-    def _together(self, achieved: Array, desired: Array, infos: Sequence[Info]) -> Array:
+    def _as_batch(self, achieved: Array, desired: Array, infos: Sequence[Info]) -> Array:
         return np.asarray(self.compute_reward(achieved, desired, np.array(infos)), float).reshape(len(achieved))
 
     def one_by_one(self, achieved: Array, desired: Array, infos: Sequence[Info]) -> Array:
@@ -75,7 +77,7 @@ class GoalRewards:
             return np.asarray(found, float).reshape(len(achieved))
         except _FAULTS as error:
             try:
-                return self._together(achieved, desired, infos)  # some take nothing but batches
+                return self._as_batch(achieved, desired, infos)  # some take nothing but batches
             except _FAULTS:
                 advice = "" if any(infos) else " If it reads info, set copy_info_dict=true."
                 raise InputError(
@@ -98,11 +100,11 @@ class GoalRewards:
         # A step that sets a new goal may be paid by either of the two.
         if self.agree(computed, step.reward) or self.agree(reward(step.achieved, step.desired), step.reward):
             return None
-        nearby = [computed, *(reward(goal, step.desired_before) for goal in _unrounded(step))]
+        nearby = [computed, *(reward(goal, step.desired_before) for goal in _goals_within_rounding(step))]
         if min(nearby) <= step.reward <= max(nearby) or self.agree(np.array(nearby), step.reward).any():
             return None
-        # A crash may cost extra, whatever the goal. A success that the step fails to pay for looks like that too,
-        # but there compute_reward has jumped.
+        # A terminal step, such as a crash, may carry a penalty that does not depend on the goal. An unpaid success
+        # also pays too little, but there compute_reward has risen since the step before.
         penalty = computed - step.reward
         if step.terminated and penalty > 2 * max(computed - reward(step.achieved_before, step.desired_before), 0):
             return None
@@ -113,7 +115,7 @@ class GoalRewards:
         )
 
 
-def _unrounded(step: GoalStep) -> list[Array]:
+def _goals_within_rounding(step: GoalStep) -> list[Array]:
     """Achieved goals that float32 cannot tell from this one. They may lie across a sparse reward's threshold."""
     achieved, desired = step.achieved, step.desired_before
     are_whole = all((goal == np.round(goal)).all() and np.abs(goal).max() < 2**24 for goal in (achieved, desired))

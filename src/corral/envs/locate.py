@@ -20,12 +20,13 @@ from gymnasium.envs.registration import EnvSpec
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.envs.engine.faults import fault_from
 
-_importing: set[tuple[int, str]] = set()  # by thread
-ORIGINALS: dict[Path, Path] = {}  # of files sent from another machine, so that their classes keep their names
+_importing: set[tuple[int, str]] = set()  # the imports under way, as (thread id, module or file)
+# The original path of each file that was sent from another machine, so that its classes keep their names.
+ORIGINALS: dict[Path, Path] = {}
 
 
 def locate_env(name: str) -> Any:
-    """An `EnvSpec`, a factory or a live env."""
+    """The `EnvSpec`, factory or live env for a Gymnasium id, `module:Id`, `module:Name` or `file.py:Name`."""
     place, _, member = name.rpartition(":")
     if not place:
         if name.endswith(".py"):
@@ -39,7 +40,7 @@ def locate_env(name: str) -> Any:
 
 
 def locate_object(path: str) -> Any:
-    """`package.module.Name`, `package.module:Name` or `file.py:Name`."""
+    """The object that `package.module.Name`, `package.module:Name` or `file.py:Name` names."""
     place, _, member = path.rpartition(":" if ":" in path else ".")
     if not place:
         raise InputError(f"{path!r} needs its module, as in gymnasium.wrappers.{path}.")
@@ -53,7 +54,8 @@ def anchor(name: str) -> str:
 
 
 def load_module(place: str) -> ModuleType:
-    if (entry := (threading.get_ident(), place)) in _importing:  # so would each worker, without end
+    """Import a module by its dotted name, or a `.py` file by its path."""
+    if (entry := (threading.get_ident(), place)) in _importing:  # each worker would start more workers
         raise InputError(
             f"{place} names itself as an env, so it is imported and runs again. "
             'Pass the class or function itself, or add `if __name__ == "__main__":`.'
@@ -121,7 +123,7 @@ def _load_plugins(name: str, place: str | None) -> None:
     package = place.partition(".")[0] if place else re.split("[/-]", name)[0].lower()
     for plugin in importlib.metadata.entry_points(group="gymnasium.envs"):
         if plugin.module.partition(".")[0] == package:
-            with warnings.catch_warnings(action="ignore"):  # of the ids that importing it has registered already
+            with warnings.catch_warnings(action="ignore"):  # about ids that its import has registered already
                 if callable(register := plugin.load()):
                     register()
 
@@ -135,7 +137,7 @@ def _find_spec(name: str, place: str | None) -> EnvSpec:
         return versions[-1]
     if others := _versions(name.rpartition("-v")[0]):
         hint = f" Did you mean {others[-1].id!r}?"
-    else:  # without namespace and version, which would make any two short names look alike
+    else:  # ids are compared without namespace and version, which would make any two short names look alike
         own_last = sorted(gymnasium.registry, key=lambda key: key.rpartition("/")[0] == name.rpartition("/")[0])
         ids = {_bare(key): key for key in own_last}
         near = difflib.get_close_matches(_bare(name), ids, 1, cutoff=0.7)

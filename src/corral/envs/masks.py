@@ -1,4 +1,4 @@
-"""Brings an action mask into the observation, from where envs commonly keep it."""
+"""Moves an action mask into the observation, from an env's `action_masks()` method or its info."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -31,23 +31,23 @@ class ExposeActionMasks(VectorWrapper):
         self._flat = partial(_flat_mask, env.single_action_space, self.size)
         set_spaces(self, _with_mask(env.single_observation_space, self.size), env.single_action_space)
         self._core = core = wrapper_chain(env)[-1]
-        self._ask = getattr(owner_of(env, _METHOD), _METHOD, None)
-        if self._ask is None and _members_have_masks(core):
-            self._ask = self._ask_members
+        self._get_masks = getattr(owner_of(env, _METHOD), _METHOD, None)
+        if self._get_masks is None and _members_have_masks(core):
+            self._get_masks = self._get_member_masks
 
-    def _ask_members(self) -> Any:
+    def _get_member_masks(self) -> Any:
         if hasattr(self._core, "call_envs"):
             return self._core.call_envs(list(range(self.num_envs)), _METHOD)
         return self._core.call(_METHOD)
 
     def _masks(self, info: Info, unread: Array) -> Array:
-        """Nothing acts on the rows in `unread`, so they may lack a mask."""
-        masks = self._ask() if self._ask else info.get(_KEY)
+        """One mask for each env. No action is chosen for the rows in `unread`, so they may lack a mask."""
+        masks = self._get_masks() if self._get_masks else info.get(_KEY)
         if isinstance(masks, np.ndarray) and masks.shape == (self.num_envs, self.size) and masks.dtype != object:
-            given = True if self._ask else info.get(f"_{_KEY}", True)
+            given = True if self._get_masks else info.get(f"_{_KEY}", True)
             if np.all(given):
                 return np.asarray(masks != 0, np.int8)
-        rows: Any = masks if self._ask else [self._in_info(info, row) for row in range(self.num_envs)]
+        rows: Any = masks if self._get_masks else [self._in_info(info, row) for row in range(self.num_envs)]
         if len(rows) != self.num_envs:
             raise InputError(f"{_METHOD}() gave {len(rows)} masks for {self.num_envs} envs.")
         return np.array([self._flat(mask, skip) for mask, skip in zip(rows, unread, strict=True)])
@@ -65,7 +65,7 @@ class ExposeActionMasks(VectorWrapper):
         ended = np.logical_or(terminated, truncated)
         masks, last_info = self._masks(info, ended), info.get("final_info")
         reset_infos = getattr(getattr(getattr(self._core, "foreign", None), "unwrapped", None), "reset_infos", None)
-        if reset_infos and not self._ask:  # SB3 gives the last step's info beside the next episode's observation
+        if reset_infos and not self._get_masks:  # SB3 gives the last step's info beside the next episode's observation
             last_info = info
             for row in ended.nonzero()[0]:
                 masks[row] = self._flat(reset_infos[row].get(_KEY), False)
@@ -92,13 +92,16 @@ class ExposeActionMask(gymnasium.Wrapper[Any, Any, Any, Any]):
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
-        self.ask = env.get_wrapper_attr(_METHOD) if env.has_wrapper_attr(_METHOD) else None
+        self._get_mask = env.get_wrapper_attr(_METHOD) if env.has_wrapper_attr(_METHOD) else None
         self.size = _checked_size(env.action_space)
         self._flat = partial(_flat_mask, env.action_space, self.size)
         self.observation_space = _with_mask(env.observation_space, self.size)
 
     def _masked(self, observation: Any, info: Info, ended: bool = False) -> dict[str, Any]:
-        return {_KEY: self._flat(self.ask() if self.ask else info.get(_KEY), ended), "observation": observation}
+        return {
+            _KEY: self._flat(self._get_mask() if self._get_mask else info.get(_KEY), ended),
+            "observation": observation,
+        }
 
     def reset(self, *, seed: int | None = None, options: Info | None = None) -> tuple[Any, Info]:
         observation, info = self.env.reset(seed=seed, options=options)

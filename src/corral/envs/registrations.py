@@ -26,7 +26,7 @@ class Registrations:
         for package in ("gymnasium", "gym"):
             registry = getattr(sys.modules.get(f"{package}.envs.registration"), "registry", None)
             for spec in registry.values() if isinstance(registry, dict) else ():
-                with contextlib.suppress(Exception):  # an id that cannot travel may never be used
+                with contextlib.suppress(Exception):  # an id that cannot be pickled may never be used
                     pickled.append((package, cloudpickle.dumps(_lazy(spec))))
         return Registrations, (pickled,)
 
@@ -41,7 +41,7 @@ class Registrations:
 
 
 def portable(spec: Any) -> Any:
-    """The spec with the objects themselves for entry points that name the script, which a worker cannot import."""
+    """The spec, with entry points in `__main__` replaced by their objects, since a worker cannot import the script."""
     named = {name: str(getattr(spec, name, None)) for name in _ENTRY_POINTS}
     found = {name: load_env_creator(text) for name, text in named.items() if text.startswith("__main__:")}
     return replace(spec, **found) if found else spec

@@ -20,7 +20,7 @@ def replace_dummy_driver() -> None:
 
 @contextmanager
 def offscreen_rendering() -> Iterator[None]:
-    """Around building and rendering envs, here or in workers. Without a driver SDL would search for a display."""
+    """Choose SDL's driver while envs are built or rendered, since without one SDL would search for a display."""
     before = os.environ.get(_DRIVER)
     if lacks_display():
         os.environ[_DRIVER] = "offscreen"

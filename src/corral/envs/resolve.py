@@ -1,4 +1,4 @@
-"""From whatever the user passed to a `Source`: a recipe that builds a Gymnasium env in any process."""
+"""Turns the user's `env` argument into a `Source`, which builds a Gymnasium env in any process."""
 
 import functools
 import inspect
@@ -33,6 +33,7 @@ def is_instance(env: Any) -> bool:
 
 
 def name_of(env: Any) -> str:
+    """What plans and errors call an env or a wrapper."""
     if isinstance(env, str):
         return env
     if isinstance(env, functools.partial):
@@ -46,6 +47,15 @@ def name_of(env: Any) -> str:
 def resolve(
     env: Any, request: Request, wrappers: Sequence[Wrapper], vector_entry_point: bool, autoreset: str | None
 ) -> Source:
+    """Work out how to build an env. Names are looked up now, so that a mistake shows before any simulator starts.
+
+    Args:
+        env: A name, an `EnvSpec`, a class or function, or a live env.
+        request: The count, seeds, constructor arguments and render mode.
+        wrappers: Callables, dotted paths or `{path: arguments}`, innermost first.
+        vector_entry_point: Use a Gymnasium id's own batched env.
+        autoreset: The reset rule of a batched env, if the user has named one.
+    """
     hook = next((hook for hook in NAME_HOOKS if isinstance(env, str) and hook.claims(env)), None)
     found = locate_env(env) if isinstance(env, str) and hook is None else env
     borrowed = batched = remote = False
@@ -67,12 +77,16 @@ def resolve(
         seed_name = seed_parameter(found, request.kwargs)
     else:
         raise InputError(f"An env is a name, a function that builds one or an instance, not {found!r}.")
-    recipe = _Recipe(request, create, [_normalise_wrapper(wrapper) for wrapper in wrappers], seed_name, Registrations())
-    return Source(request.name, recipe, borrowed, autoreset, batched, remote)
+    builder = _EnvBuilder(
+        request, create, [_parse_wrapper(wrapper) for wrapper in wrappers], seed_name, Registrations()
+    )
+    return Source(request.name, builder, borrowed, autoreset, batched, remote)
 
 
 @dataclass(frozen=True)
-class _Recipe:
+class _EnvBuilder:
+    """Builds one env with its adapter and wrappers. It is pickled for workers."""
+
     request: Request
     create: Callable[..., Any]
     wrappers: list[tuple[Callable[..., Any] | str, Mapping[str, Any]]]
@@ -89,7 +103,13 @@ class _Recipe:
         has_discounts = (getattr(env, "metadata", None) or {}).get("discounts")
         for wrapper, kwargs in self.wrappers:
             wrap = locate_object(wrapper) if isinstance(wrapper, str) else wrapper
-            env = to_gymnasium(apply_wrapper(wrap, env, kwargs, self.request.name), f"The wrapper {name_of(wrapper)}")
+            try:
+                wrapped = apply_wrapper(wrap, env, kwargs, self.request.name)
+            except (NotImplementedError, gymnasium.error.CustomSpaceError):  # it may not know a space, such as text
+                if (sized := without_unsized(env)) is env:
+                    raise
+                wrapped = apply_wrapper(wrap, sized, kwargs, self.request.name)
+            env = to_gymnasium(wrapped, f"The wrapper {name_of(wrapper)}")
         env = without_unsized(env)
         if has_discounts and not self.request.evaluation and isinstance(env, gymnasium.Env):
             return TerminateByDiscount(env)  # outermost, so that the user's wrappers see whole episodes
@@ -104,17 +124,17 @@ def to_gymnasium(env: Any, name: str) -> Any:
     prefix = "single_" if hasattr(env, "single_observation_space") else ""
     for needed in ("step", "reset", f"{prefix}observation_space", f"{prefix}action_space"):
         if not hasattr(env, needed):
-            raise InputError(f"{name} gave a {type(env).__name__}, which is no env: it has no {needed}.")
+            raise InputError(f"{name} gave a {type(env).__name__}, which is not an env: it has no {needed}.")
     complete(env)
     return env
 
 
 def as_list(wrappers: Any) -> list[Wrapper]:
-    """One wrapper, or None, may stand for the list."""
+    """The `wrappers` argument as a list. It may also be a single wrapper, or None."""
     return list(wrappers) if isinstance(wrappers, list | tuple) else [] if wrappers is None else [wrappers]
 
 
-def _normalise_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapping[str, Any]]:
+def _parse_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapping[str, Any]]:
     kwargs: Any = {}
     target: Any = wrapper
     if isinstance(wrapper, Mapping) and len(wrapper) == 1:
@@ -122,7 +142,7 @@ def _normalise_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapp
     if not (isinstance(target, str) or callable(target)) or not isinstance(kwargs or {}, Mapping):
         raise InputError(f"A wrapper is a callable, a dotted path or {{path: arguments}}, not {wrapper!r}.")
     if isinstance(target, str):
-        locate_object(target)  # fail now, before any simulator starts
+        locate_object(target)  # a wrong name should fail before any simulator starts
         target = anchor(target)
     return target, kwargs or {}
 

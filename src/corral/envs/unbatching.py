@@ -1,6 +1,7 @@
 """Opens a batched simulator as separate batches of one env, for learners that cannot skip a step.
 
-In a batch, one env's filler step cannot be taken or left out without moving all the others. Alone, it can.
+A filler step is the step that a next-step batch spends on resetting one of its envs. It also moves all the other envs,
+so it cannot be hidden from the learner. In a batch of one env, it can.
 """
 
 from typing import Any
@@ -20,7 +21,15 @@ _OF_THE_BATCH = ("single_observation_space", "single_action_space", "num_envs", 
 
 
 def unbatched(envs: Envs, autoreset: str = "same_step") -> Envs | None:
-    """Single envs to use instead, after which `envs` are closed. None if the simulator's count cannot be 1."""
+    """Open each env of a batch alone, and close the batch.
+
+    Args:
+        envs: Batched envs from `make`.
+        autoreset: The rule that the new envs' `step` follows.
+
+    Returns:
+        The new envs. None if the simulator cannot be built with one env, in which case `envs` stay open.
+    """
     arguments = envs.arguments
     if arguments is None or envs.engine.borrowed:
         return make(BatchOfOne(make(envs)), autoreset=autoreset) if envs.num_envs == 1 else None
@@ -46,7 +55,7 @@ def unbatched(envs: Envs, autoreset: str = "same_step") -> Envs | None:
 def cannot_unbatch(envs: Envs, problem: str) -> InputError:
     return InputError(
         f"{envs.name} {problem}. Pass a class or function that takes num_envs, so that each env can run alone, "
-        'or heed options["reset_mask"] in reset and set metadata["masked_reset"] = True.'
+        'or support options["reset_mask"] in reset and set metadata["masked_reset"] = True.'
     )
 
 

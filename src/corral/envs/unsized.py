@@ -20,7 +20,7 @@ class Unsized(spaces.Space[Any]):
 def without_unsized(env: Any) -> Any:
     """The env, under a wrapper if its observation has such parts beside others.
 
-    Only the space changes. Whoever reads an observation picks the parts that its space names.
+    Only the space changes, because the engine copies just those parts of an observation that the space names.
     """
     batched = hasattr(env, "single_observation_space")
     left_out: list[str] = []

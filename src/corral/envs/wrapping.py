@@ -25,9 +25,15 @@ _FOR_OTHER_LEARNERS = ("DictInfoToList", "NumpyToTorch")
 
 
 def apply_wrapper(wrap: Callable[..., Any], env: Any, kwargs: Mapping[str, Any], name: str) -> Any:
-    """The wrapped env. `name` is the env's, for errors.
+    """Return the wrapped env.
 
     A wrapper class for single envs may name its counterpart for batched ones in the attribute `for_batches`.
+
+    Args:
+        wrap: A wrapper class, or a function of an env.
+        env: A single or batched env with Gymnasium's interface.
+        kwargs: The wrapper's other arguments.
+        name: What errors call the env.
     """
     batched = hasattr(env, "single_observation_space")
     wrap = getattr(wrap, "for_batches", wrap) if batched else wrap
@@ -82,7 +88,7 @@ def _leaves_finals_alone(layer: Any) -> bool:
 
 
 def _transform(layer: Any, observations: Any) -> Any:
-    """The layer's view of a batch that is not a step's, and so must not count in its running statistics."""
+    """Apply the wrapper to extra observations, which must not count in its running statistics."""
     if not getattr(layer, "update_running_mean", False):
         return layer.observations(observations)
     layer.update_running_mean = False
@@ -93,7 +99,10 @@ def _transform(layer: Any, observations: Any) -> Any:
 
 
 class _TransformFinals(VectorWrapper):
-    """Serves the `depth` wrappers right inside it. It looks them up each time, as a normaliser may be taken out."""
+    """Applies the `depth` wrappers directly inside it to final observations.
+
+    It looks them up each time, because a normaliser among them may have been removed.
+    """
 
     stateless = True
 

@@ -65,7 +65,13 @@ def build_atari(request: Request) -> "Atari":
 
 
 class Atari(gymnasium.Env[Array, Any]):
-    """Only the reset that directly follows a lost life lets the game go on. Any other starts a new one."""
+    """One game. The reset that directly follows a lost life lets the game go on, and any other starts a new one.
+
+    Args:
+        game: ALE's name for the ROM, such as `pong`.
+        settings: The preprocessing and the emulator's options.
+        render_mode: None or `rgb_array`.
+    """
 
     def __init__(self, game: str, settings: AtariSettings, render_mode: str | None = None) -> None:
         ale_py = import_extra("ale_py", "atari")
@@ -85,7 +91,7 @@ class Atari(gymnasium.Env[Array, Any]):
         self._load(int(np.random.default_rng().integers(2**31)))
         self._actions = ale.getLegalActionSet() if settings.full_action_space else ale.getMinimalActionSet()
         self._noop, self._fire = ale_py.Action(_NOOP), ale_py.Action(_FIRE)
-        self._serves = settings.fire_on_reset and self._fire in ale.getMinimalActionSet()
+        self._presses_fire = settings.fire_on_reset and self._fire in ale.getMinimalActionSet()
 
         colours = () if settings.grayscale else (3,)
         self._grab = ale.getScreenGrayscale if settings.grayscale else ale.getScreenRGB
@@ -124,7 +130,7 @@ class Atari(gymnasium.Env[Array, Any]):
                 self._score += sum(self.ale.act(self._noop) for _ in range(self.np_random.integers(1, noop_max + 1)))
             self._grab(self._screen)
         self._between_lives = False
-        self._serve()
+        self._press_fire()
         return self._resize(self._screen), {"lives": self._lives}
 
     def step(self, action: Any) -> tuple[Array, float, bool, bool, dict[str, Any]]:
@@ -135,7 +141,7 @@ class Atari(gymnasium.Env[Array, Any]):
         lives_before, self._lives = self._lives, ale.lives()
         lost_life = 0 < self._lives < lives_before
         if lost_life and not settings.terminal_on_life_loss:
-            reward += self._serve()
+            reward += self._press_fire()
         game_over = ale.game_over()
         out_of_time = not game_over and ale.getEpisodeFrameNumber() >= settings.max_num_frames_per_episode
         terminated = game_over or (lost_life and settings.terminal_on_life_loss)
@@ -159,9 +165,9 @@ class Atari(gymnasium.Env[Array, Any]):
         self._score += reward
         return int(reward)
 
-    def _serve(self) -> int:
+    def _press_fire(self) -> int:
         """Press and release FIRE, for which games such as Breakout wait at the start of each life."""
-        reward = self._repeat(self._fire) + self._repeat(self._noop) if self._serves else 0
+        reward = self._repeat(self._fire) + self._repeat(self._noop) if self._presses_fire else 0
         self._lives = self.ale.lives()
         return reward
 

@@ -49,14 +49,14 @@ class Adapter:
 
 @dataclass(frozen=True)
 class Request:
-    """What the user asked of a name."""
+    """The arguments of `make` that are needed to build an env."""
 
     name: str
     count: int
     seeds: list[int] | None  # one for each env, for simulators that are seeded at creation
     kwargs: dict[str, Any]
     render_mode: str | None
-    evaluation: bool  # whole games, unseen levels
+    evaluation: bool  # asks for whole games and unseen levels
 
 
 @dataclass(frozen=True)
@@ -68,4 +68,4 @@ class NameHook:
 
     claims: Callable[[str], bool]
     build: Callable[[Request], Any]
-    remote: bool = False  # it builds single envs that only wait for another program
+    remote: bool = False  # whether its envs spend their steps waiting for another program

@@ -20,7 +20,7 @@ _RENDER_ARGUMENTS = ("camera_id", "height", "width")
 
 
 def is_control_task(name: str) -> bool:
-    """An id that Shimmy has registered in this process stays Shimmy's."""
+    """Whether the name is a task's. An id that Shimmy has registered in this process is left to Shimmy."""
     return _NAME.fullmatch(name) is not None and name not in gymnasium.registry
 
 

@@ -13,14 +13,20 @@ from corral.envs.unsized import Unsized
 
 
 def is_dm_env(env: Any) -> bool:
-    """By its methods, since many wrappers have no base class."""
+    """Recognises a dm_env by its methods, since many wrappers have no base class."""
     return not hasattr(env, "action_space") and all(
         callable(getattr(env, name, None)) for name in ("observation_spec", "action_spec", "step")
     )
 
 
 def convert_spec(spec: Any, is_action: bool, is_part: bool = False) -> Space:
-    """`is_part` says that the spec lies within another."""
+    """The Gymnasium space for a dm_env spec.
+
+    Args:
+        spec: An array spec, or a mapping or sequence of specs.
+        is_action: Whether it describes actions, in which bounded integers are discrete choices.
+        is_part: Whether it lies within another spec. An observation of no fixed size is then left out.
+    """
     if isinstance(spec, Mapping):
         return spaces.Dict([(key, convert_spec(child, is_action, True)) for key, child in spec.items()])
     if isinstance(spec, list | tuple):
@@ -45,7 +51,7 @@ def convert_spec(spec: Any, is_action: bool, is_part: bool = False) -> Space:
 
 
 def _as_specified(value: Any, spec: Any) -> Any:
-    """dm_env is strict about dtypes and about lists, tuples and named tuples."""
+    """The action with the spec's own dtypes and container types, about which dm_env is strict."""
     if isinstance(spec, Mapping):
         return {key: _as_specified(value[key], child) for key, child in spec.items()}
     if isinstance(spec, list | tuple):
@@ -117,6 +123,7 @@ class DmEnv(ForeignEnv):
         )
 
     def pop_discount(self) -> float:
+        """The product of the discounts since the last call."""
         discount, self._discount = self._discount, 1.0
         return discount
 

@@ -16,7 +16,10 @@ from corral.envs.engine.block import Info
 
 
 class TerminateByDiscount(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Only the reset that directly follows such a termination lets the episode go on. Any other starts a new one."""
+    """Turns discounts into random terminations.
+
+    The reset that directly follows such a termination lets the env's episode go on. Any other starts a new one.
+    """
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)

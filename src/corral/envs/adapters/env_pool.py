@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,7 @@ _TRAINING_LEVELS = {0: 200, 1: 500}  # by distribution mode: Easy and Hard, as i
 _LEVEL_LIMIT = 2**31 - 1
 _RENDER_ARGUMENTS = ("render_width", "render_height", "render_camera_id")
 _PROCGEN_FRAMES_PER_SECOND = 15
-_KEPT = ("_render_", "_gym_")  # attributes of a pool that its config lacks: how it renders, and its spaces
+_COPIED_ATTRIBUTES = ("_render_", "_gym_")  # attributes of a pool that its config lacks: how it renders, and its spaces
 
 
 def is_pool_name(name: str) -> bool:
@@ -72,6 +73,7 @@ def build_pool(request: Request) -> "EnvPoolAdapter":
         kwargs |= {name: False for name in ("episodic_life", "reward_clip") if name in defaults}
     if "use_combined_action" in defaults:  # otherwise ViZDoom's buttons are unbounded floats, pressed unless exactly 0
         kwargs.setdefault("use_combined_action", True)
+        _create_vizdoom_folder()
     kwargs.setdefault("num_threads", min(request.count, available_cores()))
     if "seed" not in kwargs:  # EnvPool's default would make every unseeded run the same
         kwargs.setdefault("env_seed", request.seeds or _random_seeds(np.random.default_rng(), request.count))
@@ -81,6 +83,14 @@ def build_pool(request: Request) -> "EnvPoolAdapter":
     except (AssertionError, TypeError) as error:  # its own message lists C++ signatures
         raise InputError(f"{request.name} cannot take {request.kwargs}: check each value's type.") from error
     return EnvPoolAdapter(pool, plan, unused=True)
+
+
+def _create_vizdoom_folder() -> None:
+    """Each game creates this folder if it is missing. One that loses the race exits, and the pool waits for ever."""
+    try:
+        Path("_vizdoom").mkdir(exist_ok=True)
+    except OSError as error:
+        raise InputError(f"ViZDoom needs a folder _vizdoom in the working folder: {error.strerror}.") from None
 
 
 def _choose_levels(kwargs: dict[str, Any], mode: int, evaluation: bool) -> str:
@@ -104,7 +114,13 @@ def _random_seeds(generator: np.random.Generator, count: int) -> list[int]:
 
 
 class EnvPoolAdapter(VectorEnv):
-    """A pool is seeded only when it is built, so a seeded reset goes on with a new one just like it."""
+    """A pool as a vector env. A pool is seeded only when it is built, so a seeded reset builds a new one.
+
+    Args:
+        pool: A synchronous pool from `envpool.make_gymnasium`.
+        plan: Lines for the printed plan.
+        unused: Whether the pool has never been reset, so that a reset with its own seeds can keep it.
+    """
 
     def __init__(self, pool: Any, plan: list[str] | None = None, unused: bool = False) -> None:
         config = pool.config
@@ -119,12 +135,14 @@ class EnvPoolAdapter(VectorEnv):
             set_spaces(self, with_true_bounds(pool.observation_space), actions)
         self._unused = unused
         self._is_procgen = "start_level" in config
-        self._keeps_score = "reward_clip" in config and bool(config["episodic_life"] or config["reward_clip"])  # Atari
+        self._tracks_raw_score = "reward_clip" in config and bool(
+            config["episodic_life"] or config["reward_clip"]
+        )  # Atari
         self._scores, self._ended = np.zeros(self.num_envs), np.zeros(self.num_envs, bool)
         self.metadata = {
             "autoreset_mode": AutoresetMode.NEXT_STEP,
             "masked_reset": True,
-            "reports_episodes": self._keeps_score,
+            "reports_episodes": self._tracks_raw_score,
             "render_modes": ["rgb_array"],
             "plan": plan or [],
         }
@@ -135,29 +153,31 @@ class EnvPoolAdapter(VectorEnv):
         options = dict(options or {})
         mask = options.pop("reset_mask", None)
         if options:
-            raise InputError(f"EnvPool takes no reset options, so not {', '.join(options)}.")
+            raise InputError(f"EnvPool takes no reset options, but got {', '.join(options)}.")
         if mask is not None and not (mask.all() and seed is not None):
             return self._reset_rows(mask)
         if seed is not None:
             given = seed if isinstance(seed, list) else range(seed, seed + self.num_envs)
             super().reset(seed=next(one for one in given if one is not None))
             spare = _random_seeds(self.np_random, self.num_envs)
-            self._renew([other if one is None else one % 2**31 for one, other in zip(given, spare, strict=True)])
+            self._rebuild_pool([other if one is None else one % 2**31 for one, other in zip(given, spare, strict=True)])
         self._unused = False
         self._scores[:] = self._ended[:] = 0
         observations, info = self.pool.reset()
         return observations, info
 
-    def _renew(self, seeds: list[int]) -> None:
+    def _rebuild_pool(self, seeds: list[int]) -> None:
         old = self.pool
         if not (self._unused and list(old.config["env_seed"]) == seeds):
             self.pool = type(old)(type(old.spec)(old.spec.config._replace(env_seed=seeds)))
-            vars(self.pool).update({key: value for key, value in vars(old).items() if key.startswith(_KEPT)})
+            vars(self.pool).update(
+                {key: value for key, value in vars(old).items() if key.startswith(_COPIED_ATTRIBUTES)}
+            )
 
     def _reset_rows(self, mask: Array) -> tuple[Any, dict[str, Any]]:
         """EnvPool returns the chosen rows alone."""
         rows = mask.nonzero()[0].astype(np.int32)
-        if self._keeps_score and self._ended[mask].all():  # after a lost life, only a step plays on
+        if self._tracks_raw_score and self._ended[mask].all():  # after a lost life, only a step plays on
             observations, *_, info = self.pool.step(np.zeros(len(rows), np.int32), rows)
         else:
             observations, info = self.pool.reset(rows)
@@ -177,7 +197,7 @@ class EnvPoolAdapter(VectorEnv):
         actions = self._to_pool_actions(actions) if self._to_pool_actions else actions
         observations, rewards, terminated, truncated, info = self.pool.step(actions)
         ended = self._ended[:] = terminated | truncated
-        if self._keeps_score:
+        if self._tracks_raw_score:
             self._scores += info["reward"]
             if (over := info["terminated"].astype(bool) | truncated).any():
                 info["episode"], info["_episode"] = (

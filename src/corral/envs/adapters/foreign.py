@@ -1,4 +1,4 @@
-"""What the adapters share: knowing an object without importing its package, and reaching through to it."""
+"""What the adapters share: recognising an object without importing its package, and forwarding its attributes."""
 
 from typing import Any
 
@@ -44,7 +44,7 @@ class ForeignEnv(gymnasium.Env[Any, Any]):
 
 
 def as_gymnasium_class(env: Any) -> Any:
-    """An env that has Gymnasium's methods as an instance of its base class, on which its wrappers insist."""
+    """Wrap an env that lacks Gymnasium's base class in one that has it, as Gymnasium's wrappers require."""
     if hasattr(env, "single_observation_space"):
         return env if isinstance(env, VectorEnv) else _PlainBatch(env)
     return env if isinstance(env, gymnasium.Env) else _PlainEnv(env)

@@ -37,7 +37,10 @@ def _as_typed(value: Any, kind: Any) -> Any:
 
 
 class Gym3(VectorEnv):
-    """A reset that cannot rebuild finds episodes under way. They go on, but are not logged."""
+    """A gym3 env as a vector env.
+
+    gym3 has no reset. Unless the env can be built again, episodes that are under way at a reset go on, unlogged.
+    """
 
     def __init__(self, env: Any) -> None:
         self.foreign, self.num_envs = env, env.num
@@ -51,7 +54,7 @@ class Gym3(VectorEnv):
             "plan": ["gym3 has no truncation: every ending counts as a termination"],
         }
         self._returns, self._lengths = np.zeros(env.num), np.zeros(env.num, np.int64)
-        self._whole = np.zeros(env.num, bool)  # seen from their first step
+        self._whole = np.zeros(env.num, bool)  # whether each episode was seen from its first step
         self._build: Callable[[int], Any] | None = None
 
     def rebuild_with(self, build: Callable[[int], Any]) -> None:

@@ -37,7 +37,12 @@ def is_gym(env: Any) -> bool:
 
 
 def convert_space(space: Any, is_part: bool = False) -> Space:
-    """Gymnasium's form of a `gym` space. A Gymnasium space comes back as it is. `is_part`: it lies within another."""
+    """Gymnasium's form of a `gym` space.
+
+    Args:
+        space: A `gym` space. A Gymnasium space comes back as it is.
+        is_part: Whether it lies within another space. An unknown space is then left out, and not refused.
+    """
     if isinstance(space, spaces.Space):
         return space
     if descends_from(space, "gym", "Box"):
@@ -61,6 +66,8 @@ def convert_space(space: Any, is_part: bool = False) -> Space:
 
 
 class LegacyGym(ForeignEnv):
+    """A single `gym` env with Gymnasium's interface."""
+
     def __init__(self, env: Any) -> None:
         if descends_from(env, "gym", "VectorEnv"):
             raise InputError("Corral does not take gym's vector envs. Pass a function that builds one env.")

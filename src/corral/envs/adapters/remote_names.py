@@ -1,4 +1,4 @@
-"""`rpc://host:port` and `exec:path`."""
+"""Reads the names of dm_env_rpc envs: `rpc://host:port` for a server, and `exec:path` for a game to start."""
 
 import re
 import shutil
@@ -10,7 +10,7 @@ from typing import Any
 from corral.core.errors import InputError, suggestion
 from corral.core.files import expand_home
 
-TILE_GAME = "unity-tiles"  # a profile
+TILE_GAME = "unity-tiles"  # a value of the option `profile`
 _SERVER, PROGRAM = "rpc://", "exec:"
 _DEFAULT_GAMES = 4
 
@@ -28,7 +28,7 @@ def is_remote(env: Any) -> bool:
 
 
 def asks_for_tile_game(env_kwargs: Mapping[str, Any]) -> bool:
-    """As far as a remote env's options tell, before it is opened."""
+    """Whether a remote env's options show, before it is opened, that it is the Unity tile game."""
     profile, join = str(env_kwargs.get("profile", "auto")).strip().lower(), env_kwargs.get("join")
     has_cells = isinstance(join, Mapping) and "agent_pos_space" in join
     return profile == TILE_GAME or (profile == "auto" and (env_kwargs.get("level") is not None or has_cells))
@@ -47,7 +47,7 @@ def address_of(name: str) -> tuple[str, int]:
 
 
 def anchor_program(name: str) -> str:
-    """The same name from any working folder. Links stay, since a program may look for its data beside one."""
+    """The name with an absolute path. Symbolic links are kept, since a program may look for its data beside one."""
     text = name.removeprefix(PROGRAM)
     path = expand_home(text)
     if "/" not in text and not path.is_file():
@@ -57,7 +57,7 @@ def anchor_program(name: str) -> str:
 
 
 def program_of(name: str) -> Path:
-    """A file, or else a command on the PATH."""
+    """The program that an `exec:` name stands for: a file, or else a command on the PATH."""
     path = Path(anchor_program(name).removeprefix(PROGRAM))
     if path.is_dir():
         raise InputError(f"{name} names a folder. Name the program itself, as in exec:build/Game.x86_64.")

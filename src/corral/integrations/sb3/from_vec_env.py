@@ -1,4 +1,4 @@
-"""A Stable-Baselines3 `VecEnv` as a source."""
+"""Adapts a Stable-Baselines3 `VecEnv` to Gymnasium's vector interface."""
 
 from importlib import import_module
 from typing import Any
@@ -31,12 +31,12 @@ class FromVecEnv(VectorEnv):
         env = self.foreign
         if isinstance(seed, list):
             env.seed(next(one for one in seed if one is not None))
-            env.unwrapped._seeds = seed  # its public way gives only seed + i
+            env.unwrapped._seeds = seed  # `seed` can only give env i the seed plus i
         elif seed is not None:
             env.seed(seed)
         if options:
             env.set_options(options)
-        if self._has_lives:  # or the old game would go on
+        if self._has_lives:  # otherwise the old game would go on after the reset
             env.env_method("set_wrapper_attr", "was_real_done", True)
         return env.reset(), batch_infos(dict(enumerate(env.unwrapped.reset_infos)), self.num_envs)
 

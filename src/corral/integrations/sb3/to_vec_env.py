@@ -15,7 +15,7 @@ from corral.envs.unbatching import cannot_unbatch, unbatched
 try:
     from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import VecEnv
-except ModuleNotFoundError:  # `to_sb3` says what to install; naming it must not fail
+except ModuleNotFoundError:  # importing must work, so that `to_sb3` can say what to install
     VecEnv = object  # type: ignore[assignment,misc]
 
 _FILLER = "spends a step on each reset, which SB3 would learn from"
@@ -26,13 +26,18 @@ def to_sb3(envs: Any) -> "CorralVecEnv":
     """The envs from `corral.make` as an SB3 `VecEnv`. Closing it closes them.
 
     Like the envs of SB3's `make_vec_env`, it is monitored: an episode's last info has its raw score.
-    A batch with filler steps is closed, and each of its envs is opened alone.
+
+    Args:
+        envs: The result of `corral.make`. If it is a batch that spends a step on each reset, which SB3 would learn
+            from, it is closed and each of its envs is opened alone.
     """
     import_extra("stable_baselines3", "sb3")
     return CorralVecEnv(envs)
 
 
 class CorralVecEnv(VecEnv):
+    """What `to_sb3` returns. `corral_envs` are the envs that it steps."""
+
     def __init__(self, envs: Any) -> None:
         self._given = envs
         self.corral_envs = envs = make(envs)  # a view with same-step resets
@@ -72,7 +77,7 @@ class CorralVecEnv(VecEnv):
             for index, mask in enumerate(np.eye(self.num_envs, dtype=bool)):
                 observations, info = envs.reset(seed=seeds, options={**options[index], "reset_mask": mask})
                 self.reset_infos[index] = split_info(info, self.num_envs)[index]
-        envs.pop_episodes()  # any from before would be logged as the next step's
+        envs.pop_episodes()  # earlier episodes would be logged with the next step
         self._reset_seeds()
         self._reset_options()
         return observations

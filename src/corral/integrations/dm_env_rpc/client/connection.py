@@ -18,29 +18,36 @@ from corral.core.yaml_files import read_text
 from corral.integrations.dm_env_rpc.client.game import GameProcess
 from corral.integrations.dm_env_rpc.client.options import RemoteOptions
 
-SEED_HEADER = "corral-seed-setting"  # in which `corral serve` names the Reset setting that seeds it
+SEED_HEADER = "corral-seed-setting"  # in this header `corral serve` names the Reset setting that seeds it
 _CHANNEL_OPTIONS = (
     ("grpc.max_send_message_length", -1),
     ("grpc.max_receive_message_length", -1),
     ("grpc.enable_http_proxy", 0),
     ("grpc.enable_retries", 0),
     ("grpc.enable_channelz", 0),
-    ("grpc.use_local_subchannel_pool", 1),  # a connection of its own, which ends when this link does
+    ("grpc.use_local_subchannel_pool", 1),  # a TCP connection of its own, which closes with the channel
 )
 _SERVER_SECONDS, _GAME_SECONDS = 30.0, 120.0
 _TICK_SECONDS = 0.1
-_FAREWELL_SECONDS = 1.0
+_CLOSING_SECONDS = 1.0
 
 
 class Connection:
-    """`game` is the process behind the address, if it is ours. It explains a failure better than gRPC does."""
+    """Waits for the server's port to open, and then starts a stream.
+
+    Args:
+        host: The server's name or address.
+        port: Its port.
+        options: The timeouts and the kind of channel.
+        game: The process behind the address, if Corral started it. Its exit status and log explain a failure.
+    """
 
     def __init__(self, host: str, port: int, options: RemoteOptions, game: GameProcess | None = None) -> None:
         self.address = join_address(host, port)
-        self.is_sound = True  # after any failure, replies may no longer match requests
+        self.is_usable = True  # after any failure, replies may no longer match requests
         self._game, self._timeout, self._kind = game, options.timeout, options.channel
         self._answered = False
-        self._calling = threading.Lock()  # another thread may close the link in the middle of a call
+        self._calling = threading.Lock()  # another thread may close the connection in the middle of a call
         credentials = _credentials(options)
         self._await_port(host, port, options.connect_timeout or (_GAME_SECONDS if game else _SERVER_SECONDS))
         named = [("grpc.ssl_target_name_override", options.tls_name)] if options.tls_name else []
@@ -74,9 +81,9 @@ class Connection:
 
     def _call(self, request: Any) -> Any:
         kind = request.WhichOneof("payload")
-        if not self.is_sound:
+        if not self.is_usable:
             raise self._failure(f"cannot take {_title(kind)} after its earlier failure")
-        self.is_sound = False
+        self.is_usable = False
         self._deadline.start(self._timeout)
         self._requests.put(request)
         try:
@@ -91,7 +98,7 @@ class Connection:
             raise self._failure(f"refused {_title(kind)}: {reply.error.message:.500}")
         if given != kind:
             raise self._failure(f"answered {_title(kind)} with {_title(given or 'nothing')}")
-        self.is_sound = True
+        self.is_usable = True
         return getattr(reply, kind)
 
     def header(self, key: str) -> str | None:
@@ -113,19 +120,19 @@ class Connection:
         subject = f"The {'game' if self._game else 'server'} at {self.address} {what.rstrip('. ')}."
         return SimulatorError(f"{subject} {self._game.last_words()}" if self._game else subject)
 
-    def close(self, farewells: list[Any]) -> None:
-        """Send these last requests, and wait a moment for the last one's reply behind whatever else comes."""
-        is_idle = self._calling.acquire(timeout=_FAREWELL_SECONDS if farewells else 0)
+    def close(self, last_requests: list[Any]) -> None:
+        """Send these last requests, wait briefly for the reply to the final one, and close the channel."""
+        is_idle = self._calling.acquire(timeout=_CLOSING_SECONDS if last_requests else 0)
         try:
-            if farewells and is_idle and self._replies.is_active():
-                self._deadline.start(_FAREWELL_SECONDS)
-                for request in farewells:
+            if last_requests and is_idle and self._replies.is_active():
+                self._deadline.start(_CLOSING_SECONDS)
+                for request in last_requests:
                     self._requests.put(request)
-                last = farewells[-1].WhichOneof("payload")
+                last = last_requests[-1].WhichOneof("payload")
                 with contextlib.suppress(grpc.RpcError, ValueError):  # the latter after Ctrl-C in a call
                     any(reply.HasField(last) for reply in self._replies)
         finally:
-            self.is_sound = False
+            self.is_usable = False
             self._deadline.close()
             self._requests.put(None)
             self._channel.close()
@@ -157,7 +164,7 @@ class _Deadline:
         seen, waited = None, 0.0
         while not self._ended.wait(_TICK_SECONDS):
             due = self._due
-            # Not by the clock, which runs on while a scheduler suspends the job.
+            # Ticks are counted, because the clock runs on while a scheduler suspends the job.
             seen, waited = due, waited + _TICK_SECONDS if due == seen else 0.0
             if due and waited >= due[1]:
                 self.passed = True

@@ -21,7 +21,7 @@ Info = dict[str, Any]
 
 
 class SessionEnv(gymnasium.Env[Any, Any]):
-    """Episodes, action repeat and the time limit. A subclass says what travels in a step."""
+    """Episodes, action repeat and the time limit. A subclass builds the requests and reads the replies."""
 
     def __init__(self, session: Session, options: RemoteOptions, can_draw: bool, plan: list[str]) -> None:
         self.session = session
@@ -90,7 +90,7 @@ class SessionEnv(gymnasium.Env[Any, Any]):
 
 
 class RemoteEnv(SessionEnv):
-    """A server that keeps to the protocol."""
+    """The env of a server that follows the protocol, with spaces made from its specs."""
 
     def __init__(self, session: Session, options: RemoteOptions, render_mode: str | None) -> None:
         offered = session.observations
@@ -135,7 +135,7 @@ class RemoteEnv(SessionEnv):
         return discount
 
     def _request(self, action: Any | None) -> Any:
-        # A picture comes only with a step. Ask at each episode's start, and then for as long as someone looks.
+        # A picture comes only with a step. Request one when an episode starts, and whenever the last one was rendered.
         draws, self._was_drawn = action is None or self._was_drawn or self._always_draws, False
         if isinstance(action, np.integer):
             return self._request_for_choice(int(action), draws)

@@ -1,4 +1,4 @@
-"""From a name and its options to an env."""
+"""Opens the env that an `rpc://` or `exec:` name stands for."""
 
 from corral.core.errors import InputError
 from corral.envs.adapters.contract import Request
@@ -10,14 +10,15 @@ from corral.integrations.dm_env_rpc.client.session import Session
 
 
 def open_env(request: Request) -> SessionEnv:
+    """Connect, join a world, and return it as a Gymnasium env. `request.kwargs` are the `RemoteOptions`."""
     given = {key: value for key, value in request.kwargs.items() if key != "num_envs"}
-    options, course = RemoteOptions.parse(given).with_file(), None
+    options, settings = RemoteOptions.parse(given).with_file(), None
     if asks_for_tile_game(dict(options)):
-        options, course = tile_game.prepare(options.model_copy(update={"profile": TILE_GAME}))
+        options, settings = tile_game.prepare(options.model_copy(update={"profile": TILE_GAME}))
     session = Session(request.name, options)
     try:
         if options.profile == TILE_GAME or (options.profile == "auto" and tile_game.is_tile_game(session)):
-            return tile_game.TileGameEnv(session, options, course)
+            return tile_game.TileGameEnv(session, options, settings)
         options.refuse(("level", "tile_table", "jump"), f"is for the tile game, with profile={TILE_GAME}")
         offered = session.observations.usable
         if not (REWARD in offered or "reward" in options.model_fields_set or request.evaluation):

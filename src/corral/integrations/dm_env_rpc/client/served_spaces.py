@@ -1,6 +1,6 @@
 """The spaces of a served env, which the protocol's specs cannot express in full.
 
-Specs have no order of keys, no tuples and no 16-bit types, and do not tell choices from whole quantities. So
+Specs have no order of keys, no tuples and no 16-bit types, and do not tell a Discrete from an integer Box. So
 `corral serve` announces an extension in a header, and answers it with the spaces and the tensor name of each leaf.
 """
 
@@ -22,7 +22,7 @@ class ServedSpace(NamedTuple):
 
 
 def encode_spaces(served: Mapping[str, ServedSpace]) -> bytes:
-    """`served` has the entries `action` and `observation`. A key that JSON cannot hold travels as text."""
+    """`served` has the entries `action` and `observation`. A key that JSON cannot hold is sent as text."""
     data = {kind: {"space": space_to_json(layout.space), "names": names} for kind, (layout, names) in served.items()}
     return json.dumps(data, default=str).encode()
 

@@ -1,4 +1,4 @@
-"""One agent's stay in one world, from starting the game to ending it."""
+"""One agent's session in one world: starting the game, creating and joining the world, and leaving it."""
 
 import re
 from collections.abc import Mapping
@@ -22,6 +22,13 @@ from corral.integrations.dm_env_rpc.client.tensors import pack_settings
 
 
 class Session:
+    """Joins a world and reads its specs.
+
+    Args:
+        name: `rpc://host:port`, or `exec:path` for a game to start.
+        options: The settings to send, and how to connect.
+    """
+
     def __init__(self, name: str, options: RemoteOptions) -> None:
         if options.world is not None and options.create:
             raise InputError("world joins a world that exists, so the create settings would go unsent. Keep one.")
@@ -29,7 +36,7 @@ class Session:
         self._reset_settings = pack_settings(options.reset, "reset")
         self.game: GameProcess | None = None
         self.destroys_after_failure = True
-        self._link: Connection | None = None
+        self._connection: Connection | None = None
         self._joined = self._created = False
         self.world = ""
         try:
@@ -38,25 +45,27 @@ class Session:
             else:
                 options.refuse(("flags", "time_scale", "log_dir"), "is for a game that Corral starts, with exec:")
             host, port = (HOST, self.game.port) if self.game else address_of(name)
-            self._link = Connection(host, port, options, self.game)
+            self._connection = Connection(host, port, options, self.game)
             self.world = self._create(create) if options.world is None else options.world
             self._specs = self._join(join)
-            served = self._served_spaces() if self._link.header(SPACES_HEADER) and options.profile != "none" else {}
+            served = (
+                self._served_spaces() if self._connection.header(SPACES_HEADER) and options.profile != "none" else {}
+            )
         except BaseException as error:
             self.close()
             # The tile game shows its specs, by which it is known, only to a client that has its settings.
             if isinstance(error, SimulatorError) and options.profile == "auto" and re.match(r"World_\d", self.world):
                 raise SimulatorError(f"{error} If it is the Unity tile game, set profile={TILE_GAME}.") from None
             raise
-        offered = self._link.header(SEED_HEADER)
+        offered = self._connection.header(SEED_HEADER)
         self.is_corral, self.seed_setting = offered is not None, options.seed_setting or offered
         self.actions = Specs(self._specs.actions, "action", served.get("action"))
         self.observations = Specs(self._specs.observations, "observation", served.get("observation"))
 
     def call(self, request: Any) -> Any:
-        if self._link is None:
+        if self._connection is None:
             raise SimulatorError("The connection is closed.")
-        return self._link.call(request)
+        return self._connection.call(request)
 
     def _create(self, settings: Mapping[str, Any]) -> str:
         reply = self.call(pb.EnvironmentRequest(create_world=pb.CreateWorldRequest(settings=settings)))
@@ -90,20 +99,20 @@ class Session:
 
     def _check_same(self, specs: Any, phase: str) -> None:
         if specs.ByteSize() and specs != self._specs:
-            raise SimulatorError(f"The server changed its specs in {phase}, and Corral needs spaces that stay.")
+            raise SimulatorError(f"The server changed its specs in {phase}, but Corral needs fixed spaces.")
 
     def close(self) -> None:
-        link, self._link = self._link, None
+        connection, self._connection = self._connection, None
         try:
-            if link:
-                link.close([] if self.game else self._farewells(link.is_sound))
+            if connection:
+                connection.close([] if self.game else self._last_requests(connection.is_usable))
         finally:
             if self.game:
                 self.game.close()
 
-    def _farewells(self, is_sound: bool) -> list[Any]:
-        """Some servers free nothing when a client merely goes."""
+    def _last_requests(self, is_usable: bool) -> list[Any]:
+        """Leave and destroy the world, since some servers free nothing when a client only disconnects."""
         requests = [pb.EnvironmentRequest(leave_world={})] if self._joined else []
-        if self._created and (is_sound or self.destroys_after_failure):
+        if self._created and (is_usable or self.destroys_after_failure):
             requests.append(pb.EnvironmentRequest(destroy_world={"world_name": self.world}))
         return requests

@@ -1,4 +1,4 @@
-"""From the specs of a server to Gymnasium spaces."""
+"""Converts a server's specs to Gymnasium spaces."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -12,11 +12,11 @@ from corral.core.errors import InputError, SimulatorError, suggestion
 from corral.core.spaces import Layout, LeafSpace, Space
 from corral.integrations.dm_env_rpc.client.served_spaces import ServedSpace
 
-_MOST_CHOICES = 4096  # a whole number with a wider range is a quantity
+_MOST_CHOICES = 4096  # an integer with a wider range is a Box, not a Discrete
 
 
 class Slot(NamedTuple):
-    """One action or observation, as it travels."""
+    """The tensor of one action or observation."""
 
     uid: int
     name: str
@@ -109,7 +109,7 @@ def _is_array(spec: Any, may_be_empty: bool) -> bool:
 
 
 def _nest(leaves: Iterable[tuple[str, Space]], in_order: bool) -> Space:
-    """Dots nest. Where `a` is an array itself, `a.b` stays beside it."""
+    """A Dict in which dotted names are nested. Where `a` is an array itself, `a.b` stays beside it."""
     flat = dict(leaves)
     children: dict[str, Any] = {}
     for name, space in flat.items():

@@ -1,4 +1,4 @@
-"""Between arrays and the protocol's tensors, for the client and the server alike."""
+"""Converts between arrays and the protocol's tensors, for the client and the server alike."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -19,7 +19,7 @@ _TYPES = {payload: dtype for dtype, payload in _PAYLOADS.items()}
 
 
 class TensorError(ValueError):
-    """The message goes on from the tensor's name."""
+    """Its message is the rest of a sentence that starts with the tensor's name."""
 
 
 def write_tensor(tensor: Any, array: Array) -> None:
@@ -60,7 +60,7 @@ def read_flat(tensor: Any) -> Array:
 
 
 def read_tensor(tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None = None) -> Array:
-    """An array of `shape`. The tensor's own is only compared, so that a claim of a huge one costs nothing."""
+    """An array of `shape`. The shape that the tensor claims is only compared, so a huge one allocates nothing."""
     flat, claimed = read_flat(tensor), tuple(tensor.shape)
     if dtype is not None and flat.dtype != dtype:
         raise TensorError(f"is {flat.dtype}, not {dtype}")
@@ -77,7 +77,7 @@ def read_tensor(tensor: Any, shape: tuple[int, ...], dtype: np.dtype[Any] | None
 
 
 def pack_settings(settings: Mapping[str, Any], section: str) -> dict[str, Any]:
-    """Tensors by name. Nested mappings give dotted names, but for `{value: ..., dtype: ...}`."""
+    """Tensors by name. Nested mappings give dotted names, except for `{value: ..., dtype: ...}`."""
     packed = {}
     for name, value, dtype in _flatten(settings, ""):
         try:

@@ -1,4 +1,4 @@
-"""The profile for the Unity tile game, which `corral serve corral/Tiles-v0` also passes for.
+"""The profile for the Unity tile game, which also drives `corral serve corral/Tiles-v0`.
 
 The game always says RUNNING, ends an episode with `done`, and cannot say whether time ran out. Its step counter
 also runs on from one episode into the next. So it gets no limit that it could reach, and the client counts.
@@ -29,7 +29,7 @@ from corral.integrations.dm_env_rpc.client.tensors import write_tensor
 from corral.integrations.dm_env_rpc.client.tile_settings import FOODS, MAP, MAX_STEPS, STARTS
 
 if TYPE_CHECKING:
-    from corral.integrations.dm_env_rpc.client.tile_levels import Course
+    from corral.integrations.dm_env_rpc.client.tile_levels import LevelSettings
     from corral.sims.tiles import Level
     from corral.sims.tiles.level_space import Terrains
 
@@ -46,30 +46,30 @@ def is_tile_game(session: Session) -> bool:
     return {MOVE, JUMP} <= set(session.actions.usable) and DONE in observations and bool({IMAGE, RAYS} & observations)
 
 
-def prepare(options: RemoteOptions) -> tuple[RemoteOptions, "Course | None"]:
+def prepare(options: RemoteOptions) -> tuple[RemoteOptions, "LevelSettings | None"]:
     """Options with the settings that the game requires, and the level in them."""
-    from corral.integrations.dm_env_rpc.client.tile_levels import Course  # it brings in Numba
+    from corral.integrations.dm_env_rpc.client.tile_levels import LevelSettings  # it brings in Numba
 
     options.refuse(("world",), "cannot go with the tile game, where one agent's ending ends everyone's episode")
     create, join, reset = (
         {**section, **_as_int32(section)} for section in (options.create, options.join, options.reset)
     )
-    course = None
+    settings = None
     if MAP in create:
         options.refuse(("level",), f"and the create setting {MAP!r} both give the map. Keep one")
     if not (MAP in create and STARTS in join and FOODS in join):  # a map that comes with its lists goes unread
         level = np.asarray(create[MAP]["value"], object) if MAP in create else options.level
-        course = Course.of("flat" if level is None else level, options.tile_table)
-        if course.is_random:
+        settings = LevelSettings.of("flat" if level is None else level, options.tile_table)
+        if settings.is_random:
             _refuse_cells(join | reset, "level='random'")
-        create, join = course.create | create, course.join | join
+        create, join = settings.create | create, settings.join | join
     limit = join.get(MAX_STEPS, _USUAL_LIMIT)
     limit = limit.get("value") if isinstance(limit, Mapping) else limit
     if isinstance(limit, bool) or not isinstance(limit, int | np.integer) or limit < 1:
         raise InputError(f"The join setting {MAX_STEPS!r} must be a whole number of at least 1, not {limit!r}.")
     changes = {"create": create, "join": join | {MAX_STEPS: np.int64(NO_LIMIT)}, "reset": reset}
     steps = options.max_episode_steps or math.ceil(limit / options.action_repeat)
-    return options.model_copy(update={**changes, "max_episode_steps": steps}), course
+    return options.model_copy(update={**changes, "max_episode_steps": steps}), settings
 
 
 def _refuse_cells(settings: Mapping[str, Any], beside: str) -> None:
@@ -88,12 +88,14 @@ def _as_int32(section: Mapping[str, Any]) -> dict[str, Any]:
 class TileGameEnv(SessionEnv):
     """It has the spaces of `corral/Tiles-v0`, so a policy moves between the two."""
 
-    def __init__(self, session: Session, options: RemoteOptions, course: "Course | None") -> None:
+    def __init__(self, session: Session, options: RemoteOptions, settings: "LevelSettings | None") -> None:
         if not is_tile_game(session):
             raise InputError(f"The server is not the tile game, which has {MOVE}, {JUMP}, {IMAGE} and {DONE}.")
         offered = session.observations
         self._view = offered.slot(IMAGE if IMAGE in offered.usable else RAYS)
-        fixed = ("actions", "reward", "picture", *["observations"] * (options.observations != [self._view.name]))
+        fixed: tuple[str, ...] = ("actions", "reward", "picture")
+        if options.observations != [self._view.name]:
+            fixed += ("observations",)
         options.refuse(fixed, "is fixed for the tile game. To choose, set profile=none")
         self._reward, self._done = offered.slot(REWARD), offered.slot(DONE)
         self._move, self._jump = session.actions.slot(MOVE), session.actions.slot(JUMP)
@@ -105,21 +107,21 @@ class TileGameEnv(SessionEnv):
             spaces.Box(0, 255, (*self._size, 3), np.uint8) if has_image else spaces.Box(-1, 1, shape)
         )
         self._latest: Array | None = None
-        # It names a world by counting them, so destroying an old one would give the next the name of another.
+        # The game numbers a new world by how many it has, so destroying an old one would make two share a name.
         session.destroys_after_failure = session.is_corral
         plan = [f"the Unity tile game's profile, with the {options.tile_table} tile table"]
         super().__init__(session, options, has_image, plan)
-        self._course = course and self._checked(course)
-        self._next = course if course and course.is_random else None
+        self._level_settings = settings and self._checked(settings)
+        self._next = settings if settings and settings.is_random else None
 
     @property
     def level(self) -> "Level | None":
-        """That of the episode under way, if it came from here."""
-        return self._course.level if self._course else None
+        """The level of the episode under way, if this client chose it."""
+        return self._level_settings.level if self._level_settings else None
 
     @property
     def level_id(self) -> int | None:
-        return self._course.level_id if self._course else None
+        return self._level_settings.level_id if self._level_settings else None
 
     @property
     def level_space(self) -> "Terrains":
@@ -130,22 +132,22 @@ class TileGameEnv(SessionEnv):
 
     def load_level(self, level: Any, *, starts: Any = None, foods: Any = None, level_id: int | None = None) -> None:
         """Play this level from the next episode on. `level_id` comes back in the metrics of its episodes."""
-        from corral.integrations.dm_env_rpc.client.tile_levels import Course
+        from corral.integrations.dm_env_rpc.client.tile_levels import LevelSettings
 
         _refuse_cells(self._options.reset, "load_level while it is a reset setting")
-        self._next = self._checked(Course.of(level, self._options.tile_table, starts, foods, level_id))
+        self._next = self._checked(LevelSettings.of(level, self._options.tile_table, starts, foods, level_id))
 
-    def _checked(self, course: "Course") -> "Course":
-        if course.level.size != _SIZE and not self.session.is_corral:
-            raise InputError(f"The Unity game's levels are {_SIZE} cells a side, not {course.level.size}.")
-        return course
+    def _checked(self, settings: "LevelSettings") -> "LevelSettings":
+        if settings.level.size != _SIZE and not self.session.is_corral:
+            raise InputError(f"The Unity game's levels are {_SIZE} cells a side, not {settings.level.size}.")
+        return settings
 
     def _before_episode(self) -> None:
-        if course := self._next:
-            self._next = course if course.is_random else None
-            self._course = course = course.draw(self.np_random)
+        if settings := self._next:
+            self._next = settings if settings.is_random else None
+            self._level_settings = settings = settings.draw(self.np_random)
             options = self._options
-            self.session.rebuild_world(options.create | course.create, options.join | course.join)
+            self.session.rebuild_world(options.create | settings.create, options.join | settings.join)
             self._running = False
 
     def _request(self, action: Any | None) -> Any:

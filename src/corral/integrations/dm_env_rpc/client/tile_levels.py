@@ -15,7 +15,7 @@ from corral.sims.tiles.tile_set import Table
 
 
 @dataclass(frozen=True)
-class Course:
+class LevelSettings:
     """A level, and the settings that build it and join it."""
 
     level: Level
@@ -23,10 +23,12 @@ class Course:
     level_id: int | None
     create: dict[str, Any]
     join: dict[str, Any]
-    is_random: bool = False  # then `level` is a flat one that stands in, and `draw` gives each episode's
+    is_random: bool = False  # then `level` is a flat placeholder, and `draw` gives each episode's level
 
     @classmethod
-    def of(cls, level: Any, table: Table, starts: Any = None, foods: Any = None, level_id: Any = None) -> "Course":
+    def of(
+        cls, level: Any, table: Table, starts: Any = None, foods: Any = None, level_id: Any = None
+    ) -> "LevelSettings":
         """From the arguments of the tile world's `load_level`. A seed or a tensor means the tiles of `table`."""
         if isinstance(level, str) and level.strip().isdecimal() and len(level) < 100:
             level = int(level)
@@ -44,5 +46,5 @@ class Course:
         }
         return cls(level, table, level_id, {MAP: level.to_tensor(table)}, join)
 
-    def draw(self, generator: np.random.Generator) -> "Course":
+    def draw(self, generator: np.random.Generator) -> "LevelSettings":
         return self.of(generator.integers(2**62), self.table, level_id=self.level_id) if self.is_random else self

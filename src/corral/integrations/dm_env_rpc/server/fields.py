@@ -32,7 +32,7 @@ class Field:
         return spec
 
     def read(self, tensor: Any) -> Array:
-        """Every world waits while one is checked, so a choice is checked only the first time that it comes."""
+        """The checked action. Checking holds the GIL, so results for single discrete actions are cached."""
         if (
             self.dtype.kind == "f"
             or self.idle.size > 1
@@ -66,12 +66,14 @@ def fields_of(layout: Layout, kind: str, taken: Collection[str] = ()) -> list[Fi
     if any(name.partition(".")[0] in taken for name in names):
         names = [f"{kind}.{name}" for name in names]
     for name in (name for name in names if names.count(name) > 1):
-        raise InputError(f"Two parts of the {kind} would both be served as {name!r}, since dots nest.")
+        raise InputError(
+            f"Two parts of the {kind} would both be served as {name!r}, since a dot in a name means nesting."
+        )
     return [Field(name, leaf.space) for name, leaf in zip(names, layout.leaves, strict=True)]
 
 
 def specs_of(actions: Sequence[Field], observations: Sequence[Field]) -> Any:
-    """A field's UID is its place, from 1."""
+    """A field's UID is its position, counted from 1."""
     return pb.ActionObservationSpecs(
         actions={uid: field.spec() for uid, field in enumerate(actions, 1)},
         observations={uid: field.spec() for uid, field in enumerate(observations, 1)},

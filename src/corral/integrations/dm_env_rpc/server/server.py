@@ -28,10 +28,10 @@ from corral.reporting.viewing.pictures import RENDER_MODE, drawing
 _SPARE_STREAMS = 16  # for clients that have no world, and to tell those over the limit why
 _CLOSING_SECONDS = 5
 _OPTIONS = (
-    ("grpc.so_reuseport", 0),  # or a second server would share the port in silence
+    ("grpc.so_reuseport", 0),  # otherwise a second server would silently share the port
     ("grpc.max_send_message_length", -1),
     ("grpc.enable_channelz", 0),
-    # A client whose machine has gone sends no goodbye.
+    # Pings detect a client whose machine has gone without closing its stream.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.keepalive_timeout_ms", 120_000),
     ("grpc.http2.max_pings_without_data", 0),
@@ -44,7 +44,20 @@ class Tls(NamedTuple):
 
 
 class Server:
-    """Listens until it is closed. `options` are those of `make`, and clients can change none of them."""
+    """Listens until it is closed. Clients can change none of its arguments.
+
+    Args:
+        env: Anything that `make` takes. A live env is served as a single world.
+        host: The address to listen on.
+        port: The port, or 0 for a free one. `address` holds the result.
+        max_worlds: How many worlds may exist at once.
+        max_message_bytes: The size of the largest request.
+        env_kwargs: Arguments for the env's constructor.
+        render: Whether to offer pictures as the observation `render`.
+        credentials: The result of `tls_credentials`, or None for an unencrypted port.
+        action_mask: `env` serves the env's mask as the observation `action_mask`.
+        options: Other arguments of `make`.
+    """
 
     def __init__(
         self,
@@ -134,7 +147,13 @@ def _check_address(host: str, port: int) -> bool:
 
 
 def tls_credentials(cert: Path | None, key: Path | None, clients: Path | None) -> Tls | None:
-    """`clients` is the authority whose certificates alone may connect."""
+    """A server's TLS credentials, or None if no file is given.
+
+    Args:
+        cert: The server's certificate, in a PEM file.
+        key: Its private key.
+        clients: A certificate authority. Only clients whose certificates it has signed may connect.
+    """
     if not (cert or key or clients):
         return None
     if not (cert and key):

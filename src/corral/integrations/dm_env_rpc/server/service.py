@@ -35,18 +35,24 @@ class _Stream:
 class _Entry:
     name: str
     world: World
-    maker: _Stream | None  # None once it has gone
+    creator: _Stream | None  # None once it has disconnected
     agent: _Stream | None = None
 
 
 class Service:
-    """A world lasts until it is destroyed, or until its maker and its agent have both gone."""
+    """A world lasts until it is destroyed, or until its creator and its agent have both disconnected.
+
+    Args:
+        open_world: Builds a new world.
+        max_worlds: How many may exist at once.
+        seed_setting: The name of the setting that seeds a world, which clients are told in a header.
+    """
 
     def __init__(self, open_world: Callable[[], World], max_worlds: int, seed_setting: str) -> None:
         self._open_world, self._max_worlds, self._seed_setting = open_world, max_worlds, seed_setting
         self._entries: dict[str, _Entry] = {}
         self._numbers = itertools.count(1)
-        self._places = threading.BoundedSemaphore(max_worlds)
+        self._free_slots = threading.BoundedSemaphore(max_worlds)
         self._lock = threading.RLock()  # for the entries; never held while an env runs
 
     def Process(self, requests: Iterator[Any], context: grpc.ServicerContext) -> Iterator[Any]:  # noqa: N802
@@ -77,10 +83,10 @@ class Service:
         return pb.EnvironmentResponse(error={"code": code.value[0], "message": message})
 
     def _create_world(self, stream: _Stream, request: Any, reply: Any) -> None:
-        if not self._places.acquire(blocking=False):
+        if not self._free_slots.acquire(blocking=False):
             raise _RefusalError(Code.RESOURCE_EXHAUSTED, f"The server is at its limit of {self._max_worlds} world(s).")
         with contextlib.ExitStack() as undo:
-            undo.callback(self._places.release)
+            undo.callback(self._free_slots.release)
             world = undo.enter_context(contextlib.closing(self._open_world()))
             world.configure("create_world", request.settings)
             undo.pop_all()
@@ -92,7 +98,7 @@ class Service:
         with self._lock:
             if stream.joined:
                 raise _RefusalError(Code.FAILED_PRECONDITION, f"Leave {stream.joined.name} first.")
-            entry = self._vacant(request.world_name)
+            entry = self._find_unjoined(request.world_name)
             entry.agent, stream.joined = stream, entry
         try:
             entry.world.configure("join_world", request.settings)
@@ -123,11 +129,11 @@ class Service:
             entry.world.end_episode()
             with self._lock:
                 entry.agent = stream.joined = None
-            self._free_deserted()
+            self._free_unused()
 
     def _destroy_world(self, stream: _Stream, request: Any, reply: Any) -> None:
         with self._lock:
-            entry = self._entries.pop(self._vacant(request.world_name).name)
+            entry = self._entries.pop(self._find_unjoined(request.world_name).name)
         self._free(entry)
 
     def _find(self, name: str) -> _Entry:
@@ -135,7 +141,7 @@ class Service:
             return entry
         raise _RefusalError(Code.NOT_FOUND, f"There is no world {name!r:.80}.")
 
-    def _vacant(self, name: str) -> _Entry:
+    def _find_unjoined(self, name: str) -> _Entry:
         if (entry := self._find(name)).agent:
             raise _RefusalError(Code.FAILED_PRECONDITION, f"An agent is joined to {name}.")
         return entry
@@ -143,17 +149,17 @@ class Service:
     def _drop(self, stream: _Stream) -> None:
         with self._lock:
             for entry in self._entries.values():
-                if entry.maker is stream:
-                    entry.maker = None
+                if entry.creator is stream:
+                    entry.creator = None
         self._leave_world(stream)
-        self._free_deserted()
+        self._free_unused()
 
-    def _free_deserted(self) -> None:
+    def _free_unused(self) -> None:
         with self._lock:
-            deserted = [entry for entry in self._entries.values() if not (entry.maker or entry.agent)]
-            for entry in deserted:
+            unused = [entry for entry in self._entries.values() if not (entry.creator or entry.agent)]
+            for entry in unused:
                 del self._entries[entry.name]
-        for entry in deserted:
+        for entry in unused:
             self._free(entry)
 
     def _free(self, entry: _Entry) -> None:
@@ -162,7 +168,7 @@ class Service:
         except Exception as error:
             notice(f"{entry.name} raised {type(error).__name__} as it closed: {error}")
         finally:
-            self._places.release()
+            self._free_slots.release()
 
 
 def _joined(stream: _Stream) -> World:

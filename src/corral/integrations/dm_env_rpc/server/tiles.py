@@ -23,7 +23,7 @@ from corral.sims.tiles.settings import TilesSettings
 
 
 class TileWorld(World):
-    """`env_kwargs` say how a world is until a client's settings say otherwise."""
+    """`env_kwargs` are a world's defaults, which a client's settings replace."""
 
     seed_setting = "episode_seed"  # the game calls its map `seed`
 
@@ -31,14 +31,17 @@ class TileWorld(World):
         kwargs = dict(env_kwargs)
         self._table = kwargs.pop("tile_table", "fastwfc")
         table_index(self._table)
-        self._course = {"level": kwargs.pop("level", "random"), **{x: kwargs.pop(x, None) for x in ("starts", "foods")}}
+        self._level_arguments = {
+            "level": kwargs.pop("level", "random"),
+            **{x: kwargs.pop(x, None) for x in ("starts", "foods")},
+        }
         self._settings = settings = TilesSettings.from_arguments(kwargs)
         if settings.agents > 1:
             raise InputError(f"A served world has one agent, so it cannot have agents={settings.agents}.")
-        self._unjoined_course = self._course
+        self._arguments_before_join = self._level_arguments
         self._steps, self._limit = 0, settings.max_steps
         # The limit comes with each agent, so it is counted here.
-        kwargs = settings.model_dump() | self._course | {"jump": True, "max_steps": game.NO_LIMIT}
+        kwargs = settings.model_dump() | self._level_arguments | {"jump": True, "max_steps": game.NO_LIMIT}
         super().__init__(open_envs, kwargs, draws)
 
     def _fields(self) -> tuple[list[Field], list[Field]]:
@@ -53,10 +56,10 @@ class TileWorld(World):
         return [move, Field(game.JUMP, spaces.Box(0, 1, (1,), np.int8))], [view, *flags]
 
     def spaces(self) -> bytes:
-        return encode_spaces({})  # what travels has the game's form, and not the env's
+        return encode_spaces({})  # the tensors have the game's shapes, not the env's
 
     def _observed(self) -> list[Any]:
-        (view,) = self._shown
+        (view,) = self._latest_observations
         if self._settings.obs == "pixels":  # the bottom row comes first, as the game's clients expect
             view = np.dstack([view[::-1], np.full(view.shape[:2], 255, np.uint8)])
         return [view, self._reward, self._state != RUNNING]
@@ -69,23 +72,24 @@ class TileWorld(World):
         return *own, self.seed_setting
 
     def _apply(self, request: str, settings: Mapping[str, Array]) -> None:
-        course, limit = self._course, self._limit
+        arguments, limit = self._level_arguments, self._limit
         if request == "join_world":  # the game ignores a limit in Reset
-            course, limit = self._unjoined_course, self._settings.max_steps
+            arguments, limit = self._arguments_before_join, self._settings.max_steps
             if MAX_STEPS in settings:
                 limit = one_number(settings[MAX_STEPS], MAX_STEPS, 1)
         if MAP in settings:
-            course = {"level": Level.from_tensor(settings[MAP], self._table), "starts": None, "foods": None}
+            arguments = {"level": Level.from_tensor(settings[MAP], self._table), "starts": None, "foods": None}
         for argument, name in (("starts", STARTS), ("foods", FOODS)):
             if name in settings:
-                course = course | {argument: np.unique(settings[name])}
-        if course is not self._course:
-            make_plan(size=self._settings.size, level_id=None, **course)  # a refusal, where the env's would be a fault
-            self.envs.call("load_level", **course)
+                arguments = arguments | {argument: np.unique(settings[name])}
+        if arguments is not self._level_arguments:
+            # Checking here refuses the request. The same error from inside the env would count as a crash.
+            make_plan(size=self._settings.size, level_id=None, **arguments)
+            self.envs.call("load_level", **arguments)
             self._at_start = False
-        self._course, self._limit = course, limit
+        self._level_arguments, self._limit = arguments, limit
         if MAP in settings:
-            self._unjoined_course = course
+            self._arguments_before_join = arguments
 
     def _start_episode(self) -> None:
         super()._start_episode()

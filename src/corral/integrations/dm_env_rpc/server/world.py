@@ -18,19 +18,25 @@ from corral.reporting.viewing.pictures import render
 
 
 class World:
-    """Offers an env under the names of its own spaces. A subclass may offer it under others."""
+    """Offers an env under the names of its own spaces. A subclass may offer it under others.
+
+    Args:
+        open_envs: Opens one env with the given constructor arguments.
+        env_kwargs: Those arguments.
+        draws: Whether to offer pictures as the observation `render`.
+    """
 
     seed_setting = "seed"
 
     def __init__(self, open_envs: Callable[[dict[str, Any]], Envs], env_kwargs: Mapping[str, Any], draws: bool) -> None:
         self.envs = envs = open_envs(dict(env_kwargs))
-        self._turn = threading.Condition()  # any stream may reset or destroy a world
+        self._condition = threading.Condition()  # any stream may reset or destroy a world
         self._state, self._reward, self._discount = INTERRUPTED, 0.0, 1.0
-        self._shown: list[Array] = []
+        self._latest_observations: list[Array] = []
         self._picture: Array | None = None  # the latest of this episode
         self._seed: int | None = None
         self._at_start = False  # whether the env has already begun the next episode
-        self._owes_interruption = False
+        self._interruption_pending = False
         self._actions, self._observations = self._fields()
         if draws:
             envs.reset_in_place()
@@ -60,7 +66,7 @@ class World:
 
     def _observed(self) -> list[Any]:
         """The value of each observation of `_fields`."""
-        return [*self._shown, self._reward, 0.0 if self._state == TERMINATED else self._discount]
+        return [*self._latest_observations, self._reward, 0.0 if self._state == TERMINATED else self._discount]
 
     def _act(self, actions: list[Array]) -> None:
         for target, action in zip(self.envs.buffers.actions, actions, strict=True):
@@ -75,35 +81,35 @@ class World:
     def configure(self, request: str, settings: Mapping[str, Any]) -> None:
         """Take the settings of a request. The next episode follows them, and any present one ends."""
         values = read_settings(settings, self._setting_names(request))
-        with self._turn:
+        with self._condition:
             name = self.seed_setting
             seed = one_number(values.pop(name), name, 0) if name in values else self._seed
             self._apply(request, values)
             self._seed, self._at_start = seed, self._at_start and not settings
             if request == "reset_world":
-                self._owes_interruption = self._state == RUNNING
+                self._interruption_pending = self._state == RUNNING
             else:
                 self.end_episode()
 
     def end_episode(self) -> None:
-        with self._turn:
-            self._state, self._owes_interruption = INTERRUPTED, False
-            self._turn.notify_all()
+        with self._condition:
+            self._state, self._interruption_pending = INTERRUPTED, False
+            self._condition.notify_all()
 
     def await_interruption(self, still_wanted: Callable[[], bool]) -> None:
         """Wait until the joined agent has heard that its episode is over."""
-        with self._turn:
-            while self._owes_interruption and still_wanted():
-                self._turn.wait(0.1)
+        with self._condition:
+            while self._interruption_pending and still_wanted():
+                self._condition.wait(0.1)
 
     def step(self, request: Any, response: Any) -> None:
         wanted = set(request.requested_observations)
         for uid in wanted:
             if not 0 < uid <= len(self._observations):
                 raise InputError(f"There is no observation with UID {uid}.")
-        with self._turn:
+        with self._condition:
             self._discount = 1.0
-            if self._owes_interruption:
+            if self._interruption_pending:
                 self._reward = 0.0
                 self.end_episode()
             elif self._state == RUNNING:
@@ -132,7 +138,7 @@ class World:
     def _start_episode(self) -> None:
         if not self._at_start:
             self.envs.reset_in_place([self._seed])
-        self._shown = [leaf[0].copy() for leaf in self.envs.buffers.observations]
+        self._latest_observations = [leaf[0].copy() for leaf in self.envs.buffers.observations]
         self._state, self._reward, self._seed, self._at_start = RUNNING, 0.0, None, False
         self._picture = None
 
@@ -145,15 +151,15 @@ class World:
         if self.envs.metadata.get("discounts"):
             (self._discount,) = self.envs.call("pop_discount")
         if not (buffers.terminated[0] or buffers.truncated[0]):
-            self._state, self._shown = RUNNING, [leaf[0].copy() for leaf in buffers.observations]
+            self._state, self._latest_observations = RUNNING, [leaf[0].copy() for leaf in buffers.observations]
             return
         self.envs.pop_episodes()
         self._state = TERMINATED if buffers.terminated[0] else INTERRUPTED
         self._at_start = self.envs.engine.description.batch_size is None or not buffers.may_await_reset(0)
         if buffers.has_final[0]:
-            self._shown = [leaf[0].copy() for leaf in buffers.final_observations]
+            self._latest_observations = [leaf[0].copy() for leaf in buffers.final_observations]
 
     def close(self) -> None:
-        with self._turn:
+        with self._condition:
             self.end_episode()
             self.envs.close()
