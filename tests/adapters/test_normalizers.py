@@ -9,7 +9,7 @@ from gymnasium import spaces, wrappers
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 import corral
-from corral.envs.normalizers import without_normalizers
+from corral.envs.normalizers import Replaced, without_normalizers
 from tests.tasks import Seeing, Sign, sign_score, sign_trainer, trainer_for
 
 
@@ -148,6 +148,23 @@ def test_wrappers_that_pass_values_on_stay_in_place():
 def test_the_wrappers_stay_where_a_policy_learned_from_their_output():
     with trainer_for(cleanrl, replace_normalizers=False) as trainer:
         assert abs(trainer.collect(64).observations).max() <= 5
+
+
+class OwnRewardScale(gymnasium.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.statistics = wrappers.utils.RunningMeanStd()
+
+    def reward(self, reward):
+        self.statistics.update(np.array([reward]))
+        return reward / np.sqrt(self.statistics.var)
+
+
+def test_a_users_own_reward_normaliser_is_replaced():
+    env = without_normalizers(OwnRewardScale(raw()))
+    env.reset(seed=0)
+    assert {env.step(0)[1] for _ in range(19)} == {0, 1}
+    assert Replaced.of(env) == Replaced(rewards=True)
 
 
 @pytest.mark.parametrize("wrapper", [FixedScale, lambda env: OwnNormalizer(env, bonus=1)])

@@ -16,7 +16,8 @@ from corral.envs.adapters.foreign import descends_from
 OBSERVATIONS, REWARDS = "observations", "rewards"
 
 _NORMALIZER_CLASSES = {OBSERVATIONS: "NormalizeObservation", REWARDS: "NormalizeReward"}
-_STATISTICS_ATTRIBUTE = re.compile(r"(^|_)(rms|mean|var|std|stats|moments|normali[sz]er|scaler)($|_)")
+_MEAN_ATTRIBUTE = re.compile(r"_*((obs?|observation|state|running)_)?_*(mean|mu|M)_?")
+_LARGEST_TESTED_OBSERVATION = 2**15
 _TEST_STEPS, _COMPARED_STEPS = 64, 16
 _SMALL, _LARGE = 0.25, 1e4
 _TEST_VALUES = np.array([-_LARGE, -_SMALL, 0, _SMALL, _LARGE])
@@ -36,12 +37,22 @@ def normalized_parts(layer: Any) -> set[str]:
     for part, name in _NORMALIZER_CLASSES.items():
         if descends_from(layer, "gym", name) or descends_from(layer, "gymnasium", name):
             return {part}
-    if isinstance(layer, gymnasium.Wrapper) and any(map(_STATISTICS_ATTRIBUTE.search, vars(layer))):
+    if isinstance(layer, gymnasium.Wrapper) and _looks_like_normalizer(layer):
         try:
             return _normalized_in_trial(layer)
         except Exception:  # it needs its real env, so it does more than normalise
             return set()
     return set()
+
+
+def _looks_like_normalizer(layer: gymnasium.Wrapper[Any, Any, Any, Any]) -> bool:
+    """Whether it keeps a mean and the observation's shape. Other wrappers are spared the trial, which runs them."""
+    own = [value for value in vars(layer).values() if value is not layer.env]
+    names = (name for holder in (layer, *own) for name in getattr(holder, "__dict__", ()))
+    if not any(isinstance(name, str) and _MEAN_ATTRIBUTE.fullmatch(name) for name in names):
+        return False
+    shape = layer.env.observation_space.shape
+    return bool(shape and shape == layer.observation_space.shape and math.prod(shape) <= _LARGEST_TESTED_OBSERVATION)
 
 
 def _normalized_in_trial(layer: Any) -> set[str]:
