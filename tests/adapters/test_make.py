@@ -72,7 +72,7 @@ def test_wrappers_apply_in_order_and_see_the_time_limit():
         (Counter, {"env_kwargs": {"limt": 1}}, "Did you mean 'limit'"),
         ("Pendulum-v1", {"env_kwargs": {"gravity": 1}}, "takes no argument 'gravity'"),
         ("tests.engine.toys:Slow", {}, "needs 'seconds'"),
-        (lambda: 3, {}, "no env"),
+        (lambda: 3, {}, "not an env"),
         (3, {}, "not 3"),
         (Counter(), {"n_envs": 2}, "comes with 1"),
         (Counter(), {"backend": "process"}, "live env"),

@@ -106,7 +106,7 @@ def test_reset_need_not_take_a_seed_or_options_and_is_seeded_all_the_same(env, w
 
 
 def test_options_that_reset_cannot_take_are_an_error():
-    with corral.make(NoOptions) as envs, pytest.raises(SimulatorError, match="takes no options, so not level"):
+    with corral.make(NoOptions) as envs, pytest.raises(SimulatorError, match="takes no options, but got level"):
         envs.reset(options={"level": 2})
 
 
@@ -189,7 +189,7 @@ def test_a_wrapper_that_cannot_take_text_gets_the_other_parts(wrapper):
     with corral.make("minigrid:MiniGrid-Empty-5x5-v0", wrappers=[wrapper], backend="inline") as envs:
         envs.reset()
         assert envs.step([0])[0] in envs.observation_space
-        assert "mission" in str(envs.metadata["plan"])
+        assert "mission" in str(envs.engine.description.plan)
 
 
 def same_step_counters(num_envs):
