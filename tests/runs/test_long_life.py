@@ -14,6 +14,7 @@ import corral
 from corral.core import memory
 from corral.runs.storage import records
 from corral.runs.storage.logs import read_progress
+from corral.runs.storage.stored_config import same_recipe
 from tests.cli.test_train import command  # noqa: F401
 from tests.envs import Counter, RandomWalk
 from tests.runs.test_resume import resume
@@ -94,6 +95,25 @@ def test_replay_from_another_env_is_kept_and_not_learned_from(tmp_path):
     (tmp_path / "replay-at-64.safetensors").rename(tmp_path / "checkpoints" / "step-64.safetensors")
     with resume(tmp_path, env_kwargs={"limit": 9}) as trainer:
         assert len(trainer._agent.algorithm.replay) == 64
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "is_same"),
+    [
+        ("<not saved: Sign>", "<not saved: Sign>", True),
+        ("<not saved: Sign>", "<not saved: FlippedSign>", False),
+        ("sim.py:Sign", "<not saved: Sign>", True),
+        ("CartPole-v1", "<not saved: Sign>", False),
+        ("CartPole-v1", "<not saved: TimeLimit>", True),
+        ("sim.py:Sign", "<not saved: <lambda>>", True),
+        ({"map": "<not saved: ndarray>", "limit": 9}, {"map": "<not saved: ndarray>", "limit": 2}, False),
+        ({"map": "<not saved: ndarray>", "limit": 9}, {"map": [1, 2], "limit": 9.0}, True),
+        (["<not saved: <lambda>>"], ["<not saved: <lambda>>", "mine.Shaped"], False),
+        (float("nan"), float("nan"), True),
+    ],
+)
+def test_a_python_object_does_not_hide_that_the_env_has_changed(before, after, is_same):
+    assert same_recipe({"env": before}, {"env": after}, ["env"]) == is_same
 
 
 def test_checkpoints_start_early_and_grow_to_a_minute_apart(tmp_path, monkeypatch):

@@ -57,7 +57,7 @@ def start_run(
 
     values: dict[str, Any] = {}
     if config:
-        values, env_kwargs = read_with_arguments(config, env, given.get("algo"), env_kwargs, trust)
+        values, env_kwargs = read_with_arguments(config, env, given.pop("algo", None), env_kwargs, trust)
     if count:
         values["total_steps"] = count
     values |= given

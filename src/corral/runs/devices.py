@@ -1,4 +1,4 @@
-"""Which device trains a policy, by which path, and why."""
+"""Chooses the device that trains a policy, and describes the back end for the plan."""
 
 import torch
 
@@ -13,7 +13,7 @@ _WORTH_A_GPU = 20_000_000
 
 
 def choose_device(name: str) -> torch.device:
-    """The device that the setting offers. `auto` may still turn a GPU down, once the network is known."""
+    """The device for that setting. With `auto`, a small network may still stay on the CPU: see `leaves_gpu_idle`."""
     if name == "auto":
         return torch.device("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, index = name.lower().partition(":")
@@ -34,18 +34,24 @@ def leaves_gpu_idle(offered: torch.device, config: Config, network: Network) -> 
 
 
 def describe_path(policy: Policy, config: Config, threads: int, gpu_is_idle: bool, no_kernels: str | None) -> list[str]:
-    """Lines for the plan. `no_kernels` says why the losses were not compiled for the CPU, if they were not."""
+    """Lines for the plan, on what runs the updates.
+
+    Args:
+        policy: On its device.
+        config: The run's settings.
+        threads: How many CPU threads an update uses.
+        gpu_is_idle: Whether `device=auto` chose the CPU although there is a GPU.
+        no_kernels: Why the losses were not compiled for the CPU, if they were not.
+    """
     on_gpu = policy.device.type == "cuda"
     if on_gpu:
-        fast, fallback_reason = (
-            "CUDA graphs",
-            why_no_graphs(policy.network) if config.cuda_graphs else "cuda_graphs=false",
-        )
+        fast = "CUDA graphs"
+        fallback_reason = why_no_graphs(policy.network) if config.cuda_graphs else "cuda_graphs=false"
     else:
         fast, fallback_reason = "Numba kernels", no_kernels
     path = (
         f"PyTorch autograd on {policy.device} ({fallback_reason})" if fallback_reason else f"{fast} on {policy.device}"
     )
-    means = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' if threads > 1 else ''}"
+    hardware = torch.cuda.get_device_name(policy.device) if on_gpu else f"{threads} thread{'s' if threads > 1 else ''}"
     why = "a network this small should be slower on the GPU; device=cuda insists"
-    return [f"{path}, {means}", why] if gpu_is_idle else [f"{path}, {means}"]
+    return [f"{path}, {hardware}", why] if gpu_is_idle else [f"{path}, {hardware}"]

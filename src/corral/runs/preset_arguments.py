@@ -4,14 +4,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from corral.runs.config import Config
-from corral.runs.presets import EnvFamily, family_of, senses_time
+from corral.runs.presets import EnvFamily, family_of, sees_past_steps
 
 
 def with_env_kwargs(given: Config) -> Config:
     """A new run's config, with the preset's constructor arguments where the user gave none."""
     preset = family_of(given)
     config = _filled_in(given, preset.training_kwargs, preset.evaluation_kwargs, given.env_kwargs)
-    return _at_one_rate(config) if senses_time(config) else config
+    return _at_one_rate(config) if sees_past_steps(config) else config
 
 
 def _at_one_rate(config: Config) -> Config:

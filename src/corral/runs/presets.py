@@ -33,13 +33,14 @@ def _argument(config: Config, name: str, default: object = None) -> str:
     return str(config.env_kwargs.get(name, default)).strip().lower()
 
 
-def senses_time(config: Config) -> bool:
+def sees_past_steps(config: Config) -> bool:
+    """Whether the policy sees past steps, through a memory or a frame stack."""
     return config.memory != "none" or config.frame_stack > 1
 
 
-def _may_hold_actions(config: Config) -> bool:
-    """A policy with a sense of time must be trained at the rate at which it will drive. A wrapper may give it one."""
-    return not (senses_time(config) or config.wrappers) and _argument(config, "action_repeat", 3) == "3"
+def _may_repeat_actions(config: Config) -> bool:
+    """A policy that sees past steps, perhaps through a wrapper, must be trained at the rate at which it will drive."""
+    return not (sees_past_steps(config) or config.wrappers) and _argument(config, "action_repeat", 3) == "3"
 
 
 _STEPS_WITHOUT_A_PRESET = 1_000_000
@@ -54,13 +55,13 @@ FAMILIES = (
     EnvFamily("Pendulum", r"Pendulum-v\d"),
     EnvFamily("LunarLander", r"LunarLander(Continuous)?-v\d"),
     EnvFamily("MuJoCo", r"(Hopper|Walker2d|HalfCheetah|Ant|Humanoid)-v\d"),
-    # At 20 Hz a policy learns from a third of the steps. At 60 Hz it then has time in hand, and rarely crashes.
+    # At 20 Hz a policy learns from a third of the steps. Driven at 60 Hz it reacts sooner, and rarely crashes.
     EnvFamily(
         "racer",
         _RACER,
         training_kwargs={**_PRACTICE, "max_steps": 200, "action_repeat": 3, "randomization": 0.26},
         evaluation_kwargs={**_ONE_LAP, "action_repeat": 1, "randomization": 0.2},
-        suits=_may_hold_actions,
+        suits=_may_repeat_actions,
     ),
     EnvFamily("fixed-rate racer", _RACER, {**_PRACTICE, "max_steps": 600}, _ONE_LAP),
     EnvFamily("tile rays", r"corral/Tiles-v\d", suits=lambda config: _argument(config, "obs") == "rays"),

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from corral.algorithms.registry import names_code
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
@@ -30,7 +29,7 @@ def read_config_file(
     Args:
         path: Corral's own YAML, a run folder or an RL Zoo file.
         env: The env to use in place of the file's. In a zoo file it selects the entry.
-        algo: The algorithm that a zoo file is for. It also replaces a user's algorithm that the file names.
+        algo: The algorithm to use in place of the file's. For a zoo file, the one that it is for.
         env_kwargs: Arguments for the env, including any credentials that a run's config lacks.
         trust: Accept the code, files and addresses that someone else's run names.
     """
@@ -58,9 +57,7 @@ def read_with_arguments(
     search = path.parent.parent if path.parent.name == "front" else path.parent
     is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
     filled, rest = give_again(settings, env_kwargs)
-    replaced = {"env": env} if env else {}
-    if algo and names_code(settings.get("algo")):
-        replaced["algo"] = algo
+    replaced = {name: value for name, value in (("env", env), ("algo", algo)) if value}
     if (is_of_run or is_of_search) and not trust:
         kept = without_arguments(settings, rest) | dict.fromkeys(replaced)
         check_trusted(settings, kept, folder.path, replaced)

@@ -4,6 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.cli.options import EnvArgs, EnvArgument, Settings, check_names, parse_pairs
+from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
 
 _SETTINGS = ("n_envs", "step_timeout", "max_restarts", "wrappers", "source_autoreset", "vector_entry_point")
@@ -36,7 +37,8 @@ def _time_sampling(env: str, seconds: float, settings: dict[str, Any]) -> None:
     from corral.training.sampling import time_sampling
 
     found = time_sampling(env, seconds, settings)
-    print(*found.plan, f"rollouts of {found.rollout_steps:,} steps, by an untrained policy, with no update", sep="\n")
+    print(scrubbed("\n".join(found.plan)))
+    print(f"rollouts of {found.rollout_steps:,} steps, by an untrained policy, with no update")
     print(f"\n{found.steps_per_second:11,.0f}  steps/s")
     print(f"{found.bytes_per_step:11,.0f}  bytes for each step, to the learner")
     print(f"{found.weight_bytes:11,}  bytes of weights, from it")
@@ -61,7 +63,7 @@ def _time_backends(env: str, seconds: float, options: dict[str, Any], env_kwargs
         n_envs = error.own
         trials = [next(remaining := try_backends(env, n_envs, seconds, **options))]
 
-    print(f"{env}, n_envs={n_envs}, random actions\n\n{'steps/s':>11}  setting")
+    print(f"{scrubbed(env)}, n_envs={n_envs}, random actions\n\n{'steps/s':>11}  setting")
     for trial in itertools.chain(trials[:1], remaining):
         trials.append(trial)
         setting = " ".join(f"{key}={value}" for key, value in trial.settings.items())

@@ -4,6 +4,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.options import EnvArgs, EnvArgument, Settings, check_names, parse_pairs
+from corral.core.credentials import scrubbed
 
 _SETTINGS = ("n_envs", "step_timeout", "wrappers", "source_autoreset", "vector_entry_point")
 
@@ -19,7 +20,7 @@ def command(
         list[str] | None, typer.Option(metavar="NAME", help="A fault that is meant, such as time-limit.")
     ] = None,
 ) -> None:
-    """Say what is wrong with a simulator, and how to mend it.
+    """Say what is wrong with a simulator, and how to fix it.
 
     A fault makes the exit status 1.
     """
@@ -34,10 +35,10 @@ def command(
     findings = [finding for finding in verdict.findings if finding.name not in allowed]
     for finding in findings:
         print(f"{'FAULT' if finding.is_fault else 'warning'} [{finding.name}]")
-        print(textwrap.indent(f"{finding.problem}\n{finding.cure}\n", "  "))
+        print(textwrap.indent(scrubbed(f"{finding.problem}\n{finding.cure}\n"), "  "))
     faults = sum(finding.is_fault for finding in findings)
     counts = f"{_count(faults, 'fault')} and {_count(len(findings) - faults, 'warning')}"
-    print(f"{env}: {counts}" + (f" in {verdict.played}." if verdict.played else "."))
+    print(f"{scrubbed(env)}: {counts}" + (f" in {verdict.played}." if verdict.played else "."))
     if faults:
         raise typer.Exit(1)
 

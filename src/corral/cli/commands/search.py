@@ -63,7 +63,7 @@ def command(
         return
     base: dict[str, Any] = {}
     if config:
-        base, env_kwargs = read_with_arguments(config, env, given.get("algo"), env_kwargs, trust)
+        base, env_kwargs = read_with_arguments(config, env, given.pop("algo", None), env_kwargs, trust)
     given |= {"env": env} | ({"env_kwargs": Config.parse(given).env_kwargs | env_kwargs} if env_kwargs else {})
     with nullcontext(out) if out else unused_folder(f"{env}-search") as folder:
         new_search(folder, budget | method, given, base, space, jobs, trust, _say)

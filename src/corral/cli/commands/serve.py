@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.options import EnvArgs, EnvArgument, Settings, check_names, parse_pairs
+from corral.core.credentials import scrubbed
 from corral.core.errors import import_extra
 
 _SETTINGS = ("backend", "step_timeout", "wrappers", "source_autoreset", "vector_entry_point", "action_mask")
@@ -52,7 +53,7 @@ def command(
     )
     with contextlib.suppress(KeyboardInterrupt):
         worlds = "one world" if server.max_worlds == 1 else f"up to {server.max_worlds} worlds"
-        print(f"Serving {env} at rpc://{server.address}, in {worlds}.", flush=True)
+        print(f"Serving {scrubbed(env)} at rpc://{server.address}, in {worlds}.", flush=True)
         while True:
             time.sleep(0.2)  # a signal may reach another thread, and would not end a longer wait
     if not server.close():

@@ -1,4 +1,4 @@
-"""`progress.csv`, `monitor.csv` and TensorBoard events, all of which can be wound back to a checkpoint."""
+"""`progress.csv`, `monitor.csv` and TensorBoard events, all of which a resume truncates to its checkpoint."""
 
 import csv
 import io

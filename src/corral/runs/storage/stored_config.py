@@ -1,6 +1,6 @@
 """A config as plain data, for `config.yaml` and for a policy's recipe: the settings that build its env."""
 
-import json
+import re
 import sys
 from collections.abc import Collection, Iterable, Mapping
 from enum import Enum
@@ -21,6 +21,8 @@ from corral.runs.storage.given_again import check_given
 
 VERSION = 2
 _UNSAVED = "<not saved: "
+# The names of objects that could stand for any env. The last three are the wrappers that `gymnasium.make` adds.
+_ANONYMOUS = ("<lambda>", "partial", "EnvSpec", "Envs", "TimeLimit", "OrderEnforcing", "PassiveEnvChecker")
 _MAX_TEXT = 30_000
 _TUPLE = "<tuple>"  # the one key of a mapping that stands for a tuple, on which some envs and wrappers insist
 TRAINING_RECIPE = ("env", "env_kwargs", "wrappers", "source_autoreset", "vector_entry_point")
@@ -171,14 +173,28 @@ def is_saved(value: Any) -> bool:
 
 
 def same_recipe(first: Mapping[str, Any], second: Mapping[str, Any], names: Iterable[str]) -> bool:
-    """Whether they name the same env, as far as data can tell. Objects and credentials count as the same."""
+    """Whether those settings could name the same env. Python objects are known only by their names."""
     first, second = without_credentials(first), without_credentials(second)
-    pairs = ((first.get(name), second.get(name)) for name in names)
-    return all(
-        json.dumps(one, sort_keys=True) == json.dumps(other, sort_keys=True)
-        for one, other in pairs
-        if is_saved(one) and is_saved(other)
-    )
+    return all(_may_be_same(first.get(name), second.get(name)) for name in names)
+
+
+def _may_be_same(one: Any, other: Any) -> bool:
+    if isinstance(one, dict) and isinstance(other, dict):
+        return one.keys() == other.keys() and all(_may_be_same(one[key], other[key]) for key in one)
+    if isinstance(one, list) and isinstance(other, list):
+        return len(one) == len(other) and all(map(_may_be_same, one, other))
+    if any(isinstance(value, str) and not is_saved(value) for value in (one, other)):
+        names = _object_name(one), _object_name(other)
+        return None in names or names[0] == names[1]
+    return bool(one == other) or repr(one) == repr(other)  # the second is for NaN
+
+
+def _object_name(value: Any) -> str | None:
+    """The name of a class or function, from its import path or its marker. None if it says nothing about the env."""
+    if not isinstance(value, str):
+        return None
+    name = re.split("[:.]", value.removeprefix(_UNSAVED).removesuffix(">"))[-1]
+    return None if name in _ANONYMOUS else name
 
 
 def check_saved(data: Mapping[str, Any]) -> None:
