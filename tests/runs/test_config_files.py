@@ -6,6 +6,7 @@ from corral.core.errors import InputError
 from corral.nn.weights import to_arrays
 from corral.runs.storage.stored_config import to_yaml
 from corral.training.config_files import read_config_file
+from tests.runs.test_trust import command
 
 
 def read(tmp_path, text, *arguments):
@@ -13,15 +14,22 @@ def read(tmp_path, text, *arguments):
     return read_config_file(tmp_path / "settings.yaml", *arguments)
 
 
-def test_a_runs_own_config_repeats_it_bit_for_bit(tmp_path, run_corral):
+def test_a_runs_own_config_repeats_it_bit_for_bit(tmp_path):
     options = {"n_envs": 2, "n_steps": 64, "seed": 3, "eval_every": 0, "env_kwargs": {"g": 9.0}}
     with corral.Trainer("Pendulum-v1", out=tmp_path / "first", verbose=False, **options) as trainer:
         trainer.learn(512)
-    result = run_corral("train", "--config", "first/config.yaml", "--out", "second")
-    assert result.returncode == 0, result.stderr
+    command("train", "--config", tmp_path / "first/config.yaml", "--out", tmp_path / "second")
     first, second = (to_arrays(corral.load(tmp_path / name)) for name in ("first", "second"))
     assert all(np.array_equal(first[name], second[name]) for name in first)
     assert read_config_file(tmp_path / "second") == read_config_file(tmp_path / "first/config.yaml")
+
+
+def test_the_algorithm_flag_names_a_zoo_files_algorithm_or_replaces_a_stored_one(tmp_path):
+    (tmp_path / "zoo.yml").write_text("Pendulum-v1: {n_timesteps: 8, policy: MlpPolicy, buffer_size: 100}")
+    small = "--set", "kernels=false", "--set", "eval_every=0", "--set", "backend=inline"
+    command("train", "Pendulum-v1", "--config", tmp_path / "zoo.yml", "--algo", "ddpg", "--out", tmp_path / "a", *small)
+    assert read_config_file(tmp_path / "a")["ddpg"]
+    assert read(tmp_path, "algo: sac", None, "td3") == {"algo": "td3"}
 
 
 def test_stored_text_stays_text(tmp_path):

@@ -49,13 +49,15 @@ class Loop:
 
     def run(self, watchdog: Watchdog) -> None:
         """Train up to `progress.goal`."""
-        records, collector = self.records, self.agent.collector
-        deadline = time.monotonic() + (self.agent.config.time_limit or math.inf)
+        records, collector, time_limit = self.records, self.agent.collector, self.agent.config.time_limit
+        deadline = time.monotonic() + (time_limit or math.inf)
         collector.deadline = deadline + _SECONDS_TO_FINISH_A_ROLLOUT
         try:
-            with watchdog.watching(self.agent.config.time_limit):
-                if records and not records.has_saved:  # so that a resume knows the goal, even after SIGKILL
+            if records and not records.has_saved:  # so that a resume knows the goal, even after SIGKILL
+                # A block of its own, so that the next block's exit handler runs before PyTorch frees what saves need.
+                with watchdog.watching(time_limit):
                     self._save(records)
+            with watchdog.watching(time_limit):
                 while not self._is_finished:
                     self._iterate(deadline)
                 if records:
