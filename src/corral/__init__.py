@@ -36,7 +36,7 @@ if TYPE_CHECKING:
     from corral.training.config_files import read_config_file
     from corral.training.trainer import Trainer
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Callback",
     "CorralError",
