@@ -1,4 +1,4 @@
-"""Threads that help with a large batch. They sleep between steps, and a late one costs nothing."""
+"""Threads that help with a large batch. They sleep between steps, and the caller never waits for one to wake."""
 
 import queue
 import threading
@@ -18,12 +18,12 @@ class ThreadPool:
         self._size = size
         self._inboxes: list[Inbox] = []
         self._threads: list[threading.Thread] = []
-        self._dismiss = weakref.finalize(self, _dismiss, self._inboxes)
+        self._stop_threads = weakref.finalize(self, _stop_threads, self._inboxes)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ThreadPool, (self._size,)
 
-    def offer(
+    def submit(
         self, work: Callable[..., object], job: Array, new_memory: Callable[[], Array], arguments: tuple[Any, ...]
     ) -> None:
         """Have each thread call `work(job, memory, *arguments)`."""
@@ -34,13 +34,13 @@ class ThreadPool:
             self._threads.append(thread)
             thread.start()
         for inbox in self._inboxes:
-            if inbox.empty():  # else its thread has no core, or was left behind by a fork
+            if inbox.empty():  # otherwise its thread is still waiting for a core, or did not survive a fork
                 inbox.put((job, arguments))
 
     def close(self) -> None:
-        """Later jobs are left to the caller."""
+        """Stop the threads. The caller does all of any later job by itself."""
         self._size = 0
-        self._dismiss()
+        self._stop_threads()
         self._inboxes.clear()
         for thread in self._threads:
             thread.join()
@@ -51,6 +51,6 @@ def _serve(work: Callable[..., object], memory: Array, inbox: Inbox) -> None:
         work(message[0], memory, *message[1])
 
 
-def _dismiss(inboxes: list[Inbox]) -> None:
+def _stop_threads(inboxes: list[Inbox]) -> None:
     for inbox in inboxes:
         inbox.put(None)

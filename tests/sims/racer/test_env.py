@@ -12,7 +12,7 @@ from PIL import Image
 
 from corral.core.errors import InputError
 from corral.envs.engine.buffers import StepBuffers
-from corral.sims.racer import car_batch as fleet
+from corral.sims.racer import car_batch
 from corral.sims.racer.env import RacerEnv, RacerVectorEnv
 from tests.sims.racer.tracks.hard_maps import ring, write_map
 
@@ -55,7 +55,7 @@ def test_the_vector_env_equals_gymnasiums_own_vectoriser():
 
 
 def test_a_trajectory_does_not_depend_on_the_batch_or_the_threads(monkeypatch):
-    monkeypatch.setattr(fleet, "available_cores", lambda: 3)
+    monkeypatch.setattr(car_batch, "available_cores", lambda: 3)
     before = set(threading.enumerate())
     large, small, actions = RacerVectorEnv(150), RacerVectorEnv(3), actions_for(150, 150)
     large.reset(seed=10)

@@ -1,4 +1,4 @@
-"""The cars of one env and their state. The Gymnasium classes are thin faces on this."""
+"""The cars of one env and their state. The single and the vector Gymnasium env both wrap this."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -27,6 +27,16 @@ _LAP_TIMES = ("first_lap_time", "last_lap_time", "best_lap_time")
 
 
 class CarBatch:
+    """Steps, resets and draws a batch of cars.
+
+    Args:
+        count: The number of cars.
+        tracks: The tracks that each episode draws one of.
+        settings: The car and the task.
+        autoreset: Whether a car restarts in the step that ends its episode.
+        trails: Whether to keep recent positions, which rendering needs.
+    """
+
     def __init__(
         self, count: int, tracks: tuple[Track, ...], settings: RacerSettings, *, autoreset: bool, trails: bool
     ) -> None:
@@ -169,7 +179,8 @@ class CarBatch:
         self._thread_pool.close()
 
     def _run(self, buffers: StepBuffers, rules: Array, is_reset: bool = False) -> int:
-        job = np.zeros(stepping.JOB_SIZE, np.int64)  # a new one, so that a late thread finds its own finished
+        # Each call has a new array, so that a thread which wakes late sees that its job is already done.
+        job = np.zeros(stepping.JOB_SIZE, np.int64)
         arguments = (
             buffers.actions[0],
             buffers.observations[0],
@@ -191,7 +202,7 @@ class CarBatch:
         if is_reset:
             job[stepping.IS_RESET] = 1
         else:
-            self._thread_pool.offer(stepping.run, job, lambda: new_fans(self._directions), arguments)
+            self._thread_pool.submit(stepping.run, job, lambda: new_fans(self._directions), arguments)
         return stepping.run(job, self._fans, *arguments)
 
     def _step_onto_new_tracks(self, buffers: StepBuffers) -> dict[str, Array]:
@@ -223,7 +234,7 @@ class CarBatch:
             self._trails[np.arange(self.count), cars["steps"] % TRAIL_STEPS] = here
 
     def _check(self, buffers: StepBuffers) -> None:
-        """The kernel checks no bounds, so each new set of buffers is looked over once."""
+        """The kernel checks no bounds, so each new set of buffers is checked once."""
         if not self._started:
             raise ResetNeeded("Reset the racer before stepping it.")
         buffers.check_like(self.buffers)

@@ -34,7 +34,7 @@ def _row(area: Record, index: int) -> int:
 
 
 @subroutine
-def follow(car: Record, area: Record, points: Array) -> float:
+def update_station(car: Record, area: Record, points: Array) -> float:
     """Find the car's new station and offset, and return how many metres it has gained.
 
     Only the line near its last station is searched, within about three times its offset, so a car on

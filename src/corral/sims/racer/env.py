@@ -94,7 +94,17 @@ class _Racer:
 
 
 class RacerVectorEnv(_Racer, BuiltInVectorEnv):
-    """Many cars, each alone on its track. `settings` are the fields of `RacerSettings`."""
+    """Many cars, each alone on its track.
+
+    Args:
+        num_envs: The number of cars.
+        map: A ROS map's YAML file, the seed of a generated circuit, a `Track`, or a list of these to draw from.
+        centerline: A CSV of the line to follow, or one for each map. By default the line is found from the walls.
+        direction: Clockwise or anticlockwise.
+        free_thresh: Replaces the value in the map's YAML file.
+        render_mode: `rgb_array` or None.
+        settings: The fields of `RacerSettings`.
+    """
 
     def __init__(
         self,
@@ -145,7 +155,10 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
 
 
 class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
-    """One car. With the same seed and actions, it drives exactly as a car of the vector env does."""
+    """One car. With the same seed and actions, it drives exactly as a car of the vector env does.
+
+    It takes the arguments of `RacerVectorEnv`, except `num_envs`.
+    """
 
     metadata = {"render_modes": ["rgb_array"], "render_fps": TICKS_PER_SECOND}
 

@@ -1,4 +1,4 @@
-"""Generated circuits as a curriculum meets them: `{"version": 1, "points": [[x, y, width], ...]}`, in metres."""
+"""Generated circuits for curricula: `{"version": 1, "points": [[x, y, width], ...]}`, in metres."""
 
 import functools
 from collections.abc import Mapping

@@ -62,7 +62,7 @@ def _line_error(car: Record, station: float, channel: int) -> tuple[float, float
 
 
 @inline
-def write_bearings(seen: Array, car: Record, area: Record, points: Array, rules: Record) -> None:
+def write_pose_features(seen: Array, car: Record, area: Record, points: Array, rules: Record) -> None:
     """Everything that follows the ranges."""
     start = rules.beams
     seen[start] = _clip(car.speed + rules.speed_noise * noise(car, 0), rules.min_speed, rules.max_speed)

@@ -5,11 +5,11 @@ import math
 from corral.core import atomics
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
-from corral.sims.racer.course import count_laps, follow, point_at
+from corral.sims.racer.course import count_laps, point_at, update_station
 from corral.sims.racer.dynamics import drive
 from corral.sims.racer.lanes import WIDTH
 from corral.sims.racer.lidar import aim, cast
-from corral.sims.racer.observation import write_bearings, write_ranges
+from corral.sims.racer.observation import write_pose_features, write_ranges
 from corral.sims.racer.records import Record
 from corral.sims.racer.walls import move, wall_distance, wrap_angle
 from corral.sims.rng import uniform
@@ -76,7 +76,7 @@ def _advance(car: Record, area: Record, clearance: Array, points: Array, rules: 
     """Move a car that has been driven, and return its reward."""
     car.ticks += 1
     car.crashed = move(car, area, clearance, rules)
-    gained = follow(car, area, points)
+    gained = update_station(car, area, points)
     count_laps(car, area, gained)
     progress = rules.progress_reward * gained / area.length * (1 + rules.speed_bonus * max(car.speed, 0.0))
     nearness = rules.wall_penalty * math.exp(-rules.wall_decay * wall_distance(car, area, clearance))
@@ -143,11 +143,11 @@ def _observe(
     for index in range(first, last):
         car, area = cars[index], areas[cars[index].map]
         write_ranges(seen[index], fans, (index - first) * fans_each, car, area, rules)
-        write_bearings(seen[index], car, area, points, rules)
+        write_pose_features(seen[index], car, area, points, rules)
 
 
 @inline
-def _add(job: Array, slot: int, amount: int) -> int:
+def _fetch_add(job: Array, slot: int, amount: int) -> int:
     """Add atomically, and return what was there."""
     before: int = atomics.load(job, slot)
     while not atomics.swap_if(job, slot, before, before + amount):
@@ -187,7 +187,7 @@ def run(
     """
     rules, count, stepping = all_rules[0], len(rewards), not job[IS_RESET]
     while True:
-        first = WIDTH * _add(job, BLOCKS_TAKEN, 1)
+        first = WIDTH * _fetch_add(job, BLOCKS_TAKEN, 1)
         if first >= count:
             break
         last, endings = min(first + WIDTH, count), 0
@@ -216,8 +216,8 @@ def run(
                     _restart(car, choices[index], areas, points, starts, rules)
                     _observe(observations, cars, index, index + 1, rules, areas, squares, points, directions, fans)
         if endings:
-            _add(job, EPISODES_ENDED, endings)
-        _add(job, BLOCKS_DONE, 1)
+            _fetch_add(job, EPISODES_ENDED, endings)
+        _fetch_add(job, BLOCKS_DONE, 1)
     atomics.wait_for(job, BLOCKS_DONE, (count + WIDTH - 1) // WIDTH, 1000)
     ended_in_all: int = atomics.load(job, EPISODES_ENDED)
     return ended_in_all

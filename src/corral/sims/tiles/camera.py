@@ -10,7 +10,7 @@ import numpy as np
 
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
-from corral.sims.tiles.ground import LEVEL_HEIGHT, exit_time, off_axis, spot, stretch
+from corral.sims.tiles.ground import LEVEL_HEIGHT, exit_time, ground_segment, off_axis, standing_point
 from corral.sims.tiles.scratch import Record
 from corral.sims.tiles.tile_set import IS_RAMP, LOWS
 
@@ -33,7 +33,7 @@ _NEAREST = 1e-4
 
 
 @inline
-def _put(image: Array, row: int, column: int, paint: int, light: float) -> None:
+def _set_pixel(image: Array, row: int, column: int, paint: int, light: float) -> None:
     shade = np.uint64(light * _SHADES)
     for channel in range(3):
         image[np.uint64(row), np.uint64(3 * column + channel)] = _PALETTE[np.uint64(paint), shade, channel]
@@ -64,20 +64,20 @@ def _trace(image: Array, pixel: int, world: Record, agent: Record, cos: float, s
         tile, u, v = world.tiles[np.uint64(row * size + column)], x - column, y - row
         exit_x, exit_y = exit_time(u, per_x), exit_time(v, per_y)
         leaves = min(exit_x, exit_y, limit)
-        far, near_height, far_height = stretch(tile, u, v, dx, dy, near, leaves)
+        far, near_height, far_height = ground_segment(tile, u, v, dx, dy, near, leaves)
         paint = _RAMPS + LOWS[tile] - 1 if IS_RAMP[tile] else int(far_height) - 1
         wall = _first_row(near_height, eye, scale, horizon)
         if wall < top:
             top = wall
             if marking:
-                _put(image, top, pixel, paint, _dimmed(facing, near))
+                _set_pixel(image, top, pixel, paint, _dimmed(facing, near))
         scale = focal / max(far, _NEAREST)
         floor = _first_row(far_height, eye, scale, horizon)
         if floor < top:
             top = floor
             if marking:
                 depth = (0.5 - u) * cos - (0.5 - v) * sin
-                _put(image, top, pixel, paint, _dimmed(1 - 0.08 * ((column + row) & 1), depth))
+                _set_pixel(image, top, pixel, paint, _dimmed(1 - 0.08 * ((column + row) & 1), depth))
         near, facing = far, _FACING_DIAGONAL
         if far == leaves:
             along_x = exit_x < exit_y
@@ -85,10 +85,10 @@ def _trace(image: Array, pixel: int, world: Record, agent: Record, cos: float, s
             row += (1 if dy > 0 else -1) * (not along_x)
             facing = _FACING_X if along_x else _FACING_Y
     if marking and top > 0:
-        _put(image, 0, pixel, _SKY, 1.0)
+        _set_pixel(image, 0, pixel, _SKY, 1.0)
         wall = _first_row(BORDER_TOP, eye, scale, horizon)
         if wall < top:
-            _put(image, wall, pixel, _BORDER, _dimmed(facing + 0.2, near))
+            _set_pixel(image, wall, pixel, _BORDER, _dimmed(facing + 0.2, near))
     return top
 
 
@@ -115,13 +115,13 @@ def _ball(image: Array, world: Record, agent: Record, x: float, y: float, z: flo
         hidden = _trace(image, pixel, world, agent, cos, sin, depth - radius / 2)
         for row in range(max(math.ceil(centre - half - 0.5), 0), min(math.floor(centre + half + 0.5), hidden)):
             down = (row + 0.5 - centre) / extent
-            _put(image, row, pixel, paint, max(1 - 0.2 * ((across + 0.3) ** 2 + (down + 0.4) ** 2), 0.5))
+            _set_pixel(image, row, pixel, paint, max(1 - 0.2 * ((across + 0.3) ** 2 + (down + 0.4) ** 2), 0.5))
 
 
 @inline
 def _range(world: Record, agents: Array, me: int, other: int) -> float:
     """The squared distance to another agent. An agent's own index stands for the food."""
-    x, y, _ = spot(world, world.food) if other == me else (agents[other].x, agents[other].y, 0.0)
+    x, y, _ = standing_point(world, world.food) if other == me else (agents[other].x, agents[other].y, 0.0)
     distance: float = (x - agents[me].x) ** 2 + (y - agents[me].y) ** 2
     return distance
 
@@ -148,7 +148,7 @@ def draw(image: Array, world: Record, agents: Array, me: int, ranges: Array) -> 
                 farthest = other
         ranges[farthest] = -1
         if farthest == me:
-            x, y, z = spot(world, world.food)
+            x, y, z = standing_point(world, world.food)
             _ball(image, world, agent, x, y, z, _FOOD_RADIUS, _FOOD)
         else:
             seen = agents[farthest]
@@ -156,7 +156,7 @@ def draw(image: Array, world: Record, agents: Array, me: int, ranges: Array) -> 
 
 
 @kernel
-def photograph(side: int, worlds: Array, world: int, agents: Array, me: int) -> Array:
+def render_view(side: int, worlds: Array, world: int, agents: Array, me: int) -> Array:
     image = np.empty((side, side, 3), np.uint8)
     draw(image.reshape(side, 3 * side), worlds[world], agents, me, np.empty(len(agents)))
     return image

@@ -50,7 +50,7 @@ def _tile_beside(tiles: Array, size: int, cell: int, side: int) -> int:
 
 @subroutine
 def _weigh(
-    scratch: Record, tiles: Array, size: int, cell: int, kept: int, loyalty: float, enough: float
+    scratch: Record, tiles: Array, size: int, cell: int, kept: int, parent_weight: float, enough: float
 ) -> tuple[float, float, int]:
     """Add up the options' weights until there is `enough`. Returns the sum, the sum of w log w, and the last tile."""
     north, west = _tile_beside(tiles, size, cell, 0), _tile_beside(tiles, size, cell, 1)
@@ -66,7 +66,7 @@ def _weigh(
             logarithm = _WEIGHTS[tile, 1] + _FAVOURS[north, 2, tile, 1] + _FAVOURS[west, 3, tile, 1]
             logarithm += _FAVOURS[south, 0, tile, 1] + _FAVOURS[east, 1, tile, 1]
             if tile == kept:
-                weight, logarithm = weight * loyalty, logarithm + math.log(loyalty)
+                weight, logarithm = weight * parent_weight, logarithm + math.log(parent_weight)
             total, information = total + weight, information + weight * logarithm
             if total > enough:
                 return total, information, tile
@@ -107,7 +107,7 @@ def _propagate(scratch: Record, size: int) -> bool:
 
 
 @subroutine
-def _attempt(scratch: Record, tiles: Array, size: int, table: int, parent: Array, loyalty: float) -> bool:
+def _attempt(scratch: Record, tiles: Array, size: int, table: int, parent: Array, parent_weight: float) -> bool:
     cells = size * size
     clear_queue(scratch, cells)
     for cell in range(cells):
@@ -121,14 +121,14 @@ def _attempt(scratch: Record, tiles: Array, size: int, table: int, parent: Array
         chosen, least = 0, math.inf
         for cell in range(cells):
             if scratch.stale[cell] and tiles[cell] == UNDECIDED:
-                total, information, _ = _weigh(scratch, tiles, size, cell, int(parent[cell]), loyalty, math.inf)
+                total, information, _ = _weigh(scratch, tiles, size, cell, int(parent[cell]), parent_weight, math.inf)
                 tie_break = 1e-6 * uniform(scratch)  # far above rounding, so every machine makes the same level
                 scratch.entropy[cell], scratch.stale[cell] = math.log(total) - information / total + tie_break, False
             if scratch.entropy[cell] < least:
                 chosen, least = cell, scratch.entropy[cell]
         kept = int(parent[chosen])
-        total = _weigh(scratch, tiles, size, chosen, kept, loyalty, math.inf)[0]
-        tile = _weigh(scratch, tiles, size, chosen, kept, loyalty, total * uniform(scratch))[2]
+        total = _weigh(scratch, tiles, size, chosen, kept, parent_weight, math.inf)[0]
+        tile = _weigh(scratch, tiles, size, chosen, kept, parent_weight, total * uniform(scratch))[2]
         tiles[chosen], scratch.entropy[chosen] = tile, math.inf
         bit, none = _ONE << np.uint64(tile & 63), np.uint64(0)
         _narrow(scratch, chosen, bit if tile < 64 else none, none if tile < 64 else bit)
@@ -139,15 +139,15 @@ def _attempt(scratch: Record, tiles: Array, size: int, table: int, parent: Array
 
 
 @subroutine
-def collapse(scratch: Record, tiles: Array, size: int, table: int, parent: Array, loyalty: float) -> None:
-    """Fill `tiles`, with the weight of each cell's tile in `parent` multiplied by `loyalty`.
+def collapse(scratch: Record, tiles: Array, size: int, table: int, parent: Array, parent_weight: float) -> None:
+    """Fill `tiles`, with the weight of each cell's tile in `parent` multiplied by `parent_weight`.
 
     For a level with no parent, pass `tiles` itself: a cell is undecided whenever it is weighed.
     """
-    while not _attempt(scratch, tiles, size, table, parent, loyalty):
+    while not _attempt(scratch, tiles, size, table, parent, parent_weight):
         pass
 
 
 @kernel
-def generate(memory: Array, tiles: Array, size: int, table: int, parent: Array, loyalty: float) -> None:
-    collapse(memory[0], tiles, size, table, parent, loyalty)
+def generate(memory: Array, tiles: Array, size: int, table: int, parent: Array, parent_weight: float) -> None:
+    collapse(memory[0], tiles, size, table, parent, parent_weight)

@@ -104,9 +104,17 @@ class _Tiles:
 
 
 class TilesVectorEnv(_Tiles, BuiltInVectorEnv):
-    """One row for each agent. `settings` are the fields of `TilesSettings`.
+    """One row for each agent.
 
     As with Gymnasium's vector envs, `call("load_level", ...)` and `get_attr("level")` reach those of `TilesEnv`.
+
+    Args:
+        num_envs: The number of rows, which is that of all agents.
+        level: The level to play. By default each episode has a new one.
+        starts: The cells in which an agent may start.
+        foods: The cells in which the food may lie.
+        render_mode: `rgb_array` or None.
+        settings: The fields of `TilesSettings`.
     """
 
     def __init__(

@@ -39,7 +39,7 @@ def height_at(world: Record, x: float, y: float) -> float:
 
 
 @inline
-def spot(world: Record, cell: int) -> tuple[float, float, float]:
+def standing_point(world: Record, cell: int) -> tuple[float, float, float]:
     """Where things stand in a cell: in its middle, or in the middle of a corner's high half."""
     tile = world.tiles[cell]
     x = cell % world.size + 0.5 + SURFACES[tile, SPLIT_U] / 5
@@ -60,7 +60,9 @@ def exit_time(start: float, inverse: float) -> float:
 
 
 @inline
-def stretch(tile: int, u: float, v: float, du: float, dv: float, near: float, far: float) -> tuple[float, float, float]:
+def ground_segment(
+    tile: int, u: float, v: float, du: float, dv: float, near: float, far: float
+) -> tuple[float, float, float]:
     """The plane that the line (u, v) + t (du, dv) crosses from time `near`, in a tile that it leaves at `far`.
 
     Returns when the plane ends, which is sooner at a corner's diagonal, and its height at both ends.

@@ -63,11 +63,11 @@ class Level:
         """
         if not isinstance(strength, numbers.Real) or not 0 < strength <= 1:
             raise InputError(f"A mutation's strength must be above 0 and at most 1, not {strength!r}.")
-        memory, index, loyalty = _seeded(seed), encodings.table_index(table), max(float(strength), 1e-3) ** -2
+        memory, index, parent_weight = _seeded(seed), encodings.table_index(table), max(float(strength), 1e-3) ** -2
         child = self.tiles
         while child.tobytes() == self._tiles:
-            collapse.generate(memory, child, self.size, index, self.tiles, loyalty)
-            loyalty = max(1.0, loyalty / 2)  # so that a faint mutation soon ends
+            collapse.generate(memory, child, self.size, index, self.tiles, parent_weight)
+            parent_weight = max(1.0, parent_weight / 2)  # so that a faint mutation soon ends
         return type(self)(child.tobytes())
 
     @property

@@ -1,4 +1,4 @@
-"""The tile world's levels as a curriculum meets them: the data of a level file."""
+"""The tile world's levels for curricula: the data of a level file."""
 
 import math
 from collections.abc import Mapping
@@ -66,7 +66,7 @@ def _to_data(terrain: Level) -> Data:
 
 
 def terrain_of(data: Data) -> Level:
-    """`Level.from_data`, without checking the rules again for a level that was seen of late."""
+    """`Level.from_data`, without checking the rules again for a level that was seen recently."""
     values = data.get("data")
     if data.get("version") != VERSION or not isinstance(values, list) or not data.keys() <= _KEYS:
         return Level.from_data(data)

@@ -9,7 +9,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from corral.core.spaces import Array
-from corral.sims.tiles.camera import AGENT_COLOUR, FOOD_COLOUR, LEVEL_COLOURS, photograph
+from corral.sims.tiles.camera import AGENT_COLOUR, FOOD_COLOUR, LEVEL_COLOURS, render_view
 from corral.sims.tiles.ground import BASE, DROP, SLOPE_U, SLOPE_V, SPLIT_U, SPLIT_V, SURFACES
 from corral.sims.tiles.tile_set import IS_CORNER
 
@@ -40,7 +40,7 @@ def draw_frame(tiles: Array, worlds: Array, world: int, agents: Array, me: int) 
         colour = _OWN_COLOUR if index == me else AGENT_COLOUR
         pen.polygon([(x * scale, y * scale) for x, y in points], colour)
         pen.line([(x * scale, y * scale) for x, y in [*points, points[0]]], _INK, max(1, int(scale / 24)), "curve")
-    return np.hstack([np.asarray(image.reduce(_SMOOTHING)), photograph(PANEL, worlds, world, agents, me)])
+    return np.hstack([np.asarray(image.reduce(_SMOOTHING)), render_view(PANEL, worlds, world, agents, me)])
 
 
 def _middle(tiles: Array, cell: int) -> tuple[float, float]:

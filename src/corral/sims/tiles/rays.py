@@ -12,10 +12,10 @@ from corral.sims.tiles.ground import (
     SLOPE_V,
     SURFACES,
     exit_time,
+    ground_segment,
     height_at,
     off_axis,
-    spot,
-    stretch,
+    standing_point,
 )
 from corral.sims.tiles.scratch import Record
 from corral.sims.tiles.tile_set import IS_RAMP
@@ -37,7 +37,7 @@ def _squashed(levels: float) -> float:
 
 
 @subroutine
-def _follow(world: Record, x: float, y: float, dx: float, dy: float) -> tuple[float, float, float, float, float]:
+def _cast_ray(world: Record, x: float, y: float, dx: float, dy: float) -> tuple[float, float, float, float, float]:
     """How far a ray gets, the height of what stops it, the height that it gains, and the first ramp's slope.
 
     The slope is along the ray and to its left, and fades with distance. A ramp that stops the ray counts.
@@ -50,7 +50,7 @@ def _follow(world: Record, x: float, y: float, dx: float, dy: float) -> tuple[fl
         tile, u, v = world.tiles[np.uint64(row * size + column)], x - column, y - row
         exit_x, exit_y = exit_time(u, per_x), exit_time(v, per_y)
         leaves = min(exit_x, exit_y)
-        far, near_height, far_height = stretch(tile, u, v, dx, dy, near, leaves)
+        far, near_height, far_height = ground_segment(tile, u, v, dx, dy, near, leaves)
         if IS_RAMP[tile] and along == 0 and across == 0:
             east, south = SURFACES[tile, SLOPE_U] * _nearness(near / 2), SURFACES[tile, SLOPE_V] * _nearness(near / 2)
             along, across = east * dx + south * dy, east * dy - south * dx
@@ -72,7 +72,7 @@ def _locate(seen: Array, at: int, world: Record, agent: Record, x: float, y: flo
     dx, dy = (x - agent.x) / distance, (y - agent.y) / distance
     seen[at], seen[at + 1] = dx * cos - dy * sin, -dx * sin - dy * cos
     seen[at + 2], seen[at + 3] = _nearness(distance), _squashed(z - agent.z)
-    seen[at + 4] = _follow(world, agent.x, agent.y, dx, dy)[0] >= distance
+    seen[at + 4] = _cast_ray(world, agent.x, agent.y, dx, dy)[0] >= distance
 
 
 @subroutine
@@ -81,11 +81,11 @@ def sense(seen: Array, world: Record, agents: Array, me: int) -> None:
     cos, sin = math.cos(agent.heading), math.sin(agent.heading)
     for ray in range(RAYS):
         dx, dy = cos * _COS[ray] - sin * _SIN[ray], -sin * _COS[ray] - cos * _SIN[ray]
-        distance, ledge, gained, along, across = _follow(world, agent.x, agent.y, dx, dy)
+        distance, ledge, gained, along, across = _cast_ray(world, agent.x, agent.y, dx, dy)
         at = ray * _PER_RAY
         seen[at], seen[at + 1], seen[at + 2] = _nearness(distance), ledge, _squashed(gained)
         seen[at + 3], seen[at + 4] = along, across
-    x, y, z = spot(world, world.food)
+    x, y, z = standing_point(world, world.food)
     _locate(seen, RAYS * _PER_RAY, world, agent, x, y, z)
 
     nearest, least = me, math.inf

@@ -6,7 +6,7 @@ from corral.core.jit import inline, subroutine
 from corral.core.spaces import Array
 from corral.sims.rng import uniform
 from corral.sims.tiles.collapse import collapse
-from corral.sims.tiles.ground import spot
+from corral.sims.tiles.ground import standing_point
 from corral.sims.tiles.records import FOOD, START
 from corral.sims.tiles.routes import CELL, UNREACHABLE, label_regions, search
 from corral.sims.tiles.scratch import Record
@@ -79,7 +79,7 @@ def start_episode(scratch: Record, world: Record, plan: Record, agents: Array, r
             count += 1
     for index in range(len(agents)):
         agent, cell = agents[index], _draw(scratch, world, index, count)
-        agent.x, agent.y, agent.z = spot(world, cell)
+        agent.x, agent.y, agent.z = standing_point(world, cell)
         agent.heading, agent.rising = math.tau * uniform(world), 0.0
         agent.route_length, agent.route_ramps = scratch.cost[2 * cell] // CELL, scratch.cost[2 * cell] % CELL
         agent.will_jump = agent.is_success = False

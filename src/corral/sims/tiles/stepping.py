@@ -4,7 +4,7 @@ from corral.core import atomics
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
 from corral.sims.tiles.camera import draw
-from corral.sims.tiles.ground import spot
+from corral.sims.tiles.ground import standing_point
 from corral.sims.tiles.moving import act
 from corral.sims.tiles.rays import sense
 from corral.sims.tiles.records import rows_of
@@ -20,7 +20,7 @@ _REACH_UP = 0.75  # levels; the food on a ledge is out of reach from below
 
 @inline
 def _touches_food(world: Record, agent: Record, rules: Record) -> bool:
-    x, y, z = spot(world, world.food)
+    x, y, z = standing_point(world, world.food)
     return bool((x - agent.x) ** 2 + (y - agent.y) ** 2 < rules.reach**2 and abs(z - agent.z) < _REACH_UP)
 
 
@@ -47,7 +47,7 @@ def _observe(scratch: Record, seen: Array, world: Record, agents: Array) -> None
 
 
 @inline
-def _add(job: Array, slot: int, amount: int) -> int:
+def _fetch_add(job: Array, slot: int, amount: int) -> int:
     """Add atomically, and return what was there."""
     while True:
         before: int = atomics.load(job, slot)
@@ -61,7 +61,7 @@ def run(
     memory: Array,
     actions: Array,
     seen: Array,
-    last_seen: Array,
+    final_observations: Array,
     rewards: Array,
     terminated: Array,
     truncated: Array,
@@ -76,7 +76,7 @@ def run(
     A reset restarts the worlds whose rows are `truncated`, and observes all.
     """
     scratch, rules, block = memory[0], packed_rules[0], job[WORLDS_IN_BLOCK]
-    taken = _add(job, WORLDS_TAKEN, block)
+    taken = _fetch_add(job, WORLDS_TAKEN, block)
     while taken < len(worlds):
         for index in range(taken, min(taken + block, len(worlds))):
             first, last = rows_of(index, len(all_agents), rules)
@@ -84,19 +84,19 @@ def run(
             restarts = truncated[first]
             if not job[IS_RESET]:
                 eaten = _advance(world, agents, actions[first:last], rules)
-                late = not eaten and world.steps >= rules.max_steps
+                timed_out = not eaten and world.steps >= rules.max_steps
                 for row in range(first, last):
-                    rewards[row], terminated[row], truncated[row] = all_agents[row].is_success, eaten, late
-                    if eaten or late:
+                    rewards[row], terminated[row], truncated[row] = all_agents[row].is_success, eaten, timed_out
+                    if eaten or timed_out:
                         ending = endings[row]
                         ending.agent, ending.food, ending.level_id = all_agents[row], world.food, world.level_id
-                if eaten or late:
+                if eaten or timed_out:
                     atomics.store(job, ANY_ENDED, 1)
-                    _observe(scratch, last_seen[first:last], world, agents)
-                restarts = (eaten or late) and rules.autoreset
+                    _observe(scratch, final_observations[first:last], world, agents)
+                restarts = (eaten or timed_out) and rules.autoreset
             if restarts:
                 start_episode(scratch, world, plans[index], agents, rules)
             _observe(scratch, seen[first:last], world, agents)
-        _add(job, WORLDS_DONE, min(block, len(worlds) - taken))
-        taken = _add(job, WORLDS_TAKEN, block)
+        _fetch_add(job, WORLDS_DONE, min(block, len(worlds) - taken))
+        taken = _fetch_add(job, WORLDS_TAKEN, block)
     atomics.wait_for(job, WORLDS_DONE, len(worlds), 2000)

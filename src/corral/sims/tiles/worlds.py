@@ -1,4 +1,4 @@
-"""The worlds of one env and their state. The Gymnasium classes are thin faces on this."""
+"""The worlds of one env and their state. The single and the vector Gymnasium env both wrap this."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -26,7 +26,14 @@ _ROWS_IN_BLOCK = {"pixels": 1, "rays": 16}
 
 
 class Worlds:
-    """Rows `settings.agents * w` onward are the agents of world `w`."""
+    """Steps and resets a batch of worlds. Rows `settings.agents * w` onward are the agents of world `w`.
+
+    Args:
+        count: The number of rows, which is that of all agents.
+        plan: The level, starts and food that episodes begin with, from `make_plan`.
+        settings: The task.
+        autoreset: Whether a world restarts in the step that ends its episode.
+    """
 
     def __init__(self, count: int, plan: Array, settings: TilesSettings, *, autoreset: bool) -> None:
         self.count, self.settings = count, settings
@@ -138,9 +145,10 @@ class Worlds:
         )
 
     def _run(self, arguments: tuple[Array, ...], is_reset: bool) -> bool:
-        job = np.zeros(stepping.JOB_SIZE, np.int64)  # a new one, so that a late thread finds its own finished
+        # Each call has a new array, so that a thread which wakes late sees that its job is already done.
+        job = np.zeros(stepping.JOB_SIZE, np.int64)
         job[stepping.IS_RESET], job[stepping.WORLDS_IN_BLOCK] = is_reset, self._block
         if not is_reset:
-            self._thread_pool.offer(stepping.run, job, new_scratch, arguments)
+            self._thread_pool.submit(stepping.run, job, new_scratch, arguments)
         stepping.run(job, self._memory, *arguments)
         return bool(job[stepping.ANY_ENDED])

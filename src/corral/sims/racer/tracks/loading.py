@@ -33,9 +33,11 @@ def load_track(
 ) -> Track:
     """The track in the ROS map whose YAML file is at `path`.
 
-    `centerline` is a centreline or raceline CSV to follow, in place of the line that would be found.
-    With no `direction`, laps run in that file's order, or else the way that the mapping car set off.
-    `free_thresh` takes the place of the YAML's. Unlike that one, it can make unexplored space free.
+    Args:
+        path: The map's YAML file, which names its image.
+        centerline: A centreline or raceline CSV to follow, in place of the line that would be found.
+        direction: Clockwise or anticlockwise. By default that of the CSV, or else the way that the mapping car set off.
+        free_thresh: Replaces the YAML's value. Unlike that one, it can make unexplored space free.
     """
     direction = curves.parse_direction(direction)
     file = read_map_file(_as_path(path, "map"), free_thresh)
