@@ -120,8 +120,6 @@ def test_every_off_policy_entry_gives_what_sb3_builds_from_it(zoo, name):
         if "MultiInput" in entry["policy"]:  # its env is opened, and this version of it is gone
             entry["policy"] = "MlpPolicy"
         replay = eval(entry.get("replay_buffer_kwargs", "{}"))
-        if replay.get("goal_selection_strategy") == "episode":
-            continue
         config = Config.parse(zoo_settings({key: entry}, path, env, None, {}))
         config.check_algorithm()
         assert config.hindsight == replay.get("goal_selection_strategy", "none")

@@ -55,7 +55,7 @@ class Evolver(Trainer):
             self._unseen = read_levels(Path(parsed.unseen).expanduser()) if parsed.unseen else []
             return ({"eval_episodes": len(self._unseen)} if self._unseen else {}) | rest
         if not resumed.levels.exists():
-            raise InputError(f"{resumed.path} is not a run of corral evolve. Start one from it, with init_from.")
+            raise InputError(f"{resumed.path} holds no run of corral evolve. Start one from it, with init_from.")
         if not trust:
             resumed.check_no_links(*resumed.levels.files, resumed.levels.pictures)
         stored = resumed.levels.read_settings()
