@@ -5,6 +5,7 @@ import pytest
 
 import corral
 from corral.core.errors import InputError, MissingExtraError
+from corral.runs.opening import evaluation_options
 from tests.adapters.playing import play, play_one_game
 
 envpool = pytest.importorskip("envpool")
@@ -71,6 +72,13 @@ def test_evaluation_plays_only_unseen_levels(name, settings, training):
     assert max(levels(False)) > training[len(training) // 2]
     assert min(levels(True)) >= training.stop
     assert levels(True, unseen_levels=False) <= set(training)
+
+
+def test_an_eval_env_plays_only_levels_after_the_training_range():
+    name = "envpool:CoinrunEasy-v0"
+    options = evaluation_options({"env": name, "env_kwargs": {"num_levels": 10**9}}, name, {})
+    with corral.make(**options, n_envs=4, seed=0) as envs:
+        assert min(int(level) for _ in range(5) for level in envs.reset()[1]["level_seed"]) >= 10**9
 
 
 def test_a_pool_renders_after_it_is_seeded_again():
