@@ -1,5 +1,6 @@
 """Envs as people write them, which depart from Gymnasium's interface in small ways."""
 
+import gc
 import subprocess
 import sys
 import textwrap
@@ -190,6 +191,23 @@ def test_a_wrapper_that_cannot_take_text_gets_the_other_parts(wrapper):
         envs.reset()
         assert envs.step([0])[0] in envs.observation_space
         assert "mission" in str(envs.engine.description.plan)
+
+
+@pytest.mark.legacy
+@pytest.mark.parametrize("wrappers", [[], [vector.NormalizeReward, without_normalizers, vector.FlattenObservation]])
+def test_wrappers_on_a_live_batch_do_not_close_it_when_they_are_collected(wrappers):
+    live = vector.NormalizeObservation(SyncVectorEnv([Counter] * 2))
+    corral.make(live, wrappers=[*wrappers, without_normalizers]).close()
+    gc.collect()
+    assert not live.closed
+
+
+@pytest.mark.legacy
+def test_a_wrapper_that_first_refuses_same_step_resets_leaves_the_batch_open():
+    live = same_step_counters(2)
+    with corral.make(live, wrappers=[vector.NormalizeObservation]):
+        gc.collect()
+        assert not live.closed
 
 
 def same_step_counters(num_envs):

@@ -5,7 +5,6 @@ evaluation. The user's objects are not changed: the layers above a normaliser ar
 subprocess of the user's vector env, which can only be changed in place.
 """
 
-import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,36 +61,40 @@ def check_no_normalizer(envs: Envs) -> None:
     """Refuse envs that normalise observations and are open already, since no wrapper can be taken from those."""
     if _METADATA_KEY in envs.metadata:
         return
-    batched, inside = envs.engine.batched_env, Replaced()
-    if batched is not None:
-        _rebuild(batched, inside, dry_run=True)
+    batched = envs.engine.batched_env
     kinds = gymnasium.wrappers.NormalizeObservation, vector.NormalizeObservation
-    if inside.observations or any(envs.is_wrapped(kind, 0)[0] for kind in kinds):
+    if _normalizes_observations(batched) or any(envs.is_wrapped(kind, 0)[0] for kind in kinds):
         raise InputError(
             f"{envs.name} was opened by corral.make with a wrapper that normalises observations, whose statistics "
             "are not the policy's. Pass the env and its wrappers themselves, or leave that wrapper out."
         )
 
 
-def _rebuild(layer: Any, replaced: Replaced, dry_run: bool = False) -> tuple[Any, set[str]]:
+def _normalizes_observations(layer: Any) -> bool:
+    if has_subprocesses(layer):
+        return _may_normalize(layer) and any(apply_to_envs(layer, _normalizes_observations))
+    inner = _members(layer) or [vars(layer)[name] for name in _INNER_ATTRIBUTES if _wraps(layer, name)]
+    return OBSERVATIONS in normalized_parts(layer) or any(map(_normalizes_observations, inner))
+
+
+def _rebuild(layer: Any, replaced: Replaced) -> tuple[Any, set[str]]:
     """Return the layer with no normaliser beneath it, and which of its outputs were normalised before.
 
     Args:
         layer: An env, a batch of envs or a wrapper.
         replaced: Collects what the removed wrappers did.
-        dry_run: Leave envs in subprocesses as they are.
     """
     attributes = getattr(layer, "__dict__", {})
-    if isinstance(members := attributes.get("envs"), list) and members and hasattr(members[0], "step"):
-        rebuilt = [_rebuild(member, replaced, dry_run) for member in members]
+    if members := _members(layer):
+        rebuilt = [_rebuild(member, replaced) for member in members]
         parts = set[str]().union(*(parts for _, parts in rebuilt))
         return (copy_wrapper(layer, envs=[member for member, _ in rebuilt]) if parts else layer), parts
     name = next((name for name in _INNER_ATTRIBUTES if _wraps(layer, name)), None)
     if name is None:
-        parts = _remove_in_subprocesses(layer, replaced, dry_run) if has_subprocesses(layer) else set()
+        parts = _remove_in_subprocesses(layer, replaced) if has_subprocesses(layer) else set()
         return (_pass_through(layer) if parts else layer), parts
 
-    inner, parts = _rebuild(attributes[name], replaced, dry_run)
+    inner, parts = _rebuild(attributes[name], replaced)
     if own := normalized_parts(layer):
         for part in own:
             setattr(replaced, part, True)
@@ -108,6 +111,12 @@ def _rebuild(layer: Any, replaced: Replaced, dry_run: bool = False) -> tuple[Any
     return copy_wrapper(layer, **{name: inner}), parts
 
 
+def _members(batch: Any) -> list[Any]:
+    """The single envs of a `SyncVectorEnv`, a `DummyVecEnv` or the like."""
+    members = getattr(batch, "__dict__", {}).get("envs")
+    return members if isinstance(members, list) and members and hasattr(members[0], "step") else []
+
+
 def _wraps(layer: Any, name: str) -> bool:
     """An env's own `env` attribute may be anything, such as a game that it drives, so only wrappers count."""
     if name not in getattr(layer, "__dict__", {}):
@@ -122,11 +131,16 @@ def _pass_through(inner: Any) -> Any:
     return VectorWrapper(inner) if isinstance(inner, gymnasium.vector.VectorEnv) else inner
 
 
-def _remove_in_subprocesses(batch: Any, replaced: Replaced, dry_run: bool) -> set[str]:
-    if not any(any(call_method(batch, "has_wrapper_attr", name)) for name in ("obs_rms", "return_rms", _ORIGINAL)):
+def _may_normalize(batch: Any) -> bool:
+    """A quick test of the envs in subprocesses, which spares most of them from importing Corral."""
+    return any(any(call_method(batch, "has_wrapper_attr", name)) for name in ("obs_rms", "return_rms", _ORIGINAL))
+
+
+def _remove_in_subprocesses(batch: Any, replaced: Replaced) -> set[str]:
+    if not _may_normalize(batch):
         return set()
     parts = set[str]()
-    for found in apply_to_envs(batch, functools.partial(_remove_in_place, dry_run=dry_run)):
+    for found in apply_to_envs(batch, _remove_in_place):
         parts.update(found.parts)
         replaced.limits |= found.limits
     for part in parts:
@@ -134,11 +148,8 @@ def _remove_in_subprocesses(batch: Any, replaced: Replaced, dry_run: bool) -> se
     return parts
 
 
-def _remove_in_place(env: gymnasium.Env[Any, Any], dry_run: bool) -> Replaced:
+def _remove_in_place(env: gymnasium.Env[Any, Any]) -> Replaced:
     """The subprocess holds on to the outermost wrapper, so that object becomes a plain wrapper on the raw env."""
-    if dry_run:
-        _rebuild(env, found := Replaced(), dry_run)
-        return found
     original = copy_wrapper(env)
     if (raw := without_normalizers(original)) is not original:
         vars(env).clear()

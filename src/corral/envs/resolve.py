@@ -20,7 +20,7 @@ from corral.envs.locate import anchor, locate_env, locate_object
 from corral.envs.registrations import Registrations, portable
 from corral.envs.rendering import replace_dummy_driver
 from corral.envs.unsized import without_unsized
-from corral.envs.wrapping import apply_wrapper
+from corral.envs.wrapping import apply_wrapper, keep_open
 
 Wrapper = Callable[[Any], Any] | str | Mapping[str, Mapping[str, Any] | None]
 
@@ -77,9 +77,8 @@ def resolve(
         seed_name = seed_parameter(found, request.kwargs)
     else:
         raise InputError(f"An env is a name, a function that builds one or an instance, not {found!r}.")
-    builder = _EnvBuilder(
-        request, create, [_parse_wrapper(wrapper) for wrapper in wrappers], seed_name, Registrations()
-    )
+    parsed = [_parse_wrapper(wrapper) for wrapper in wrappers]
+    builder = _EnvBuilder(request, create, parsed, seed_name, Registrations(), found if borrowed else None)
     return Source(request.name, builder, borrowed, autoreset, batched, remote)
 
 
@@ -92,11 +91,12 @@ class _EnvBuilder:
     wrappers: list[tuple[Callable[..., Any] | str, Mapping[str, Any]]]
     seed_name: str | None  # the argument of `create` that takes a seed
     registrations: Registrations
+    live_env: Any | None  # the user's own object, if that is what `create` returns
 
     def __call__(self) -> Any:
         self.registrations.install()
         replace_dummy_driver()
-        env = to_gymnasium(self.create(), self.request.name)
+        env = self._keeping_open(to_gymnasium(self.create(), self.request.name))
         replace_dummy_driver()  # the env's module may have chosen it as it was imported
         if (seed_name := self.seed_name) and hasattr(type(env), "rebuild_with"):
             env.rebuild_with(lambda seed: self.create(**{seed_name: seed}))
@@ -109,10 +109,15 @@ class _EnvBuilder:
                 if (sized := without_unsized(env)) is env:
                     raise
                 wrapped = apply_wrapper(wrap, sized, kwargs, self.request.name)
-            env = to_gymnasium(wrapped, f"The wrapper {name_of(wrapper)}")
-        env = without_unsized(env)
+            env = self._keeping_open(to_gymnasium(wrapped, f"The wrapper {name_of(wrapper)}"))
+        env = self._keeping_open(without_unsized(env))
         if has_discounts and not self.request.evaluation and isinstance(env, gymnasium.Env):
             return TerminateByDiscount(env)  # outermost, so that the user's wrappers see whole episodes
+        return env
+
+    def _keeping_open(self, env: Any) -> Any:
+        if self.live_env is not None:
+            keep_open(self.live_env, under=env)
         return env
 
 

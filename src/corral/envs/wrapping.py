@@ -6,12 +6,13 @@ observations. Here they take one all the same, and an outer wrapper transforms t
 
 import contextlib
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorObservationWrapper, VectorWrapper
+from gymnasium.vector import AutoresetMode, VectorEnv, VectorObservationWrapper, VectorWrapper
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from corral.core.errors import InputError
@@ -54,7 +55,10 @@ def apply_wrapper(wrap: Callable[..., Any], env: Any, kwargs: Mapping[str, Any],
         return wrap(env, **kwargs)
     try:
         wrapped = wrap(env, **kwargs)
-    except (AssertionError, ValueError):
+    except (AssertionError, ValueError) as error:
+        for frame, _ in traceback.walk_tb(error.__traceback__):
+            if isinstance(half_built := frame.f_locals.get("self"), VectorWrapper):
+                keep_open(env, under=half_built)
         if _declared_mode(env) != AutoresetMode.SAME_STEP and _declared_mode(env) != AutoresetMode.DISABLED:
             raise
         with _declaring_next_step(env):  # if the rule was not the cause, this raises again
@@ -64,6 +68,19 @@ def apply_wrapper(wrap: Callable[..., Any], env: Any, kwargs: Mapping[str, Any],
     if any(isinstance(layer, VectorObservationWrapper) for layer in added):
         return _TransformFinals(wrapped, len(added))
     return wrapped
+
+
+def keep_open(env: Any, under: Any) -> None:
+    """Stop the vector layers that were added to an env from closing it, as Gymnasium 1.2's do when collected.
+
+    Args:
+        env: The env, whose own wrappers are left as they are.
+        under: The outermost of the added layers.
+    """
+    own = set(map(id, wrapper_chain(env)))
+    while isinstance(under, VectorEnv) and id(under) not in own:
+        vars(under)["close"] = lambda **_: None
+        under = vars(under).get("env")
 
 
 def _declared_mode(env: Any) -> Any:
