@@ -15,6 +15,8 @@ import pytest
 import typer
 
 import corral
+from corral import algorithms
+from corral.algorithms.registry import ALGORITHMS
 from corral.cli.app import build_app
 from corral.curricula.settings import CurriculumSettings
 from corral.envs.adapters.atari import AtariSettings
@@ -32,7 +34,7 @@ PROMISES = REPOSITORY / "tests" / "fixtures" / "promises.txt"
 PAGE = (REPOSITORY / "docs" / "api.md").read_text(encoding="utf-8")
 LISTED = [entry for cell in re.findall(r"(?m)^\| (`.*?) \|", PAGE) for entry in re.findall(r"`(.*?)`", cell)]
 NAMES = {entry.partition("(")[0] for entry in LISTED}
-MODULES = "corral", "corral.curricula", "corral.sims.racer.tracks", "corral.sims.tiles"
+MODULES = "corral", "corral.algorithms", "corral.curricula", "corral.sims.racer.tracks", "corral.sims.tiles"
 SETTINGS = {
     "training": Config,
     "curriculum": CurriculumSettings,
@@ -61,9 +63,15 @@ def as_it_is(entry, owners):
 
 
 def python_names():
-    with corral.Trainer("CartPole-v1", n_envs=1, device="cpu", verbose=False) as trainer:
+    with corral.Trainer("CartPole-v1", "dqn", buffer_size=100, device="cpu", verbose=False) as trainer:
+        policy, algorithm = trainer.policy, trainer._agent.algorithm
+        spec = algorithms.NetworkSpec(policy.preprocessor, policy.coding, policy.settings)
         owners = {"corral": corral, "trainer": trainer, "policy": trainer.policy, "envs": trainer.envs}
         owners |= {"racer": RacerEnv, "tiles": TilesEnv}
+        owners |= {"algorithm": algorithm, "spec": spec, "network": policy.network}
+        owners |= {"on_policy": algorithms.OnPolicy, "off_policy": algorithm, "ppo": algorithms.PPO}
+        owners |= {"rollout_batch": algorithms.RolloutBatch, "replay_batch": algorithms.ReplayBatch}
+        owners |= {"distribution": algorithms.Distribution}
         classes = corral.Callback, corral.Episode, corral.Evaluation, corral.Experience, Level, Route, Track
         owners |= {kind.__name__.lower(): kind for kind in classes}
         return [as_it_is(entry, owners) for entry in LISTED]
@@ -84,6 +92,7 @@ def choices(annotation):
 
 
 def settings():
+    yield from (f"setting training algo {name}" for name in ALGORITHMS)
     for group, model in SETTINGS.items():
         for name, field in model.model_fields.items():
             yield f"setting {group} {name}"

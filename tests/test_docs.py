@@ -13,6 +13,7 @@ import pytest
 import typer
 
 import corral
+from corral.algorithms.registry import find_algorithm
 from corral.cli.app import build_app
 from corral.cli.options import parse_count, parse_pairs
 from corral.curricula.evolver import split_settings
@@ -81,8 +82,7 @@ def briefly(readers_files, tmp_path, monkeypatch):
     start, learn, step = corral.Trainer.__init__, corral.Trainer.learn, Player.step
 
     def start_small(self, env, algo=None, **settings):
-        off_policy = algo in ("dqn", "sac")
-        small = {"buffer_size": 100} if off_policy else {"n_steps": 8, "batch_size": 16}
+        small = {"buffer_size": 100} if find_algorithm(algo).off_policy else {"n_steps": 8, "batch_size": 16}
         if isinstance(self, corral.curricula.Evolver):
             small |= {"round_steps": 1, "max_round_steps": 8, "levels_at_once": 1, "eval_episodes": 2}
         start(self, env, algo, **TINY | settings | small)

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import corral
 from corral.runs.storage.logs import STEPS, read_progress
 from tests.conftest import REPOSITORY
 from tests.runs.test_wandb import offline  # noqa: F401
@@ -43,6 +44,16 @@ def test_the_commands_for_an_own_simulator(tmp_path, run_corral):
         assert result.returncode == 0, result.stderr
     assert read_progress(tmp_path / "runs/dock/progress.csv")[-1][STEPS] >= 200_000
     assert len([*tmp_path.glob("runs/dock/**/*.mp4"), *tmp_path.glob("runs/dock/*.onnx")]) == 2
+
+
+@pytest.mark.parametrize(
+    ("file", "name", "env", "steps", "least"),
+    [("own_algorithm.py", "QRDQN", "CartPole-v1", 6000, 60), ("extra_loss.py", "BoundedPPO", "Pendulum-v1", 1, -2000)],
+)
+def test_the_algorithms_run_on_the_kernels(file, name, env, steps, least):
+    with corral.Trainer(env, f"{EXAMPLES / file}:{name}", backend="inline", device="cpu", verbose=False) as trainer:
+        assert trainer.learn(steps).evaluate(3).mean > least
+        assert trainer._agent.algorithm.backend.fallback_reason is None
 
 
 def test_the_racer_on_a_map(tmp_path, run_example):

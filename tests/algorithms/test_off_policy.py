@@ -1,4 +1,4 @@
-"""DQN and SAC: against SB3, the kernels against autograd, and through a whole run."""
+"""The off-policy algorithms: against SB3, the kernels against autograd, and through a whole run."""
 
 import csv
 

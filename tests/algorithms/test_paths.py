@@ -1,11 +1,14 @@
 """The kernels against autograd, and both against Stable-Baselines3."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 from gymnasium import spaces
 
 from corral.backends import fused
+from corral.backends.optimizer import Optimizer
 from tests.tasks import FewLegal, Mixed, Sampler, fill, trainer_for, weights
 
 VECTOR = spaces.Box(-3, 3, (5,))
@@ -68,6 +71,22 @@ def test_the_fused_optimiser_equals_pytorchs_for_a_policy_on_autograd():
         with trainer_for(continuous, kernels=kernels, memory="gru", learning_rate=2e-3) as trainer:
             found.append(weights(trainer.learn(128)))
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("fused_step", [True, False])
+def test_weight_decay_equals_adamws_on_the_weight_matrices(fused_step):
+    ours = torch.nn.ModuleList([torch.nn.Linear(3, 4), torch.nn.LayerNorm(4), torch.nn.GRU(4, 2)])
+    theirs = copy.deepcopy(ours)
+    groups = [{"params": [one], "weight_decay": 0.7 if one.ndim > 1 else 0} for one in theirs.parameters()]
+    reference = torch.optim.AdamW(groups, 0.1, eps=1e-5)
+    optimizer = Optimizer("optimizer", dict(ours.named_parameters()), "adam", 1e-5, weight_decay=0.7, fused=fused_step)
+    optimizer.set_learning_rate(0.1)
+    for _ in range(3):
+        for own, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            other.grad = own.grad.normal_().clone()
+        reference.step()
+        optimizer.step(torch.tensor(1.0), torch.tensor(True))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
 def test_a_second_thread_changes_no_bit(monkeypatch):

@@ -186,5 +186,12 @@ def test_a_nan_is_never_lost(function):
 
 def test_a_second_trace_shows_a_number_that_changes():
     generator = np.random.default_rng(0)
-    assert RowwiseProgram(lambda x: x * 0.5, 1, 2).is_unchanged()
-    assert not RowwiseProgram(lambda x: x * generator.random(), 1, 2).is_unchanged()
+    RowwiseProgram(lambda x: x * 0.5, 1, 2).check_unchanged()
+    with pytest.raises(UnsupportedError, match="the same in every step"):
+        RowwiseProgram(lambda x: x * generator.random(), 1, 2).check_unchanged()
+
+
+@pytest.mark.parametrize("function", [torch.log1p, torch.expm1, lambda x: functional.softplus(x.abs().log())])
+def test_small_results_keep_their_precision(function):
+    values = np.geomspace(1e-20, 1, 200).astype(np.float32)
+    np.testing.assert_allclose(run_rows(function, values[None])[0], function(torch.tensor(values)), rtol=1e-4)

@@ -45,6 +45,12 @@ CASES = {
     ),
     "dqn": (VECTOR, Box(0, 1, (2,)), {"algo": "dqn", "dueling": True, "action_grid": 3}),
     "sac": (VECTOR, Box(0, 5, (2,)), {"algo": "sac", "frame_stack": 2}),
+    "td3, a key for the critic": (
+        Dict(seen=VECTOR, hidden=Box(0, 255, (12, 12, 3), np.uint8), more=VECTOR),
+        Box(0, 5, (2,)),
+        {"algo": "td3", "critic_obs_keys": "hidden,more", "frame_stack": 2, "noise_type": "ornstein-uhlenbeck"},
+    ),
+    "tqc": (VECTOR, Box(0, 5, (2,)), {"algo": "tqc", "layer_norm": True, "residual": True}),
     "masked": (Dict(observation=VECTOR, action_mask=MultiBinary(5)), Discrete(5), {"action_mask": "env"}),
 }
 
@@ -89,6 +95,7 @@ def test_a_hundred_raw_observations_give_the_same_actions(tmp_path, case):
         feed = {
             f"{prefix}{leaf.name}".rstrip("."): np.asarray(leaf.pick(batch), leaf.dtype)
             for leaf in policy.preprocessor.layout.leaves
+            if leaf.name not in settings.get("critic_obs_keys", "").split(",") or not leaf.name
         }
         if carried:
             carried["state"][starts] = 0

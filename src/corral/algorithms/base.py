@@ -77,6 +77,7 @@ class Algorithm(Declaration, ABC):
         self.setup()
         if not self.objectives:
             raise InputError(f"{type(self).__name__}.setup must call add_loss.")
+        self._check_modules()
         self.select_backend()
 
     @abstractmethod
@@ -88,7 +89,8 @@ class Algorithm(Declaration, ABC):
 
         Args:
             name: Tells it from the others, in checkpoints and in the log of its gradient's norm.
-            modules: Whose parameters it steps. By default all of the network's that no earlier optimiser has.
+            modules: Whose parameters it steps. By default all that no earlier optimiser has, of the network and of
+                the modules that have been added so far.
             clipped: Whether `max_grad_norm` applies.
         """
         settings, name = self.settings, f"{name}_optimizer".lstrip("_")
@@ -96,10 +98,12 @@ class Algorithm(Declaration, ABC):
         names = {parameter: key for key, parameter in self.network.named_parameters()}
         chosen = {
             names.get(parameter, key if len(modules) == 1 else f"{index}.{key}"): parameter
-            for index, module in enumerate(modules or [self.network])
+            for index, module in enumerate(modules)
             for key, parameter in module.named_parameters()
-            if parameter.requires_grad and (modules or parameter not in taken)
+            if parameter.requires_grad
         }
+        if not modules:
+            chosen = {names.get(one, key): one for key, one in self._trainable().items() if one not in taken}
         if name in self.optimizers or not chosen or taken.intersection(chosen.values()):
             raise InputError(f"{type(self).__name__}: each optimiser needs a name and some parameters of its own.")
         limit = settings.max_grad_norm if clipped and settings.max_grad_norm else math.inf
@@ -120,9 +124,16 @@ class Algorithm(Declaration, ABC):
         if not optimizers or every < 1 or any(objective.name == name for objective in self.objectives):
             raise InputError(f"{type(self).__name__}: add_loss needs a function with a new name, and an optimiser.")
 
+        parameters = [parameter for optimizer in optimizers for parameter in optimizer.parameters.values()]
+
         def compute(batch: Any) -> LossOutput:
             self._step.clear()
             value = self._as_number(name, loss(batch))
+            if not value.requires_grad and all(part.requires_grad for part in parameters):
+                raise InputError(
+                    f"{type(self).__name__}: {name} has no gradient, so nothing would learn from it. "
+                    "Compute it from the network's output, outside torch.no_grad()."
+                )
             metrics, stop = dict(self._step), self._step.get("", self._never)
             self._step.clear()
             return LossOutput(value, stop, {key: metric.detach() for key, metric in metrics.items() if key})
@@ -145,6 +156,36 @@ class Algorithm(Declaration, ABC):
     def stop_update_if(self, condition: Tensor) -> None:
         """In a loss: where this one boolean holds, skip this gradient step and the rest of the update."""
         self._step[""] = self._as_number("the condition to stop", condition)
+
+    def _all_modules(self) -> nn.Module:
+        """The network and the added modules, as one."""
+        return nn.ModuleList([self.network, *self._modules.values()])
+
+    def _trainable(self) -> dict[str, nn.Parameter]:
+        """The parameters of the network and of the added modules that are not frozen, by name."""
+        found: dict[nn.Parameter, str] = {}
+        for name, module in (("network", self.network), *self._modules.items()):
+            for key, parameter in module.named_parameters(name):
+                found.setdefault(parameter, key)
+        return {key: parameter for parameter, key in found.items() if parameter.requires_grad}
+
+    def _check_modules(self) -> None:
+        """Refuse a module that checkpoints would lose, and a parameter that would never learn."""
+        kept = {id(tensor) for tensor in self._all_modules().state_dict(keep_vars=True).values()}
+        for name, value in vars(self).items():
+            is_module = isinstance(value, nn.Module) and value is not self.policy
+            tensors = value.parameters() if is_module else [value] if isinstance(value, nn.Parameter) else []
+            if any(id(tensor) not in kept and tensor.requires_grad for tensor in tensors):
+                raise InputError(
+                    f"{type(self).__name__}: checkpoints would lose the weights of self.{name}. "
+                    "Put them in a module, and pass that to add_module."
+                )
+        trained = {part for loss in self.objectives for one in loss.optimizers for part in one.parameters.values()}
+        for name in (name for name, parameter in self._trainable().items() if parameter not in trained):
+            raise InputError(
+                f"{type(self).__name__}: no loss trains {name}. Add its module before the optimiser that should step "
+                "it, and pass that optimiser to add_loss; or freeze it with requires_grad_(False)."
+            )
 
     def _as_number(self, name: str, value: Any) -> Tensor:
         if not isinstance(value, Tensor) or value.numel() != 1:
@@ -193,7 +234,7 @@ class Algorithm(Declaration, ABC):
         for optimizer in self.optimizers.values():
             optimizer.prepare()
         autograd = AutogradBackend(steps, self.source, self.network, settings.cuda_graphs, self.training_mode)
-        self.backend = BackendSelector(autograd, compile_losses, self.network, self, self.training_mode)
+        self.backend = BackendSelector(autograd, compile_losses, self._all_modules(), self, self.training_mode)
 
     def observe_rewards(self) -> None:
         """Add the rollout's rewards to the statistics that scale and limit them."""

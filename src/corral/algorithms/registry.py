@@ -10,6 +10,8 @@ from pydantic import create_model
 from corral.algorithms.a2c import A2C
 from corral.algorithms.base import Algorithm
 from corral.algorithms.dqn import DQN
+from corral.algorithms.off_policy import OffPolicy
+from corral.algorithms.on_policy import OnPolicy
 from corral.algorithms.ppo import PPO
 from corral.algorithms.sac import SAC
 from corral.algorithms.td3 import TD3
@@ -19,6 +21,7 @@ from corral.core.spaces import Space
 from corral.envs.locate import anchor, locate_object
 from corral.nn.action_tables import UnsuitedActionsError
 from corral.nn.actions import ActionCoding
+from corral.nn.off_policy_network import OffPolicyNetwork
 from corral.nn.policy import Policy
 from corral.nn.settings import PolicySettings
 
@@ -58,12 +61,25 @@ def find_algorithm(algo: Any) -> type[Algorithm]:
         found = locate_object(algo) if isinstance(algo, str) else algo
     except InputError as error:
         raise InputError(f"Cannot import the algorithm: {error} From Python, pass its class as algo=.") from None
-    if not (inspect.isclass(found) and issubclass(found, Algorithm)):
+    if not (inspect.isclass(found) and issubclass(found, OnPolicy | OffPolicy)):
         raise InputError(f"Setting algo={algo!r:.200}: should be a subclass of one of those in corral.algorithms.")
     missing = [*sorted(found.__abstractmethods__), *([] if hasattr(found, "Network") else ["Network"])]
     if missing:
         raise InputError(f"The algorithm {found.__name__} must define {' and '.join(missing)}.")
+    _check_declaration(found)
     return found
+
+
+def _check_declaration(algorithm: type[Algorithm]) -> None:
+    def check(name: str, wanted: type, shown: str) -> None:
+        if not (inspect.isclass(declared := getattr(algorithm, name)) and issubclass(declared, wanted)):
+            raise InputError(f"{algorithm.__name__}.{name} must be a subclass of {shown}.")
+
+    base = next(base for base in algorithm.__mro__[1:] if base in (*ALGORITHMS.values(), OnPolicy, OffPolicy))
+    assert issubclass(base, Algorithm)
+    check("Settings", base.Settings, f"{base.__name__}.Settings")
+    network = OffPolicyNetwork if algorithm.off_policy else OnPolicy.Network
+    check("Network", network, "OffPolicyNetwork" if algorithm.off_policy else "OnPolicy.Network")
 
 
 def algorithms_using(name: str, value: Any) -> list[str]:
@@ -71,9 +87,9 @@ def algorithms_using(name: str, value: Any) -> list[str]:
 
 
 def algorithm_for_acting(algo: Any) -> Any:
-    """A user's subclass that only learns differently acts as its built-in base does, so its policy needs no code."""
+    """A user's algorithm with a built-in one's network acts as that one does, so its policy needs no code."""
     algorithm, parts = find_algorithm(algo), ("Network", "network_settings", "actions")
-    for base in algorithm.__mro__:
+    for base in (*algorithm.__mro__, *ALGORITHMS.values()):
         if base in ALGORITHMS.values() and all(getattr(base, part) == getattr(algorithm, part) for part in parts):
             return canonical(base)
     return canonical(algo)

@@ -34,7 +34,7 @@ class AlgorithmSettings(PolicySettings):
     weight_decay: float = Field(0.0, ge=0)
     """Decoupled, as in AdamW: a step shrinks each weight matrix by this times the learning rate."""
     clip_reward: Schedule = 10.0
-    """The limit of a scaled reward. Off-policy, any other limit than this also holds raw rewards. Takes a schedule."""
+    """The limit of a scaled reward. Any other value than the default also limits raw rewards. Takes a schedule."""
     optimizer: Literal["adam", "rmsprop", "rmsprop_tf"] = "adam"
     """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
     optimizer_eps: float = Field(1e-5, gt=0)

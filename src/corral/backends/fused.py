@@ -10,6 +10,7 @@ from torch import Tensor
 
 from corral.backends.stages import Stages
 from corral.backends.steps import Backend, LossOutput, Objective, Step, UpdateResult
+from corral.compiler.escapes import check_gradient_is_standard
 from corral.compiler.graph import UnsupportedError
 from corral.compiler.tracing import Tracer
 from corral.data.minibatches import DataSource
@@ -59,10 +60,14 @@ class FusedBackend(Backend):
 
         tracer = Tracer(self.source.batch_size, None if self.source.repeats_rows else normal_table)
         with torch.inference_mode(False), torch.enable_grad():
-            return tracer, tracer.run(compute, {name: tracer.input(table) for name, table in self.tables.items()})
+            output = tracer.run(compute, {name: tracer.input(table) for name, table in self.tables.items()})
+        check_gradient_is_standard(output.loss)
+        return tracer, output
 
     def check_unchanged(self) -> None:
         """Raise if the losses no longer compute what was compiled, as where they use a Python number that changes."""
+        if not all(own.equal(source) for own, source in self.stages.fixed_buffers):
+            raise UnsupportedError("a buffer of its target network changes, and is no float32 tensor")
         for step in self.steps:
             if isinstance(step, Objective) and self._trace(step)[0].graph.signature() != self.signatures[step.name]:
                 raise UnsupportedError(f"{step.name} does not compute the same in every step")

@@ -44,6 +44,7 @@ class Optimizer:
         self.spans: dict[str, range] = {}  # where each parameter lies in the vectors
         self.size = 0
         for key, parameter in parameters.items():
+            parameter.data = parameter.data.clone()  # a slice of a larger tensor has gaps, which the copy closes
             self.spans[key] = range(self.size, self.size + padded(parameter.numel()))
             self.size = self.spans[key].stop
         self.values, self.gradients, self.mean, self.mean_square = (self._zeros() for _ in range(4))
@@ -74,7 +75,8 @@ class Optimizer:
         for key, view in self._split(self.gradients).items():
             self.parameters[key].grad = view
         for key, parameter in self.parameters.items():
-            span, decays = self.spans[key], parameter.requires_grad and key.endswith("weight") and parameter.ndim > 1
+            is_matrix = "weight" in key.rpartition(".")[2] and parameter.ndim > 1
+            span, decays = self.spans[key], parameter.requires_grad and is_matrix
             if self.decay is not None:
                 self.decay[span.start : span.stop] = self.weight_decay if decays else 0
             if not parameter.requires_grad:

@@ -17,7 +17,7 @@ class BackendSelector(Backend):
     Args:
         autograd: The back end that runs everything.
         compile_losses: Builds the fused one, or raises `UnsupportedError`.
-        network: The one that learns.
+        network: Holds all the modules that the losses may call.
         owner: The object whose methods the losses are.
         training: Gives a context in which the networks are in training mode, as they must be when traced.
     """
@@ -33,12 +33,12 @@ class BackendSelector(Backend):
         self.autograd, self.training = autograd, training
         self.fused: FusedBackend | None = None
         self.fallback_reason: str | None = None
+        self.guard = TraceGuard(network, owner)
         try:
-            with training():
-                self.guard = TraceGuard(network, owner)
+            with training(), self.guard.tracing():
                 fused = compile_losses()
-                self.guard.check_trace()
-                if self.guard.owners:
+            if self.guard.owners:
+                with training(), self.guard.tracing():
                     fused.check_unchanged()
             self.fused = fused
         except UnsupportedError as error:
@@ -47,7 +47,7 @@ class BackendSelector(Backend):
     def train_minibatches(self, count: int, done: int) -> UpdateResult:
         if self.fused and self.guard.is_trace_due(count):
             try:
-                with self.training():
+                with self.training(), self.guard.tracing():
                     self.fused.check_unchanged()
             except UnsupportedError as error:
                 self.fused, self.fallback_reason = None, str(error)

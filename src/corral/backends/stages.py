@@ -49,6 +49,7 @@ class Stages:
     def __init__(self, batch_size: int) -> None:
         self.batch_size, self.code = batch_size, Code()
         self.work = 0.0  # multiply-adds in an average step
+        self.fixed_buffers: list[tuple[torch.Tensor, torch.Tensor]] = []  # of targets, which the kernels cannot copy
         self._stages: list[list[int]] = []
         self._tasks: list[list[int]] = []
         self._gradients: list[Array] = []
@@ -87,6 +88,16 @@ class Stages:
                     if part := _share(range(own.numel()), task):
                         addresses = (tensor.data_ptr() + 4 * part.start for tensor in (own, source))
                         self.code.emit(ops.POLYAK_UPDATE, *addresses, tau, len(part))
+                if task == 0:
+                    self._add_buffer_copies(target)
+
+    def _add_buffer_copies(self, target: TargetNetwork[Any]) -> None:
+        for own, source in target.buffer_pairs():
+            if own.dtype == torch.float32 and own.is_contiguous() and source.is_contiguous():
+                self.code.buffers += [own.numpy().ravel(), source.numpy().ravel()]  # this keeps their memory
+                self.code.emit(ops.COPY, own.data_ptr(), source.data_ptr(), 0, 0, own.numel(), 1)
+            else:
+                self.fixed_buffers.append((own, source))
 
     def add_objective(self, objective: Objective, tracer: Tracer, output: LossOutput) -> Array:
         """Returns the array in which the kernels add up `stop` and the objective's figures, and count its steps."""

@@ -51,11 +51,12 @@ class TargetNetwork(Generic[Module]):
     def polyak_update(self, tau: float) -> None:
         """target += tau * (source - target). Buffers, such as those of batch normalisation, are copied."""
         torch._foreach_lerp_(self.parameters, self.source_parameters, tau)
-        self.copy_buffers()
-
-    def copy_buffers(self) -> None:
-        for own, source in zip(self.module.buffers(), self._source.buffers(), strict=True):
+        for own, source in self.buffer_pairs():
             own.copy_(source)
+
+    def buffer_pairs(self) -> list[tuple[Tensor, Tensor]]:
+        """Each buffer of the target, with its source's."""
+        return list(zip(self.module.buffers(), self._source.buffers(), strict=True))
 
 
 Step = Objective | TargetNetwork[Any]

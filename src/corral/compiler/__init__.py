@@ -1,6 +1,7 @@
 """Compiles PyTorch code into programs for the kernels' interpreter, so that a loss is written only once.
 
 `tracing` runs the code once and records each operator that PyTorch dispatches, `operators` lowers those to the nodes of
-`graph`, `gradients` differentiates the nodes, `assembly` turns them into instructions, and `update` arranges these as
-the stages of a gradient step. Any operator without a lowering raises `UnsupportedError`, so nothing is ever skipped.
+`graph`, `gradients` differentiates the nodes, and `assembly` turns them into instructions. Any operator without a
+lowering raises `UnsupportedError`, and so does code that `escapes` finds working outside the operators, so nothing is
+ever skipped. `guards` tells when a trace may be out of date.
 """

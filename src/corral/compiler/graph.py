@@ -154,5 +154,8 @@ class Graph:
         return sorted(found, key=lambda node: node.first_id)
 
     def signature(self) -> list[tuple[Any, ...]]:
-        """Equal for two graphs that compute the same from the same memory."""
-        return [(node.op, [part.first_id for part in node.inputs], node.width, node.detail) for node in self.nodes]
+        """Equal for two graphs that compute the same values and gradients from the same memory."""
+        return [
+            (node.op, [part.first_id for part in node.inputs], node.width, node.detail, node.differentiable)
+            for node in self.nodes
+        ]

@@ -1,13 +1,20 @@
-"""A trace holds what Python code did once. These tell when that may no longer be what the code would do."""
+"""A trace records what Python code did once. These tell when the code may no longer do the same."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from corral.compiler.graph import UnsupportedError
+from corral.core.errors import CorralError
 
 _LONGEST_INTERVAL = 1000  # steps between two traces of a user's code
+_LARGEST_CONTAINER = 16  # of a longer list or dict, only the length is watched
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_CONTAINERS = ("_buffers", "_parameters", "_modules")  # where a module keeps those of its attributes
+_UNWATCHED = vars(nn.Module()).keys() - set(_HOOKS)  # PyTorch's own bookkeeping
 
 
 def structure_of(network: nn.Module) -> list[Any]:
@@ -20,25 +27,35 @@ def _is_users(thing: object) -> bool:
     return not type(thing).__module__.startswith(("corral.", "torch."))
 
 
-def _summary(value: Any) -> Any:
+def _summary(value: Any, is_nested: bool = False) -> Any:
+    """Changes when the value does in a way that a compiled program would not follow."""
     if isinstance(value, int | float | str | None):
         return repr(value)
-    return len(value) if isinstance(value, list | dict | set) else id(value)
+    if isinstance(value, Tensor):  # a program reads float32 memory in each step, and holds other types as constants
+        is_constant = value.dtype != torch.float32 and not value.is_inference()
+        return id(value), value.is_sparse or value.data_ptr(), value._version if is_constant else None
+    if not isinstance(value, list | dict | set):
+        return id(value)
+    if is_nested or len(value) > _LARGEST_CONTAINER:
+        return len(value)
+    return [_summary(item, is_nested=True) for item in (value.values() if isinstance(value, dict) else value)]
 
 
 class TraceGuard:
-    """Watches the attributes of the user's objects among a network's modules and `others`.
+    """Watches the attributes of the user's objects, on which a trace may depend.
 
-    Make it before the trace, and call `check_trace` after it.
+    Args:
+        network: Holds all the modules that the traced code may call.
+        others: Further objects whose attributes it may read.
     """
 
     def __init__(self, network: nn.Module, *others: object) -> None:
-        for module in network.modules():
-            if any(getattr(module, hooks) for hooks in _HOOKS):
-                raise UnsupportedError(f"its {type(module).__name__} has a hook")
-        self.parameters = list(network.parameters())
+        self.modules, self.parameters = list(network.modules()), list(network.parameters())
         self.trainable = [parameter.requires_grad for parameter in self.parameters]
-        self.owners = [thing for thing in (*network.modules(), *others) if _is_users(thing)]
+        self.owners = [thing for thing in (*self.modules, *others) if _is_users(thing)]
+        self.namespaces = [(owner, vars(owner)) for owner in self.owners]
+        for module in (owner for owner in self.owners if isinstance(owner, nn.Module)):
+            self.namespaces += [(module, vars(module)[name]) for name in _CONTAINERS]
         self.attributes = self._read_attributes()
         self.ignored: set[tuple[int, str]] = set()  # these have changed before, to no effect on the trace
         self.steps = self.traced_at = 0
@@ -46,26 +63,51 @@ class TraceGuard:
     def _read_attributes(self) -> dict[tuple[int, str], Any]:
         return {
             (index, name): _summary(value)
-            for index, owner in enumerate(self.owners)
-            for name, value in (vars(owner) | vars(owner).get("_buffers", {})).items()
-            if name != "training"
+            for index, (_, namespace) in enumerate(self.namespaces)
+            for name, value in namespace.items()
+            if name not in _UNWATCHED
         }
 
     def _changed_attributes(self) -> set[tuple[int, str]]:
         before, self.attributes = self.attributes, self._read_attributes()
         return {key for key, value in self.attributes.items() if before.get(key) != value}
 
-    def check_trace(self) -> None:
-        """Refuse code that keeps state in Python, such as a count of its calls, which a program would not keep."""
-        for index, name in sorted(self._changed_attributes()):
-            raise UnsupportedError(f"its {type(self.owners[index]).__name__} changes {name} when it runs")
+    @contextmanager
+    def tracing(self) -> Iterator[None]:
+        """Trace and compile inside this. Whatever goes wrong there becomes an `UnsupportedError`, but for bad input.
+
+        Code that keeps state in Python, such as a running mean, is refused, since a program would not keep it.
+        Its attributes are put back, so that the example leaves no mark on them.
+        """
+        for module in self.modules:
+            if any(getattr(module, hooks) for hooks in _HOOKS):
+                raise UnsupportedError(f"its {type(module).__name__} has a hook")
+        saved = [dict(namespace) for _, namespace in self.namespaces]
+        self.attributes = self._read_attributes()
+        try:
+            yield
+        except (UnsupportedError, CorralError):
+            raise
+        except Exception as error:  # if the fault is the traced code's, it is raised again when PyTorch runs that
+            raise UnsupportedError(f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]) from error
+        finally:
+            changed = sorted(self._changed_attributes())
+            for index, name in changed:
+                namespace = self.namespaces[index][1]
+                if name in saved[index]:
+                    namespace[name] = saved[index][name]
+                else:
+                    del namespace[name]
+        for index, name in changed:
+            raise UnsupportedError(f"its {type(self.namespaces[index][0]).__name__} changes {name} when it runs")
 
     def is_trace_due(self, steps: int) -> bool:
         """Whether to trace again, and compare, before that many more steps.
 
         A user's code may also read a global, so it is traced at intervals that double up to a limit.
         """
-        due = self.trainable != [parameter.requires_grad for parameter in self.parameters]
+        trainable = [parameter.requires_grad for parameter in self.parameters]
+        due, self.trainable = trainable != self.trainable, trainable
         if self.owners:
             changed = self._changed_attributes() - self.ignored
             self.ignored |= changed

@@ -97,6 +97,18 @@ def _sigmoid(x: Value) -> Value:
     return 1 / ((-x).apply("minimum", 80).apply("exp") + 1)
 
 
+def _log1p(x: Value) -> Value:
+    """What rounding takes from a small x in 1 + x is added again."""
+    whole = x + 1
+    return whole.apply("log") + x.apply("abs").apply("lt", 0.01).apply("where", x - (whole - 1), 0).detach()
+
+
+def _expm1(x: Value) -> Value:
+    """Near 0 it is the series, since exp(x) - 1 would cancel."""
+    small = _clamp(x, -0.01, 0.01)
+    return x.apply("eq", small).apply("where", small + small * small * (small / 6 + 0.5), x.apply("exp") - 1)
+
+
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
     negative = ((x.apply("minimum", 0) * input_scale).apply("exp") - 1) * (alpha * scale)
     return x.apply("le", 0).apply("where", negative, x * scale)
@@ -109,7 +121,7 @@ def _gelu(x: Value, approximate: str = "none") -> Value:
 
 
 def _softplus(x: Value, beta: float = 1, threshold: float = 20) -> Value:
-    smooth = ((x * beta).apply("minimum", threshold).apply("exp") + 1).apply("log") * (1 / beta)
+    smooth = _log1p((x * beta).apply("minimum", threshold).apply("exp")) * (1 / beta)
     return (x * beta).apply("le", threshold).apply("where", smooth, x)
 
 
@@ -177,8 +189,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "reciprocal": lambda x: 1 / x,
     "rsqrt": lambda x: 1 / x.apply("sqrt"),
     "pow": _pow,
-    "log1p": lambda x: (x + 1).apply("log"),
-    "expm1": lambda x: x.apply("exp") - 1,
+    "log1p": _log1p,
+    "expm1": _expm1,
     "lerp": lambda x, end, weight: x + (end - x) * weight,
     "clamp": lambda x, min=None, max=None: _clamp(x, min, max),
     "clamp_min": _formula("maximum"),

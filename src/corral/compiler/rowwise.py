@@ -44,9 +44,7 @@ class RowwiseProgram:
             raise UnsupportedError(MIXES_ROWS)
         return tracer, value.node()
 
-    def is_unchanged(self) -> bool:
-        """Whether the function still computes what was compiled."""
-        try:
-            return self._trace()[0].graph.signature() == self.signature
-        except UnsupportedError:
-            return False
+    def check_unchanged(self) -> None:
+        """Raise if the function no longer computes what was compiled."""
+        if self._trace()[0].graph.signature() != self.signature:
+            raise UnsupportedError("it does not compute the same in every step")

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from corral.compiler.escapes import READS_A_VALUE, EscapeDetector
 from corral.compiler.graph import Graph, Node, UnsupportedError
 from corral.compiler.operators import BOOLEAN_OPERATORS, OPERATORS
 from corral.compiler.values import MIXES_ROWS, Value
@@ -18,6 +19,9 @@ from corral.core.spaces import Array
 _FACTORIES = {"lift_fresh", "scalar_tensor", "arange", "linspace", "eye", "zeros", "ones", "full"}
 _FACTORIES |= {name for fill in ("zeros", "ones", "full") for name in (f"{fill}_like", f"new_{fill}")}
 _UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split"}
+_EXACT_TYPES = (torch.float32, torch.bool, torch.int32, torch.int64)  # the kernels hold them all as float32
+_LARGEST_INTEGER = 2**12  # a product of larger ones may be rounded in float32
+_LARGE_INTEGERS = "it computes with large integers"
 _UNSET = -1  # the id of a value that the graph does not have
 
 
@@ -48,6 +52,7 @@ class Tracer(TorchDispatchMode):
         self._tensors: list[Tensor] = []  # held, so that no address is used twice
         self._checks: list[Tensor] = []
         self._draws = 0
+        self._refusal: Exception | None = None
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -64,12 +69,15 @@ class Tracer(TorchDispatchMode):
         return example
 
     def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call the function under this tracer. Errors of its own are left for PyTorch to raise when it runs there."""
-        try:
-            with self:
-                return function(*arguments)
-        except (RuntimeError, TypeError, ValueError, LookupError, AttributeError) as error:
-            raise UnsupportedError(f"tracing it raised {type(error).__name__}: {error}".splitlines()[0]) from error
+        """Call the function under this tracer."""
+        detector = EscapeDetector()
+        with self, detector:
+            result = function(*arguments)
+        if self._refusal:  # the function has caught it, and taken another path than it does in PyTorch
+            raise self._refusal
+        if detector.reason:
+            raise UnsupportedError(detector.reason)
+        return result
 
     def value(self, tensor: Tensor) -> Value:
         shape, strides = list(tensor.shape), tensor.stride()
@@ -93,21 +101,30 @@ class Tracer(TorchDispatchMode):
         if storage.ids[0] == _UNSET:
             raise UnsupportedError("it reads a tensor that the kernels do not compute")
         value = Value(self.graph, ids, tensor.shape, row_axis)
-        return value if tensor.requires_grad and torch.is_grad_enabled() else value.detach()
+        return value if _passes_gradient(tensor) else value.detach()
 
     def _memory_node(self, tensor: Tensor, span: int) -> Node:
-        learns = tensor.requires_grad and torch.is_grad_enabled()
+        learns = _passes_gradient(tensor)
         node = self.graph.node("memory", width=span, per_row=False, detail=tensor.data_ptr(), differentiable=learns)
-        self.memory[node] = tensor
+        self.memory[node] = tensor.detach()  # this keeps the memory, even if the tensor is given other data
         return node
 
     def _constant(self, tensor: Tensor) -> Value:
-        if tensor.is_floating_point() and tensor.dtype != torch.float32:
-            raise UnsupportedError(f"it computes in {tensor.dtype}")
-        return Value.constant(self.graph, tensor.detach().numpy())
+        _check_type(tensor)
+        values = tensor.detach().numpy()
+        if tensor.dtype != torch.float32 and (values.astype(np.float32) != values).any():
+            raise UnsupportedError(_LARGE_INTEGERS)
+        return Value.constant(self.graph, values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        try:
+            return self._trace_operator(func, args, kwargs or {})
+        except Exception as error:
+            self._refusal = error
+            raise
+
+    def _trace_operator(self, func: Any, args: Any, kwargs: Any) -> Any:
+        name = func.overloadpacket.__name__
         if name in _FACTORIES:
             result = func(*args, **kwargs)
             return self._output(result, self._constant(result))
@@ -133,16 +150,29 @@ class Tracer(TorchDispatchMode):
         if name == "index" and any(index is not None and index.dtype == torch.bool for index in args[1]):
             lower = None
         if name == "_local_scalar_dense":
-            raise UnsupportedError("it reads a tensor's value in Python")
+            raise UnsupportedError(READS_A_VALUE)
         if lower is None or "out" in kwargs:
             raise UnsupportedError(f"it uses {name}")
         if in_place and not self._is_whole_storage(args[0]):
             raise UnsupportedError(f"it changes a parameter, a buffer or a part of a tensor with {name}")
+        if in_place and not _passes_gradient(args[0]) and self._has_gradient(args[0]):
+            raise UnsupportedError(f"it hides {name} from autograd")
         traced_args, traced_kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
         values, results = lower(*traced_args, **traced_kwargs), func(*args, **kwargs)
         if isinstance(results, Tensor):
+            if results.dtype == torch.bool and name.startswith("add"):
+                values = values.apply("ne", 0)
+            if not results.is_floating_point() and any(
+                type(one) is int and abs(one) > _LARGEST_INTEGER for one in args
+            ):
+                raise UnsupportedError(_LARGE_INTEGERS)
             return self._output(results, values, in_place)
         return tuple(self._output(result, value) for result, value in zip(results, values, strict=True))
+
+    def _has_gradient(self, tensor: Tensor) -> bool:
+        """Whether any value in its memory depends on a parameter."""
+        ids = self._storages[_address(tensor)].ids
+        return any(self.graph.nodes[owner].differentiable for owner in np.unique(self.graph.owners(ids)))
 
     def _is_whole_storage(self, tensor: Tensor) -> bool:
         storage = self._storages.get(_address(tensor))
@@ -160,8 +190,7 @@ class Tracer(TorchDispatchMode):
 
     def _output(self, result: Tensor, value: Value | None, in_place: bool = False) -> Tensor:
         """Note which values a result holds. It is laid out with the rows outermost, so that views keep them apart."""
-        if result.is_floating_point() and result.dtype != torch.float32:
-            raise UnsupportedError(f"it computes in {result.dtype}")
+        _check_type(result)
         if value is None:
             self._bind(result, np.full(result.numel(), _UNSET), per_row=False)
             return result
@@ -184,6 +213,17 @@ class Tracer(TorchDispatchMode):
         """One uniform node with the value of each of these tensors, which have one element each."""
         values = [self.value(tensor) for tensor in tree_leaves(tensors)]
         return self.graph.take(np.array([value.ids.item() for value in values]), per_row=False)
+
+
+def _check_type(tensor: Tensor) -> None:
+    if tensor.dtype not in _EXACT_TYPES:
+        raise UnsupportedError(f"it computes in {tensor.dtype}")
+
+
+def _passes_gradient(tensor: Tensor) -> bool:
+    """`requires_grad` does not tell, since it also holds for a view that was taken under `no_grad`."""
+    is_parameter = isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad
+    return torch.is_grad_enabled() and (is_parameter or tensor.grad_fn is not None)
 
 
 def _address(tensor: Tensor) -> int:

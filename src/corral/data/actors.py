@@ -102,8 +102,8 @@ class KernelActor(TorchActor):
         self.columns = [features, logits, self.no_noise.shape[1], self.state.shape[1]]
         self.encoding = kernel_encoder(policy.preprocessor)
         self.guard = TraceGuard(policy.network)
-        self.program: RowwiseProgram | None = RowwiseProgram(self._explore_rows, envs, sum(self.columns))
-        self.guard.check_trace()
+        with self.guard.tracing():
+            self.program: RowwiseProgram | None = RowwiseProgram(self._explore_rows, envs, sum(self.columns))
 
     def _explore_rows(self, rows: Tensor) -> Tensor:
         features, mask, noise, state = rows.split(self.columns, dim=1)
@@ -111,8 +111,12 @@ class KernelActor(TorchActor):
         return side_by_side(self.policy.network.explore(inputs, state, mask != 0 if mask.numel() else None, noise))
 
     def begin(self, rollout: Rollout) -> None:
-        if self.program and self.guard.is_trace_due(rollout.steps) and not self.program.is_unchanged():
-            self.program = None
+        if self.program and self.guard.is_trace_due(rollout.steps):
+            try:
+                with self.guard.tracing():
+                    self.program.check_unchanged()
+            except UnsupportedError:
+                self.program = None
         if not self.program:
             return super().begin(rollout)
         self.rollout = rollout

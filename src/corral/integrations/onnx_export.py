@@ -35,6 +35,11 @@ def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = Fals
     The inputs are `observation` and `state`, and the outputs `action` and `next_state`, each with the batch
     first. A nested space has one for each key, as in `observation.lidar`. Only a policy with a frame stack
     or a memory has a state, which is zeros where an episode starts.
+
+    Args:
+        policy: A `Policy`, or the path of a policy file or a run folder.
+        out: The file to write, whose path is returned.
+        trust: Allow the code that someone else's policy names, such as its encoder.
     """
     runtime = import_extra("onnxruntime", "onnx")
     import_extra("onnxscript", "onnx")
@@ -43,7 +48,7 @@ def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = Fals
         if Path(policy).expanduser().resolve() == out.resolve():
             raise InputError(f"{out} is the policy itself. Choose another name for the ONNX file.")
         policy = load(policy, trust)
-    graph = _Graph(copy.deepcopy(policy).cpu()).eval()
+    graph = _FlatPolicy(copy.deepcopy(policy).cpu()).eval()
     data = _convert(graph)
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
@@ -58,7 +63,7 @@ def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = Fals
     return out
 
 
-class _Graph(nn.Module):
+class _FlatPolicy(nn.Module):
     """The policy with flat arguments, and with its whole state in one float32 matrix."""
 
     def __init__(self, policy: Policy) -> None:
@@ -68,9 +73,15 @@ class _Graph(nn.Module):
         self.widths = [math.prod(shape) for shape, _ in self.parts.values()]
         # With action_mask="env", the keys are already `observation` and `action_mask`.
         prefix = "" if policy.settings.action_mask == "env" else "observation"
-        self.inputs = [_name(prefix, leaf) for leaf in self.leaves] + ["state"] * bool(self.parts)
+        self.inputs = [_name(prefix, leaf) for leaf in self.leaves]
         self.outputs = [_name("action", leaf) for leaf in policy.coding.layout.leaves]
-        self.outputs += ["next_state"] * bool(self.parts)
+        if self.parts:
+            self.inputs.append("state")
+            self.outputs.append("next_state")
+
+    def blank_state(self, rows: int) -> list[Array]:
+        """The inputs that follow the observation at the start of an episode."""
+        return [np.zeros((rows, sum(self.widths)), np.float32)] if self.parts else []
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         observation = {leaf.name: value for leaf, value in zip(self.leaves, inputs, strict=False)}
@@ -90,10 +101,10 @@ def _name(prefix: str, leaf: Leaf) -> str:
     return ".".join(part for part in (prefix, leaf.name) if part)
 
 
-def _convert(graph: _Graph) -> bytes:
+def _convert(graph: _FlatPolicy) -> bytes:
     generator, rows = np.random.default_rng(0), 2  # PyTorch would fix a batch size of 1 for good
     inputs = [torch.from_numpy(_sample(leaf, rows, generator)) for leaf in graph.leaves]
-    inputs += [torch.zeros(rows, sum(graph.widths))] * bool(graph.parts)
+    inputs += map(torch.from_numpy, graph.blank_state(rows))
     batch = torch.export.Dim("batch")
     try:
         with _quiet(), torch.no_grad():
@@ -145,13 +156,13 @@ def _sample(leaf: Leaf, rows: int, generator: np.random.Generator) -> Array:
     return np.asarray(generator.integers(sizes, size=shape) + getattr(space, "start", 0), leaf.dtype)
 
 
-def _check(graph: _Graph, session: Any) -> None:
+def _check(graph: _FlatPolicy, session: Any) -> None:
     """Give both the same observations. Each step starts from `predict`'s state, so errors cannot grow."""
     policy, generator = graph.policy, np.random.default_rng(1)
     layout, actions = policy.preprocessor.layout, policy.coding.layout
     differing: dict[str, list[float]] = defaultdict(list)
     for rows in _CHECKED_BATCHES:
-        state, packed = None, [np.zeros((rows, sum(graph.widths)), np.float32)] * bool(graph.parts)
+        state, packed = None, graph.blank_state(rows)
         for _ in range(policy.settings.frame_stack + _CHECKED_STEPS):
             batches = {leaf.name: _sample(leaf, rows, generator) for leaf in graph.leaves}
             if mask := policy.preprocessor.mask_leaf:

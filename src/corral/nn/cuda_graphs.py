@@ -18,9 +18,10 @@ _WARM_UP_CALLS = 2  # in which cuDNN, cuBLAS and autograd set up what cannot be 
 
 
 def why_no_graphs(network: Network) -> str | None:
-    """A replay runs no Python. It would silently freeze an encoder that counts its calls or draws from NumPy."""
-    for part in network.encoder.parts:
-        if hasattr(part, "keeps_its_weights") and not getattr(part, "capturable", False):
+    """A replay runs no Python. It would silently freeze a user's module that counts its calls or draws from NumPy."""
+    for part in network.modules():
+        is_users_network = part is network and not type(part).__module__.startswith("corral.")
+        if (is_users_network or hasattr(part, "keeps_its_weights")) and not getattr(part, "capturable", False):
             return f"{type(part).__name__} does not set capturable = True"
     return None
 

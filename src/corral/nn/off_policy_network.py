@@ -5,6 +5,7 @@ from abc import abstractmethod
 import torch
 from torch import Tensor
 
+from corral.core.errors import InputError
 from corral.nn.network import Exploration, Network, NetworkSpec
 
 
@@ -43,11 +44,25 @@ class OffPolicyNetwork(Network):
         self, features: Tensor, memory: Tensor, mask: Tensor | None, noise: Tensor | None
     ) -> tuple[Tensor, Tensor]:
         if noise is None:
-            return self.act(features, mask, None).float(), memory
+            return self._checked_act(features, mask, None), memory
         uniform = (-noise[:, self.noise_size :]).exp()
         at_random = best_allowed(uniform[:, 1:], mask).float() if self.choices else 2 * uniform[:, 1:] - 1
-        chosen = self.act(features, mask, noise[:, : self.noise_size]).float()
+        chosen = self._checked_act(features, mask, noise[:, : self.noise_size])
         return torch.where(uniform[:, :1] <= self.exploration_rate, at_random, chosen), memory
+
+    def _checked_act(self, features: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
+        """Another shape would broadcast against the random actions, and give wrong ones with no error."""
+        actions = self.act(features, mask, noise)
+        if not isinstance(actions, Tensor) or actions.shape[1:] != (self.action_size,):
+            found = f"shape {tuple(actions.shape)}" if isinstance(actions, Tensor) else type(actions).__name__
+            meaning = "the index of a choice" if self.choices else "values between -1 and 1"
+            wanted = f"a tensor of shape (rows, {self.action_size}) with {meaning}"
+            raise InputError(f"{type(self).__qualname__}.act must return {wanted}, not {found}.")
+        return actions.float()
+
+    def describe_layers(self) -> list[str]:
+        settings = self.settings
+        return [self.describe_widths(actor=settings.hidden_widths("pi"), critics=settings.hidden_widths("vf"))]
 
     def explore(self, inputs: dict[str, Tensor], state: Tensor, mask: Tensor | None, noise: Tensor) -> Exploration:
         return Exploration(self.predict(self.encoder(inputs), state, mask, noise)[0], None, None, state)

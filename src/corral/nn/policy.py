@@ -24,7 +24,15 @@ _ROWS_FOR_ONE_THREAD = 4096
 
 
 class Policy(nn.Module):
-    """Use `predict` to act. `forward` is the same computation on tensors, and is what gets exported."""
+    """Use `predict` to act. `forward` is the same computation on tensors, and is what gets exported.
+
+    Args:
+        observation_space: That of one env.
+        action_space: That of one env.
+        settings: Shape the preprocessing and the network.
+        network_class: The algorithm's network.
+        action_kind: The kind of actions that this network gives.
+    """
 
     def __init__(
         self,
@@ -116,8 +124,12 @@ class Policy(nn.Module):
     ) -> tuple[Any, State | None]:
         """The action for one observation or a batch, and the state to pass in next time.
 
-        `state` is None at first, and always for a policy with no frame stack and no memory. `episode_start`
-        marks the rows whose state is to be cleared. `action_masks` is for `action_mask="env"`.
+        Args:
+            observation: As the env gives it. Keys that only the critic sees may be left out.
+            state: None at first, and always for a policy with no frame stack and no memory.
+            episode_start: Marks the rows whose state is to be cleared.
+            deterministic: Take the best action. Otherwise explore as in training.
+            action_masks: The allowed actions, for a policy with `action_mask="env"`.
         """
         if action_masks is not None:
             if self.settings.action_mask != "env":

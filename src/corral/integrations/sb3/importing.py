@@ -54,11 +54,16 @@ def import_sb3(
 ) -> Policy:
     """The policy of a PPO, A2C, RecurrentPPO, DQN, SAC, TD3, DDPG or TQC zip. It is also written to `out`, if given.
 
-    `vecnormalize` is the file of a model that had a `VecNormalize`. By default it is looked for beside the zip;
-    "none" says that observations were not normalised.
-
-    The zip does not record its frame stack. That follows from `env` or `vecnormalize`, or is `frame_stack`;
-    with none of them, the policy takes observations that are already stacked, as SB3's `predict` does.
+    Args:
+        model: The zip.
+        out: The policy file to write.
+        vecnormalize: The file of the model's `VecNormalize`. By default it is looked for beside the zip;
+            "none" says that observations were not normalised.
+        env: An env to check the model against, which the policy records for evaluation.
+        env_kwargs: That env's arguments.
+        wrappers: That env's wrappers.
+        frame_stack: The count of `VecFrameStack`, which the zip does not record. By default it follows from `env` or
+            `vecnormalize`. With neither, the policy takes stacked observations, as SB3's `predict` does.
     """
     path = Path(model).expanduser()
     if not path.exists() and Path(f"{path}.zip").exists():  # SB3 adds the suffix by itself

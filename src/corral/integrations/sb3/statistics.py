@@ -1,7 +1,8 @@
 """Whether an SB3 model learned from normalised observations, and which file beside its zip has the statistics.
 
 The zip does not say. But it holds the model's latest observation as the network saw it and, if there was a
-`VecNormalize`, a raw one. DQN and SAC keep a raw one in any case: without `VecNormalize`, that of the step before.
+`VecNormalize`, a raw one. Off-policy models keep a raw one in any case: without `VecNormalize`, that of the step
+before.
 """
 
 import contextlib
