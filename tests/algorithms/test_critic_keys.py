@@ -74,7 +74,8 @@ def test_acting_neither_needs_the_key_nor_depends_on_it(algo, seen, hidden, sett
     observation = policy.observation_space.sample()
     np.testing.assert_array_equal(policy.predict({"seen": observation["seen"]})[0], policy.predict(observation)[0])
     np.testing.assert_array_equal(policy.features({"seen": observation["seen"]}), policy.features(observation))
-    without, whole = (corral.evaluate(policy, one, 2) for one in (lambda: FilterObservation(env(), ["seen"]), env))
+    envs = lambda: FilterObservation(env(), ["seen"]), env
+    without, whole = (corral.evaluate(policy, one, 2, backend="inline") for one in envs)
     np.testing.assert_array_equal(without.returns, whole.returns)
 
 

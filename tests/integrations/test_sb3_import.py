@@ -82,7 +82,7 @@ def saved_model(folder, observations=VECTOR, actions=TORQUE, algorithm=sb3.PPO, 
     envs = vec_env.VecFrameStack(envs, stack) if stack > 1 and not late else envs
     sizes = {} if algorithm is sb3.A2C else {"n_steps": 8, "batch_size": 16, "n_epochs": 1}
     policy_kwargs = options.pop("policy_kwargs", {})
-    if algorithm in (sb3.DQN, sb3.SAC, sb3.TD3):
+    if algorithm in (sb3.DQN, sb3.SAC, sb3.TD3, sb3.DDPG, contrib.TQC, contrib.CrossQ):
         sizes = {"buffer_size": 50, "learning_starts": 8, "batch_size": 4}
     else:
         policy_kwargs = policy_kwargs | {"ortho_init": False}
@@ -99,10 +99,10 @@ def saved_model(folder, observations=VECTOR, actions=TORQUE, algorithm=sb3.PPO, 
 def assert_same_actions(policy, model, tap):
     observation, starts, theirs, ours = model.env.reset(), np.ones(2, bool), None, None
     for _ in range(20):
-        if policy.settings.memory == "none" and policy.settings.frame_stack == 1 and not policy.settings.off_policy:
+        if policy.settings.memory == "none" and policy.settings.frame_stack == 1 and not policy.network.off_policy:
             with torch.no_grad():
                 expected = model.policy.predict_values(model.policy.obs_to_tensor(observation)[0])[:, 0]
-                values = policy.network.step(torch.tensor(policy.features(tap.raw)), torch.zeros(2, 0))[1]
+                values = policy.network.value(policy.network.critic(torch.tensor(policy.features(tap.raw))))[:, 0]
             assert not model.policy.share_features_extractor or torch.allclose(values, expected, atol=1e-5)
         expected, theirs = model.predict(observation, theirs, starts, deterministic=True)
         actions, ours = policy.predict(tap.raw, ours, starts)
@@ -285,7 +285,7 @@ class OwnExtractor(sb3.common.torch_layers.FlattenExtractor):
 @pytest.mark.parametrize(
     ("case", "cause"),
     [
-        ({"algorithm": sb3.TD3}, "TD3Policy"),
+        ({"algorithm": contrib.CrossQ}, "CrossQPolicy"),
         ({"use_sde": True, "policy_kwargs": {"squash_output": True}}, "squash_output"),
         ({"policy_kwargs": {"activation_fn": torch.nn.LeakyReLU}}, "LeakyReLU"),
         ({"policy_kwargs": {"features_extractor_class": OwnExtractor}}, "features_extractor_class"),

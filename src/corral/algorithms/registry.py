@@ -60,7 +60,8 @@ def find_algorithm(algo: Any) -> type[Algorithm]:
     try:
         found = locate_object(algo) if isinstance(algo, str) else algo
     except InputError as error:
-        raise InputError(f"Cannot import the algorithm: {error} From Python, pass its class as algo=.") from None
+        way_on = "If it has moved, name it with --algo, on a resume with --set algo=, or from Python with algo=."
+        raise InputError(f"Cannot import the algorithm: {error} {way_on}") from None
     if not (inspect.isclass(found) and issubclass(found, OnPolicy | OffPolicy)):
         raise InputError(f"Setting algo={algo!r:.200}: should be a subclass of one of those in corral.algorithms.")
     missing = [*sorted(found.__abstractmethods__), *([] if hasattr(found, "Network") else ["Network"])]

@@ -111,7 +111,8 @@ class Tracer(TorchDispatchMode):
 
     def _constant(self, tensor: Tensor) -> Value:
         _check_type(tensor)
-        values = tensor.detach().numpy()
+        with torch._C.DisableTorchFunction():  # or the detector would take this read for the traced code's
+            values = tensor.detach().numpy()
         if tensor.dtype != torch.float32 and (values.astype(np.float32) != values).any():
             raise UnsupportedError(_LARGE_INTEGERS)
         return Value.constant(self.graph, values)
