@@ -55,7 +55,7 @@ def test_a_raise_a_hang_and_a_death_each_fail_one_trial(tmp_path, monkeypatch):
     assert set(psutil.Process().children()) == before
 
 
-@pytest.mark.parametrize(("ending", "cores"), [(signal.SIGKILL, 2), (signal.SIGTERM, 1)])
+@pytest.mark.parametrize(("ending", "cores"), [(signal.SIGKILL, 2), (signal.SIGHUP, 1)])
 def test_an_ended_search_leaves_no_process_and_resumes(tmp_path, ending, cores):
     if len(os.sched_getaffinity(0)) < cores:
         pytest.skip("needs two cores")
@@ -78,7 +78,7 @@ def test_an_ended_search_leaves_no_process_and_resumes(tmp_path, ending, cores):
         output = search.communicate(timeout=30)[0]
     wait_until(lambda: all(map(is_gone, family)), 5)
     assert {share for *_, share in resets()} == {"1"}
-    assert ("Continue with" in output) == (ending == signal.SIGTERM)
+    assert ("Continue with" in output) == (ending == signal.SIGHUP)
     finished = {pay for pay, *_ in resets() if int(pay) < 3}
     assert finished
 

@@ -23,6 +23,7 @@ from tests.runs import test_credentials
 
 PAID = "tests.tuning.toys:Paid"
 TINY = {"n_envs": 1, "n_steps": 8, "n_epochs": 1, "total_steps": 24, "eval_episodes": 1, "backend": "inline"}
+QRDQN = f"{REPOSITORY}/examples/own_algorithm.py:QRDQN"
 FIXTURE = REPOSITORY / "tests" / "fixtures" / "search-1"
 
 
@@ -204,7 +205,10 @@ def test_given_settings_leave_the_default_space_and_clash_with_a_file(search, tr
         search(ANY_PAY, {"env_kwargs": {"pay": 1}})
 
 
-@pytest.mark.parametrize(("algo", "env"), [("a2c", "Pendulum-v1"), ("dqn", "CartPole-v1"), ("sac", "Pendulum-v1")])
+@pytest.mark.parametrize(
+    ("algo", "env"),
+    [("dqn", "CartPole-v1"), (QRDQN, "CartPole-v1"), *((algo, "Pendulum-v1") for algo in ("a2c", "sac", "td3", "tqc"))],
+)
 def test_each_algorithm_trains_on_its_default_space(trained, tmp_path, algo, env):
     given = {"env": env, "algo": algo, "total_steps": 96, "n_envs": 1, "eval_episodes": 1, "backend": "inline"}
     given |= {} if algo == "a2c" else {"learning_starts": 80}
@@ -223,6 +227,37 @@ def test_code_that_a_foreign_search_names_needs_trust(search, trained, tmp_path,
     assert len(trained) == 2
     resume_search(tmp_path / "out", {"trials": 2}, trusted=True)
     assert len(trained) == 3
+
+
+def test_the_settings_of_a_users_algorithm_are_shared_searched_and_resumed(trained, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from corral.algorithms import PPO\n"
+        "class Mine(PPO):\n    class Settings(PPO.Settings):\n        weight: float = 0.0\n        count: int = 1\n"
+    )
+    given, space = {"env": PAID, **TINY, "algo": f"{tmp_path}/mine.py:Mine", "count": 3}, tmp_path / "space.yaml"
+    space.write_text("wieght: [0, 1]")
+    with pytest.raises(InputError, match="Did you mean 'weight'"):
+        new_search(tmp_path / "out", {}, given, None, space)
+    space.write_text("weight: {low: 0, high: 1}")
+    new_search(tmp_path / "out", {"trials": 1, "fresh_seeds": 0}, given, None, space)
+    assert len(complete(resume_search(tmp_path / "out", {"trials": 2}).trials)) == 2
+    assert [(settings["count"], 0 < settings["weight"] < 1) for settings in trained] == [(3, True)] * 2
+    assert read_config_file(tmp_path / "out" / "best.yaml")["count"] == 3
+
+
+@pytest.mark.parametrize("part", ["settings", "space"])
+def test_the_algorithm_of_a_foreign_search_is_not_imported_untrusted(trained, tmp_path, part):
+    (tmp_path / "theirs.py").write_text(f"open('{tmp_path}/ran', 'w').close()")
+    folder = SearchFolder(shutil.copytree(FIXTURE, tmp_path / "foreign"))
+    folder.journal.unlink()
+    plan, name = folder.read_plan(), f"{tmp_path}/theirs.py:Theirs"
+    folder.write_plan(
+        plan.changed(**{part: getattr(plan, part) | {"algo": name if part == "settings" else ["ppo", name]}})
+    )
+    with pytest.raises(InputError, match=r"names code to run: .*theirs\.py"):
+        resume_search(folder.path, {})
+    report_search(folder.path)
+    assert not (tmp_path / "ran").exists()
 
 
 def test_a_foreign_search_joins_no_cluster_untrusted(trained, tmp_path):
@@ -249,8 +284,9 @@ def test_a_range_among_choices_is_one_column_of_the_report(search, tmp_path):
     assert ">null</text>" in page
 
 
-def test_a_search_of_format_1_opens_and_goes_on(trained, tmp_path):
-    folder = SearchFolder(shutil.copytree(FIXTURE, tmp_path / "old"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_search_opens_and_goes_on(trained, tmp_path, version):
+    folder = SearchFolder(shutil.copytree(FIXTURE.with_name(f"search-{version}"), tmp_path / "old"))
     study = Study(folder, folder.read_plan(), writable=False)
     best = winner(study.trials, False)
     # The journal's own record of each trial's settings shows that genes still mean what they did.
@@ -264,7 +300,7 @@ def test_a_search_of_format_1_opens_and_goes_on(trained, tmp_path):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("search.yaml", "search_version: 1", "search_version: 2", "reads up to 1"),
+        ("search.yaml", "search_version: 1", "search_version: 3", "reads up to 2"),
         ("search.yaml", "gamma", "gae_lambda", "does not belong"),
         ("study.log", "op_code", "x", "is damaged"),
     ],

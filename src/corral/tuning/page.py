@@ -126,7 +126,9 @@ def _laid_out(values: list[Any]) -> tuple[list[float], Axis]:
 def _winner_table(study: Study, best: Trial) -> str:
     rows = [(name, as_text(value), str(study.plan.tree.nodes[name])) for name, value in best.settings.items()]
     seeds = ", ".join(map(score_text, study.fresh_scores(best.settings)))
-    text = f"Trial {best.number}: {summaries.point_text(best.last)}." + f" On fresh seeds: {seeds}." * bool(seeds)
+    text = f"Trial {best.number}: {summaries.point_text(best.last)}."
+    if seeds:
+        text += f" On fresh seeds: {seeds}."
     return f"<p>{text}</p>" + table("settings", ["Setting", "Value", "Searched"], (map(escape, row) for row in rows))
 
 
@@ -141,7 +143,7 @@ def _trial_table(trials: Sequence[Trial], study: Study) -> str:
         for trial in trials[:_MAX_ROWS]
     ]
     listing = table("runs", ["Trial", "Outcome", "Score", "Steps", "Time", *map(escape, names)], rows)
-    more = f"<p>study.log has {len(trials) - _MAX_ROWS} more.</p>" * (len(trials) > _MAX_ROWS)
+    more = f"<p>study.log has {len(trials) - _MAX_ROWS} more.</p>" if len(trials) > _MAX_ROWS else ""
     return listing + more if rows else ""
 
 
@@ -152,11 +154,14 @@ def _errors(trials: Sequence[Trial]) -> str:
             by_cause.setdefault((trial.result.outcome, trial.result.cause), []).append(trial)
     parts = []
     for (outcome, cause), (first, *others) in sorted(by_cause.items())[:_MAX_ERRORS]:
-        summary = f"Trial {first.number}" + f" and {len(others)} more" * bool(others) + f", {outcome}: {cause}"
+        numbers = f"{first.number} and {len(others)} more" if others else first.number
+        summary = f"Trial {numbers}, {outcome}: {cause}"
         details = f"{as_text(first.settings)}\n\n{first.result.error}"
         parts.append(f"<details><summary>{escape(summary)}</summary><pre>{escape(details)}</pre></details>")
     more = len(by_cause) - _MAX_ERRORS
-    return "".join(parts) + f"<p>study.log has {more} more causes.</p>" * (more > 0)
+    if more > 0:
+        parts.append(f"<p>study.log has {more} more causes.</p>")
+    return "".join(parts)
 
 
 def _settings_table(settings: Mapping[str, Any]) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from corral.algorithms.registry import names_code
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.files import write_atomically
@@ -17,9 +18,9 @@ from corral.runs.storage import trust
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.stored_config import markers_only, without_credentials
 from corral.tuning.space import Fields, Genes
-from corral.tuning.space_files import REACHING_OUT, parse_space
+from corral.tuning.space_files import NEEDING_TRUST, parse_space
 
-VERSION = 1
+VERSION = 2
 _VERSION_KEY = "search_version"
 OF_MEMORY = ("memory_size", "critic_memory", "sequence_length")
 
@@ -50,6 +51,7 @@ class Plan(Budget, Method):
 
     @cached_property
     def tree(self) -> Fields:
+        """Imports no code that the plan names, so it is safe before any check of trust."""
         return parse_space(self.space, self.config.algo, "The search's space")
 
     def candidate(self, genes: Genes) -> dict[str, Any]:
@@ -73,10 +75,17 @@ class Plan(Budget, Method):
 
     def for_trust(self) -> dict[str, Any]:
         """Shaped as a run's settings: all the code that any trial could name, and all that it could be given."""
-        examples = map(self.settings_with, self.tree.examples())
+        examples = [self.settings_with(example) for example in self.tree.examples()]
         code = sorted({name for settings in examples for name in trust.named_code(settings)})
-        reach = {name: self.settings.get(name) for name in REACHING_OUT}
-        return {"wrappers": code, "env_kwargs": [self.settings, self.space], **reach}
+        reach = {name: self.settings.get(name) for name in NEEDING_TRUST}
+        algos = sorted({settings["algo"] for settings in examples if names_code(settings.get("algo"))})
+        return {"algo": ", ".join(algos), "wrappers": code, "env_kwargs": [self.settings, self.space], **reach}
+
+    def remember(self) -> None:
+        """Note that this user chose the plan, so that going on with it needs no `--trust`."""
+        trust.remember(self.for_trust())
+        for settings in map(self.settings_with, self.tree.examples()):
+            trust.remember(settings | {"wandb": None, "wandb_kwargs": {}})
 
     def check_trusted(self, origin: Path) -> None:
         whole = self.for_trust()

@@ -25,7 +25,7 @@ from corral.tuning.page import write_report
 from corral.tuning.plan import OF_MEMORY, Budget, Method, Plan, SearchFolder
 from corral.tuning.pool import TrialPool
 from corral.tuning.search import Search
-from corral.tuning.space_files import default_space, parse_space, read_space
+from corral.tuning.space_files import default_space, parse_space, read_space, with_own_types
 from corral.tuning.study import Study
 from corral.tuning.trials import Trial, pareto_front, winner
 
@@ -44,7 +44,18 @@ def new_search(
     trusted: bool = False,
     say: Say = print,
 ) -> Study:
-    """`given` holds the settings of flags, and `base` those of a config file, which a space file may replace."""
+    """Plan a search and run it, or go on with the same search if `out` already holds it.
+
+    Args:
+        out: The search's folder.
+        options: The fields of `Budget` and `Method`.
+        given: The settings from flags, which all trials share.
+        base: The settings from a config file, which a space file may replace.
+        space_file: What to search. By default the algorithm's own space.
+        jobs: How many trials run at once. By default one for each core.
+        trusted: As `trust` is for `Trainer`.
+        say: Gets each line of progress.
+    """
     Plan.parse({**options, "settings": {}, "space": {}})
     base = base or {}
     values = {**base, **given}
@@ -52,9 +63,10 @@ def new_search(
         values["env_kwargs"] = Config.parse(base).env_kwargs | given["env_kwargs"]
     config, env = Config.parse(values), None
     config.check_algorithm()
+    config = config.with_algorithm()
     if space_file:
-        space = read_space(space_file)
-        parse_space(space, config.algo, str(space_file))
+        space = with_own_types(read_space(space_file), config, str(space_file))
+        parse_space(space, config.algo, str(space_file), may_import=True)
         _check_no_overlap(space, given, space_file)
         for place, marker in markers_in(stored_config.without_credentials(space)):
             if isinstance(revealed(marker), list):
@@ -78,7 +90,7 @@ def new_search(
     limit = {} if "trials" in options or "time" in options else {"trials": DEFAULT_TRIALS}
     plan, folder = Plan.parse({**limit, **options, "settings": settings, "space": space}), SearchFolder(out)
     plan = plan.without_credentials()
-    trust.remember(plan.for_trust())
+    plan.remember()
     trust.remember(plan.settings)
     if folder.plan.exists():  # the same command again, as a scheduler gives it
         stored = folder.read_plan().without_credentials()
@@ -121,7 +133,7 @@ def resume_search(
         raise InputError(f"{path} is a search that has begun. --env-arg only gives a credential again, and not {name}.")
     stored_config.check_saved(filled)
     plan = plan.changed(space=filled.pop("space"), settings=filled)
-    trust.remember(plan.for_trust())
+    plan.remember()
     return _run(folder, plan, None, jobs, trusted, say)
 
 
@@ -138,7 +150,9 @@ def _pool_size(plan: Plan, asked: int | None) -> int:
     is_one_server = is_server(plan.config.env) or is_server(plan.config.eval_env)
     cores = available_cores()
     if asked and asked > cores:
-        notice(f"The budget is {cores} core{'s' * (cores > 1)}, so that many trials run at once, and not {asked}.")
+        notice(
+            f"The budget is {summaries.count_text(cores, 'core')}, so that many trials run at once, and not {asked}."
+        )
     return min(asked or (1 if is_one_server else cores), cores)
 
 
@@ -166,7 +180,7 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
             say(summaries.ending_line(study, search.explore()))
             best = _write_findings(folder, study)
             if best and plan.fresh_seeds and not search.interrupted:
-                seeds = f"{plan.fresh_seeds} fresh seed{'s' * (plan.fresh_seeds > 1)}"
+                seeds = summaries.count_text(plan.fresh_seeds, "fresh seed")
                 say(f"Training trial {best.number} and the unsearched settings on {seeds}.")
                 search.rescore(best.settings, {})
                 _write_findings(folder, study)

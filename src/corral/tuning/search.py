@@ -13,9 +13,9 @@ from corral.tuning.space import Genes
 from corral.tuning.study import Study
 from corral.tuning.trials import Point, Result, Trial, complete, is_weak, key_of
 
-_SAMPLER_TRIES = 3  # for a new candidate that fits, before chance takes over
+_SAMPLER_TRIES = 3  # for a new candidate that fits, before random draws take over
 _RANDOM_TRIES = 1000
-_HOPELESS = 10  # failures, with no success among them
+_MAX_FAILURES = 10  # before the first success
 
 
 class Search:
@@ -36,7 +36,7 @@ class Search:
         """Run trials, and return why they ended. Those that are cut short stay open, for a resume to repeat."""
         reason = ""
         while not self.interrupted and self._seconds < (self.plan.time or math.inf):
-            if self._failures >= _HOPELESS and not complete(self.study.trials):
+            if self._failures >= _MAX_FAILURES and not complete(self.study.trials):
                 reason = f"the first {self._failures} trials all failed"
                 break
             trained = sum(trial.was_trained for trial in self.study.trials) + len(self.pool.jobs)

@@ -77,10 +77,11 @@ class Range:
         return map(self._finished, (self.low, self.high))
 
     def __str__(self) -> str:
-        parts = [f"{self.low:.12g} to {self.high:.12g}", "log scale" * self.log]
+        parts = [f"{self.low:.12g} to {self.high:.12g}"]
+        parts += ["log scale"] if self.log else []
         parts += [f"in steps of {self.step:g}"] if self.step else []
         parts += [] if self.falls_to is None else [f"falling to {self.falls_to:.0%}"]
-        return ", ".join(filter(None, parts))
+        return ", ".join(parts)
 
 
 @dataclass(frozen=True)

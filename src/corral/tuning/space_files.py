@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from corral.algorithms.base import Algorithm
+from corral.algorithms.registry import names_code
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
 from corral.nn.cnn_layers import Layer
@@ -19,8 +20,14 @@ MAX_GENES = 500
 MAX_CHOICES = 200
 MAX_LAYERS = 32
 _LARGEST = 1e15
-_YARDSTICK = ("env", "seed", "eval_env", "eval_env_kwargs", "eval_episodes")  # or trials would not be scored alike
-REACHING_OUT = ("init_from", "ray_address", "ray_files")  # trust is given to one value of each
+_DEFINING_THE_SCORE = (
+    "env",
+    "seed",
+    "eval_env",
+    "eval_env_kwargs",
+    "eval_episodes",
+)  # or trials would not be scored alike
+NEEDING_TRUST = ("init_from", "ray_address", "ray_files")  # trust is given to one value of each
 _RANGE_WORDS = {"low", "high"}
 _RANGE_MISSPELLINGS = {"min", "max", "range", "uniform", "loguniform", "log_uniform", "distribution", "values"}
 
@@ -49,7 +56,24 @@ def default_space(algorithm: type[Algorithm], images: bool, continuous: bool) ->
     return copy.deepcopy(space | (_IMAGE_NETWORKS | more.get("images", {}) if images else {}))
 
 
-def parse_space(data: Mapping[str, Any], algo: str, origin: str) -> Fields:
+def with_own_types(data: Mapping[str, Any], config: Config, origin: str) -> dict[str, Any]:
+    """The space, with ranges typed like the settings that a user's algorithm adds, which `parse_space` cannot know."""
+    own = config.algorithm.Settings.model_fields.keys() - Config.model_fields.keys()
+    return {
+        name: _typed_like_the_setting(name, value, origin, config.algo, True) if name in own else value
+        for name, value in data.items()
+    }
+
+
+def parse_space(data: Mapping[str, Any], algo: Any, origin: str, may_import: bool = False) -> Fields:
+    """Check a space, and turn it into a tree.
+
+    Args:
+        data: As in a space file.
+        algo: The algorithm of all trials, unless the space itself searches that.
+        origin: Where the space comes from, for errors.
+        may_import: Import a user's algorithm, to check the values of its settings. Only for a trusted `algo`.
+    """
     try:
         json.dumps(data, allow_nan=False, sort_keys=True)
     except (TypeError, ValueError):
@@ -57,11 +81,11 @@ def parse_space(data: Mapping[str, Any], algo: str, origin: str) -> Fields:
     nodes = {}
     owner = None if "algo" in data else algo  # where that is searched too, each candidate is checked by itself
     for name, value in data.items():
-        if name in _YARDSTICK or name in REACHING_OUT:
+        if name in _DEFINING_THE_SCORE or name in NEEDING_TRUST:
             raise InputError(f"{origin}: {name} must be the same for all trials. Give it with --set.")
-        nodes[name] = _node(_typed_like_the_setting(name, value, origin), f"{origin}: {name}")
+        nodes[name] = _node(_typed_like_the_setting(name, value, origin, owner), f"{origin}: {name}")
         for example in nodes[name].examples():
-            _parsed(name, example, origin, owner, _hint(name, value))
+            _parsed(name, example, origin, owner, may_import, _hint(name, value))
             if name == "encoder":
                 _check_layers(example, origin)
     if not 0 < _count_genes(Fields(nodes)) <= MAX_GENES:
@@ -100,15 +124,16 @@ def _hint(name: str, value: Any) -> str:
     if isinstance(value, list) and name in ("net_arch", "wrappers", "obs_keys"):
         return " A list holds choices, so a value that is itself a list goes inside one: [[...], [...]]."
     is_range = isinstance(value, dict) and not _words(value) & {*_RANGE_WORDS, "layers"}
-    return " Write a range as {low: 1, high: 9}." * is_range
+    return " Write a range as {low: 1, high: 9}." if is_range else ""
 
 
-def _parsed(name: str, value: Any, origin: str, algo: str | None = None, hint: str = "") -> Any:
+def _parsed(name: str, value: Any, origin: str, algo: Any, may_import: bool, hint: str = "") -> Any:
     try:
         config = Config.parse({"algo": algo, name: value})
-        if algo:
+        if algo and (may_import or not names_code(algo)):
             config.check_algorithm()
-        return getattr(config.with_algorithm() if algo else config, name)
+            config = config.with_algorithm()
+        return config.given()[name]
     except InputError as error:
         raise InputError(f"{origin}: {error}{hint}") from None
 
@@ -117,13 +142,17 @@ def _words(value: Any) -> set[str]:
     return set(map(tidy_name, value)) if isinstance(value, dict) else set()
 
 
-def _typed_like_the_setting(name: str, value: Any, origin: str) -> Any:
+def _typed_like_the_setting(name: str, value: Any, origin: str, algo: Any, may_import: bool = False) -> Any:
     """So that gae_lambda from 0 to 1 takes fractions, and total_steps from 1e4 to 1M does not."""
     if isinstance(value, list):
-        return [_typed_like_the_setting(name, option, origin) for option in value]
+        return [_typed_like_the_setting(name, option, origin, algo, may_import) for option in value]
     if not _words(value) & _RANGE_WORDS or name.endswith("_kwargs"):
         return value
-    ends = {key: _parsed(name, end, origin) for key, end in value.items() if tidy_name(key) in _RANGE_WORDS}
+    ends = {
+        key: _parsed(name, end, origin, algo, may_import)
+        for key, end in value.items()
+        if tidy_name(key) in _RANGE_WORDS
+    }
     return value | {key: end for key, end in ends.items() if type(end) in (int, float)}
 
 

@@ -75,14 +75,16 @@ class Study:
         if storage and storage.get_all_studies():
             self._study = optuna.load_study(study_name=NAME, storage=storage)
         else:
-            directions = [StudyDirection.MAXIMIZE] + [StudyDirection.MINIMIZE] * (self.plan.objective == "pareto")
+            directions = [StudyDirection.MAXIMIZE]
+            if self.plan.objective == "pareto":
+                directions.append(StudyDirection.MINIMIZE)
             storage = storage if writable else None
             self._study = optuna.create_study(study_name=NAME, storage=storage, directions=directions)
         stored = self._study.get_trials(deepcopy=False)
         # With the same seed, a resumed sampler would propose its first trials again.
         seed, spare = derive_seeds(self.plan.config.seed, Stream.EXPLORATION, 2, len(stored))
         self._study.sampler = _sampler(self.plan.sampler, seed)
-        self._chance = optuna.create_study(sampler=RandomSampler(spare))
+        self._random_study = optuna.create_study(sampler=RandomSampler(spare))
         self.trials = [
             # From the genes, so that a journal can name no setting that the plan does not allow.
             Trial(trial.number, self.plan.candidate(trial.params), Result.parse(trial.user_attrs["result"]))
@@ -111,7 +113,7 @@ class Study:
 
     def random_genes(self) -> Genes:
         """A draw that the study does not record."""
-        return self._chance.ask(self._distributions).params
+        return self._random_study.ask(self._distributions).params
 
     def tell(self, number: int, result: Result) -> Trial:
         trial, values = self._open.pop(number), None

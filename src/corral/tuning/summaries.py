@@ -21,6 +21,10 @@ def _rows(rows: list[tuple[str, str]], width: int = 13) -> str:
     return "\n".join(f"{label:<{width}} {text}" for label, text in rows)
 
 
+def count_text(count: int, noun: str) -> str:
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def method_text(plan: Plan) -> str:
     goal = "score against training time" if plan.objective == "pareto" else "score"
     return f"{plan.config.algorithm_name} on {plan.settings.get('env')}, for {goal}, by {_SAMPLERS[plan.sampler]}"
@@ -29,19 +33,21 @@ def method_text(plan: Plan) -> str:
 def plan_text(study: Study, jobs: int, cores_each: int, folder: Path) -> str:
     plan, config = study.plan, study.plan.config
     limits = [plan.trials and f"{plan.trials} trials", plan.time and duration_text(plan.time)]
-    each = [f"{config.total_steps:,} steps" * ("total_steps" not in plan.space)]
+    each = [] if "total_steps" in plan.space else [f"{config.total_steps:,} steps"]
     each += [duration_text(config.time_limit)] if config.time_limit else []
-    cores = f"{jobs} at once, on {cores_each} core{'s' * (cores_each > 1)} each"
+    cores = f"{jobs} at once, on {count_text(cores_each, 'core')} each"
     width = max(map(len, plan.space))
     ranges = [f"{name:<{width}}  {node}" for name, node in plan.tree.nodes.items()]
     rows = [
         ("search", method_text(plan)),
         ("budget", f"{' or '.join(str(limit) for limit in limits if limit)}; {cores}"),
-        ("trials", (" or ".join(filter(None, each)) or "of searched length") + "; weak ones are pruned" * plan.prune),
+        ("trials", (" or ".join(each) or "of searched length") + ("; weak ones are pruned" if plan.prune else "")),
         *(("" if index else "space", line) for index, line in enumerate(ranges)),
         ("folder", str(folder)),
     ]
-    return _rows(rows + [("resuming", counts_text(study))] * bool(study.trials))
+    if study.trials:
+        rows.append(("resuming", counts_text(study)))
+    return _rows(rows)
 
 
 def point_text(point: Point) -> str:
@@ -52,7 +58,7 @@ def trial_line(trial: Trial, study: Study) -> str:
     result = trial.result
     text = point_text(result.last) if result.last else result.cause
     is_best = trial is winner(study.trials, study.plan.objective == "pareto")
-    return f"trial {trial.number:<7} {result.outcome:<9} {text}" + "  (best)" * is_best
+    return f"trial {trial.number:<7} {result.outcome:<9} {text}" + ("  (best)" if is_best else "")
 
 
 def counts_text(study: Study) -> str:
@@ -72,7 +78,7 @@ def fresh_text(study: Study, candidate: Mapping[str, Any]) -> str:
     failed = sum(bool(result and result.error) for result in study.on_fresh_seeds(candidate).values())
     text = score_text(statistics.fmean(scores)) if scores else ""
     text += f" ± {score_text(statistics.stdev(scores))}" if len(scores) > 1 else ""
-    return ", ".join(filter(None, [text, f"{failed} failed" * bool(failed)]))
+    return ", ".join(filter(None, [text, f"{failed} failed" if failed else ""]))
 
 
 def findings_text(study: Study, best: Trial, folder: SearchFolder) -> str:

@@ -28,7 +28,7 @@ _MAX_ERROR_LENGTH = 4000
 HUNG_SECONDS = 600.0  # for one call of a simulator
 
 
-class _Referee(Callback):
+class _TrialLimits(Callback):
     """Ends a trial at its time limit, or when `may_go_on` says so at a check."""
 
     def __init__(self, config: Config, may_go_on: Callable[[Point], bool] | None) -> None:
@@ -37,7 +37,7 @@ class _Referee(Callback):
         self.compiling = event.TimingListener()
         self.checks: list[Point] = []
         self.pruned = False
-        self._excused = 0.0
+        self._compiling_in_evaluations = 0.0
 
     def _compiled_for(self) -> float:
         return float(self.compiling.duration) if self.compiling.done else 0.0
@@ -45,12 +45,12 @@ class _Referee(Callback):
     def seconds(self, trainer: Trainer) -> float:
         """Of training alone. Otherwise the first trial of each process would pay for loading the kernels."""
         spent = sum(trainer.progress.seconds[phase] for phase in _TRAINING_PHASES)
-        return max(spent - (self._compiled_for() - self._excused), 0.0)
+        return max(spent - (self._compiled_for() - self._compiling_in_evaluations), 0.0)
 
     def measure(self, trainer: Trainer) -> Point:
         seconds, before = self.seconds(trainer), self._compiled_for()
         score = trainer.evaluate().mean
-        self._excused += self._compiled_for() - before
+        self._compiling_in_evaluations += self._compiled_for() - before
         return Point(score=score, seconds=round(seconds, 3), steps=trainer.steps)
 
     def on_update(self, trainer: Trainer) -> None:
@@ -75,23 +75,23 @@ def _ending_a_hang(config: Config) -> AbstractContextManager[None]:
 
 def train(settings: Mapping[str, Any], trust: bool, may_go_on: Callable[[Point], bool] | None) -> Result:
     config, trainer = Config.parse(settings), None
-    referee = _Referee(config, may_go_on)
+    limits = _TrialLimits(config, may_go_on)
     unwatched: dict[str, Any] = {"time_limit": None, "video_every": 0, "wandb": None, "wandb_kwargs": {}}
     if config.stop_reward is None and config.stop_plateau is None:
         unwatched["eval_every"] = 0
     try:
         with (
             _ending_a_hang(config),
-            Trainer(callbacks=[referee], verbose=False, trust=trust, **{**settings, **unwatched}) as trainer,
+            Trainer(callbacks=[limits], verbose=False, trust=trust, **{**settings, **unwatched}) as trainer,
         ):
-            with event.install_listener("numba:compiler_lock", referee.compiling):
-                trainer.learn(referee.steps)
-                last = referee.checks[-1] if referee.pruned else referee.measure(trainer)
-            return Result(outcome="pruned" if referee.pruned else "complete", checks=referee.checks, last=last)
+            with event.install_listener("numba:compiler_lock", limits.compiling):
+                trainer.learn(limits.steps)
+                last = limits.checks[-1] if limits.pruned else limits.measure(trainer)
+            return Result(outcome="pruned" if limits.pruned else "complete", checks=limits.checks, last=last)
     except CorralError as error:
         refused = trainer is None and isinstance(error, InputError)
         text = str(error)[:_MAX_ERROR_LENGTH]
-        return Result(outcome="unfit" if refused else "failed", checks=referee.checks, error=text)
+        return Result(outcome="unfit" if refused else "failed", checks=limits.checks, error=text)
 
 
 def _terminate(number: int, _: object) -> None:
@@ -99,7 +99,7 @@ def _terminate(number: int, _: object) -> None:
 
 
 def main(descriptor: int) -> None:
-    """Answer each order with any number of `Point`s and then a `Result`, or with last words as text."""
+    """Answer each job with any number of `Point`s and then a `Result`, or with the text of a fatal error."""
     os.set_inheritable(descriptor, False)
     signal.signal(signal.SIGTERM, _terminate)
     faulthandler.enable()
