@@ -1,13 +1,18 @@
 """Simulators that hang, crash or exit, and terminals that close, in real processes."""
 
+import ctypes
 import multiprocessing
 import os
 import pty
 import signal
+import subprocess
+import sys
 import threading
 import time
 from contextlib import suppress
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 import corral
@@ -114,7 +119,7 @@ def test_a_hang_while_a_spare_env_is_timed_ends_at_the_time_limit_too():
 
 
 def test_without_a_time_limit_a_hang_is_saved_and_waited_for(tmp_path, caplog):
-    class Pausing(Failing):
+    class Waiting(Failing):
         def count_call(self, method):
             self.calls_left -= method == "step"
             if not self.calls_left and not saved:
@@ -122,7 +127,7 @@ def test_without_a_time_limit_a_hang_is_saved_and_waited_for(tmp_path, caplog):
                 saved.append(corral.load(tmp_path).steps)
 
     saved = []
-    with trainer_for(Pausing, out=tmp_path, normalize=False) as trainer:
+    with trainer_for(Waiting, out=tmp_path, normalize=False) as trainer:
         thread = threading.Thread(target=trainer.learn, args=(256,))
         thread.start()
         thread.join()
@@ -138,6 +143,118 @@ def test_a_slow_simulator_is_not_taken_for_a_stuck_one(caplog):
     with trainer_for(Slow, n_envs=8, n_steps=1, normalize=False, time_limit=0.01) as trainer:
         assert trainer.learn(100).stop_reason == "time limit"
     assert "not returned" not in caplog.text
+
+
+class Pausing(Counter):
+    """Waits once, at its `after`th call of `method`, in a way that neither a signal nor an exception cuts short."""
+
+    def __init__(self, seconds, method="step", after=20, holds_the_gil=False):
+        super().__init__()
+        self.seconds, self.method, self.calls_left, self.holds_the_gil = seconds, method, after, holds_the_gil
+
+    def pause_if_due(self, method):
+        self.calls_left -= method == self.method
+        if not self.calls_left:
+            self.calls_left = -1
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            (ctypes.PyDLL if self.holds_the_gil else ctypes.CDLL)(None).usleep(int(self.seconds * 1e6))
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    def step(self, action):
+        self.pause_if_due("step")
+        return super().step(action)
+
+    def reset(self, *, seed=None, options=None):
+        self.pause_if_due("reset")
+        return super().reset(seed=seed)
+
+
+def pause_in_first_reset():
+    watchdog._TIMES_FOR_A_FIRST_CALL = 10
+    trainer_for(Pausing, env_kwargs={"seconds": 1.5, "method": "reset", "after": 1}, n_envs=1, time_limit=0.1).learn(64)
+
+
+def pause_in_a_constructors_own_reset():
+    def build():
+        env = Pausing(1.5, "reset", after=1)
+        env.reset()
+        return env
+
+    watchdog._TIMES_FOR_A_FIRST_CALL = 1
+    trainer_for(build, n_envs=1, eval_every=0, time_limit=0.1).learn(64)
+
+
+def pause_with_the_gil():
+    watchdog._TIMES_FOR_A_FIRST_CALL = 1
+    trainer_for(Pausing, env_kwargs={"seconds": 1.5, "holds_the_gil": True}, n_envs=1, time_limit=0.1).learn(64)
+
+
+def pause_in_a_debugger():
+    sys.modules["pydevd"] = SimpleNamespace(get_global_debugger=object)
+    pause_with_the_gil()
+
+
+def pause_in_a_notebook():
+    sys.modules["IPython"] = SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=None))
+    pause_with_the_gil()
+
+
+def pause_while_suspended():
+    class Suspended(Counter):
+        def step(self, action):
+            if not waker:
+                waker.append(subprocess.Popen(["sh", "-c", f"sleep 1.5; kill -CONT {os.getpid()}"]))
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return super().step(action)
+
+    waker, watchdog._TIMES_FOR_A_FIRST_CALL = [], 1
+    trainer_for(Suspended, n_envs=1, time_limit=0.1).learn(64)
+    waker[0].wait()
+
+
+def pause_after_a_signal_that_the_program_handled():
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    watchdog.STUCK_SECONDS = 60
+    with corral.make(Pausing, env_kwargs={"seconds": 1.5, "after": 1}, backend="inline") as envs:
+        envs.reset()
+        with watchdog.Watchdog("Pausing").watching():
+            signal.raise_signal(signal.SIGTERM)
+            time.sleep(0.8)
+            envs.step([0])
+
+
+def pause_between_blocks_with_the_gil():
+    dog, watchdog._TIMES_FOR_A_FIRST_CALL = watchdog.Watchdog("Counter"), 1
+    with dog.keeping_guard():
+        with dog.watching(0):
+            pass
+        ctypes.PyDLL(None).usleep(1_500_000)
+
+
+def run_impatiently(scenario):
+    watchdog.STUCK_SECONDS = signals.PATIENCE_SECONDS = 0.6
+    watchdog._SECONDS_TO_RESPOND = 0.2
+    scenario()
+
+
+def test_a_healthy_program_that_pauses_is_not_ended():
+    scenarios = [value for name, value in globals().items() if name.startswith("pause_")]
+    processes = {scenario.__name__: FORKS.Process(target=run_impatiently, args=[scenario]) for scenario in scenarios}
+    for process in processes.values():
+        process.start()
+    for process in processes.values():
+        process.join(120)
+    statuses = {name: process.exitcode for name, process in processes.items()}
+    assert statuses == dict.fromkeys(processes, 0) | {"pause_with_the_gil": -signal.SIGKILL}  # which has no excuse
+
+
+def test_short_blocks_share_one_guard_process():
+    dog, before, seen = watchdog.Watchdog("Counter"), set(psutil.Process().children()), set()
+    with dog.keeping_guard():
+        for _ in range(3):
+            with dog.watching():
+                seen |= set(psutil.Process().children()) - before
+    assert (len(seen), set(psutil.Process().children())) == (1, before)
 
 
 def train_in_terminal(folder, terminal, nohup):

@@ -62,17 +62,18 @@ class Tracker(Callback):
         if importlib.util.find_spec("wandb") is None:  # importing it takes a second
             import_extra("wandb", "wandb")
         self.folder, self.is_resumed = folder, folder is not None and folder.config.exists()
-        self.link: ClientProcess | None = None
+        self.client: ClientProcess | None = None
         self.has_started = False
         self.histograms_at = -math.inf
 
     @contextmanager
-    def _harmless(self) -> Iterator[None]:
+    def _stopping_on_error(self) -> Iterator[None]:
+        """An error stops the logging, and never the run."""
         try:
             yield
         except Exception as error:
-            if self.link:
-                self.link.give_up(str(error))
+            if self.client:
+                self.client.give_up(str(error))
             else:
                 notice(f"Weights & Biases did not start, and the run is not affected: {error}")
 
@@ -80,15 +81,15 @@ class Tracker(Callback):
         if self.has_started:
             return
         self.has_started = True
-        with self._harmless():
+        with self._stopping_on_error():
             start = {"arguments": self._arguments(trainer.config), "axis": STEPS, "program": sys.argv[0]}
             # W&B obeys a wandb/settings file in its working folder, and a run may be someone else's.
             here = Path.cwd()
             if self.folder and here.is_relative_to(run := self.folder.path.resolve()):
                 here = run.parent
-            self.link = ClientProcess(here)
+            self.client = ClientProcess(here)
             atexit.register(self.on_close, trainer)
-            self.link.send("start", start)
+            self.client.send("start", start)
 
     def _arguments(self, config: Config) -> dict[str, Any]:
         settings = stored_config.to_data(config)
@@ -116,32 +117,32 @@ class Tracker(Callback):
         return run_id
 
     def on_log(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
-        if not (self.link and self.link.is_up):
+        if not (self.client and self.client.is_up):
             return
-        with self._harmless():
+        with self._stopping_on_error():
             row: dict[str, Any] = {"values": {column_name(name): value for name, value in metrics.items()}}
             if time.monotonic() - self.histograms_at > _SECONDS_BETWEEN_HISTOGRAMS:
                 self.histograms_at = time.monotonic()
                 row["histograms"] = _gradient_histograms(trainer.policy)
-            self.link.send("row", row)
+            self.client.send("row", row)
 
     def on_video(self, trainer: TrainerView, path: Path) -> None:
-        if self.link:
-            self.link.send("row", {"values": {STEPS: trainer.steps}, "video": str(path)})
+        if self.client:
+            self.client.send("row", {"values": {STEPS: trainer.steps}, "video": str(path)})
 
     def on_close(self, trainer: TrainerView) -> None:
-        if not self.link:
+        if not self.client:
             return
         atexit.unregister(self.on_close)
-        with self._harmless(), tempfile.TemporaryDirectory() as staging:
-            if self.link.is_up:
+        with self._stopping_on_error(), tempfile.TemporaryDirectory() as staging:
+            if self.client.is_up:
                 files = [Path(staging, "policy.safetensors")]
                 write_policy(files[0], trainer.policy)
                 if self.folder and self.folder.best.is_file() and not self.folder.best.is_symlink():
                     files.append(_copy_without_credentials(self.folder.best, Path(staging)))
                 metadata = {"steps": trainer.steps, "best_evaluation": trainer.progress.best}
-                self.link.send("policy", {"files": list(map(str, files)), "metadata": metadata})
-            self.link.finish(int(trainer.stop_reason == "failed"))
+                self.client.send("policy", {"files": list(map(str, files)), "metadata": metadata})
+            self.client.finish(int(trainer.stop_reason == "failed"))
 
 
 def _copy_without_credentials(file: Path, folder: Path) -> Path:
@@ -150,7 +151,7 @@ def _copy_without_credentials(file: Path, folder: Path) -> Path:
     cleaned = header | {part: stored_config.without_credentials(header[part]) for part in ("env", "settings")}
     if cleaned == header:
         return file
-    write_tensors(folder / file.name, "policy", 1, cleaned, arrays)
+    write_tensors(folder / file.name, "policy", VERSION, cleaned, arrays)
     return folder / file.name
 
 

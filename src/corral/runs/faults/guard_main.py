@@ -1,4 +1,4 @@
-"""The program of the guard process, which speaks for a trainer that has crashed and ends one that is frozen.
+"""The program of the guard process, which reports a trainer's crash, and ends a trainer that is frozen.
 
 Native code that keeps the GIL stops every Python thread and signal handler, so only another process can act.
 The trainer's watchdog sends a line of JSON several times a second, and Python's own low-level handler sends the number
@@ -41,7 +41,8 @@ def _must_end(report: dict[str, Any], silence: float, signals: list[float]) -> b
     return bool(silence > max(report["patience"], report["seconds_left"]))
 
 
-def main(parent: int, signal_pipe: int) -> None:
+def main(parent: int, signal_pipe: int, counts_ctrl_c: int) -> None:
+    counted = (signal.SIGTERM, signal.SIGINT) if counts_ctrl_c else (signal.SIGTERM,)
     signal_pipe = os.dup(signal_pipe)  # `select` takes only low numbers
     report: dict[str, Any] = {}
     unread, silence, has_spoken = b"", 0.0, False
@@ -53,10 +54,14 @@ def main(parent: int, signal_pipe: int) -> None:
                 break
             *lines, unread = (unread + data).split(b"\n")
             report, silence, has_spoken = json.loads(lines[-1]) if lines else report, 0.0, False
+            if not report:
+                signals.clear()
+            elif not report["has_signals"]:  # the program has handled them, except any that it has yet to hear of
+                signals = [moment for moment in signals if time.monotonic() - moment < 4 * _TICK]
         elif os.getppid() != parent:  # a fork of the trainer holds the pipe open
             break
         for number in os.read(signal_pipe, 64) if signal_pipe in ready else ():
-            if number in (signal.SIGINT, signal.SIGTERM) or (number == signal.SIGHUP and not signals):
+            if number in counted or (number == signal.SIGHUP and not signals):
                 signals.append(time.monotonic())
                 with contextlib.suppress(OSError):
                     os.write(1, bytes([number]))
@@ -68,10 +73,10 @@ def main(parent: int, signal_pipe: int) -> None:
             _say(f"error: {frozen} {report['way_on']}")
             os.kill(parent, signal.SIGKILL)
             return
-        if silence > report["patience"] and not has_spoken:
+        if silence > report["patience"] and report["is_inline"] and not has_spoken:
             _say(f"{frozen} Still waiting; Ctrl-C twice ends it. {report['way_on']}")
             has_spoken = True
-    if report.get("is_inline"):  # a trainer that ends in order kills its guard first
+    if report.get("is_inline"):  # a trainer that ends in order has sent an empty report first
         _say(
             f"error: The process ended abruptly. Unless it was killed, {report['name']} crashed it. {report['way_on']}"
         )

@@ -15,6 +15,12 @@ _HANG_UP = getattr(signal, "SIGHUP", None)
 ENDING_SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, _HANG_UP)))
 ECHO_SECONDS = 0.5  # `timeout` and other launchers signal both the process and its group
 PATIENCE_SECONDS = 15.0
+_holding = threading.Event()
+
+
+def is_holding_one() -> bool:
+    """Whether a signal has come, and waits for the run to be saved."""
+    return _holding.is_set()
 
 
 def _mute_lost_terminal() -> None:
@@ -35,6 +41,10 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
 
     A scheduler sends only one, so it is repeated if the run is still waiting for a simulator some time later.
     A signal that the process was told to ignore, as by nohup, stays ignored.
+
+    Args:
+        on_signal: Asks the block to end soon.
+        in_simulator: Whether the block is waiting for a simulator. Another thread calls it.
     """
     if threading.current_thread() is not threading.main_thread():
         yield
@@ -64,6 +74,7 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
             signal.raise_signal(number)
             return
         received.append((number, time.monotonic()))
+        _holding.set()
         if number == _HANG_UP:
             _mute_lost_terminal()
         # The terminal and its shell each send a SIGHUP, and neither is a user in a hurry.
@@ -80,6 +91,7 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
         yield
     finally:
         reminder.cancel()
+        _holding.clear()
         for number, handler in before.items():
             signal.signal(number, handler)
     if received:

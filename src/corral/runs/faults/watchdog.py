@@ -18,9 +18,11 @@ from corral.runs.faults import signals
 from corral.runs.faults.calls import Call, current_call
 from corral.runs.faults.exits import before_exit, end_process
 from corral.runs.faults.guard import CrashGuard
+from corral.runs.faults.host_program import has_ide_debugger, is_in_notebook
 
 STUCK_SECONDS = 20.0  # a call counts as stuck after this long, and after several times the longest one before it
 _TIMES_THE_LONGEST = 5
+_TIMES_FOR_A_FIRST_CALL = 2  # which may load or compile
 _BUILDING_SECONDS = 300.0
 _SECONDS_TO_RESPOND = 2.0  # to a signal or an exception; native code never does
 _TICK = 0.25
@@ -33,10 +35,15 @@ class BreakOff(BaseException):
 
 
 class Watchdog:
-    """Keeps what it has learned about a simulator's pace from one `watching` block to the next."""
+    """Watches one simulator, and keeps what it has learned about its pace from one `watching` block to the next.
+
+    Args:
+        name: The env's name, for messages.
+        step_timeout: The engine's own limit for a call, before which nothing counts as stuck.
+        is_inline: Whether the simulator may run in this process, and so could crash or freeze it.
+    """
 
     def __init__(self, name: str, step_timeout: float | None = None, is_inline: bool = True) -> None:
-        """`is_inline` says whether the simulator may run in this process, and so could crash it."""
         self.name, self._is_inline = scrubbed(name), is_inline
         self.save: Callable[[], None] = lambda: None  # from any thread, and without asking the simulators anything
         self.way_on: Callable[[], str] = lambda: ""  # sentences on what is saved, and how to go on from it
@@ -45,6 +52,9 @@ class Watchdog:
         self._least_patience = 0.0 if step_timeout is None else step_timeout + _SECONDS_TO_RESPOND
         self._longest = self._waited = 0.0
         self._call: Call | None = None
+        self._has_seen_steps = False
+        self._kept_guard: CrashGuard | None = None
+        self._keepers = 0
 
     @contextmanager
     def watching(self, time_limit: float | None = None, patience: float | None = None) -> Iterator[None]:
@@ -59,6 +69,7 @@ class Watchdog:
         self._thread = thread
         self._deadline = time.monotonic() + (math.inf if time_limit is None else time_limit)
         self._fixed_patience, self._verdict = patience, ""
+        self._is_in_notebook = is_in_notebook()
         self._signals: list[tuple[int, float]] = []
         self._guard: CrashGuard | None = None
         self._start_over(None)
@@ -81,13 +92,27 @@ class Watchdog:
                 self.was_stuck = self._waited > _TICK
                 self._call = None
 
+    @contextmanager
+    def keeping_guard(self) -> Iterator[None]:
+        """Let the `watching` blocks within share one guard process, which takes longer to start than a short block."""
+        self._keepers += 1
+        try:
+            yield
+        finally:
+            self._keepers -= 1
+            if self._kept_guard and not self._keepers:
+                self._kept_guard.close()
+
     def _guard_process(self, stack: ExitStack) -> None:
         before = signal.signal(signal.SIGVTALRM, self._raise_break_off)  # a signal that hardly anybody uses
         stack.callback(signal.signal, signal.SIGVTALRM, before or signal.SIG_DFL)
         stack.enter_context(before_exit(self._on_exit))
+        stack.enter_context(self.keeping_guard())
         with suppress(OSError):  # no more processes
-            self._guard = CrashGuard()
-            stack.callback(self._guard.close)
+            if not (self._kept_guard and self._kept_guard.is_running):
+                self._kept_guard = CrashGuard(counts_ctrl_c=not self._is_in_notebook)
+            self._guard = self._kept_guard
+            stack.enter_context(self._guard.guarding())
             self._report()
 
     def _start_over(self, call: Call | None) -> None:
@@ -95,12 +120,19 @@ class Watchdog:
         self._broken_off_at = math.inf
 
     def _patience(self) -> float:
-        is_building = self._call is not None and self._call.is_building
-        usual = _BUILDING_SECONDS if is_building else STUCK_SECONDS
+        """The seconds after which the current call counts as stuck."""
+        if has_ide_debugger():
+            return math.inf
+        usual = STUCK_SECONDS
+        if self._call and self._call.is_building:
+            usual = _BUILDING_SECONDS
+        elif self._call.is_first if self._call else not self._has_seen_steps:
+            usual *= _TIMES_FOR_A_FIRST_CALL
         return self._fixed_patience or max(usual, self._least_patience, _TIMES_THE_LONGEST * self._longest)
 
     def _report(self) -> None:
         if self._guard:
+            may_be_ended = self._is_inline and not self._is_in_notebook
             self._guard.report(
                 name=self.name[:300],
                 is_inline=self._is_inline,
@@ -108,7 +140,8 @@ class Watchdog:
                 patience=self._patience(),
                 signal_patience=signals.PATIENCE_SECONDS,
                 longest=self._longest,
-                seconds_left=self._deadline - time.monotonic(),
+                seconds_left=self._deadline - time.monotonic() if may_be_ended else math.inf,
+                has_signals=bool(self._signals),
             )
 
     def _watch(self, done: threading.Event) -> None:
@@ -121,6 +154,9 @@ class Watchdog:
                 if self._call is not None and not self._call.is_building:
                     # A slow call that holds the GIL shows only as a late tick.
                     self._longest = max(self._longest, self._waited, min(now - before - _TICK, self._patience()))
+                if not signals.is_holding_one():  # the program's own handler has dealt with any, and has gone on
+                    self._signals.clear()
+                self._has_seen_steps |= call is not None and not call.is_first
                 self._start_over(call)
             self._signals += [(number, now) for number in (self._guard.new_signals() if self._guard else ())]
             self._report()
@@ -134,13 +170,18 @@ class Watchdog:
             self.save()  # a scheduler's SIGKILL may be near
             if self._has_ignored_signals():
                 self._end(f"{stuck} {self.way_on()}", 128 + self._signals[0][0])
-        if self._waited > self._broken_off_at + _SECONDS_TO_RESPOND and self._owns_process:
-            self._end(self._verdict, 1)
+        if self._waited > self._broken_off_at + _SECONDS_TO_RESPOND:  # it is in native code
+            if self._owns_process and not self._is_in_notebook:
+                self._end(self._verdict, 1)
+            if not self._has_spoken:
+                self._has_spoken = True
+                notice(f"{self._verdict} The call cannot be broken off.")
         if self._waited <= self._patience() or self._broken_off_at < math.inf:
             return
         self.save()
         if time.monotonic() > self._deadline:
             self._verdict, self._broken_off_at = f"{stuck} {self.way_on()}".strip(), self._waited
+            self._has_spoken = False
             self._break_off()
         elif not self._has_spoken:
             self._has_spoken = True
@@ -165,11 +206,16 @@ class Watchdog:
     def _on_exit(self) -> None:
         call = current_call(self._thread, self.name)
         if call is not None:
-            self.save()
-            self._end(f"{call.env} ended the process in {call.method}. {self.way_on()}", 1)
-        if threading.get_ident() != self._thread:
-            self.save()
-            self._end(f"A thread, probably one of {self.name}, ended the process. {self.way_on()}", 1)
+            cause = f"{call.env} ended the process in {call.method}."
+        elif threading.get_ident() != self._thread:
+            cause = f"A thread, probably one of {self.name}, ended the process."
+        else:
+            return
+        # C's `exit` has already destroyed this thread's thread-local state, which PyTorch needs.
+        saver = threading.Thread(target=self.save)
+        saver.start()
+        saver.join()
+        self._end(f"{cause} {self.way_on()}", 1)
 
     def _end(self, message: str, status: int) -> None:
         if self._guard:
