@@ -1,6 +1,7 @@
 """Simulators that hang, crash or exit, and terminals that close, in real processes."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import pty
@@ -145,6 +146,9 @@ def test_a_slow_simulator_is_not_taken_for_a_stuck_one(caplog):
     assert "not returned" not in caplog.text
 
 
+PAUSE = 3  # seconds, and twice the patience of these scenarios
+
+
 class Pausing(Counter):
     """Waits once, at its `after`th call of `method`, in a way that neither a signal nor an exception cuts short."""
 
@@ -157,7 +161,7 @@ class Pausing(Counter):
         if not self.calls_left:
             self.calls_left = -1
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            (ctypes.PyDLL if self.holds_the_gil else ctypes.CDLL)(None).usleep(int(self.seconds * 1e6))
+            (ctypes.PyDLL if self.holds_the_gil else ctypes.CDLL)(None).sleep(self.seconds)
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
     def step(self, action):
@@ -171,12 +175,14 @@ class Pausing(Counter):
 
 def pause_in_first_reset():
     watchdog._TIMES_FOR_A_FIRST_CALL = 10
-    trainer_for(Pausing, env_kwargs={"seconds": 1.5, "method": "reset", "after": 1}, n_envs=1, time_limit=0.1).learn(64)
+    trainer_for(Pausing, env_kwargs={"seconds": PAUSE, "method": "reset", "after": 1}, n_envs=1, time_limit=0.1).learn(
+        64
+    )
 
 
 def pause_in_a_constructors_own_reset():
     def build():
-        env = Pausing(1.5, "reset", after=1)
+        env = Pausing(PAUSE, "reset", after=1)
         env.reset()
         return env
 
@@ -184,42 +190,44 @@ def pause_in_a_constructors_own_reset():
     trainer_for(build, n_envs=1, eval_every=0, time_limit=0.1).learn(64)
 
 
-def pause_with_the_gil():
+def pause_with_the_gil(seconds=100):
     watchdog._TIMES_FOR_A_FIRST_CALL = 1
-    trainer_for(Pausing, env_kwargs={"seconds": 1.5, "holds_the_gil": True}, n_envs=1, time_limit=0.1).learn(64)
+    trainer_for(Pausing, env_kwargs={"seconds": seconds, "holds_the_gil": True}, n_envs=1, time_limit=0.1).learn(64)
 
 
 def pause_in_a_debugger():
     sys.modules["pydevd"] = SimpleNamespace(get_global_debugger=object)
-    pause_with_the_gil()
+    pause_with_the_gil(PAUSE)
 
 
 def pause_in_a_notebook():
     sys.modules["IPython"] = SimpleNamespace(get_ipython=lambda: SimpleNamespace(kernel=None))
-    pause_with_the_gil()
+    pause_with_the_gil(PAUSE)
 
 
 def pause_while_suspended():
     class Suspended(Counter):
         def step(self, action):
             if not waker:
-                waker.append(subprocess.Popen(["sh", "-c", f"sleep 1.5; kill -CONT {os.getpid()}"]))
+                waker.append(
+                    subprocess.Popen(["sh", "-c", f"while sleep {PAUSE} && kill -CONT {os.getpid()}; do :; done"])
+                )
                 os.kill(os.getpid(), signal.SIGSTOP)
             return super().step(action)
 
     waker, watchdog._TIMES_FOR_A_FIRST_CALL = [], 1
     trainer_for(Suspended, n_envs=1, time_limit=0.1).learn(64)
-    waker[0].wait()
+    waker[0].kill()
 
 
 def pause_after_a_signal_that_the_program_handled():
     signal.signal(signal.SIGTERM, lambda *_: None)
     watchdog.STUCK_SECONDS = 60
-    with corral.make(Pausing, env_kwargs={"seconds": 1.5, "after": 1}, backend="inline") as envs:
+    with corral.make(Pausing, env_kwargs={"seconds": PAUSE, "after": 1}, backend="inline") as envs:
         envs.reset()
-        with watchdog.Watchdog("Pausing").watching():
+        with (dog := watchdog.Watchdog("Pausing")).watching():
             signal.raise_signal(signal.SIGTERM)
-            time.sleep(0.8)
+            wait_until(lambda: dog._signals)
             envs.step([0])
 
 
@@ -228,12 +236,12 @@ def pause_between_blocks_with_the_gil():
     with dog.keeping_guard():
         with dog.watching(0):
             pass
-        ctypes.PyDLL(None).usleep(1_500_000)
+        ctypes.PyDLL(None).sleep(PAUSE)
 
 
 def run_impatiently(scenario):
-    watchdog.STUCK_SECONDS = signals.PATIENCE_SECONDS = 0.6
-    watchdog._SECONDS_TO_RESPOND = 0.2
+    gc.freeze()  # a collection in a fork is slow, and keeps the GIL
+    watchdog.STUCK_SECONDS, signals.PATIENCE_SECONDS, watchdog._SECONDS_TO_RESPOND = PAUSE / 2, 0.6, 0.2
     scenario()
 
 

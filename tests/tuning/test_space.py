@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from optuna import create_study
 from optuna.samplers import RandomSampler
 
+from corral.algorithms.registry import ALGORITHMS
 from corral.core.errors import InputError
 from corral.core.yaml_files import parse_yaml
 from corral.runs.config import Config
@@ -116,13 +117,13 @@ def test_a_file_as_windows_saves_it_reads_like_a_clean_one(tmp_path):
     assert parse_space(read_space(tmp_path / "space.yaml"), "ppo", "") == clean
 
 
-@pytest.mark.parametrize("algo", ["ppo", "a2c", "dqn", "sac"])
+@pytest.mark.parametrize("algo", ALGORITHMS)
 @pytest.mark.parametrize("side", [None, 16, 84])
 def test_the_default_spaces_hold_candidates_that_fit(algo, side):
     observations = spaces.Box(0, 255, (side, side, 3), np.uint8) if side else spaces.Box(-1, 1, (4,))
     env = EnvFacts(observations, continuous=algo != "dqn")
     assert env.has_images(Config.parse({"algo": algo})) == bool(side)
-    tree = parse_space(default_space(algo, bool(side), env.continuous), algo, "default")
+    tree = parse_space(default_space(ALGORITHMS[algo], bool(side), env.continuous), algo, "default")
     reasons = [why_unfit({"algo": algo, **candidate}, env) for candidate in draws(tree, 12)]
     assert None in reasons
     assert all("does not fit" in reason for reason in reasons if reason)
