@@ -1,5 +1,6 @@
 """Envs that reach outside their own object. Workers import this module, so it stays light."""
 
+import fcntl
 import os
 import random
 import socket
@@ -130,8 +131,6 @@ class HoldsALock(Counter):
 
 class HoldsAFileLock(Counter):
     def __init__(self, path):
-        import fcntl
-
         super().__init__()
         self.file = os.open(path, os.O_CREAT)
         fcntl.flock(self.file, fcntl.LOCK_EX)

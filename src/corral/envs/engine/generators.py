@@ -115,10 +115,9 @@ class PrivateGenerators:
 
 def _generators_of(reach: Reach) -> dict[str, _Generator]:
     numpy_global = np.random.mtrand._rand
-    found = {
-        "numpy": _describe(numpy_global)._replace(quick=_numpy_memory(numpy_global._bit_generator)),
-        "python": _describe(vars(random)["_inst"])._replace(quick=_python_memory()),
-    }
+    found = {"numpy": _describe(numpy_global)._replace(quick=_numpy_memory(numpy_global._bit_generator))}
+    if reach.uses_random or reach.is_opaque:
+        found["python"] = _describe(vars(random)["_inst"])._replace(quick=_python_memory())
     if reach.uses_torch and ("torch" in sys.modules or importlib.util.find_spec("torch")):
         torch = importlib.import_module("torch")  # now, in case the env's constructor is the first to import it
         default = torch.default_generator

@@ -10,7 +10,7 @@ from gymnasium.vector.utils import batch_space
 from corral.envs.engine.faults import discard, is_interruption
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.reach import Reach
-from corral.envs.engine.single import peel
+from corral.envs.engine.single import without_outer_wrappers
 
 _MIN_STEPS, _MAX_STEPS = 3, 20
 _BUDGET_SECONDS = 0.03
@@ -35,7 +35,7 @@ class Spare:
         self.walls: list[float] = []  # the seconds that each step took
         self.longest_reset = 0.0  # in seconds
         self._cpus: list[float] = []
-        self._core, self._is_open = peel(env)[0], True
+        self._core, self._is_open = without_outer_wrappers(env)[0], True
         self._generators = PrivateGenerators(reach)
         space = batch_space(env.single_action_space, env.num_envs) if self.is_batched else env.action_space
         self._actions = copy.deepcopy(space)  # the space may be shared with the envs that train

@@ -42,6 +42,7 @@ class Reach:
     draws: bool = False  # from generators that every copy in the process uses
     uses_torch: bool = False
     generators: tuple[Any, ...] = ()  # of its own module or class
+    uses_random: bool = False  # Python's module of that name
 
     @property
     def may_share(self) -> bool:
@@ -56,7 +57,9 @@ def reach_of(env: Any, *shared: Any) -> Reach:
     """Read the code of an env. `shared` are the things that every copy gets, such as its factory and arguments."""
     walk = _Walk(env, shared)
     shares = walk.shares or bool(walk.stored_names & walk.class_data)
-    return Reach(walk.is_known, walk.is_opaque, shares, walk.draws, walk.uses_torch, tuple(walk.generators))
+    return Reach(
+        walk.is_known, walk.is_opaque, shares, walk.draws, walk.uses_torch, tuple(walk.generators), walk.uses_random
+    )
 
 
 def shared_numbers(env: Any) -> list[str]:
@@ -74,7 +77,7 @@ class _Walk:
 
     def __init__(self, env: Any, shared: Iterable[Any]) -> None:
         self.is_known = True
-        self.is_opaque = self.shares = self.draws = self.uses_torch = False
+        self.is_opaque = self.shares = self.draws = self.uses_torch = self.uses_random = False
         self.generators: list[Any] = []
         self.numbers: list[str] = []
         self.stored_names: set[str] = set()
@@ -101,7 +104,9 @@ class _Walk:
 
     def _visit(self, value: Any, is_shared: bool) -> None:
         if isinstance(value, GENERATOR_TYPES):
-            is_global = value is np.random.mtrand._rand or value is vars(random)["_inst"]
+            is_pythons = value is vars(random)["_inst"]
+            is_global = is_pythons or value is np.random.mtrand._rand
+            self.uses_random |= is_pythons
             self.draws |= is_global or is_shared
             if is_shared and not is_global and not isinstance(value, random.SystemRandom):
                 self.generators.append(value)
@@ -143,6 +148,7 @@ class _Walk:
         """Note a module that the code holds or imports, and so may use in any way."""
         package = name.partition(".")[0]
         self.uses_torch |= package == "torch"
+        self.uses_random |= name == "random"
         self.shares |= package == "fcntl"
         self.draws |= name in ("random", "numpy.random") or package == "torch"
         self.is_opaque |= package != "torch" and not _is_known(package)
@@ -177,7 +183,7 @@ class _Walk:
         if (inner := getattr(value, "__dict__", {}).get("__wrapped__")) is not None:
             self.shares |= hasattr(value, "cache_info") and not _is_known(package)  # it may cache a world
             self._add([inner])
-        self.shares |= is_shared and type(value).__name__ in _LOCK_TYPES
+        self.shares |= package == "fcntl" or (is_shared and type(value).__name__ in _LOCK_TYPES)
         is_namespace = isinstance(value, types.SimpleNamespace)
         if package == "torch":
             self._visit_module(package)

@@ -22,13 +22,13 @@ from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.infos import batch_infos, episode_metrics, pack_infos, snapshot
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
 from corral.envs.engine.sources import Description, Source
-from corral.envs.engine.values import as_array, checked_leaves
+from corral.envs.engine.values import as_array, checked_leaves, unfit_value
 from corral.envs.engine.wrapper_chains import owner_of, wrapper_chain
 
 _SAMPLE_OF_ENVS = 64  # whose growth in memory stands for that of the rest
 
 
-def peel(env: Any) -> tuple[Any, float]:
+def without_outer_wrappers(env: Any) -> tuple[Any, float]:
     """The env inside the outer wrappers that only check or count, and the time limit that they set."""
     limit = math.inf
     while type(env) in (TimeLimit, OrderEnforcing, PassiveEnvChecker):
@@ -54,7 +54,15 @@ class _WithGenerators:
 
 
 class SingleBlock(Block):
-    """`cursor[0]` always holds the env at work, so that another process can name one that hangs."""
+    """Single envs. Call `populate` to build them.
+
+    Args:
+        source: How to build them.
+        description: Their spaces.
+        rows: Their rows in the whole batch.
+        buffers: A view of those rows.
+        cursor: `cursor[0]` always holds the env at work, so that another process can name one that hangs.
+    """
 
     def __init__(
         self, source: Source, description: Description, rows: range, buffers: StepBuffers, cursor: Any
@@ -98,7 +106,7 @@ class SingleBlock(Block):
         for index, env in zip(self.rows, self._envs, strict=True):
             reach = reach if reach and not self.source.builds else reach_of_copy(self.source, env)
             self._generators.append(generators_for(self.source, reach, index))
-        self._peel()
+        self._find_cores()
 
     def _build(self, index: int) -> Any:
         self._cursor[0] = index
@@ -118,8 +126,9 @@ class SingleBlock(Block):
             raise fault_from(error, self.source.name, range(index, index + 1), "its constructor") from error
         return env
 
-    def _peel(self) -> None:
-        self._cores, self._limits = map(list, zip(*map(peel, self._envs), strict=True))
+    def _find_cores(self) -> None:
+        """Steps go straight to the env inside Gymnasium's outer wrappers, and this block applies the time limit."""
+        self._cores, self._limits = map(list, zip(*map(without_outer_wrappers, self._envs), strict=True))
         # Gymnasium's own envs check a Python integer faster. Others may count on NumPy's methods.
         self._plain_integers = isinstance(self.action_layout.space, spaces.Discrete) and all(
             type(core).__module__.startswith("gymnasium.envs.") for core in self._cores
@@ -194,7 +203,7 @@ class SingleBlock(Block):
 
     def _store(self, targets: list[Array], row: int, observation: Any) -> None:
         is_plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
-        if is_plain and (self._float_shape is not None or observation.dtype == targets[0].dtype):
+        if is_plain and observation.dtype.kind in "biuf" and unfit_value(observation, targets[0].dtype) is None:
             targets[0][row] = observation
             return
         for target, leaf in zip(targets, checked_leaves(self.observation_layout, observation), strict=True):
@@ -226,7 +235,7 @@ class SingleBlock(Block):
         for index in rows:
             discard(self._envs[index - self.rows.start])
             self._envs[index - self.rows.start] = self._build(index)
-        self._peel()
+        self._find_cores()
 
     def _each(self, indices: Iterable[int], call: str, action: Callable[[Any, int], Any]) -> list[Any]:
         results = []
@@ -244,7 +253,7 @@ class SingleBlock(Block):
 
     def set_attr(self, indices: list[int], name: str, values: Mapping[int, Any]) -> list[None]:
         done = self._each(indices, "set_attr()", lambda env, i: setattr(owner_of(env, name), name, values[i]))
-        self._peel()  # the attribute may be the time limit
+        self._find_cores()  # the attribute may be the time limit
         return done
 
     def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
@@ -254,7 +263,7 @@ class SingleBlock(Block):
         )
 
     def render(self, indices: list[int]) -> list[Any]:
-        return self._each(indices, "render()", lambda env, _: copy.copy(peel(env)[0].render()))
+        return self._each(indices, "render()", lambda env, _: copy.copy(without_outer_wrappers(env)[0].render()))
 
     def is_wrapped(self, indices: list[int], wrapper: type) -> list[bool]:
         return self._each(
@@ -262,7 +271,9 @@ class SingleBlock(Block):
         )
 
     def get_state(self) -> State | None:
-        saved = self._each(self.rows, "get_state()", lambda env, i: save_simulator(peel(env)[0], f"env{i}"))
+        saved = self._each(
+            self.rows, "get_state()", lambda env, i: save_simulator(without_outer_wrappers(env)[0], f"env{i}")
+        )
         if any(part is None for part in saved):
             return None
         state = {f"env{i}/elapsed": np.array([n]) for i, n in zip(self.rows, self._elapsed, strict=True)}
@@ -271,7 +282,9 @@ class SingleBlock(Block):
         return state | {key: value for part in saved for key, value in part.items()}
 
     def set_state(self, state: State) -> None:
-        self._each(self.rows, "set_state()", lambda env, i: restore_simulator(peel(env)[0], f"env{i}", state))
+        self._each(
+            self.rows, "set_state()", lambda env, i: restore_simulator(without_outer_wrappers(env)[0], f"env{i}", state)
+        )
         self._elapsed[:] = [state[f"env{index}/elapsed"].item() for index in self.rows]
         for index, generators in zip(self.rows, self._generators, strict=True):
             generators.set_state(f"env{index}", state)

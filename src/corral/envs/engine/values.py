@@ -1,5 +1,6 @@
 """Checking that what a simulator returns fits its spaces."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,15 +8,26 @@ import numpy as np
 from corral.core.spaces import Array, Layout, Leaf
 from corral.envs.engine.faults import UnusableError
 
+_FEW_NUMBERS = 64  # up to which lists compare faster than arrays
+
 
 def as_array(value: Any) -> Array:
-    """Also for a PyTorch tensor that has a gradient or is on a GPU."""
+    """Like `np.asarray`, but it also takes a PyTorch tensor that has a gradient or is on a GPU."""
     return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
 
 
 def unfit_value(array: Array, dtype: np.dtype[Any]) -> Any | None:
     """A value that a cast to an integer or boolean dtype would change: a fraction, NaN, or one out of range."""
-    if array.dtype == dtype or dtype.kind == "f" or np.can_cast(array.dtype, dtype):
+    if array.dtype == dtype or dtype.kind == "f":
+        return None
+    if array.size <= _FEW_NUMBERS and array.dtype.kind in "biuf":
+        numbers = array.ravel().tolist()
+        # Casting NaN or a huge float would make NumPy warn, so those take the slower way.
+        if (array.dtype.kind != "f" or math.hypot(*numbers) < 2**31) and array.astype(
+            dtype
+        ).ravel().tolist() == numbers:
+            return None
+    if np.can_cast(array.dtype, dtype):
         return None
     with np.errstate(invalid="ignore"):
         changed = array.astype(dtype) != array
@@ -29,9 +41,13 @@ def check_fit(leaf: Leaf, array: Array) -> None:
 
 
 def checked_leaves(layout: Layout, observation: Any, *batch_shape: int, rows: Array | None = None) -> list[Array]:
-    """An observation's arrays. In silence, NumPy would spread a wrong shape over the buffer, and cut off fractions.
+    """An observation's arrays, checked. NumPy would silently broadcast a wrong shape, and cut off fractions.
 
-    Of a batch, `rows` are the ones that will be read.
+    Args:
+        layout: That of one env's observation space.
+        observation: What the simulator returned.
+        batch_shape: The leading dimensions, if this is a batch.
+        rows: Which rows of a batch will be read. The values of the others are not checked.
     """
     arrays = []
     for leaf in layout.leaves:
