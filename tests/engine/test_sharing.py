@@ -3,6 +3,7 @@
 import functools
 import socket
 import threading
+import time
 
 import pytest
 
@@ -35,12 +36,21 @@ def test_shared_data_that_belongs_to_an_episode_gets_a_longer_trial(monkeypatch)
 
 
 def test_a_second_copy_that_waits_for_the_firsts_lock(monkeypatch, tmp_path):
-    monkeypatch.setattr(timeouts, "LEAST_SECONDS", 0.1)
+    monkeypatch.setattr(timeouts, "LEAST_SECONDS", 0.2)
     assert "only one copy" in find_sharing(worlds.HoldsALock).cause
     monkeypatch.setattr("corral.envs.engine.worker_pool.WorkerPool.unavailable_reason", lambda _: "no workers")
     for kind, arguments in ((worlds.HoldsALock, {}), (worlds.HoldsAFileLock, {"path": tmp_path / "lock"})):
         with corral.make(kind, env_kwargs=arguments), pytest.raises(SimulatorError, match="lock that another copy"):
             corral.make(kind, env_kwargs=arguments, evaluation=True)
+
+
+def test_a_call_that_is_slow_but_at_work_is_not_broken_off(monkeypatch):
+    monkeypatch.setattr(timeouts, "LEAST_SECONDS", 0.2)
+    started = time.monotonic()
+    with timeouts.unless_blocked(0):
+        while (waited := time.monotonic() - started) < 0.5:
+            pass
+    assert waited >= 0.5
 
 
 @pytest.mark.parametrize("kind", [Counter, RandomWalk, worlds.Healthy, worlds.Draws])

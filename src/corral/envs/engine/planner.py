@@ -35,6 +35,7 @@ class PlacementPlanner:
         self.options = options
         self.sharing: Sharing | None = None  # why each env needs a process of its own
         self.was_compared = False  # whether two copies have been tried in one process
+        self._usual_seconds: float | None = None  # that an open copy took to build; it may block a new one
         self._source, self._host, self._pool = host.source, host, pool
 
     def plan(self, asked: int | None) -> tuple[Description, int, Placement]:
@@ -66,7 +67,7 @@ class PlacementPlanner:
                     raise
             self._keep_copies_apart(Sharing("it may be built only once in a process"))
         self._pool.add(1, cores=self._pool.cores if count in (None, 1) or self._source.batched else 1)
-        return self._pool.workers[0].ask("describe")  # type: ignore[no-any-return]
+        return self._pool.workers[0].ask("describe", self._usual_seconds)  # type: ignore[no-any-return]
 
     def _prepare_for_sharing(self) -> None:
         """What must be decided before any copy is built in this process."""
@@ -83,10 +84,10 @@ class PlacementPlanner:
             return
         copies = [neighbour for neighbour in neighbours if neighbour.is_copy_of(self._source)]
         self.sharing = next((neighbour.sharing for neighbour in copies if neighbour.sharing), None)
-        usual_seconds = max((neighbour.build_seconds for neighbour in copies), default=None)
-        if not (self.sharing or (can_send and self._compare_in_worker(usual_seconds))) and copies:
+        self._usual_seconds = max((neighbour.build_seconds for neighbour in copies), default=None)
+        if not (self.sharing or (can_send and self._compare_in_worker())) and copies:
             # Here, a comparison disturbs the open copy no more than these envs would.
-            self._host.describe(usual_seconds)
+            self._host.describe(self._usual_seconds)
             self.sharing, self.was_compared = self._host.probe(True)[1], True
         if self.sharing is None:
             for neighbour in copies:
@@ -96,11 +97,11 @@ class PlacementPlanner:
         else:
             self.sharing, self.was_compared = None, False
 
-    def _compare_in_worker(self, usual_seconds: float | None) -> bool:
+    def _compare_in_worker(self) -> bool:
         """Try two copies in a worker, out of reach of the open envs. Returns whether it could build the env."""
         self._pool.add(1)
         try:
-            if self._pool.workers[0].ask("describe", usual_seconds).may_share:
+            if self._pool.workers[0].ask("describe", self._usual_seconds).may_share:
                 self.sharing = self._probe(True)[1]
             self.was_compared = True
         except (CorralError, AttributeError):

@@ -2,12 +2,14 @@
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 LEAST_SECONDS = 5.0
 _TIMES_THE_USUAL = 10
+_IDLE_SHARE = 0.03  # of one core
 
 
 class BlockedError(Exception):
@@ -16,7 +18,7 @@ class BlockedError(Exception):
 
 @contextmanager
 def unless_blocked(usual_seconds: float | None) -> Iterator[None]:
-    """Raise `BlockedError` inside the block once it has taken many times `usual_seconds`.
+    """Raise `BlockedError` inside the block once it has been idle for many times `usual_seconds`.
 
     It takes a signal to end a wait for a lock, so there is no limit outside the main thread, nor for None.
     """
@@ -24,11 +26,17 @@ def unless_blocked(usual_seconds: float | None) -> Iterator[None]:
     if usual_seconds is None or thread is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
         yield
         return
-    seconds, is_due = LEAST_SECONDS + _TIMES_THE_USUAL * usual_seconds, threading.Event()
+    seconds = LEAST_SECONDS + _TIMES_THE_USUAL * usual_seconds
+    is_due, is_over = threading.Event(), threading.Event()
 
-    def send_signal(thread_id: int) -> None:
-        is_due.set()
-        signal.pthread_kill(thread_id, signal.SIGVTALRM)
+    def watch(thread_id: int) -> None:
+        cpu_seconds = time.process_time()
+        while not is_over.wait(seconds):
+            earlier, cpu_seconds = cpu_seconds, time.process_time()
+            if cpu_seconds - earlier < _IDLE_SHARE * seconds:  # otherwise it is only slow, as while it imports
+                is_due.set()
+                signal.pthread_kill(thread_id, signal.SIGVTALRM)
+                return
 
     def on_signal(*arguments: Any) -> None:
         if is_due.is_set():
@@ -39,13 +47,13 @@ def unless_blocked(usual_seconds: float | None) -> Iterator[None]:
             before(*arguments)
 
     before = signal.signal(signal.SIGVTALRM, on_signal)
-    timer = threading.Timer(seconds, send_signal, [thread.ident])
+    watcher = threading.Thread(target=watch, args=[thread.ident], daemon=True)
     try:
-        timer.start()
+        watcher.start()
         yield
     finally:
-        timer.cancel()
+        is_over.set()
         try:
-            timer.join()
+            watcher.join()
         finally:
             signal.signal(signal.SIGVTALRM, before or signal.SIG_DFL)
