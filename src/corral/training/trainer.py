@@ -161,6 +161,7 @@ class Trainer:
         resources: ExitStack,
     ) -> None:
         """Open the envs, and build the agent, the evaluator and the callbacks. It writes nothing."""
+        resources.enter_context(self._watchdog.keeping_guard())  # or each short `learn` call would start a process
         given = given.with_absolute_algorithm()
         given.check_algorithm()
         if given.kernels:
