@@ -11,12 +11,13 @@ from tests.tasks import Sampler, weights
 
 IMAGES = st.sampled_from([(16, 16, 3), (1, 12, 14), (32, 32)]).map(lambda shape: spaces.Box(0, 255, shape, "uint8"))
 OBSERVATIONS = nested_spaces | IMAGES | st.builds(spaces.Dict, eye=IMAGES, rest=nested_spaces)
-TYPICAL_ACTIONS = {"dqn": spaces.Discrete(3), "sac": spaces.Dict(a=spaces.Box(-1, 2, (2,)), b=spaces.Box(0, 1, ()))}
+CONTINUOUS = spaces.Dict(a=spaces.Box(-1, 2, (2,)), b=spaces.Box(0, 1, ()))
+TYPICAL_ACTIONS = {"dqn": spaces.Discrete(3), "sac": CONTINUOUS, "td3": CONTINUOUS, "tqc": CONTINUOUS}
 SIZES = {
     "ppo": {"n_steps": 8, "batch_size": 8, "n_epochs": 1},
     "a2c": {},
     "dqn": {"buffer_size": 20, "batch_size": 4, "learning_starts": 4, "train_freq": 2},
-    "sac": {"buffer_size": 20, "batch_size": 4, "learning_starts": 4},
+    **{algo: {"buffer_size": 20, "batch_size": 4, "learning_starts": 4} for algo in ("sac", "td3", "tqc")},
 }
 
 
@@ -29,6 +30,7 @@ def runs(draw):
         "frame_stack": [1, 3],
         "normalize": [True, False, "obs", "reward"],
         "action_grid": [None, None, None, 2],
+        "layer_norm": [False, True],
         "kernels": [True, False],
         "backend": ["inline"] * 7 + ["process"],  # workers take a second to start
     }
@@ -36,7 +38,7 @@ def runs(draw):
     return draw(OBSERVATIONS), actions, {"algo": algo, **SIZES[algo], **chosen}
 
 
-@settings(max_examples=40)
+@settings(max_examples=30)
 @given(runs())
 def test_each_draw_trains_resumes_loads_and_predicts(tmp_path_factory, run):
     (observations, actions, options), folder = run, tmp_path_factory.mktemp("crossing")

@@ -14,7 +14,7 @@ from corral.backends import stages
 from corral.core.errors import InputError
 from tests.algorithms import own
 from tests.algorithms.own import AdvantageWeighted, Predicting, SoftQ
-from tests.tasks import Sampler, replaying, trainer_for, weights
+from tests.tasks import Sampler, Seeing, fill, replaying, trainer_for, weights
 
 
 def env():
@@ -266,6 +266,12 @@ def test_a_change_to_an_encoder_counts_from_the_next_rollout(change):
 )
 def test_a_callback_may_change_the_network(change):
     path_after_equal_runs(change=change, weight_decay=1.0)
+
+
+def test_the_kernels_of_a_cnn_skip_no_inserted_module():
+    with new_trainer(PPO, Seeing) as trainer:
+        trainer.policy.network.encoder.parts[0].append(nn.Threshold(np.inf, 0))  # it hides the image
+        assert np.ptp(fill(trainer).values[:-1]) == 0
 
 
 def test_an_algorithm_may_freeze_a_part_of_its_network():

@@ -38,7 +38,7 @@ def with_gradients(network, outputs):
 
 
 def ran_in_kernels(outputs):
-    return "_Node" in outputs.grad_fn.name()
+    return "_KernelCnnFunction" in outputs.grad_fn.name()
 
 
 def assert_like_pytorch(network, images):

@@ -27,7 +27,8 @@ class ImageNetwork(nn.Sequential):
     kernel_cnn: KernelCnn | None = None
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if self.kernel_cnn and kernel_threads.get() and inputs.is_cpu:  # an env may run a policy of its own
+        # An env may run a policy of its own, on another device.
+        if self.kernel_cnn and kernel_threads.get() and inputs.is_cpu and self.kernel_cnn.stands_for(self):
             return self.kernel_cnn(inputs)
         layers = list(self)
         if inputs.ndim == 4 and inputs.is_cpu and torch.is_grad_enabled():
@@ -91,9 +92,10 @@ def from_layer_list(shape: Shape, entries: Sequence[Any]) -> tuple[nn.Sequential
         else:
             network.append((nn.MaxPool2d if len(sizes) == 2 else nn.MaxPool1d)(kernel, stride, layer.padding))
         shape = (layer.conv or shape[0], *sizes)
+    network.append(nn.Flatten())
     if suit_kernels(network):
         network.kernel_cnn = KernelCnn(network, input_shape)
-    return network.append(nn.Flatten()), math.prod(shape)
+    return network, math.prod(shape)
 
 
 def nature(shape: Shape, features_dim: int = 512) -> tuple[nn.Module, int]:

@@ -35,6 +35,7 @@ class KernelCnn:
     """Those modules as the kernels take them, for images of this (channels, height, width)."""
 
     def __init__(self, modules: nn.Sequential, shape: Sequence[int]) -> None:
+        self.modules = list(modules)
         self.layers = [module for module in modules if isinstance(module, nn.Conv2d | nn.Linear)]
         convolutions = [layer for layer in self.layers if isinstance(layer, nn.Conv2d)]
         self.padding, *margins = (int(layer.padding[0]) for layer in convolutions)
@@ -44,13 +45,19 @@ class KernelCnn:
             self.geometries.append(Geometry(seen, layer.out_channels, layer.kernel_size[0], layer.stride[0], margin))
             seen = self.geometries[-1].output_shape
 
+    def stands_for(self, modules: nn.Sequential) -> bool:
+        """False once a module has been inserted, replaced or hooked, which the kernels would skip."""
+        return self.modules == list(modules) and not any(
+            one._forward_hooks or one._forward_pre_hooks for one in modules
+        )
+
     def __call__(self, images: Tensor) -> Tensor:
         if self.padding:
             images = nn.functional.pad(images, [self.padding] * 4)
         parameters = [parameter for layer in self.layers for parameter in (layer.weight, layer.bias)]
         if not torch.is_grad_enabled():
             return torch.from_numpy(self.run(images, parameters).vectors[-1])
-        node: Any = _Node
+        node: Any = _KernelCnnFunction
         features: Tensor = node.apply(self, images, *parameters)
         return features
 
@@ -66,7 +73,7 @@ class KernelCnn:
         return Pass(convolutions, linears, images.numpy().transpose(0, 2, 3, 1).reshape(len(images), -1), threads)
 
 
-class _Node(torch.autograd.Function):
+class _KernelCnnFunction(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, cnn: KernelCnn, images: Tensor, *parameters: Tensor) -> Tensor:
         context.cnn, context.run = cnn, cnn.run(images, parameters)

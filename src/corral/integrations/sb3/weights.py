@@ -34,7 +34,8 @@ class Weights(ABC):
     def place(self, policy: Policy, routes: Mapping[str, InputRoute]) -> None: ...
 
     def extractor(self, key: str, prefix: str | None = None) -> str:
-        return (prefix or self.prefix) + f"extractors.{key}." * bool(key)
+        prefix = prefix or self.prefix
+        return f"{prefix}extractors.{key}." if key else prefix
 
     def architecture(self, cnns: set[str]) -> dict[str, Any]:
         """The settings that the shapes of the weights give away."""
