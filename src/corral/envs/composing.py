@@ -19,7 +19,15 @@ from corral.envs.resolve import Wrapper, name_of, resolve
 def compose(
     env: Any, request: Request, wrappers: Sequence[Wrapper], vector_entry_point: bool, autoreset: str | None
 ) -> Source:
-    """In a list, entry i builds env i."""
+    """The source for the arguments of `make`.
+
+    Args:
+        env: Anything that `make` takes. In a list, entry i builds env i.
+        request: The count, the seeds and the constructor's arguments.
+        wrappers: Applied to each env, innermost first.
+        vector_entry_point: Whether to use a Gymnasium id's own batched env.
+        autoreset: A batched env's reset rule, where the user has stated it.
+    """
     entries = list(env) if isinstance(env, list | tuple) else [env]
     if isinstance(env, list | tuple):
         sources = [
@@ -59,7 +67,7 @@ def _located(env: Any) -> Any:
 
 
 def _script_code(env: Any, found: Any) -> Any:
-    """The class or function that a worker may get as a copy. What a worker imports by name needs no care."""
+    """The class or function that a worker may get as a copy. None where it imports the env by name."""
     if not isinstance(found, EnvSpec):
         return env if callable(env) else None
     if isinstance(found.entry_point, str):

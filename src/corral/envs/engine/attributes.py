@@ -12,7 +12,7 @@ Attributes = Mapping[str, Mapping[int, Any] | None]  # by name and env; None whe
 
 
 def save_attributes(engine: BaseEngine, may_store: Callable[[str, Any], bool] = lambda name, value: True) -> State:
-    """Of a value that is no plain data, or that `may_store` refuses, only the attribute's name is kept."""
+    """Where a value is not plain data, or `may_store` refuses it, only the attribute's name is saved."""
     state = {}
     for name, values in {**engine.attributes, **dict.fromkeys(engine.lost_attributes)}.items():
         groups: dict[int, tuple[list[int], Any]] = {}  # a value that many envs got is stored once

@@ -24,7 +24,12 @@ class Envs(VectorEnv):
     """A Gymnasium vector env, with a second way in for learners that want no copies and no infos.
 
     `reset` and `step` return arrays that stay valid. `reset_in_place` and `step_in_place` work on
-    `buffers`, and always reset in the step that ends an episode.
+    `buffers`, and always reset in the step that ends an episode. Get one from `corral.make`.
+
+    Args:
+        engine: Steps the simulators.
+        next_step: Whether `step` follows Gymnasium's next-step reset rule, and not the same-step one.
+        owner: Other envs on the same engine. With one, closing these leaves the engine open.
     """
 
     def __init__(self, engine: BaseEngine, next_step: bool = False, owner: "Envs | None" = None) -> None:
@@ -61,7 +66,13 @@ class Envs(VectorEnv):
     def reset_in_place(
         self, seeds: Seeds | None = None, options: Info | None = None, mask: Array | None = None
     ) -> None:
-        """Start new episodes, in all envs or where `mask` is true, and write `buffers.observations`."""
+        """Start new episodes, and write `buffers.observations`.
+
+        Args:
+            seeds: One for each env. An env whose seed is None goes on with its own generator.
+            options: Passed to each env's `reset`.
+            mask: True for the envs to reset. By default all are.
+        """
         self._reset(seeds, options, mask, with_info=False)
 
     def step_in_place(self) -> None:
@@ -75,7 +86,12 @@ class Envs(VectorEnv):
         return finished
 
     def reset(self, *, seed: int | Sequence[int | None] | None = None, options: Info | None = None) -> tuple[Any, Info]:
-        """An integer gives env i the seed `seed + i`, as in Gymnasium. `reset_mask` is an option."""
+        """Start new episodes, and return their observations and the info.
+
+        Args:
+            seed: One for each env, or an integer, which gives env i the seed `seed + i` as in Gymnasium.
+            options: Passed to each env's `reset`, except `reset_mask`, which chooses the envs to reset.
+        """
         seeds = range(seed, seed + self.num_envs) if isinstance(seed, int | np.integer) else seed
         mask = None
         if options and "reset_mask" in options:
@@ -101,7 +117,13 @@ class Envs(VectorEnv):
         return self.engine.reset(seeds, options, mask, with_info) if mask.any() else {}
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
-        """`info["valid"]` appears, and is false, on rows that are no transition: see `StepBuffers`."""
+        """Step every env, and return the observations, rewards, terminations, truncations and info.
+
+        Where a row's step is no real transition, as after a restart, `info["valid"]` appears and is false there.
+
+        Args:
+            actions: A member of `action_space`, with one row for each env.
+        """
         buffers = self.buffers
         self._write_actions(actions)
         before = [leaf.copy() for leaf in buffers.observations] if self._may_lack_final else None
@@ -169,16 +191,30 @@ class Envs(VectorEnv):
         return [index % self.num_envs for index in chosen]
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of the chosen envs, through their wrappers, and return one result for each."""
+        """Call a method of the chosen envs, through their wrappers, and return one result for each.
+
+        Args:
+            name: The method's name.
+            args: Its positional arguments.
+            indices: One env's index, or several. By default all envs are chosen.
+            kwargs: Its keyword arguments.
+        """
         if name in ("step", "reset", "close"):
             raise InputError(f"Use envs.{name}(), not call({name!r}).")
         return self.engine.call(self._indices(indices), name, args, kwargs)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
+        """The attribute `name` of each env in `indices`, or of all envs."""
         return self.engine.on_envs(self._indices(indices), "get_attr", name)
 
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
-        """As in Gymnasium, a list or a tuple holds one value for each chosen env; all get anything else."""
+        """Set an attribute of the chosen envs. It is set again after a restart or a resume.
+
+        Args:
+            name: The attribute's name.
+            values: As in Gymnasium, a list or a tuple holds one value for each chosen env. Anything else goes to all.
+            indices: One env's index, or several. By default all envs are chosen.
+        """
         chosen = self._indices(indices)
         if not isinstance(values, list | tuple):
             values = [values] * len(chosen)

@@ -11,7 +11,7 @@ from corral.envs.engine.infos import GAME_LENGTH, GAME_RETURN
 
 
 class EpisodeTracker:
-    """With `whole_games` the source keeps the score, and an ending that carries none is a lost life."""
+    """With `whole_games` the simulator reports each game's score. An ending without one is only a lost life."""
 
     def __init__(self, buffers: StepBuffers, whole_games: bool) -> None:
         count = len(buffers.rewards)

@@ -7,7 +7,7 @@ from typing import Any
 
 from corral.core.errors import SimulatorError, Terminated
 
-_PLUMBING = (*(str(Path(__file__).parents[2] / name) for name in ("envs", "integrations")), "<frozen importlib")
+_OWN_FILES = (*(str(Path(__file__).parents[2] / name) for name in ("envs", "integrations")), "<frozen importlib")
 
 
 class FaultError(SimulatorError):
@@ -31,13 +31,19 @@ def name_envs(name: str, rows: range) -> str:
 def fault_from(error: BaseException, name: str, rows: range, call: str) -> FaultError:
     """One line that names the env, the call and the error, and then the simulator's own frames.
 
-    An interruption by a signal is no fault of the simulator that happened to be running, so it is raised again.
+    An interruption by a signal is not the fault of the simulator that happened to be running, so it is raised again.
+
+    Args:
+        error: What the simulator raised.
+        name: The env's name.
+        rows: The envs that are lost with it.
+        call: What it was doing, such as "step()" or "its constructor".
     """
     if is_interruption(error):
         raise error
     if isinstance(error, UnusableError):
         return FaultError(f"{name_envs(name, rows)} returned {error}, in {call}.", rows)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_PLUMBING)]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FILES)]
     first_line, _, rest = str(error).partition("\n")
     lines = [f"{name_envs(name, rows)} raised {type(error).__name__} in {call}: {first_line}", rest]
     if isinstance(error, SystemExit):

@@ -1,4 +1,4 @@
-"""What a batched env says, or leaves unsaid, about how it resets."""
+"""Reads the reset rule that a batched env declares, and what follows from it."""
 
 from typing import Any
 

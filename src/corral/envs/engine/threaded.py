@@ -13,11 +13,11 @@ from corral.envs.engine.infos import join_infos
 from corral.envs.engine.single import SingleBlock
 from corral.envs.engine.sources import Description, Source
 
-Job = Callable[[SingleBlock], Any]
+BlockCall = Callable[[SingleBlock], Any]
 
 
 class _Answers:
-    """Only the last one wakes the caller, who would otherwise take the GIL from the envs that are still at work."""
+    """Collects the threads' results. Only the last wakes the caller, which would otherwise compete for the GIL."""
 
     def __init__(self, count: int) -> None:
         self._count = count
@@ -43,7 +43,7 @@ class _Member(threading.Thread):
         super().__init__(daemon=True)
         self.block = block
         self.is_busy = False
-        self.jobs: SimpleQueue[tuple[Job, _Answers] | None] = SimpleQueue()
+        self.jobs: SimpleQueue[tuple[BlockCall, _Answers] | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
@@ -57,7 +57,7 @@ class _Member(threading.Thread):
             answers.put(self.block.rows.start, answer)
 
 
-def _on(members: Sequence[_Member], job: Job) -> list[Any]:
+def _on(members: Sequence[_Member], job: BlockCall) -> list[Any]:
     """Run the job on all at once. If any raised, raise the first one's error when all are done."""
     answers = _Answers(len(members))
     for member in members:
@@ -71,6 +71,8 @@ def _on(members: Sequence[_Member], job: Job) -> list[Any]:
 
 
 class ThreadedBlock(Block):
+    """Holds a `SingleBlock` of one env for each row. Call `populate` to build them."""
+
     def __init__(self, source: Source, description: Description, rows: range, buffers: StepBuffers) -> None:
         super().__init__(source, description, rows)
         self._is_closed = False
@@ -89,7 +91,7 @@ class ThreadedBlock(Block):
         members = [self._members[index - self.rows.start] for index in indices]
         return _on(members, lambda block: getattr(block, method)(list(block.rows), *arguments)[0])
 
-    def _build_on(self, members: Sequence[_Member], job: Job) -> None:
+    def _build_on(self, members: Sequence[_Member], job: BlockCall) -> None:
         def build(block: SingleBlock) -> None:
             job(block)
             if self._is_closed:  # after Ctrl-C, while this game was still starting
@@ -135,7 +137,7 @@ class ThreadedBlock(Block):
         _on(self._members, lambda block: block.set_state(state))
 
     def close(self) -> None:
-        """Not in their threads, where a step may hang."""
+        """The envs are closed from this thread, because their own may be stuck in a step."""
         self._is_closed = True
         with contextlib.ExitStack() as closing:  # closes them all, even if one raises
             for member in self._members:
