@@ -82,7 +82,7 @@ def test_workers_start_from_restored_statistics_and_add_to_them_exactly(tmp_path
         at_mean_5 = torch.tensor(seen.observations - 5).flatten(0, 1)
         network = trainer.policy.network
         with torch.no_grad():
-            expected = network.step(at_mean_5, torch.zeros(6, 0))[1].view(3, 2)
+            expected = network.value(network.critic(at_mean_5)).view(3, 2)
         np.testing.assert_allclose(seen.values, expected, atol=1e-5)
 
         trainer.learn(200)
