@@ -215,7 +215,7 @@ def test_any_array_in_a_simulators_state_comes_back(tmp_path, extra):
     assert [repr(array) for array in restored] == [repr(extra)] * 4
 
 
-@pytest.mark.parametrize("state", [{"a": object()}, {"\ud800": 1}, {None: [[1], [1, 2]]}, 3], ids=ascii)
+@pytest.mark.parametrize("state", [{"a": object()}, {"\ud800": 1}, {None: [[1], [1, 2]]}, 3])
 def test_a_state_that_cannot_be_stored_or_set_costs_no_weights(tmp_path, state):
     class Odd(RandomWalk):
         def get_state(self):
