@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from corral.kernels.matrices import ZEROS, multiply, strided, tanh, transpose
 from tests.conftest import REPOSITORY
 
-sizes = st.integers(1, 20) | st.integers(60, 140)
+sizes = st.integers(1, 20) | st.integers(60, 140) | st.integers(250, 410)
 
 
 @numba.njit

@@ -13,6 +13,7 @@ from corral.kernels import tile
 
 Strided = tuple[int, int, int]  # address, row stride, column stride; in bytes
 ZEROS: Strided = (0, 0, 0)
+_DEEP, _DEPTH_OF_A_BLOCK = 256, 100
 
 
 @intrinsic
@@ -75,6 +76,15 @@ def multiply(out: Strided, start: Strided, a: Strided, b: Strided, height: int, 
 
     Only `a` may be transposed. `start` may be `out` itself, a bias or `ZEROS`.
     """
+    # Every tile reads the same columns of b. In a deep product those fit in the nearest cache only block by block.
+    block = _DEPTH_OF_A_BLOCK if depth > _DEEP else _DEEP
+    for done in range(0, max(depth, 1), block):
+        a_block, b_block = (a[0] + done * a[2], a[1], a[2]), (b[0] + done * b[1], b[1], b[2])
+        _multiply_block(out, out if done else start, a_block, b_block, height, width, min(block, depth - done))
+
+
+@inline
+def _multiply_block(out: Strided, start: Strided, a: Strided, b: Strided, height: int, width: int, depth: int) -> None:
     left = 0
     while left < width:
         if width - left >= tile.WIDE_COLUMNS:
