@@ -1,3 +1,4 @@
+import math
 import os
 import signal
 import subprocess
@@ -31,6 +32,14 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.fixture(scope="session", autouse=True)
 def own_trust_store(tmp_path_factory):
     os.environ["XDG_DATA_HOME"] = str(tmp_path_factory.mktemp("data"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def idle_machine():
+    """No test may depend on the machine's load. Those of a busy machine replace `spare` themselves."""
+    from corral.core import load  # here, since NumPy must not be imported before the variables above are set
+
+    load.meter.spare = lambda: math.inf
 
 
 @pytest.fixture(scope="session")

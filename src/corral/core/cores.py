@@ -36,11 +36,13 @@ def cgroup_folders(controller: str, root: Path, membership: Path) -> Iterator[Pa
 
 def cgroup_quotas(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> Iterator[float]:
     """The CPU quotas, in cores, that bind this process."""
-    for folder in cgroup_folders("cpu", root, membership):
-        names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # version 2 has the first, and 1 the others
-        words = "".join(read_or_empty(folder / name) for name in names).split()
-        if len(words) == 2 and words[0].isdecimal():
-            yield int(words[0]) / int(words[1])
+    return filter(None, map(cgroup_quota, cgroup_folders("cpu", root, membership)))
+
+
+def cgroup_quota(folder: Path) -> float | None:
+    names = "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"  # version 2 has the first, and 1 the others
+    words = "".join(read_or_empty(folder / name) for name in names).split()
+    return int(words[0]) / int(words[1]) if len(words) == 2 and words[0].isdecimal() else None
 
 
 def read_or_empty(path: Path) -> str:

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 
@@ -59,6 +60,22 @@ def child_ids(process_id: int | None = None) -> set[int]:
         return {child.pid for child in psutil.Process(process_id).children()}
     except psutil.Error:
         return set()
+
+
+def descendant_ids() -> list[int]:
+    """Those of this process. Linux lists each thread's children, which is far quicker than psutil's search."""
+    if not Path("/proc/thread-self/children").exists():
+        try:
+            return [process.pid for process in psutil.Process().children(recursive=True)]
+        except psutil.Error:
+            return []
+    found = [os.getpid()]
+    for process_id in found:
+        with suppress(OSError):  # it has ended meanwhile
+            for thread in Path(f"/proc/{process_id}/task").iterdir():
+                with suppress(OSError):
+                    found += map(int, (thread / "children").read_bytes().split())
+    return found[1:]
 
 
 def kill_children(process_ids: set[int]) -> None:

@@ -1,0 +1,119 @@
+"""How many cores other programs leave to this one, from moment to moment.
+
+Spinning, helper threads and handing small jobs to workers all pay only on a core that is otherwise idle. Whatever does
+one of these asks `spare_cores` first. The answer varies from run to run, so no result may depend on it.
+"""
+
+import math
+import os
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from corral.core.cores import CGROUP_ROOT, OWN_CGROUPS, cgroup_folders, cgroup_quota, read_or_empty
+from corral.core.processes.descendants import descendant_ids
+
+_INTERVAL = 0.2  # seconds between readings; the system counts CPU time in hundredths of a second
+_INTERVAL_PER_COST = 200  # so that readings take at most half a percent of the time
+_TOLERATED = 0.4  # of a core, which others may use without its counting as taken
+
+
+class Usage(NamedTuple):
+    """Some cores that this process shares with others, and the CPU seconds that all have used on them so far."""
+
+    cores: float
+    seconds: float
+
+
+class Reading(NamedTuple):
+    time: float
+    shared: dict[str, Usage]  # the cores in the affinity mask, and each cgroup that has a quota
+    own: dict[int, float]  # the CPU seconds of this process and of each descendant, by process id
+
+
+def cores_left(before: Reading, after: Reading) -> float:
+    """The cores that other programs did not use between two readings."""
+    own = sum(seconds - before.own.get(process, 0.0) for process, seconds in after.own.items())
+    left = math.inf
+    for name in before.shared.keys() & after.shared.keys():
+        others = after.shared[name].seconds - before.shared[name].seconds - own
+        left = min(left, after.shared[name].cores - max(others, 0.0) / (after.time - before.time))
+    return left
+
+
+def take_reading() -> Reading:
+    own = {os.getpid(): time.process_time()}
+    for process in descendant_ids():
+        with suppress(psutil.Error):
+            times = psutil.Process(process).cpu_times()
+            own[process] = times.user + times.system
+    return Reading(time.monotonic(), _machine_usage() | cgroup_usages(), own)
+
+
+def _machine_usage() -> dict[str, Usage]:
+    """Work of a lower priority gives way to this process, so it does not count."""
+    niceness = os.nice(0) if hasattr(os, "nice") else 0
+    if niceness < 0:
+        return {}
+    try:
+        times = psutil.cpu_times(percpu=True)
+    except (OSError, psutil.Error):
+        return {}
+    # Only online cores are listed, so their places are their numbers only if none is offline.
+    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+    ours = [times[core] for core in mask] if max(mask) < len(times) else times
+    seconds = sum(core.user + core.system + (core.nice if niceness else 0.0) for core in ours)
+    return {f"cores {sorted(mask)}": Usage(len(ours), seconds)}
+
+
+def cgroup_usages(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> dict[str, Usage]:
+    """In a container, programs compete for its quota even where the machine has idle cores."""
+    usages = {}
+    for folder in cgroup_folders("cpu", root, membership):
+        if quota := cgroup_quota(folder):
+            words = read_or_empty(folder / "cpu.stat").split()
+            if "usage_usec" in words:
+                usages[str(folder)] = Usage(quota, int(words[words.index("usage_usec") + 1]) / 1e6)
+            elif nanoseconds := read_or_empty(folder / "cpuacct.usage"):  # version 1
+                usages[str(folder)] = Usage(quota, int(nanoseconds) / 1e9)
+    return usages
+
+
+class LoadMeter:
+    """Takes a reading when it is asked and the last one is old. It has no thread of its own."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._reading: Reading | None = None
+        self._due = -math.inf
+        self._spare = math.inf  # until there are two readings
+
+    def spare(self) -> float:
+        if time.monotonic() >= self._due and self._lock.acquire(blocking=False):
+            try:
+                self._update()
+            finally:
+                self._lock.release()
+        return self._spare
+
+    def _update(self) -> None:
+        started = time.thread_time()
+        before, self._reading = self._reading, take_reading()
+        if before:
+            self._spare = cores_left(before, self._reading) + _TOLERATED
+        self._due = self._reading.time + max(_INTERVAL, _INTERVAL_PER_COST * (time.thread_time() - started))
+
+
+meter = LoadMeter()
+
+
+def spare_cores(wanted: int) -> int:
+    """How many of `wanted` cores this process and its descendants can keep busy now without a fight; at least 1.
+
+    It is what other programs left unused in the last fraction of a second, and is cheap enough to ask at every step.
+    """
+    return 1 if wanted <= 1 else max(1, int(min(wanted, meter.spare())))
