@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, ClassVar, NamedTuple
 
+from corral.algorithms.proposals import Proposal, Survey
 from corral.algorithms.settings import AlgorithmSettings
 from corral.nn import network
 from corral.nn.action_tables import ActionKind
@@ -70,6 +71,11 @@ class Declaration:
             if task.preset in cls.presets and (preset := declared.get("presets", {}).get(task.preset)):
                 values |= preset.settings | (preset.on_cuda if task.on_cuda else {})
         return values
+
+    @classmethod
+    def propose(cls, survey: Survey) -> Proposal | None:
+        """What it offers `algo=auto` for this task, if anything. A subclass does not inherit its base's offer."""
+        return None
 
     @classmethod
     def uses(cls, name: str, value: Any) -> bool:

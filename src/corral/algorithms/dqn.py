@@ -6,6 +6,7 @@ from torch import Tensor
 
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import OffPolicy, OffPolicySettings
+from corral.algorithms.proposals import Choice, Proposal, Survey
 from corral.data.replay_batches import ReplayBatch
 from corral.nn.network import NetworkSpec
 from corral.nn.off_policy_network import OffPolicyNetwork, best_allowed
@@ -81,6 +82,23 @@ class DQN(OffPolicy):
         settings = self.settings
         fallen = min(progress / settings.exploration_fraction, 1) if settings.exploration_fraction else 1
         return (1 - fallen) * settings.exploration_initial_eps + fallen * settings.exploration_final_eps
+
+    @classmethod
+    def propose(cls, survey: Survey) -> Proposal | None:
+        if survey.continuous_actions or len(survey.discrete_actions) > 1:
+            return None
+        n_envs = survey.n_envs or 4
+        steps = survey.affordable_steps(n_envs=n_envs)
+        updates = max(round(n_envs * min(max(50_000 / steps, 1 / 8), 1)), 1)
+        choices = [
+            Choice("few envs, since replay already mixes their steps", n_envs=n_envs),
+            Choice("as many updates as the budget allows", train_freq=1, gradient_steps=updates),
+            Choice("a short start at random", learning_starts=round(min(steps / 20, 1000))),
+        ]
+        if survey.has_goals:
+            choices.append(Choice("the env has goals, so every episode reaches some", hindsight="future", gamma=0.95))
+        merit = 0.7 if survey.has_goals or steps < 50_000 else 0.3
+        return Proposal(merit, "replay learns the most from few steps", choices, patience=20_000)
 
     defaults = {
         "net_arch": [128, 128],

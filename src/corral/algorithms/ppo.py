@@ -1,11 +1,14 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
 
+import math
+
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from corral.algorithms.base import Preset
 from corral.algorithms.on_policy import OnPolicy, OnPolicySettings
+from corral.algorithms.proposals import Choice, Proposal, Remedy, Survey
 from corral.algorithms.schedules import Schedule
 from corral.data.rollout_batches import RolloutBatch
 from corral.nn.heads import Distribution
@@ -78,6 +81,25 @@ class PPO(OnPolicy):
             values: The critic's value of each row.
         """
         return None
+
+    @classmethod
+    def propose(cls, survey: Survey) -> Proposal:
+        steps = survey.affordable_steps(learning_seconds=2e-5)
+        n_envs = survey.n_envs or (64 if survey.is_batched else 16 if steps > 20_000 else 4)
+        n_steps = 2 ** round(math.log2(min(max(steps / 100, 64), 2048) / min(n_envs, 16)))
+        choices = [
+            Choice("enough envs to act in batches", n_envs=n_envs),
+            Choice("rollouts that leave room for at least 100 updates", n_steps=n_steps),
+        ]
+        if not survey.has_images:
+            choices.append(Choice("large steps at first, and small ones to finish", learning_rate=[1e-3, 5e-5]))
+        remedies = [Remedy(Choice("memory, in case the observation hides something", memory="lstm"), 0.8, 0.1)]
+        if survey.continuous_actions and not survey.discrete_actions:
+            noise = Choice("correlated noise, which explores further", use_sde=True, sde_sample_freq=32)
+            remedies.append(Remedy(noise, 0.9, 0.5))
+        if survey.episode_length > 200:
+            remedies.append(Remedy(Choice("a longer horizon", gamma=0.9999, gae_lambda=0.98), 0.3, 0.6))
+        return Proposal(0.5, "it learns the most in a second where steps are cheap", choices, remedies)
 
     # Falling schedules end above zero, so that learning goes on when `learn` is called again.
     _RACING = {

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
+from corral.algorithms.proposals import Choice, Proposal, Survey
 from corral.data.replay_batches import ReplayBatch
 from corral.nn.critics import Critics
 from corral.nn.heads import HALF_LOG_TWO_PI, sde_log_std
@@ -125,6 +126,23 @@ class SAC(OffPolicy):
     @property
     def warms_up_at_random(self) -> bool:
         return super().warms_up_at_random and not (self.settings.use_sde_at_warmup and self.settings.use_sde)
+
+    @classmethod
+    def propose(cls, survey: Survey) -> Proposal | None:
+        if survey.discrete_actions:
+            return None
+        n_envs = survey.n_envs or 4
+        steps = survey.affordable_steps(n_envs=n_envs)
+        # In time, the updates may cost as much as the simulator does.
+        per_step = min(max(survey.step_seconds / 3e-3, 1 / 16), 1) if survey.step_seconds else min(200_000 / steps, 1)
+        choices = [
+            Choice("few envs, since replay already mixes their steps", n_envs=n_envs),
+            Choice("as many updates as the budget allows", gradient_steps=max(round(per_step * n_envs), 1)),
+        ]
+        if survey.has_goals:
+            choices.append(Choice("the env has goals, so every episode reaches some", hindsight="future", gamma=0.95))
+        merit = 0.7 if survey.has_goals or steps < 200_000 else 0.4
+        return Proposal(merit, "replay learns the most from few steps", choices, patience=20_000)
 
     defaults = {"ent_coef": "auto"}
     defaults_with = {"use_sde": {"log_std_init": -3}}
