@@ -25,7 +25,7 @@ test-legacy: .venv-legacy/ready  ## Old gym, gym3, and the lowest versions that 
 	$(LEGACY)/python -m pytest -q -m legacy
 
 benchmarks: .venv/tools  ## Add the peers that the tests do without; see docs/benchmarks.md
-	$(BIN)/python $(PINNED) sbx-rl==0.28.0 vizdoom==1.3.3
+	$(BIN)/python $(PINNED) popgym==1.0.7 sbx-rl==0.28.0 vizdoom==1.3.3
 
 .venv/base: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv
