@@ -1,9 +1,11 @@
 """The ways to run a network's `explore` during a rollout: on the kernels, in PyTorch or on a GPU.
 
-The same noise fills a rollout alike on all three.
+The same noise fills a rollout alike on all three. What an env gets never depends, in any bit, on which others act
+with it, because that is a matter of timing.
 """
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,29 +32,50 @@ class Actor(ABC):
         self.policy = policy
         self.state = np.zeros((envs, policy.network.state_size), np.float32)  # after the latest action
         self.no_noise = np.zeros((envs, sum(policy.network.noise_columns)), np.float32)
+        self.all_envs = np.arange(envs)
 
     def begin(self, rollout: Rollout) -> None:
         """Work on this rollout, with the normaliser's statistics as they are now."""
         self.rollout = rollout
 
     @abstractmethod
-    def act(self, step: int, noise: Array) -> None:
-        """Fill the step's actions and, on-policy, its log-probabilities and values. Advance the state."""
+    def act(self, envs: Array, noise: Array) -> None:
+        """At these envs' cursors, fill the actions and, on-policy, log-probabilities and values. Advance their states.
+
+        Args:
+            envs: Their indices, in rising order.
+            noise: A row for each of them.
+        """
 
     @abstractmethod
-    def compute_values(self, step: int, envs: Array) -> None:
-        """Fill the step's values for at least these envs. The state stays as it is."""
+    def compute_values(self, envs: Array) -> None:
+        """Fill the values at these envs' cursors. The states stay as they are."""
 
-    def _keep_state(self, step: int) -> None:
-        if step % self.rollout.sequence_length == 0:
-            self.rollout.states[step // self.rollout.sequence_length] = self.state
 
-    def _store(self, step: int, outputs: Array) -> None:
-        """Take a step's outputs, as `side_by_side` gives them."""
-        rollout, width = self.rollout, self.policy.coding.width
-        self._keep_state(step)
-        rollout.actions[step], self.state = outputs[:, :width], outputs[:, width + 2 :].copy()
-        rollout.log_probs[step], rollout.values[step] = outputs[:, width], outputs[:, width + 1]
+class WholeBatchActor(Actor):
+    """Runs the network on all envs, each in its own row, and keeps the results of those that were asked for.
+
+    PyTorch chooses its routines by a batch's size, so a smaller batch would round differently.
+    """
+
+    @abstractmethod
+    def _explore(self, noise: Array) -> Array:
+        """The outputs of all envs at their cursors, as `side_by_side` gives them."""
+
+    def act(self, envs: Array, noise: Array) -> None:
+        rollout, width, padded = self.rollout, self.policy.coding.width, self.no_noise.copy()
+        padded[envs] = noise
+        outputs, at = self._explore(padded)[envs], (rollout.cursors[envs], envs)
+        rollout.actions[at] = outputs[:, :width]
+        rollout.log_probs[at], rollout.values[at] = outputs[:, width], outputs[:, width + 1]
+        if self.state.size:
+            entering = envs[at[0] % rollout.sequence_length == 0]
+            rollout.states[rollout.cursors[entering] // rollout.sequence_length, entering] = self.state[entering]
+            self.state[envs] = outputs[:, width + 2 :]
+
+    def compute_values(self, envs: Array) -> None:
+        values = self._explore(self.no_noise)[envs, self.policy.coding.width + 1]
+        self.rollout.values[self.rollout.cursors[envs], envs] = values
 
 
 def side_by_side(step: Exploration) -> Tensor:
@@ -71,29 +94,25 @@ def choose_actor(policy: Policy, envs: int, kernels: bool, graphs: bool) -> Acto
         return TorchActor(policy, envs)
 
 
-class TorchActor(Actor):
+class TorchActor(WholeBatchActor):
     def begin(self, rollout: Rollout) -> None:
         super().begin(rollout)
-        self.gather, self.all_envs = InputGatherer(self.policy.preprocessor, rollout), np.arange(rollout.envs)
+        self.gather = InputGatherer(self.policy.preprocessor, rollout)
 
     @torch.inference_mode()
-    def _explore(self, step: int, envs: Array, noise: Array) -> Array:
-        rollout = self.rollout
-        inputs = self.gather(torch.from_numpy(step * rollout.envs + envs))
-        state = torch.from_numpy(self.state[envs] * (rollout.ages[step, envs] > 0)[:, None])
-        mask = torch.from_numpy(rollout.masks[step + rollout.stack - 1, envs]) if rollout.masks.size else None
+    def _explore(self, noise: Array) -> Array:
+        rollout, steps, envs = self.rollout, self.rollout.cursors, self.all_envs
+        inputs = self.gather(torch.from_numpy(steps * rollout.envs + envs))
+        state = torch.from_numpy(self.state * (rollout.ages[steps, envs] > 0)[:, None])
+        mask = torch.from_numpy(rollout.masks[steps + rollout.stack - 1, envs]) if rollout.masks.size else None
         return side_by_side(self.policy.network.explore(inputs, state, mask, torch.from_numpy(noise))).numpy()
-
-    def act(self, step: int, noise: Array) -> None:
-        self._store(step, self._explore(step, self.all_envs, noise))
-
-    def compute_values(self, step: int, envs: Array) -> None:
-        outputs = self._explore(step, envs, self.no_noise[envs])
-        self.rollout.values[step, envs] = outputs[:, self.policy.coding.width + 1]
 
 
 class KernelActor(TorchActor):
-    """Runs `explore` as a compiled program, for as long as that is what the network's code would compute."""
+    """Runs `explore` as a compiled program, for as long as that is what the network's code would compute.
+
+    The kernels treat a row alike in any batch, so only the envs that act are computed.
+    """
 
     def __init__(self, policy: Policy, envs: int) -> None:
         super().__init__(policy, envs)
@@ -120,43 +139,40 @@ class KernelActor(TorchActor):
         if not self.program:
             return super().begin(rollout)
         self.rollout = rollout
-        seen = *self.encoding(), rollout.frames[0], rollout.ages, rollout.masks
-        written = rollout.actions, rollout.log_probs, rollout.values
+        seen = *self.encoding(), rollout.cursors, rollout.frames[0], rollout.ages, rollout.masks
+        written = rollout.actions, rollout.log_probs, rollout.values, rollout.states, rollout.sequence_length
         self.arguments = interpreter_address(), *self.program.arrays, *seen, *written
         return None
 
-    def act(self, step: int, noise: Array) -> None:
+    def act(self, envs: Array, noise: Array) -> None:
         if not self.program:
-            return super().act(step, noise)
-        if self.state.size:
-            self._keep_state(step)
-        return acting.act(step, True, noise, self.state, *self.arguments)
-
-    def compute_values(self, step: int, envs: Array) -> None:
-        if not self.program:
-            super().compute_values(step, envs)
+            super().act(envs, noise)
         else:
-            acting.act(step, False, self.no_noise, self.state, *self.arguments)
+            acting.act(envs, True, noise, self.state, *self.arguments)
+
+    def compute_values(self, envs: Array) -> None:
+        if not self.program:
+            super().compute_values(envs)
+        else:
+            acting.act(envs, False, self.no_noise, self.state, *self.arguments)
 
 
-class GraphActor(Actor):
+class GraphActor(WholeBatchActor):
     """For a GPU: a step's raw frames go over, one graph runs, and one matrix comes back."""
 
     def __init__(self, policy: Policy, envs: int, graphs: bool) -> None:
         super().__init__(policy, envs)
         self.graph = CudaGraph(self._step, policy.network, graphs)
 
-    def act(self, step: int, noise: Array) -> None:
-        self._store(step, self._run(step, noise))
-
-    def compute_values(self, step: int, envs: Array) -> None:
-        self.rollout.values[step, envs] = self._run(step, self.no_noise)[envs, self.policy.coding.width + 1]
-
     @torch.inference_mode()
-    def _run(self, step: int, noise: Array) -> Array:
-        rollout, end = self.rollout, step + self.rollout.stack
-        stacks = [frames[step:end] for frames in rollout.frames]
-        arrays = rollout.ages[step], rollout.masks[end - 1], self.state, noise, *stacks
+    def _explore(self, noise: Array) -> Array:
+        rollout, steps, envs = self.rollout, self.rollout.cursors, self.all_envs
+        if (steps == steps[0]).all():  # a slice saves a copy of the images
+            slots: Any = slice(steps[0], steps[0] + rollout.stack)
+        else:
+            slots = steps + np.arange(rollout.stack)[:, None], envs
+        stacks = [frames[slots] for frames in rollout.frames]
+        arrays = rollout.ages[steps, envs], rollout.masks[slots][-1], self.state, noise, *stacks
         return self.graph(*map(torch.from_numpy, arrays)).cpu().numpy()
 
     def _step(self, ages: Tensor, masks: Tensor, state: Tensor, noise: Tensor, *stacks: Tensor) -> Tensor:

@@ -8,9 +8,13 @@ import torch
 from corral.core.errors import SimulatorError
 from corral.core.spaces import Array, Leaf, describe
 from corral.data.rollout import Frames
+from corral.nn.images import ImageInput
 from corral.nn.origins import write_distances
 from corral.nn.preprocessing import Preprocessor
 from corral.nn.statistics import FLOAT32_MAX
+
+_EVERY_ENV = slice(None)
+_LARGE_IMAGE = 2**15  # values; from this size, resizing images one by one costs no more than resizing them together
 
 
 class FrameWriter:
@@ -32,32 +36,42 @@ class FrameWriter:
             buffer.dtype.kind == "f" for _, buffer in self.images
         )
 
-    def write(self, rollout: Frames, slot: int) -> None:
+    def write(self, rollout: Frames, slots: int | Array, envs: slice | Array = _EVERY_ENV) -> None:
+        """Write every env's observation to one slot, or those of some envs to a slot each."""
         for vector, values in self.vectors:
             if vector.one_hot:
-                hot = rollout.frames[0][slot, :, vector.columns]
-                hot.fill(0)
-                np.put_along_axis(hot, np.clip(values + vector.hot_offsets, 0, vector.width - 1).astype(int), 1, 1)
+                indices = np.clip(values[envs] + vector.hot_offsets, 0, vector.width - 1).astype(int)
+                frames = np.zeros((len(indices), vector.width), np.float32)
+                np.put_along_axis(frames, indices, 1, 1)
             elif vector in self.origins:
-                write_distances(rollout.frames[0][slot, :, vector.columns], values, self.origins[vector].cpu().numpy())
+                frames = np.empty(values[envs].shape, np.float32)
+                write_distances(frames, values[envs], self.origins[vector].cpu().numpy())
             else:
-                rollout.frames[0][slot, :, vector.columns] = values
+                frames = values if envs is _EVERY_ENV else values[envs]
+            rollout.frames[0][slots, envs, vector.columns] = frames
         for index, (image, values) in enumerate(self.images, start=1):
             if image.only_moves_bytes:
-                pictures = values.reshape(len(values), image.pictures, *image.picture)
+                pictures = values.reshape(len(values), image.pictures, *image.picture)[envs]
                 pictures = pictures.transpose((0, 3, 4, 1, 2) if image.channels_first else (0, 2, 3, 1, 4))
-                rollout.frames[index][slot].reshape(pictures.shape)[...] = pictures
+                rollout.frames[index].reshape(-1, len(values), *pictures.shape[1:])[slots, envs] = pictures
             else:
-                rollout.frames[index][slot] = image(torch.from_numpy(values).to(self.device)).cpu().numpy()
+                rollout.frames[index][slots, envs] = self._converted(image, values, envs)
         if self.mask is not None:
-            rollout.masks[slot] = self.mask
+            rollout.masks[slots, envs] = self.mask[envs]
 
-    def check(self, step: int, envs: Array | None = None) -> None:
-        """Raise if one of these envs (by default any) gave a value that the policy cannot use."""
+    def _converted(self, image: ImageInput, values: Array, envs: slice | Array) -> Array:
+        """A resize may round by the batch's size, so that size is fixed: one large image, or all of the small ones."""
+        if image.leaf.size < _LARGE_IMAGE or self.device.type != "cpu":
+            frames: Array = image(torch.from_numpy(values).to(self.device)).cpu().numpy()
+            return frames[envs]
+        return torch.cat([image(torch.from_numpy(values[env])) for env in np.arange(len(values))[envs]]).numpy()
+
+    def check(self, steps: Array, envs: Array) -> None:
+        """Raise if one of these envs gave a value that the policy cannot use. `steps` has every env's step count."""
         for env, leaf, problem in self._faults():
-            if envs is None or env in envs:
+            if env in envs:
                 where = f"observation key {leaf.name!r}" if leaf.name else "its observation"
-                raise SimulatorError(f"Env {env} returned {problem} in {where} at step {step}.")
+                raise SimulatorError(f"Env {env} returned {problem} in {where} at step {steps[env]}.")
 
     def _faults(self) -> Iterator[tuple[int, Leaf, str]]:
         for vector, values in self.vectors:

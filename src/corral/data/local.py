@@ -31,13 +31,14 @@ class LocalCollector(Collector):
             for buffer, columns in zip(buffers.actions, coding.columns, strict=True)
         ]
         self.tail = Frames(policy, 0, envs.num_envs).tail()
-        self.env_steps = 0  # that each env has taken; errors quote it
+        self.all_envs = np.arange(envs.num_envs)
+        self.env_steps = 0  # that each env took before this rollout; errors quote it
         self.was_reset = False
 
     def reset(self, seeds: list[int] | None = None) -> None:
         self.envs.reset_in_place(seeds)
         self.envs.pop_episodes()
-        self.writer.check(self.env_steps)
+        self.writer.check(np.full(self.envs.num_envs, self.env_steps), self.all_envs)
         blank = Frames(self.policy, 0, self.envs.num_envs)
         self.writer.write(blank, blank.stack - 1)
         self.tail, self.was_reset = blank.tail(), True
@@ -48,26 +49,21 @@ class LocalCollector(Collector):
 
     def fill(self, rollout: Rollout, after_step: Callable[[], None] | None = None, noise: Array | None = None) -> None:
         """`noise`, a row for each step and env, takes the place of the generator's."""
-        envs, actor, writer, buffers = self.envs, self.actor, self.writer, self.envs.buffers
+        envs, writer, buffers, everyone = self.envs, self.writer, self.envs.buffers, self.all_envs
         outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
         stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
-        coding, masked = self.coding, rollout.masks.size > 0
+        recording = rollout.cursors, outcome, stored, rollout.ages, rollout.frames[0], rollout.stack
+        needs_attention = NOT_FINITE | (ENDED if rollout.finals else NEEDS_BOOTSTRAP)
         rollout.start_from(self.tail)
+        rollout.cursors.fill(0)
         if self.was_reset:  # a Ray worker gets the policy, and with it the frames' origins, only after its reset
             writer.write(rollout, rollout.stack - 1)
             self.was_reset = False
-        actor.begin(rollout)
+        self.actor.begin(rollout)
 
         noises = self.network.noise(self.generator, rollout.envs, rollout.steps) if noise is None else noise
         for step, step_noise in enumerate(noises):
-            slot = step + rollout.stack
-            if masked:
-                self._check_masks(rollout.masks[slot - 1])
-            actor.act(step, step_noise)
-            if not coding.write(self.env_actions, rollout.actions, step):
-                raise TrainingError("The policy's action is NaN. Lower learning_rate, or set normalize=true.")
-            for buffer, values in self.action_views:
-                buffer[...] = values
+            self._act(rollout, everyone, step_noise)
             started = time.monotonic()
             if started > self.deadline:
                 raise RolloutAbandonedError
@@ -76,61 +72,87 @@ class LocalCollector(Collector):
             else:
                 envs.step_in_place()
             self.env_seconds += time.monotonic() - started
-            self.env_steps += 1
-            writer.write(rollout, slot)
-            flags = record_step(step, outcome, stored, rollout.ages, rollout.frames[0], slot)
-            if flags & NOT_FINITE or writer.has_more_to_check:
-                self._check_step()
-            if flags & ENDED and rollout.finals:
-                self._keep_finals(rollout, rollout.finals, step)
-            elif flags & NEEDS_BOOTSTRAP:
-                self._bootstrap_truncated(rollout, step)
+            writer.write(rollout, step + rollout.stack)
+            flags = record_step(everyone, *recording) & needs_attention
+            if flags or writer.has_more_to_check:
+                self._attend_to(rollout, everyone, flags)
             if after_step:
                 after_step()
         if not rollout.finals:
-            actor.compute_values(rollout.steps, np.arange(rollout.envs))
+            self.actor.compute_values(everyone)
+        self.env_steps += rollout.steps
         self.tail = [part.copy() for part in rollout.tail()]
 
     def record(self, steps: int, noise: Array | None = None) -> Experience:
         rollout = Rollout(self.policy, steps, self.envs.num_envs)
         return record_experience(self.envs, rollout, lambda after_step: self.fill(rollout, after_step, noise))
 
-    def _keep_finals(self, rollout: Rollout, finals: Frames, step: int) -> None:
+    def _act(self, rollout: Rollout, envs: Array, noise: Array) -> None:
+        """Choose these envs' actions, and hand them to the engine."""
+        if rollout.masks.size:
+            self._check_masks(rollout, envs)
+        self.actor.act(envs, noise)
+        if not self.coding.write(self.env_actions, rollout.actions, rollout.cursors, envs):
+            raise TrainingError("The policy's action is NaN. Lower learning_rate, or set normalize=true.")
+        for buffer, values in self.action_views:
+            buffer[...] = values
+
+    def _attend_to(self, rollout: Rollout, envs: Array, flags: int) -> None:
+        """The rarer work after these envs' steps have been recorded. `flags` are those of `record_step`."""
+        if flags & NOT_FINITE or self.writer.has_more_to_check:
+            self._check_step(rollout, envs)
+        if flags & ENDED and rollout.finals:
+            self._keep_finals(rollout, rollout.finals, envs)
+        elif flags & NEEDS_BOOTSTRAP:
+            self._bootstrap_truncated(rollout, envs)
+
+    def _cut_short(self, envs: Array) -> Array:
+        """Those of these envs whose episode a time limit has just ended."""
         buffers = self.envs.buffers
-        self.final_writer.write(finals, step)
+        cut_short: Array = envs[(buffers.truncated & buffers.valid & ~buffers.terminated)[envs]]
+        return cut_short
+
+    def _keep_finals(self, rollout: Rollout, finals: Frames, envs: Array) -> None:
+        has_final, ended = self.envs.buffers.has_final, envs[rollout.ages[rollout.cursors[envs], envs] == 0]
+        steps = rollout.cursors[ended] - 1
+        self.final_writer.write(finals, steps, ended)
         # A simulator may end an episode because it blew up. Nothing bootstraps from that.
-        sound = np.isfinite(finals.frames[0][step]).all(1)
-        rollout.has_final[step] = buffers.has_final & sound
+        sound = np.isfinite(finals.frames[0][steps, ended]).all(1)
+        rollout.has_final[steps, ended] = has_final[ended] & sound
         if self.final_writer.has_more_to_check or not sound.all():
-            cut_short = buffers.truncated & buffers.valid & ~buffers.terminated
-            self.final_writer.check(self.env_steps, np.flatnonzero(cut_short & buffers.has_final))
+            self.final_writer.check(self.env_steps + rollout.cursors, self._cut_short(ended[has_final[ended]]))
 
-    def _bootstrap_truncated(self, rollout: Rollout, step: int) -> None:
+    def _bootstrap_truncated(self, rollout: Rollout, envs: Array) -> None:
         """Value the episodes that a time limit ended, by putting their last observations in the next slot."""
-        buffers = self.envs.buffers
-        cut_short = buffers.truncated & buffers.valid & ~buffers.terminated
-        rollout.final_values[step] = rollout.values[step]  # all that is known where the source hides the end
-        known = np.flatnonzero(cut_short & buffers.has_final)
-        if not len(known):
-            return
-        self.final_writer.check(self.env_steps, known)
-        self.final_writer.write(rollout, step + rollout.stack)
-        rollout.ages[step + 1, known] = rollout.ages[step, known] + 1
-        self.actor.compute_values(step + 1, known)
-        rollout.final_values[step, known] = rollout.values[step + 1, known]
-        rollout.ages[step + 1, known] = 0
-        self.writer.write(rollout, step + rollout.stack)
+        envs = self._cut_short(envs)
+        if not (has_final := self.envs.buffers.has_final[envs]).all():
+            last = rollout.cursors[envs] - 1, envs
+            rollout.final_values[last] = rollout.values[last]  # all that is known where the source hides the end
+            envs = envs[has_final]
+            if not len(envs):
+                return
+        self.final_writer.check(self.env_steps + rollout.cursors, envs)
+        cursors = rollout.cursors[envs]
+        last, slots = (cursors - 1, envs), cursors + (rollout.stack - 1)
+        self.final_writer.write(rollout, slots, envs)
+        rollout.ages[cursors, envs] = rollout.ages[last] + 1
+        self.actor.compute_values(envs)
+        rollout.final_values[last] = rollout.values[cursors, envs]
+        rollout.ages[cursors, envs] = 0
+        self.writer.write(rollout, slots, envs)
 
-    def _check_step(self) -> None:
-        buffers = self.envs.buffers
-        self.writer.check(self.env_steps)
-        for env in np.flatnonzero(~np.isfinite(buffers.rewards) & buffers.valid):
-            raise SimulatorError(f"Env {env} returned the reward {buffers.rewards[env]} at step {self.env_steps}.")
+    def _check_step(self, rollout: Rollout, envs: Array) -> None:
+        buffers, steps = self.envs.buffers, self.env_steps + rollout.cursors
+        self.writer.check(steps, envs)
+        for env in envs[(~np.isfinite(buffers.rewards) & buffers.valid)[envs]]:
+            raise SimulatorError(f"Env {env} returned the reward {buffers.rewards[env]} at step {steps[env]}.")
 
-    def _check_masks(self, masks: Array) -> None:
-        for env in self.policy.coding.without_a_choice(masks):
+    def _check_masks(self, rollout: Rollout, envs: Array) -> None:
+        masks = rollout.masks[rollout.cursors[envs] + (rollout.stack - 1), envs]
+        for env in envs[self.coding.without_a_choice(masks)]:
             if not self.envs.buffers.may_await_reset(env):
-                raise SimulatorError(f"Env {env} allows no action: its mask is empty at step {self.env_steps}.")
+                step = self.env_steps + rollout.cursors[env]
+                raise SimulatorError(f"Env {env} allows no action: its mask is empty at step {step}.")
 
     def state(self) -> dict[str, Array]:
         tail = {f"tail.{index}": part for index, part in enumerate(self.tail)}

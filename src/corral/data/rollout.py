@@ -46,11 +46,15 @@ class Frames:
 
 
 class Rollout(Frames):
-    """Frames, and arrays of (steps, envs, ...) for what was done and what came of it."""
+    """Frames, and arrays of (steps, envs, ...) for what was done and what came of it.
+
+    While it is being filled, `cursors` has the step that each env is at. They need not be equal.
+    """
 
     def __init__(self, policy: Policy, steps: int, envs: int, sequence_length: int = 1) -> None:
         super().__init__(policy, steps, envs)
         self.sequence_length = sequence_length
+        self.cursors = np.zeros(envs, np.int64)
         self.actions = np.zeros((steps, envs, policy.coding.width), np.float32)  # before scaling and clipping
         self.rewards = np.zeros((steps, envs), np.float64)
         self.terminated, self.truncated, self.valid = np.zeros((3, steps, envs), bool)

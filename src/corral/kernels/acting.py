@@ -7,7 +7,7 @@ from numba import float32
 
 from corral.core.jit import is_finite, lean_kernel, subroutine
 from corral.core.spaces import Array
-from corral.kernels.interpreter import run_blocks
+from corral.kernels.interpreter import ONCE, run_blocks
 from corral.kernels.matrices import clamp, window
 
 
@@ -53,7 +53,7 @@ def encode_rollout(
 
 @lean_kernel
 def act(
-    step: int,
+    envs: Array,
     takes_action: bool,
     noise: Array,
     state: Array,
@@ -68,47 +68,61 @@ def act(
     limit: Array,
     edges: Array,
     stack: int,
+    cursors: Array,
     frames: Array,
     ages: Array,
     masks: Array,
     actions: Array,
     log_probs: Array,
     values: Array,
+    states: Array,
+    sequence_length: int,
 ) -> None:
-    """Run a compiled `explore` at one step of a rollout. Fill `values` and, if it takes the action, all the rest.
+    """Run a compiled `explore` for some envs at their cursors. Fill `values` and, if it takes the action, all the rest.
 
     A row of `inputs` is the features, the mask, the noise and the state. One of `outputs` is the action, its
     log-probability, the value and the new state. The arguments are flat, since Numba is slow to unpack a named tuple.
     """
-    envs, logits, draws, size = len(inputs), masks.shape[2], noise.shape[1], state.shape[1]
+    logits, draws, size = masks.shape[2], noise.shape[1], state.shape[1]
     features, width = inputs.shape[1] - logits - draws - size, actions.shape[2]
-    for env in range(envs):
-        row = window(inputs, env * inputs.shape[1], inputs.shape[1])
+    for index in range(len(envs)):
+        env = envs[index]
+        step, row = cursors[env], window(inputs, index * inputs.shape[1], inputs.shape[1])
         encode(row, frames, step, env, ages[step, env], Encoding(mean, scale, limit, edges, stack))
         for j in range(logits):
             row[features + j] = masks[step + stack - 1, env, j]
         for j in range(draws):
-            row[features + logits + j] = noise[env, j]
+            row[features + logits + j] = noise[index, j]
         for j in range(size):
             row[features + logits + draws + j] = state[env, j] if ages[step, env] else 0
+    for block in range(len(blocks)):
+        if blocks[block, 3] != ONCE:
+            blocks[block, 3] = len(envs)
     run_blocks(interpreter, instructions, blocks, 0, len(blocks), order)
-    for env in range(envs):
-        values[step, env] = outputs[env, width + 1]
+    for index in range(len(envs)):
+        env = envs[index]
+        step = cursors[env]
+        values[step, env] = outputs[index, width + 1]
         if takes_action:
-            log_probs[step, env] = outputs[env, width]
+            log_probs[step, env] = outputs[index, width]
             for j in range(width):
-                actions[step, env, j] = outputs[env, j]
+                actions[step, env, j] = outputs[index, j]
+            if size and step % sequence_length == 0:
+                for j in range(size):
+                    states[step // sequence_length, env, j] = state[env, j]
             for j in range(size):
-                state[env, j] = outputs[env, width + 2 + j]
+                state[env, j] = outputs[index, width + 2 + j]
 
 
 @lean_kernel
-def to_env_units(target: Array, actions: Array, step: int, scaling: Array) -> bool:
-    """Scale, shift, clip and round one step's actions, by the five rows of `scaling`. False on a NaN."""
+def to_env_units(target: Array, actions: Array, cursors: Array, envs: Array, scaling: Array) -> bool:
+    """Scale, shift, clip and round the actions at these envs' cursors, by `scaling`'s five rows. False on a NaN."""
     finite = True
-    for env in range(target.shape[0]):
+    for index in range(len(envs)):
+        env = envs[index]
         for j in range(target.shape[1]):
-            finite &= is_finite(actions[step, env, j])
-            value = clamp(actions[step, env, j] * scaling[0, j] + scaling[1, j], scaling[2, j], scaling[3, j])
+            action = actions[cursors[env], env, j]
+            finite &= is_finite(action)
+            value = clamp(action * scaling[0, j] + scaling[1, j], scaling[2, j], scaling[3, j])
             target[env, j] = np.rint(value) if scaling[4, j] else value
     return finite

@@ -1,28 +1,42 @@
 """The bookkeeping of one env step, which would take a dozen NumPy calls."""
 
-from corral.core.jit import is_finite, lean_kernel
+from corral.core.jit import inline, is_finite, lean_kernel
 from corral.core.spaces import Array
 from corral.kernels.matrices import window
 
 NOT_FINITE, NEEDS_BOOTSTRAP, ENDED = 1, 2, 4
 
 
+@inline
+def _all_finite(values: Array) -> bool:
+    finite = True
+    for i in range(len(values)):
+        finite &= is_finite(values[i])
+    return finite
+
+
 @lean_kernel
 def record_step(
-    step: int,
+    envs: Array,
+    cursors: Array,
     outcome: tuple[Array, Array, Array, Array],
     stored: tuple[Array, Array, Array, Array],
     ages: Array,
     frames: Array,
-    slot: int,
+    stack: int,
 ) -> int:
-    """Store rewards, terminated, truncated and valid; count episode ages; inspect `frames[slot]`.
+    """For these envs, store rewards, terminated, truncated and valid, count episode ages, and advance the cursors.
 
-    Returns the flags for what needs the caller's attention.
+    Their new frames must be in place. Returns the flags for what needs the caller's attention.
     """
     rewards, terminated, truncated, valid = outcome
     finite, cut_short, ended = True, False, False
-    for env in range(len(rewards)):
+    _, count, columns = frames.shape
+    first = end = 0  # of the new frames that lie side by side, and so are inspected together
+    for index in range(len(envs)):
+        env = envs[index]
+        step = cursors[env]
+        cursors[env] = step + 1
         stored[0][step, env] = rewards[env] if valid[env] else 0.0
         stored[1][step, env] = terminated[env]
         stored[2][step, env] = truncated[env]
@@ -32,8 +46,10 @@ def record_step(
         finite &= is_finite(stored[0][step, env])
         cut_short |= truncated[env] and valid[env] and not terminated[env]
         ended |= fresh
-    size = frames.shape[1] * frames.shape[2]
-    newest = window(frames, slot * size, size)
-    for i in range(size):
-        finite &= is_finite(newest[i])
+        start = ((step + stack) * count + env) * columns
+        if start != end:
+            finite &= _all_finite(window(frames, first, end - first))
+            first = start
+        end = start + columns
+    finite &= _all_finite(window(frames, first, end - first))
     return (0 if finite else NOT_FINITE) | (NEEDS_BOOTSTRAP if cut_short else 0) | (ENDED if ended else 0)

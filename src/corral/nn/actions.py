@@ -69,11 +69,11 @@ class ActionCoding(nn.Module):
             parts.append(part.to(_TORCH_TYPES.get(leaf.dtype.name, torch.int64)))
         return parts
 
-    def write(self, target: Array, actions: Array, step: int) -> bool:
-        """`forward` for one step of a rollout, with the leaves side by side in `target`. False on a NaN."""
+    def write(self, target: Array, actions: Array, cursors: Array, envs: Array) -> bool:
+        """`forward` for these envs at their cursors in a rollout, with the leaves side by side. False on a NaN."""
         if self.table is None:
-            return to_env_units(target, actions, step, self.scaling)
-        self.table.take(actions[step, :, 0].astype(int), 0, target)
+            return to_env_units(target, actions, cursors, envs, self.scaling)
+        target[envs] = self.table[actions[cursors[envs], envs, 0].astype(int)]
         return True
 
     def without_a_choice(self, masks: Array) -> Array:

@@ -30,7 +30,7 @@ def join_fragments(rollout: Rollout, fragments: Sequence[Fragment], shares: Sequ
 
 
 def _arrays(frames: Frames) -> list[Array]:
-    return [*frames.frames, *(value for value in vars(frames).values() if isinstance(value, np.ndarray))]
+    return [*frames.frames, *(value for value in vars(frames).values() if getattr(value, "ndim", 0) > 1)]
 
 
 def _finals(rollout: Rollout) -> list[Array]:
