@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from corral.backends import fused
 from corral.backends.optimizer import Optimizer
-from tests.tasks import FewLegal, Mixed, Sampler, fill, trainer_for, weights
+from tests.tasks import FewLegal, Flatten, Mixed, Sampler, fill, trainer_for, weights
 
 VECTOR = spaces.Box(-3, 3, (5,))
 KEYS = spaces.Dict(a=spaces.Discrete(3, start=1), b=spaces.Box(0, 9, (2, 2), np.float64), c=spaces.MultiBinary(2))
@@ -41,6 +41,21 @@ CASES = {
     "schedules": (discrete, {"clip_range": [0.01, 0.3], "ent_coef": [0.5, 0]}),
     "a2c": (discrete, {"algo": "a2c"}),
     "rmsprop_tf": (discrete, {"optimizer": "rmsprop_tf", "normalize_advantage": False}),
+    "LSTM": (discrete, {"memory": "lstm", "memory_size": 21}),
+    "shared GRU in shards, a ragged last minibatch": (
+        continuous,
+        {"memory": "gru", "critic_memory": "shared", "n_envs": 7, "sequence_length": 8, "batch_size": 72},
+    ),
+    "LSTM in several chunks, masks, LayerNorm, A2C": (
+        lambda: FewLegal(9),
+        {"algo": "a2c", "memory": "lstm", "memory_size": 8, "critic_memory": "none", "layer_norm": True}
+        | {"n_envs": 29, "n_steps": 5, "batch_size": 145},
+    ),
+    "GRU of one unit and one step, keys for the critic": (
+        lambda: Sampler(KEYS, spaces.Discrete(3)),
+        {"memory": "gru", "memory_size": 1, "sequence_length": 1, "critic_obs_keys": "b", "frame_stack": 2},
+    ),
+    "LSTM on one sequence": (continuous, {"memory": "lstm", "critic_memory": "shared", "batch_size": 16}),
 }
 
 
@@ -68,7 +83,7 @@ def test_both_paths_give_the_same_rollouts_losses_gradients_and_weights(case):
 def test_the_fused_optimiser_equals_pytorchs_for_a_policy_on_autograd():
     found = []
     for kernels in (True, False):
-        with trainer_for(continuous, kernels=kernels, memory="gru", learning_rate=2e-3) as trainer:
+        with trainer_for(continuous, kernels=kernels, encoder=Flatten, learning_rate=2e-3) as trainer:
             found.append(weights(trainer.learn(128)))
     torch.testing.assert_close(*found, atol=1e-5, rtol=1e-4)
 

@@ -58,7 +58,8 @@ class FusedBackend(Backend):
         def compute(tables: dict[str, Tensor]) -> Any:
             return objective.compute(self.source.unpack(tables))
 
-        tracer = Tracer(self.source.batch_size, None if self.source.repeats_rows else normal_table)
+        source = self.source
+        tracer = Tracer(source.batch_size, None if source.repeats_rows else normal_table, source.sequence_length)
         with torch.inference_mode(False), torch.enable_grad():
             output = tracer.run(compute, {name: tracer.input(table) for name, table in self.tables.items()})
         check_gradient_is_standard(output.loss)

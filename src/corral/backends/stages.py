@@ -16,11 +16,11 @@ from corral.backends.optimizer import Optimizer
 from corral.backends.steps import LossOutput, Objective, TargetNetwork
 from corral.compiler.assembly import Assembler, Code
 from corral.compiler.gradients import differentiate
-from corral.compiler.graph import REDUCTIONS, Graph, Node
+from corral.compiler.graph import PRODUCTS, REDUCTIONS, Graph, Node
 from corral.compiler.tracing import Tracer
 from corral.core.spaces import Array
 from corral.kernels import interpreter as ops
-from corral.kernels.memory import padded
+from corral.kernels.memory import CACHE_LINE_FLOATS
 from corral.kernels.update import UpdateProgram
 
 TASKS = 2
@@ -118,7 +118,7 @@ class Stages:
         work = self.batch_size * _multiply_adds(graph, sums)
         self.work += work / objective.every
         groups = _independent_groups(graph, sums)
-        if len(groups) == 1 and work > WORTH_A_SHARD and self.batch_size >= 16 * TASKS:
+        if len(groups) == 1 and work > WORTH_A_SHARD and self.batch_size >= max(16, graph.sequence_length) * TASKS:
             kept, squares, shares = self._add_row_shards(objective, graph, sums, late)
         else:
             kept, squares, shares = self._add_groups(objective, graph, groups, late)
@@ -189,7 +189,8 @@ class Stages:
         self._begin_stage(objective.every)
         for task in range(TASKS):
             with self._task():
-                kept.append(self._add_gradient_task(graph, sums, _share(range(self.batch_size), task), gradients[task]))
+                rows = _share(range(self.batch_size), task, graph.sequence_length if graph.sequence_length > 1 else 16)
+                kept.append(self._add_gradient_task(graph, sums, rows, gradients[task]))
         shares = [
             {one: [part for span in one.spans.values() if (part := _share(span, task))] for one in optimizers}
             for task in range(TASKS)
@@ -251,12 +252,12 @@ def _place_of(node: Node, optimizers: Iterable[Optimizer]) -> _Place | None:
 
 
 def _products(graph: Graph, sums: Iterable[_Sum]) -> list[Node]:
-    return [node for node in graph.ancestors([node for node, _ in sums]) if node.op in ("matmul", "outer_sum")]
+    return [node for node in graph.ancestors([node for node, _ in sums]) if node.op in (*PRODUCTS, "outer_sum")]
 
 
 def _multiply_adds(graph: Graph, sums: Iterable[_Sum]) -> int:
     """For one row."""
-    return sum(node.inputs[1].width if node.op == "matmul" else node.width for node in _products(graph, sums))
+    return sum(node.inputs[1].width if node.op in PRODUCTS else node.width for node in _products(graph, sums))
 
 
 def _independent_groups(graph: Graph, sums: list[_Sum]) -> list[list[_Sum]]:
@@ -274,9 +275,9 @@ def _independent_groups(graph: Graph, sums: list[_Sum]) -> list[list[_Sum]]:
     return groups if 4 * min(costs) > max(costs) else [sums]
 
 
-def _share(span: range, task: int) -> range:
-    """A task's part of a span, cut at cache lines."""
-    size = padded(-(-len(span) // TASKS))
+def _share(span: range, task: int, unit: int = CACHE_LINE_FLOATS) -> range:
+    """A task's part of a span, cut at a multiple of `unit`."""
+    size = -(-len(span) // (TASKS * unit)) * unit
     return span[task * size : (task + 1) * size]
 
 

@@ -1,7 +1,7 @@
 """From nodes to the interpreter's instructions: in which pass each is computed, and in which buffer."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -11,8 +11,11 @@ from corral.kernels import interpreter as ops
 from corral.kernels.elementwise import CODES, VECTOR_BYTES
 from corral.kernels.interpreter import CHUNK, INSTRUCTION_SIZE, ONCE
 from corral.kernels.memory import CACHE_LINE_FLOATS, aligned_zeros
+from corral.kernels.recurrent import LSTM_GATES, Scan, scan_address, scratch_size
 
 _GROUP_OPS = {"group_sum": ops.GROUP_SUM, "argmax": ops.ARGMAX, "argsort": ops.ARGSORT}
+_SCANS = ("scan", "scan_backward")
+_SEQUENCES_IN_A_CHUNK = 8  # a scan reads its whole weight at each step, so it should do so for several rows
 
 
 class Code:
@@ -28,14 +31,19 @@ class Code:
         self.buffers.append(aligned_zeros(size))
         return int(self.buffers[-1].ctypes.data)
 
-    def begin_block(self, rows: range | None = None) -> None:
+    def begin_block(self, rows: range | None = None, chunk: int = CHUNK) -> None:
         """What is emitted next runs on these rows of the minibatch, chunk by chunk; or else once."""
         here = len(self.instructions)
-        self.blocks.append([here, here, *((0, ONCE) if rows is None else (rows.start, rows.stop))])
+        self.blocks.append([here, here, *((0, ONCE) if rows is None else (rows.start, rows.stop)), chunk])
 
     def emit(self, *words: int) -> None:
         self.instructions.append([*words, *[0] * (INSTRUCTION_SIZE - len(words))])
         self.blocks[-1][1] += 1
+
+    def emit_call(self, kernel: int, words: Sequence[int]) -> None:
+        """Call the kernel at that address, with the address of these words."""
+        self.buffers.append(np.array(words, np.int64))
+        self.emit(ops.CALL, kernel, self.buffers[-1].ctypes.data)
 
     def tables(self) -> tuple[Array, Array]:
         return np.array(self.blocks, np.int64), np.array(self.instructions, np.int64)
@@ -49,6 +57,8 @@ class Assembler:
         self.code, self.graph, self.rows = code, graph, rows
         self.addresses = dict(given or {})
         self._free: dict[int, list[int]] = defaultdict(list)  # buffers for per-row nodes, by width
+        length = graph.sequence_length
+        self.chunk = CHUNK if length == 1 else min(length * max(CHUNK // length, _SEQUENCES_IN_A_CHUNK), rows)
 
     def compute_uniform(self, nodes: list[Node]) -> list[int]:
         """Emit all that these uniform nodes need, with a pass over the whole minibatch for each depth of reductions."""
@@ -114,7 +124,9 @@ class Assembler:
         reads = {node: [self._operand(node, source) for source in node.inputs] for node in steps}
         last_reader = {operand: node for node in steps for operand in reads[node]}
         places: dict[Node, int] = {}
-        self.code.begin_block(rows)
+        further: dict[Node, dict[str, int]] = {}  # the addresses of a node's other results
+        assert rows.start % self.graph.sequence_length == rows.stop % self.graph.sequence_length == 0
+        self.code.begin_block(rows, self.chunk)
         for node in steps:
             addresses = [places.get(operand) or self.addresses.get(operand, 0) for operand in reads[node]]
             finished = [
@@ -125,16 +137,40 @@ class Assembler:
             if node.op in REDUCTIONS:
                 for address in (address for total, address in totals if total is node):
                     self._emit(node, address, reads[node], addresses)
+            elif node.op == "result":
+                places[node] = further[reads[node][0]][node.detail]
+            elif node.op in _SCANS:
+                in_place = finished[:1] == reads[node][:1]
+                places[node] = places[finished.pop(0)] if in_place else self._buffer(node.width)
+                further[node] = self._emit_scan(node, places[node], addresses)
             else:
-                # The buffer that was freed last is still in cache, and a formula may even overwrite its operand.
-                free = self._free[node.width]
-                if node.op in CODES and finished:
-                    free.append(places[finished.pop()])
-                places[node] = free.pop() if free else self.code.allocate(CHUNK * node.width)
+                in_place = node.op in CODES and bool(finished)  # a formula may overwrite its operand
+                places[node] = places[finished.pop()] if in_place else self._buffer(node.width)
                 self._emit(node, places[node], reads[node], addresses)
             for operand in finished:
                 self._free[operand.width].append(places[operand])
         return [places[node] for node in outputs]
+
+    def _buffer(self, width: int) -> int:
+        """Room for a chunk. The buffer that was freed last is still in cache."""
+        free = self._free[width]
+        return free.pop() if free else self.code.allocate(self.chunk * width)
+
+    def _emit_scan(self, node: Node, out: int, addresses: list[int]) -> dict[str, int]:
+        """Returns the addresses of its other results."""
+        (gate_count, size, states, states_width), steps = node.detail, self.graph.sequence_length
+        scratch = self.code.allocate(scratch_size(gate_count, size, self.chunk // steps))
+        if node.op == "scan":
+            results = {name: self._buffer(size) for name in ("hidden", "before", "saved")}
+            given = dict(zip(("fresh", "weight", "bias", "keep"), addresses, strict=True))
+            given |= {"gates": out, "states": states, "states_width": states_width}
+        else:
+            results = {"recalled": out if gate_count == LSTM_GATES else self._buffer(node.width)}
+            given = dict(zip(("gates", "weight", "keep", "before", "saved", "hidden"), addresses, strict=True))
+            given["fresh"] = out
+        scan = Scan(gate_count, size, steps, step_stride=1, sequence_stride=steps, scratch=scratch, **given, **results)
+        self.code.emit_call(scan_address(), scan)
+        return results
 
     def _emit_uniform(self, node: Node) -> None:
         if node in self.addresses:

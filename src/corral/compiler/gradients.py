@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 
 from corral.compiler.graph import Graph, Node, Stride
+from corral.kernels.recurrent import LSTM_GATES
 
 
 def differentiate(graph: Graph, loss: Node, parameters: list[Node]) -> dict[Node, list[Node]]:
@@ -36,22 +37,45 @@ def _input_gradients(graph: Graph, node: Node, gradient: Node) -> Iterator[tuple
             yield source, term
     elif node.op == "matmul":
         yield from _matmul_gradients(graph, node, gradient)
+    elif node.op == "result":  # a loss reads only the hidden state of a scan
+        yield from _scan_gradients(graph, node.inputs[0], gradient)
     else:
         yield from zip(node.inputs, _RULES[node.op](graph, node, gradient, *node.inputs), strict=False)
 
 
 def _matmul_gradients(graph: Graph, node: Node, gradient: Node) -> Iterator[tuple[Node, Node]]:
     x, weight, *bias = node.inputs
+    yield from _parameter_gradients(graph, gradient, x, weight, *bias)
+    yield x, graph.node("matmul", gradient, _flipped(graph, weight, x.width), width=x.width)
+
+
+def _scan_gradients(graph: Graph, scan: Node, gradient: Node) -> Iterator[tuple[Node, Node]]:
+    (fresh, weight, bias, keep), size = scan.inputs, scan.detail.size
+    before, saved = graph.result(scan, "before", size), graph.result(scan, "saved", size)
+    operands = scan, _flipped(graph, weight, size), keep, before, saved, gradient
+    d_fresh = graph.node("scan_backward", *operands, detail=scan.detail)
+    d_recalled = d_fresh if scan.detail.gate_count == LSTM_GATES else graph.result(d_fresh, "recalled", scan.width)
+    yield from _parameter_gradients(graph, d_recalled, before, weight, bias)
+    yield fresh, d_fresh
+
+
+def _parameter_gradients(
+    graph: Graph, gradient: Node, x: Node, weight: Node, *bias: Node
+) -> Iterator[tuple[Node, Node]]:
+    """From the gradient of x @ weight + bias."""
     if weight.op == "transpose":  # stored as PyTorch stores a Linear's
-        flipped = weight.inputs[0]
-        yield flipped, graph.node("outer_sum", gradient, x, width=weight.width, per_row=False)
+        yield weight.inputs[0], graph.node("outer_sum", gradient, x, width=weight.width, per_row=False)
     else:
-        is_vector = 1 in (x.width, node.width)
-        flipped = weight if is_vector else graph.node("transpose", weight, detail=(x.width, node.width))
         yield weight, graph.node("outer_sum", x, gradient, width=weight.width, per_row=False)
     for source in bias:
         yield source, graph.sum_rows(gradient)
-    yield x, graph.node("matmul", gradient, flipped, width=x.width)
+
+
+def _flipped(graph: Graph, weight: Node, height: int) -> Node:
+    if weight.op == "transpose":
+        return weight.inputs[0]
+    is_vector = height in (1, weight.width)
+    return weight if is_vector else graph.node("transpose", weight, detail=(height, weight.width // height))
 
 
 def _split(graph: Graph, condition: Node, gradient: Node) -> list[Node]:

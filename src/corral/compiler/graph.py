@@ -13,6 +13,7 @@ import numpy as np
 from corral.core.spaces import Array
 
 LEAVES = ("constant", "memory", "table")
+PRODUCTS = ("matmul", "scan", "scan_backward")  # each multiplies every row by its second input
 REDUCTIONS = ("sum_rows", "outer_sum")  # over the rows of the minibatch
 
 
@@ -28,6 +29,15 @@ class Stride(NamedTuple):
     source_start: int
     length: int
     step: int
+
+
+class Recurrence(NamedTuple):
+    """An LSTM or a GRU, as `kernels.recurrent.Scan` describes it."""
+
+    gate_count: int
+    size: int
+    states: int
+    states_width: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,6 +56,10 @@ class Node:
     group_sum, argmax, argsort (x)    the size of the groups of neighbouring values that it works on
     pick, unpick (x, indices)         the sizes of a group and of its indices
     standardize (x, epsilon)          the size of a group; also standardize_backward (gradient, x, epsilon)
+    scan (fresh, weight, bias, keep)  a `Recurrence`; the gates of each step of the sequences
+    scan_backward (gates, transposed weight, keep, before, saved, the hidden state's gradient)
+                                      the same; the gradient of `fresh`
+    result (x)                        the name of a further matrix that x's instruction writes
     """
 
     op: str
@@ -68,7 +82,8 @@ _NO_GRADIENT = {"detach", "argmax", "argsort", "floor", "trunc", "sign", "lt", "
 class Graph:
     """Makes each distinct node once. `nodes` lists them so that inputs come first."""
 
-    def __init__(self) -> None:
+    def __init__(self, sequence_length: int = 1) -> None:
+        self.sequence_length = sequence_length  # neighbouring rows that a scan runs over; no pass may part them
         self.nodes: list[Node] = []
         self._known: dict[tuple[Any, ...], Node] = {}
         self._edges = [0]  # each node's first id, and then the next free one
@@ -104,6 +119,9 @@ class Graph:
 
     def sum_rows(self, node: Node) -> Node:
         return self.node("sum_rows", node, per_row=False)
+
+    def result(self, node: Node, name: str, width: int) -> Node:
+        return self.node("result", node, width=width, detail=name)
 
     def owners(self, ids: Array) -> Array:
         """The place in `nodes` of the node that each id belongs to."""

@@ -1,12 +1,13 @@
 """Runs PyTorch code once, on an example minibatch, and builds the graph of what it computes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from corral.compiler.escapes import READS_A_VALUE, EscapeDetector
@@ -39,14 +40,17 @@ class Tracer(TorchDispatchMode):
     step. Python numbers become constants.
     """
 
-    def __init__(self, rows: int, normal_table: Callable[[int, int], Tensor] | None = None) -> None:
+    def __init__(
+        self, rows: int, normal_table: Callable[[int, int], Tensor] | None = None, sequence_length: int = 1
+    ) -> None:
         """
         Args:
             rows: How many rows the example has; at least 2.
             normal_table: Gives a table of normal numbers for the n-th `torch.randn_like`, with that many columns.
+            sequence_length: How many steps each of the example's sequences has.
         """
         super().__init__()  # type: ignore[no-untyped-call]
-        self.graph, self.rows, self.normal_table = Graph(), rows, normal_table
+        self.graph, self.rows, self.normal_table = Graph(sequence_length), rows, normal_table
         self.memory: dict[Node, Tensor] = {}  # the tensor behind each memory node
         self._storages: dict[int, _Storage] = {}
         self._tensors: list[Tensor] = []  # held, so that no address is used twice
@@ -57,6 +61,17 @@ class Tracer(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping it would import it, which takes seconds
+
+    @staticmethod
+    def running() -> "Tracer | None":
+        """The one that is tracing the caller."""
+        mode = _get_current_dispatch_mode()
+        return mode if isinstance(mode, Tracer) else None
+
+    def standing_for(self, example: Tensor, node: Node) -> Tensor:
+        """Make a new, contiguous tensor stand for a per-row node."""
+        self._bind(example, node.ids, per_row=True)
+        return example
 
     def input(self, table: Tensor) -> Tensor:
         """An example tensor that stands for the minibatch's rows of a float32 table."""
@@ -118,8 +133,14 @@ class Tracer(TorchDispatchMode):
         return Value.constant(self.graph, values)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        try:
+        with self.noting_refusals():
             return self._trace_operator(func, args, kwargs or {})
+
+    @contextmanager
+    def noting_refusals(self) -> Iterator[None]:
+        """`run` raises what is raised in here, even if the traced code catches it."""
+        try:
+            yield
         except Exception as error:
             self._refusal = error
             raise

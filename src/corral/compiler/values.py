@@ -150,15 +150,18 @@ class Value:
         node = self.graph.node("pick", *nodes, width=nodes[1].width, detail=(self.shape[axis], indices.shape[axis]))
         return Value(self.graph, np.moveaxis(node.ids.reshape(parts[1].shape), -1, axis), indices.shape, row_axis)
 
+    def as_weight(self) -> Node:
+        """This uniform matrix, row after row."""
+        ids, (inputs, outputs) = self.expanded(), self.shape
+        stored_flipped = min(inputs, outputs) > 1 and ids[1, 0] - ids[0, 0] == 1
+        matrix = self.graph.take(ids.T if stored_flipped else ids, per_row=False)
+        return self.graph.node("transpose", matrix, detail=(outputs, inputs)) if stored_flipped else matrix
+
     def matmul(self, weight: "Value", bias: "Value | None" = None) -> "Value":
         """(rows, inputs) @ (inputs, outputs) + (outputs,)"""
         if self.row_axis != 0 or weight.per_row or len(self.shape) != 2:
             raise UnsupportedError("it multiplies matrices other than a minibatch by a weight")
-        graph, ids, (inputs, outputs) = self.graph, weight.expanded(), weight.shape
-        stored_flipped = min(inputs, outputs) > 1 and ids[1, 0] - ids[0, 0] == 1
-        matrix = graph.take(ids.T if stored_flipped else ids, per_row=False)
-        if stored_flipped:
-            matrix = graph.node("transpose", matrix, detail=(outputs, inputs))
+        graph, matrix, outputs = self.graph, weight.as_weight(), weight.shape[1]
         fused = [bias.node()] if bias is not None and bias.shape == (outputs,) and not bias.per_row else []
         node = graph.node("matmul", self.node(), matrix, *fused, width=outputs)
         product = Value(graph, node.ids, (self.shape[0], outputs), 0)

@@ -19,6 +19,7 @@ class DataSource(ABC):
     """
 
     batch_size: int
+    sequence_length = 1  # in the rows that `fill_tables` gives, each sequence's steps follow each other
     repeats_rows: bool  # whether a row of the tables can be in several minibatches of one update
 
     @abstractmethod

@@ -1,13 +1,12 @@
 """Minibatches of the latest rollout, for on-policy algorithms. They are made of sequences of steps."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from corral.compiler.graph import UnsupportedError
 from corral.core.spaces import Array
 from corral.data.minibatches import DataSource, input_table, inputs_by_key
 from corral.data.network_inputs import InputGatherer, kernel_encoder
@@ -17,6 +16,8 @@ from corral.nn.policy import Policy
 
 # Columns of the targets, which the action follows. They share one matrix, so that a row costs one cache miss.
 WEIGHT, ADVANTAGE, LOG_PROB, RETURN, VALUE, ACTION = range(6)
+
+Indices = TypeVar("Indices", Array, Tensor)
 
 
 class RolloutBatch(NamedTuple):
@@ -53,7 +54,7 @@ class RolloutSource(DataSource):
     def __init__(self, policy: Policy, rollout: Rollout, batch_size: int) -> None:
         self.policy, self.rollout = policy, rollout
         self.rows, length = rollout.valid.size, rollout.sequence_length
-        self.sequences = self.rows // length
+        self.sequence_length, self.sequences = length, self.rows // length
         self.sequences_per_batch = min(max(batch_size // length, 1), self.sequences)
         self.batch_size = self.sequences_per_batch * length
         self.batches_per_epoch = -(-self.sequences // self.sequences_per_batch)
@@ -87,7 +88,7 @@ class RolloutSource(DataSource):
         step_offsets = torch.arange(rollout.sequence_length, device=device)[:, None] * envs
         for chosen in torch.from_numpy(self.order).to(device):
             is_real, sequences = chosen < self.sequences, chosen % self.sequences
-            grid = sequences + sequences // envs * (envs * (rollout.sequence_length - 1)) + step_offsets
+            grid = self._first_rows(sequences) + step_offsets
             rows, targets = grid.flatten(), all_targets[grid]
             targets[..., WEIGHT] *= is_real
             mask = None if masks is None else masks[rows]
@@ -95,18 +96,34 @@ class RolloutSource(DataSource):
 
     def tables(self) -> dict[str, Tensor]:
         self._inputs = input_table(self.policy.preprocessor, self.rows + 1)
-        if self.policy.network.state_size:
-            raise UnsupportedError("it has memory")
         self._masks = torch.ones(self.rows + 1, self.rollout.masks.shape[2])
-        return {"inputs": self._inputs, "masks": self._masks, "targets": torch.from_numpy(self._targets)}
+        tables = {"inputs": self._inputs, "masks": self._masks, "targets": torch.from_numpy(self._targets)}
+        if state_size := self.policy.network.state_size:
+            # Only the rows that start a sequence are written or read, so most of its pages take no memory.
+            self._states = np.zeros((self.rows + 1, state_size), np.float32)
+            self._keep = np.zeros(self.rows + 1, np.float32)
+            tables |= {"states": torch.from_numpy(self._states), "keep": torch.from_numpy(self._keep)}
+        return tables
 
     def fill_tables(self) -> Array:
         rollout, encoding = self.rollout, kernel_encoder(self.policy.preprocessor)()
         encode_rollout(self._inputs.numpy()[:-1], rollout.frames[0], rollout.ages, *encoding)
         if rollout.masks.size:
             self._masks.numpy()[:-1] = rollout.current(rollout.masks).reshape(self.rows, -1)
-        return self.order
+        if not rollout.states.size:
+            return self.order
+        self._states[:-1].reshape(rollout.steps, rollout.envs, -1)[:: self.sequence_length] = rollout.states
+        self._keep[:-1] = rollout.ages[:-1].ravel() > 0
+        rows = self._first_rows(self.order)[..., None] + np.arange(self.sequence_length) * rollout.envs
+        return np.minimum(rows, self.rows).reshape(len(self.order), -1)  # a padding sequence repeats the spare row
 
     def unpack(self, rows: dict[str, Tensor]) -> RolloutBatch:
         mask = rows["masks"] != 0 if self.rollout.masks.size else None
-        return _batch(inputs_by_key(self.policy.preprocessor, rows["inputs"]), mask, rows["targets"], None, None)
+        state = keep = None
+        if "states" in rows:
+            state, keep = rows["states"][: self.sequences_per_batch], rows["keep"].view(self.sequence_length, -1)
+        return _batch(inputs_by_key(self.policy.preprocessor, rows["inputs"]), mask, rows["targets"], state, keep)
+
+    def _first_rows(self, sequences: Indices) -> Indices:
+        envs = self.rollout.envs
+        return sequences + sequences // envs * (envs * (self.sequence_length - 1))

@@ -23,7 +23,7 @@ from corral.kernels.layer_norm import standardize, standardize_backward
 from corral.kernels.matrices import ZEROS, multiply, strided, transpose
 from corral.kernels.memory import doubles_at, floats_at, longs_at
 
-CHUNK = 64  # rows
+CHUNK = 64  # rows, unless a memory needs more to hold whole sequences
 INSTRUCTION_SIZE = 9
 
 # Codes below these are the elementwise formulas: (out, a, b, c, width, a's step, b's step, c's step).
@@ -50,11 +50,12 @@ INSTRUCTION_SIZE = 9
     COUNT_STEP,  # (an optimiser's scalars)
     OPTIMIZER_STEP,  # (scalars, parameters, gradient, mean, mean square, decay or 0, size)
     POLYAK_UPDATE,  # (target, source, tau, size)
-) = range(len(FORMULAS), len(FORMULAS) + 22)
+    CALL,  # (a kernel's address, its argument): kernel(argument, rows, order), for one that most programs never need
+) = range(len(FORMULAS), len(FORMULAS) + 23)
 
 RUNNING, STOPPED, NOT_FINITE = range(3)  # what a program returns
 
-# A block is a row (first instruction, end, first row, end row). With ONCE as its end row it runs on one row.
+# A block is (first instruction, end, first row, end row, rows in a chunk). With ONCE as its end row it runs on one row.
 ONCE = -1
 
 _ONE = np.ones(1, np.float32)
@@ -112,6 +113,8 @@ def interpret(instructions: int, start: int, stop: int, count: int, order: int, 
             optimizers.optimizer_step(out, (a, b, c, d), e, words[7])
         elif code == POLYAK_UPDATE:
             optimizers.polyak_update(out, a, floats_at(b, 1)[0], c)
+        elif code == CALL:
+            _call(out, (a, count, order))
         else:
             status = _record(doubles_at(out, b + 1), floats_at(a, b), c)
             if status != RUNNING:
@@ -150,9 +153,10 @@ def interpreter_address() -> int:
 def _call(_: Any, address: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         long, unpacked = ir.IntType(64), cgutils.unpack_tuple(builder, values[1])
-        return builder.call(builder.inttoptr(values[0], ir.FunctionType(long, [long] * 6).as_pointer()), unpacked)
+        function = builder.inttoptr(values[0], ir.FunctionType(long, [long] * len(unpacked)).as_pointer())
+        return builder.call(function, unpacked)
 
-    return types.int64(types.int64, types.UniTuple(types.int64, 6)), emit
+    return types.int64(types.int64, types.UniTuple(types.int64, len(arguments))), emit
 
 
 @inline
@@ -160,8 +164,8 @@ def run_blocks(interpreter: int, instructions: Array, blocks: Array, first: int,
     """Run blocks `first` to `end` on the minibatch whose rows of the tables `order` starts with."""
     for block in range(first, end):
         start, stop, first_row, end_row = blocks[block, 0], blocks[block, 1], blocks[block, 2], blocks[block, 3]
-        for row in range(first_row, 1 if end_row == ONCE else end_row, CHUNK):
-            count = 1 if end_row == ONCE else min(CHUNK, end_row - row)
+        for row in range(first_row, 1 if end_row == ONCE else end_row, blocks[block, 4]):
+            count = 1 if end_row == ONCE else min(blocks[block, 4], end_row - row)
             chunk = strided(order)[0] + 8 * row
             status: int = _call(interpreter, (strided(instructions)[0], start, stop, count, chunk, len(order) - row))
             if status != RUNNING:

@@ -1,138 +1,155 @@
 """LSTM and GRU through time, forward and backward, with resets in mid-sequence.
 
-The caller multiplies the inputs by their weights for all steps at once; only the recurrence is left here.
-Arrays are (steps, sequences, ...), gates are in PyTorch's order, and `keep` is 0 where an episode starts.
+The caller multiplies the inputs by their weights for all steps at once, and sums the weights' gradients; only the
+recurrence is left here. The interpreter calls it by its address, so a run without memory never compiles it.
 """
 
-from numba import float32
+import functools
+from typing import Any, NamedTuple
 
-from corral.core.jit import inline, lean_kernel, view
-from corral.core.spaces import Array
-from corral.kernels.matrices import ZEROS, Strided, by_rows, multiply, sigmoid, strided, tanh, window
+import numpy as np
+from numba import float32, types
 
-_ONE = float32(1)
+from corral.core.jit import address_of, inline, intrinsic, lean_kernel_with_address, subroutine
+from corral.kernels import cells
+from corral.kernels.matrices import ZEROS, multiply
+from corral.kernels.memory import aligned_zeros, floats_at, longs_at
+from corral.kernels.rows import fill_zeros
+
+LSTM_GATES, GRU_GATES = 4, 3
 
 
-@view
-def _row(array: Array, step: int, sequence: int, part: int, size: int) -> Array:
-    """array[step, sequence, part * size : (part + 1) * size]"""
-    return window(array, (step * array.shape[1] + sequence) * array.shape[2] + part * size, size)
+class Scan(NamedTuple):
+    """One pass's sizes, and the addresses of its matrices. Those have a row for each step of each sequence."""
+
+    gate_count: int  # tells the two kinds apart; gates are in PyTorch's order
+    size: int
+    steps: int
+    step_stride: int  # rows between two steps of a sequence
+    sequence_stride: int  # rows between the first steps of two sequences
+    weight: int  # of the hidden state: (size, gates) forward, and (gates, size) backward
+    keep: int  # 0 where an episode starts, else 1
+    # The forward pass writes these three, and the backward pass reads them.
+    gates: int  # after their activations
+    before: int  # the hidden state that entered the step
+    saved: int  # the cell that entered an LSTM's step, or the hidden state's part of a GRU's candidate
+    # Forward, the first is read and the second is written. Backward, they are gradients, and it is the other way round.
+    fresh: int  # the input's part of the gates; may be `gates`
+    hidden: int
+    scratch: int = 0  # `scratch_size` floats
+    # Forward only.
+    bias: int = 0
+    states: int = 0  # a table with the state that enters each sequence, in the row of its first step
+    states_width: int = 0
+    # Backward only.
+    recalled: int = 0  # the gradient of the hidden state's part of the gates; in an LSTM it is `fresh`
+
+
+def scratch_size(gate_count: int, size: int, sequences: int) -> int:
+    return sequences * (gate_count + 1) * size
+
+
+@intrinsic
+def _scan_at(_: Any, address: Any) -> Any:
+    result = types.NamedUniTuple(types.int64, len(Scan._fields), Scan)
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.load(builder.inttoptr(arguments[0], context.get_value_type(result).as_pointer()))
+
+    return result(types.intp), emit
+
+
+@lean_kernel_with_address
+def run_scan(arguments: int, rows: int, order: int) -> int:
+    """Run the `Scan` at that address over `rows` rows, whose rows of the table of states are at `order`."""
+    scan = _scan_at(arguments)
+    if scan.recalled:
+        _backward(scan, rows // scan.steps)
+    else:
+        _forward(scan, rows // scan.steps, order)
+    return 0
+
+
+@functools.cache
+def scan_address() -> int:
+    return address_of(run_scan, (0, 0, 0))
+
+
+def scan_from_python(scan: Scan, sequences: int) -> None:
+    """For rows that go step by step, and a table with one state for each sequence. It brings its own scratch."""
+    scratch, order = aligned_zeros(scratch_size(scan.gate_count, scan.size, sequences)), np.arange(sequences)
+    arguments = np.array(scan._replace(scratch=scratch.ctypes.data), np.int64)
+    run_scan(arguments.ctypes.data, sequences * scan.steps, order.ctypes.data)
 
 
 @inline
-def _at(array: Array, step: int) -> Strided:
-    return by_rows(array, step * array.shape[1] * array.shape[2], array.shape[2])
+def _three(address: int, part: int) -> tuple[int, int, int]:
+    return address, address + part, address + 2 * part
 
 
 @inline
-def _carry(before: Array, states: Array, keep: Array, step: int) -> None:
-    """The state that enters a step: the one that left the step before, or zeros."""
-    size = states.shape[2]
-    for sequence in range(states.shape[1]):
-        source, target = _row(states, step, sequence, 0, size), _row(before, step, sequence, 0, size)
-        kept = keep[step, sequence]
-        for j in range(size):
-            target[j] = source[j] * kept
+def _four(address: int, part: int) -> tuple[int, int, int, int]:
+    return address, address + part, address + 2 * part, address + 3 * part
 
 
-@lean_kernel
-def lstm_forward(gates: Array, weight: Array, keep: Array, hidden: Array, cell: Array, before: Array) -> None:
-    """Activate `gates` in place. `hidden` and `cell` have one more step, the first of which is given.
-
-    `weight` is (size, 4 * size). `before` receives the hidden state that entered each step.
-    """
-    steps, sequences, size = before.shape
-    for step in range(steps):
-        _carry(before, hidden, keep, step)
-        multiply(_at(gates, step), _at(gates, step), _at(before, step), strided(weight), sequences, 4 * size, size)
-        for s in range(sequences):
-            write, forget = _row(gates, step, s, 0, size), _row(gates, step, s, 1, size)
-            candidate, read = _row(gates, step, s, 2, size), _row(gates, step, s, 3, size)
-            old, new, out = (
-                _row(cell, step, s, 0, size),
-                _row(cell, step + 1, s, 0, size),
-                _row(hidden, step + 1, s, 0, size),
-            )
-            kept = keep[step, s]
-            for j in range(size):
-                write[j], forget[j] = sigmoid(write[j]), sigmoid(forget[j])
-                candidate[j], read[j] = tanh(candidate[j]), sigmoid(read[j])
-            for j in range(size):
-                new[j] = forget[j] * old[j] * kept + write[j] * candidate[j]
-                out[j] = read[j] * tanh(new[j])
+@inline
+def _kept(scan: Scan, row: int) -> float:
+    kept: float = floats_at(scan.keep + 4 * row, 1)[0]
+    return kept
 
 
-@lean_kernel
-def lstm_backward(gates: Array, weight: Array, keep: Array, cell: Array, upstream: Array, carried: Array) -> None:
-    """Replace the activated `gates` with the gradient of their inputs.
-
-    `weight` is (4 * size, size), `upstream` is the outputs' gradient, `carried` is (2, sequences, size) zeros.
-    """
-    steps, sequences, size = upstream.shape
-    for step in range(steps - 1, -1, -1):
-        for s in range(sequences):
-            write, forget = _row(gates, step, s, 0, size), _row(gates, step, s, 1, size)
-            candidate, read = _row(gates, step, s, 2, size), _row(gates, step, s, 3, size)
-            old, new = _row(cell, step, s, 0, size), _row(cell, step + 1, s, 0, size)
-            d_hidden, d_cell = _row(carried, 0, s, 0, size), _row(carried, 1, s, 0, size)
-            d_output = _row(upstream, step, s, 0, size)
-            kept, kept_after = keep[step, s], keep[min(step + 1, steps - 1), s]
-            for j in range(size):
-                squashed, d_out = tanh(new[j]), d_output[j] + d_hidden[j] * kept_after
-                d_cell[j] += d_out * read[j] * (_ONE - squashed * squashed)
-                read[j] = d_out * squashed * read[j] * (_ONE - read[j])
-            for j in range(size):
-                d_new, i, f, g = d_cell[j], write[j], forget[j], candidate[j]
-                write[j] = d_new * g * i * (_ONE - i)
-                forget[j] = d_new * old[j] * kept * f * (_ONE - f)
-                candidate[j] = d_new * i * (_ONE - g * g)
-                d_cell[j] = d_new * f * kept
-        multiply(_at(carried, 0), ZEROS, _at(gates, step), strided(weight), sequences, size, 4 * size)
+@inline
+def _first_state(scan: Scan, order: int, row: int) -> int:
+    return scan.states + 4 * scan.states_width * int(longs_at(order + 8 * row, 1)[0])
 
 
-@lean_kernel
-def gru_forward(
-    gates: Array, weight: Array, bias: Array, keep: Array, hidden: Array, recalled: Array, before: Array
-) -> None:
-    """Like `lstm_forward`. `recalled` receives the hidden state's part of the three gates."""
-    steps, sequences, size = before.shape
-    for step in range(steps):
-        _carry(before, hidden, keep, step)
-        multiply(_at(recalled, step), strided(bias), _at(before, step), strided(weight), sequences, 3 * size, size)
-        for s in range(sequences):
-            both, both_recalled = _row(gates, step, s, 0, 2 * size), _row(recalled, step, s, 0, 2 * size)
-            for j in range(2 * size):
-                both[j] = sigmoid(both[j] + both_recalled[j])
-            reset, hold = _row(gates, step, s, 0, size), _row(gates, step, s, 1, size)
-            candidate, memory = _row(gates, step, s, 2, size), _row(recalled, step, s, 2, size)
-            old, new = _row(before, step, s, 0, size), _row(hidden, step + 1, s, 0, size)
-            for j in range(size):
-                candidate[j] = tanh(candidate[j] + reset[j] * memory[j])
-                new[j] = candidate[j] + hold[j] * (old[j] - candidate[j])
+@subroutine
+def _forward(scan: Scan, sequences: int, order: int) -> None:
+    size, width = scan.size, scan.gate_count * scan.size
+    narrow, wide = 4 * size, 4 * width  # bytes in a row
+    all_recalled, all_cells = scan.scratch, scan.scratch + sequences * wide
+    for step in range(scan.steps):
+        first = step * scan.step_stride
+        for sequence in range(sequences):
+            row = first + sequence * scan.sequence_stride
+            source = scan.hidden + (row - scan.step_stride) * narrow if step else _first_state(scan, order, row)
+            cells.scale(size, (scan.before + row * narrow,), (source,), (_kept(scan, row),))
+        before = scan.before + first * narrow, scan.sequence_stride * narrow, 4
+        multiply((all_recalled, wide, 4), (scan.bias, 0, 4), before, (scan.weight, wide, 4), sequences, width, size)
+        for sequence in range(sequences):
+            row = first + sequence * scan.sequence_stride
+            fresh, gates, recalled = scan.fresh + row * wide, scan.gates + row * wide, all_recalled + sequence * wide
+            results = scan.saved + row * narrow, scan.hidden + row * narrow
+            if scan.gate_count == LSTM_GATES:
+                cell = all_cells + sequence * narrow
+                old = cell if step else _first_state(scan, order, row) + narrow
+                operands = (*_four(fresh, narrow), *_four(recalled, narrow), old)
+                cells.lstm_forward(size, (*_four(gates, narrow), *results, cell), operands, (_kept(scan, row),))
+            else:
+                gru_operands = (*_three(fresh, narrow), *_three(recalled, narrow), scan.before + row * narrow)
+                cells.gru_forward(size, (*_three(gates, narrow), *results), gru_operands, ())
 
 
-@lean_kernel
-def gru_backward(
-    gates: Array, weight: Array, keep: Array, recalled: Array, before: Array, upstream: Array, carried: Array
-) -> None:
-    """Replace `gates` and `recalled` with their gradients. `carried` is (1, sequences, size) zeros."""
-    steps, sequences, size = upstream.shape
-    for step in range(steps - 1, -1, -1):
-        for s in range(sequences):
-            reset, hold = _row(gates, step, s, 0, size), _row(gates, step, s, 1, size)
-            candidate, memory = _row(gates, step, s, 2, size), _row(recalled, step, s, 2, size)
-            old, d_hidden = _row(before, step, s, 0, size), _row(carried, 0, s, 0, size)
-            d_output, kept_after = _row(upstream, step, s, 0, size), keep[min(step + 1, steps - 1), s]
-            for j in range(size):
-                d_out, z, n = d_output[j] + d_hidden[j] * kept_after, hold[j], candidate[j]
-                candidate[j] = d_out * (_ONE - z) * (_ONE - n * n)
-                hold[j] = d_out * (old[j] - n) * z * (_ONE - z)
-                d_hidden[j] = d_out * z
-            for j in range(size):
-                r = reset[j]
-                reset[j] = candidate[j] * memory[j] * r * (_ONE - r)
-                memory[j] = candidate[j] * r
-            both, both_recalled = _row(gates, step, s, 0, 2 * size), _row(recalled, step, s, 0, 2 * size)
-            for j in range(2 * size):
-                both_recalled[j] = both[j]
-        multiply(_at(carried, 0), _at(carried, 0), _at(recalled, step), strided(weight), sequences, size, 3 * size)
+@subroutine
+def _backward(scan: Scan, sequences: int) -> None:
+    size, width = scan.size, scan.gate_count * scan.size
+    narrow, wide = 4 * size, 4 * width
+    # The gradient of the state that entered the next step: the part through the weight, and the part beside it.
+    all_through, all_beside = scan.scratch, scan.scratch + sequences * narrow
+    fill_zeros(scan.scratch, 2 * sequences * size)
+    for step in range(scan.steps - 1, -1, -1):
+        first = step * scan.step_stride
+        for sequence in range(sequences):
+            row = first + sequence * scan.sequence_stride
+            gates, fresh, beside = scan.gates + row * wide, scan.fresh + row * wide, all_beside + sequence * narrow
+            shared = scan.saved + row * narrow, scan.hidden + row * narrow, all_through + sequence * narrow, beside
+            kept_next = (_kept(scan, row + scan.step_stride) if step + 1 < scan.steps else float32(0),)
+            if scan.gate_count == LSTM_GATES:
+                cells.lstm_backward(size, (*_four(fresh, narrow), beside), (*_four(gates, narrow), *shared), kept_next)
+            else:
+                results = (*_three(fresh, narrow), *_three(scan.recalled + row * wide, narrow), beside)
+                operands = (*_three(gates, narrow), scan.before + row * narrow, *shared)
+                cells.gru_backward(size, results, operands, kept_next)
+        if step:
+            recalled = scan.recalled + first * wide, scan.sequence_stride * wide, 4
+            multiply((all_through, narrow, 4), ZEROS, recalled, (scan.weight, narrow, 4), sequences, size, width)

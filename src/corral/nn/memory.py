@@ -1,17 +1,19 @@
 """LSTM and GRU layers that reset in mid-sequence and never step through time in Python.
 
-`step` defines the maths. A sequence runs through a Numba scan on CPU and through PyTorch's fused layer
-elsewhere; tests hold all three equal.
+`step` defines the maths. A sequence runs through the kernels' scan on the CPU, in a compiled loss or under autograd,
+and through PyTorch's fused layer elsewhere; tests hold them all equal.
 """
 
+import functools
 import math
 from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from corral.kernels import recurrent
+from corral.compiler.recurrence import trace_scan
+from corral.compiler.tracing import Tracer
+from corral.kernels.recurrent import LSTM_GATES, Scan, scan_from_python
 from corral.nn.mlp import dense
 
 _SHUT = -1e4  # a gate with this input is exactly 0 in float32
@@ -49,11 +51,12 @@ class Memory(nn.Module):
         """The outputs for (steps, sequences, features). `keep` is 0 where an episode starts, else 1."""
         if inputs.device.type != "cpu":
             return self.fused(inputs, state, keep)
-        scan: Any = _LstmScan if self.kind == "lstm" else _GruScan
+        tracer = Tracer.running()
+        scan: Any = functools.partial(trace_scan, tracer) if tracer else _Scan.apply
         with torch.autocast("cpu", enabled=False):
-            gates = self.input(inputs.float())
-            outputs: Tensor = scan.apply(gates, self.hidden.weight, self.hidden.bias, state, keep)
-        return outputs
+            fresh = self.input(inputs.flatten(0, 1).float())
+            outputs: Tensor = scan(fresh, self.hidden.weight, self.hidden.bias, state, keep)
+        return outputs.view(*keep.shape, self.size)
 
     def fused(self, inputs: Tensor, state: Tensor, keep: Tensor) -> Tensor:
         """The same through PyTorch's own layer, which knows no resets, with shapes that never change.
@@ -83,50 +86,34 @@ class Memory(nn.Module):
         return outputs.gather(0, slots[:, :, None].expand(-1, -1, self.size))
 
 
-def _array(tensor: Tensor) -> np.ndarray[Any, Any]:
-    return tensor.detach().contiguous().numpy()
+class _Scan(torch.autograd.Function):
+    """The recurrence for a loss that is not compiled. It takes the arguments of `trace_scan`."""
 
-
-def _history(first: Tensor, steps: int) -> Tensor:
-    history = first.new_empty(steps + 1, *first.shape)
-    history[0] = first
-    return history
-
-
-def _parameter_gradients(recalled: Tensor, before: Tensor) -> tuple[Tensor, Tensor]:
-    return recalled.flatten(0, 1).T @ before.flatten(0, 1), recalled.sum((0, 1))
-
-
-class _LstmScan(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor) -> Tensor:
-        gates = (fresh + bias).contiguous()
-        hidden, cell = (_history(part, len(gates)) for part in state.chunk(2, dim=1))
-        before = torch.empty_like(hidden[1:])
-        recurrent.lstm_forward(*map(_array, (gates, weight.T, keep, hidden, cell, before)))
-        context.save_for_backward(gates, weight, keep, cell, before)
-        return hidden[1:]
+        fresh, flipped, bias, state, keep = (part.float().contiguous() for part in (fresh, weight.T, bias, state, keep))
+        (steps, sequences), (width, size) = keep.shape, weight.shape
+        if len(fresh) != keep.numel() or state.shape != (sequences, 2 * size if width == 4 * size else size):
+            raise ValueError(
+                f"A state of shape {tuple(state.shape)} and resets of shape {tuple(keep.shape)} do not fit."
+            )
+        gates, (before, saved, hidden) = torch.empty_like(fresh), (fresh.new_empty(len(fresh), size) for _ in range(3))
+        context.sizes = width // size, size, steps, sequences, 1
+        context.save_for_backward(weight, keep, gates, before, saved)
+        addresses = _addresses(flipped, keep, gates, before, saved, fresh, hidden)
+        own = {"bias": bias.data_ptr(), "states": state.data_ptr(), "states_width": state.shape[1]}
+        scan_from_python(Scan(*context.sizes, *addresses, **own), sequences)
+        return hidden
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gates, weight, keep, cell, before = context.saved_tensors
-        gates, carried = gates.clone(), before.new_zeros(2, *before.shape[1:])
-        recurrent.lstm_backward(*map(_array, (gates, weight, keep, cell, upstream[0], carried)))
-        return gates, *_parameter_gradients(gates, before), None, None
+        weight, keep, gates, before, saved = context.saved_tensors
+        weight, d_hidden, d_fresh = weight.float().contiguous(), upstream[0].contiguous(), torch.empty_like(gates)
+        d_recalled = d_fresh if context.sizes[0] == LSTM_GATES else torch.empty_like(gates)
+        addresses = _addresses(weight, keep, gates, before, saved, d_fresh, d_hidden)
+        scan_from_python(Scan(*context.sizes, *addresses, recalled=d_recalled.data_ptr()), keep.shape[1])
+        return d_fresh, (before.T @ d_recalled).T, d_recalled.sum(0), None, None
 
 
-class _GruScan(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor) -> Tensor:
-        gates, hidden = fresh.clone(memory_format=torch.contiguous_format), _history(state, len(fresh))
-        recalled, before = torch.empty_like(gates), torch.empty_like(hidden[1:])
-        recurrent.gru_forward(*map(_array, (gates, weight.T, bias, keep, hidden, recalled, before)))
-        context.save_for_backward(gates, weight, keep, recalled, before)
-        return hidden[1:]
-
-    @staticmethod
-    def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        gates, weight, keep, recalled, before = context.saved_tensors
-        gates, recalled, carried = gates.clone(), recalled.clone(), before.new_zeros(1, *before.shape[1:])
-        recurrent.gru_backward(*map(_array, (gates, weight, keep, recalled, before, upstream[0], carried)))
-        return gates, *_parameter_gradients(recalled, before), None, None
+def _addresses(*tensors: Tensor) -> list[int]:
+    return [tensor.data_ptr() for tensor in tensors]
