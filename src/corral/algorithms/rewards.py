@@ -1,5 +1,7 @@
 """Reward scaling and the limit on stray rewards, for learning only: logs always show raw returns."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -7,6 +9,7 @@ from torch import Tensor
 from corral.core.spaces import Array
 from corral.data.rollout import Rollout
 from corral.kernels.returns import running_returns
+from corral.kernels.statistics import keep_largest
 from corral.nn.statistics import EPSILON, RunningMoments
 
 _REPEATS = 4  # a size of reward that has come this often is the task's own, and no fault of the simulator
@@ -28,10 +31,6 @@ class ReturnMoments(RunningMoments):
         """The largest size that `_REPEATS` rewards have reached, or 1 before that many have been paid."""
         return float(self.largest[0]) or 1.0
 
-    def scale(self) -> Tensor:
-        # The usual epsilon would drown tiny rewards.
-        return (self.variance + min(EPSILON, max(self.repeated_size / 100, 1e-100) ** 2)).rsqrt()
-
 
 class RewardScaler:
     """Divides rewards by the deviation of the discounted return. One scale holds for a whole rollout."""
@@ -51,12 +50,13 @@ class RewardScaler:
 
     def observe_sizes(self, rewards: Array) -> None:
         """All that `raw_limit` needs, where rewards are not scaled."""
-        largest, sizes = self.moments.largest, np.abs(rewards)
-        if np.count_nonzero(is_larger := sizes > largest[0]):
-            largest[:] = np.sort(np.concatenate([largest, sizes[is_larger]]))[-_REPEATS:]
+        keep_largest(self.moments.largest, rewards.ravel())
 
     def scale(self) -> float:
-        return float(self.moments.scale())
+        moments = self.moments
+        # The usual epsilon would drown tiny rewards.
+        epsilon = min(EPSILON, max(moments.repeated_size / 100, 1e-100) ** 2)
+        return 1 / math.sqrt(moments.variance.item() + epsilon)
 
     def raw_limit(self) -> float:
         """The most that an unscaled reward counts for. It rises once large rewards recur."""

@@ -1,4 +1,4 @@
-"""Returns, advantages and running statistics over (steps, envs) arrays."""
+"""Returns and advantages over (steps, envs) arrays."""
 
 from corral.core.jit import lean_kernel
 from corral.core.spaces import Array
@@ -49,20 +49,3 @@ def running_returns(returns: Array, carry: Array, rewards: Array, ages: Array, g
         for env in range(rewards.shape[1]):
             carry[env] = (gamma * carry[env] if ages[step, env] else 0.0) + rewards[step, env]
             returns[step, env] = carry[env]
-
-
-@lean_kernel
-def column_moments(mean: Array, variance: Array, rows: Array, valid: Array) -> None:
-    """Fill zeroed float64 arrays with the mean and variance of the valid rows, of which there is one or more."""
-    count = 0
-    for i in range(len(rows)):
-        if valid[i]:
-            count += 1
-            for j in range(len(mean)):
-                mean[j] += rows[i, j]
-    for j in range(len(mean)):
-        mean[j] /= count
-    for i in range(len(rows)):
-        if valid[i]:
-            for j in range(len(mean)):
-                variance[j] += (rows[i, j] - mean[j]) * (rows[i, j] - mean[j]) * (1 / count)

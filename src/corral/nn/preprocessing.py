@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array, Layout, Leaf, Space
+from corral.kernels.statistics import fill_normalization
 from corral.nn.images import MAX_VALUES, ImageInput, detect_layout
 from corral.nn.origins import add_origins, choose_origins, is_wide, subtract_origins
 from corral.nn.settings import PolicySettings
@@ -106,6 +107,7 @@ class Preprocessor(nn.Module):
         self.register_buffer("origins", torch.zeros(self.columns, dtype=torch.float64))
         self.register_load_state_dict_post_hook(Preprocessor._drop_unused_origins)  # type: ignore[no-untyped-call]
         self._arrays: tuple[Array, ...] = ()
+        self._is_normalized = normalized
         self.register_buffer("normalized", torch.tensor(normalized), persistent=False)
         self.register_buffer("recency", torch.arange(self.stack - 1, -1, -1), persistent=False)
 
@@ -192,6 +194,8 @@ class Preprocessor(nn.Module):
 
     def observe(self, frames: Sequence[Array], valid: Array) -> None:
         """Add frames of (steps, envs, ...) to the running statistics."""
+        if not (self.normalizes or self.images):
+            return
         for index, moments in self._statistics():
             moments.observe(frames[index], valid)
 
@@ -204,9 +208,13 @@ class Preprocessor(nn.Module):
         )
 
     def normalization_arrays(self) -> tuple[Array, ...]:
-        """The same for the kernels, which ask before every rollout and every update."""
-        if self.normalizes or not self._arrays:
+        """The same for the kernels, which ask before every rollout and every update. It reuses the arrays."""
+        if not self._arrays:
             self._arrays = tuple(part.numpy() for part in self.normalization())
+        elif self.normalizes:
+            moments, (shift, scale, _) = self.moments, self._arrays
+            statistics = moments.mean.numpy(), moments.variance.numpy(), moments.epsilon.numpy()
+            fill_normalization(shift, scale, *statistics, self._is_normalized)
         return self._arrays
 
     def to_inputs(self, stacks: Sequence[Tensor], ages: Tensor | None) -> dict[str, Tensor]:

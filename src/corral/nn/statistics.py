@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.spaces import Array
-from corral.kernels.returns import column_moments
+from corral.kernels.statistics import column_moments, find_wide_columns, merge_moments
 
 EPSILON = 1e-8
 OUTLIER_DEVIATIONS = 30  # well beyond `clip_obs`, so what the network can tell apart is counted exactly
@@ -29,18 +29,15 @@ class RunningMoments(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
 
     def observe(self, rows: Array, valid: Array) -> None:
-        """Merge in the valid rows (Chan, Golub and LeVeque's pairwise update)."""
+        """Merge in the valid rows."""
         added = int(np.count_nonzero(valid))
         if not added:
             return
         buffers = self.mean, self.variance, self.count
-        mean, variance, count = arrays = [buffer.cpu().numpy() for buffer in buffers]
-        rows = rows.reshape(valid.size, len(mean))
-        new_mean, new_variance = self._batch_moments(rows, valid.ravel(), added, mean, variance)
-        share, shift = added / (float(count) + added), new_mean - mean
-        variance[:] = (1 - share) * (variance + share * shift**2) + share * new_variance
-        mean += share * shift
-        count += added
+        mean, variance, count = arrays = [(buffer if buffer.is_cpu else buffer.cpu()).numpy() for buffer in buffers]
+        batch = self._batch_moments(rows.reshape(valid.size, len(mean)), valid.ravel(), added, mean, variance)
+        count[()] = total = float(count) + added
+        merge_moments(mean, variance, batch, added / total)
         if not buffers[0].is_cpu:  # on the CPU, the arrays are the buffers' own memory
             for buffer, array in zip(buffers, arrays, strict=True):
                 buffer.copy_(torch.from_numpy(array))
@@ -75,13 +72,13 @@ class RobustMoments(RunningMoments):
     def _batch_moments(self, rows: Array, valid: Array, added: int, mean: Array, variance: Array) -> Array:
         moments = super()._batch_moments(rows, valid, added, mean, variance)
         # Most batches are too narrow to hold an outlier, or to do harm with one. NaN, from an overflow, is not.
-        widest = max(4, OUTLIER_DEVIATIONS**2 / added) * variance + _LEAST_SPREAD**2
-        ordinary = moments[1] + (moments[0] - mean) ** 2 <= widest
-        is_first = not self.count
-        if ordinary.all() and not is_first:
-            return moments
+        columns, is_first = np.arange(len(mean)), not self.count.item()
+        if not is_first:
+            ratio = max(4.0, OUTLIER_DEVIATIONS**2 / added)
+            if not (count := find_wide_columns(columns, mean, variance, moments, ratio, _LEAST_SPREAD**2)):
+                return moments
+            columns = columns[:count]
 
-        columns = np.flatnonzero(~ordinary | is_first)
         values = rows[:, columns][valid].astype(np.float64).clip(-FLOAT32_MAX, FLOAT32_MAX)
         center, spread = median_and_spread(values) if is_first else (mean[columns], np.sqrt(variance[columns]))
         was_constant, distances = _is_rounding_noise(spread, center), np.abs(values - center)
