@@ -117,6 +117,8 @@ def keeps(now, before):
     if now.partition("(")[0] != before.partition("(")[0] or "(" not in before:
         return before in (now, now.partition("(")[0])
     new, old = parameters_of(now), parameters_of(before)
+    required = {one.name for one in old if one.default is one.empty}
+    new = [one.replace(default=one.empty) if one.name in required else one for one in new]  # they may gain a default
     by_position = [one for one in old if one.kind <= one.POSITIONAL_OR_KEYWORD]
     added = [one for one in new if one not in old]
     are_optional = all(

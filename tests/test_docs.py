@@ -92,7 +92,7 @@ def briefly(readers_files, tmp_path, monkeypatch):
         self.steps += MAX_EPISODE_STEPS // 3
 
     monkeypatch.setattr(corral.Trainer, "__init__", start_small)
-    monkeypatch.setattr(corral.Trainer, "learn", lambda self, steps: learn(self, 1))
+    monkeypatch.setattr(corral.Trainer, "learn", lambda self, steps=None, time=None: learn(self, 1))
     monkeypatch.setattr(Player, "step", hurry)
     yield
     for name in ("sim", "my_sim"):  # other tests have modules of these names

@@ -59,7 +59,8 @@ def test_train_resume_and_eval_from_another_folder(command, tmp_path, monkeypatc
 
 
 def test_a_run_that_time_stops_says_how_to_go_on(command, tmp_path):
-    out = command("train", "tests.envs:Counter", "--time", "0.001", "--set", "n_steps=8", "--out", "my run")[1]
+    limits = "--steps", "1M", "--time", "0.001"
+    out = command("train", "tests.envs:Counter", *limits, "--set", "n_steps=8", "--out", "my run")[1]
     assert out.endswith(f"To go on: corral resume '{tmp_path}/my run'\n")
 
 
@@ -115,6 +116,7 @@ def test_a_simulator_that_writes_to_the_descriptor_does_not_spoil_the_json(tmp_p
         ("train CartPole-v1 --set gamma", "KEY=VALUE"),
         ("train CartPole-v1 --set out=x", "Unknown setting 'out'"),
         ("train CartPole-v1 --steps lots", "positive count"),
+        ("train CartPole-v1 --time soon", "such as 90s"),
         ("train CartPole-v1 --seed -1", "seed=-1"),
         ("train CartPole-v1 --env-arg gravity=1", "gravity"),
         ("train CartPole-v1 --stpes 5", "--steps"),

@@ -21,7 +21,9 @@ EnvArgs = Annotated[
 ]
 Settings = Annotated[list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A setting, such as n_envs=32.")]
 Steps = Annotated[str | None, typer.Option(metavar="N", help="Env steps, such as 500000, 1e6 or 2M.")]
-TimeLimit = Annotated[str | None, typer.Option(metavar="TIME", help="Stop after this long, such as 20m or 2h.")]
+TimeLimit = Annotated[
+    str | None, typer.Option(metavar="TIME", help="Train for this long, such as 20m or 2h. With --steps, at most.")
+]
 Algo = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="An algorithm's name, or yours as file.py:Class."),

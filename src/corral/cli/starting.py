@@ -1,5 +1,6 @@
 """From flags and a config file to a new run: what `corral train` and `corral evolve` share."""
 
+import math
 import shlex
 from contextlib import nullcontext
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from corral.cli.options import parse_count, parse_pairs
+from corral.core import clock
 from corral.core.errors import InputError
 
 MoveOld = Annotated[bool, typer.Option("--move-old", help="If the folder holds a run, move that into a subfolder.")]
@@ -16,6 +18,7 @@ MoveOld = Annotated[bool, typer.Option("--move-old", help="If the folder holds a
 def start_run(
     flags: dict[str, Any],
     steps: str | None,
+    time: str | None,
     out: Path | None,
     config: Path | None,
     settings: list[str] | None,
@@ -29,6 +32,7 @@ def start_run(
     Args:
         flags: The settings that have flags of their own, with None for those not given.
         steps: The text of `--steps`.
+        time: That of `--time`.
         out: The run folder. By default a new one under runs/.
         config: The file of `--config`.
         settings: The KEY=VALUE pairs of `--set`.
@@ -37,6 +41,7 @@ def start_run(
         move_old: Move a run that is in `out` into a subfolder.
         evolves: Train with a curriculum, as `corral evolve` does.
     """
+    started = clock.now()
     count, env = None if steps is None else parse_count(steps, "--steps"), flags["env"]
     given = parse_pairs(settings, "--set") | {name: value for name, value in flags.items() if value is not None}
     env_kwargs = parse_pairs(env_args, "--env-arg")
@@ -44,8 +49,10 @@ def start_run(
     if env is None and config is None:
         raise InputError(f"Name an env to train on, as in: {example}")
 
+    from corral.core.settings import parse_seconds
     from corral.kernels.interpreter import start_compiling
 
+    seconds = None if time is None else parse_seconds(time, "--time")
     if given.get("kernels") is not False:
         start_compiling()  # now, since importing PyTorch takes seconds
 
@@ -53,14 +60,21 @@ def start_run(
     from corral.runs.presets import default_steps
     from corral.runs.storage.folder import OccupiedError, unused_folder
     from corral.training.config_files import read_with_arguments
+    from corral.training.time_budget import TimeBudget
     from corral.training.trainer import Trainer
 
     values: dict[str, Any] = {}
     if config:
         values, env_kwargs = read_with_arguments(config, env, given.pop("algo", None), env_kwargs, trust)
     if count:
-        values["total_steps"] = count
+        values |= {"total_steps": count, "total_time": None}
     values |= given
+    if seconds and (count or given.get("total_steps")):
+        values["time_limit"] = seconds
+    elif seconds:
+        values |= {"total_time": seconds, "total_steps": None, "time_limit": None}
+    elif given.get("total_time") and not (count or given.get("total_steps")):
+        values["total_steps"] = None
     kind, own = Trainer, dict[str, Any]()
     if evolves:
         from corral.curricula.evolver import Evolver, split_settings
@@ -70,8 +84,10 @@ def start_run(
     if parsed.env is None:
         raise InputError(f"{config} names no env. Give one, as in: {example} --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
-    count = count or parsed.total_steps or default_steps(Config.parse(values))
-    if parsed.total_steps == count:  # `learn` sets the same horizon, and lets a later call stretch it
+    count = count or parsed.total_steps or (None if parsed.total_time else default_steps(Config.parse(values)))
+    limits = parsed.time_limit, None if count else parsed.total_time
+    budget = TimeBudget(min(filter(None, limits), default=math.inf), started, is_cap=count is not None)
+    if count and parsed.total_steps == count:  # `learn` sets the same horizon, and lets a later call stretch it
         del values["total_steps"]
     with nullcontext(out) if out else unused_folder(str(parsed.env)) as folder:
         try:
@@ -82,4 +98,5 @@ def start_run(
                 f"or continue it with: corral resume {shlex.quote(str(folder))}"
             ) from None
         with trainer:
-            trainer.learn(count)
+            if trainer.learn(count, time=budget).stop_reason in (None, "time limit") and any(limits):
+                raise typer.Exit(0 if trainer.has_learned else 1)

@@ -1,7 +1,9 @@
 """The base of every group of settings: typed, frozen, and with errors that a person can act on."""
 
+import math
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import numpy as np
@@ -30,6 +32,14 @@ def _read_duration(value: Any) -> Any:
 
 Count = Annotated[int, BeforeValidator(_read_count)]
 Seconds = Annotated[float, BeforeValidator(_read_duration)]
+
+
+def parse_seconds(value: Any, name: str) -> float:
+    """A positive time, from seconds or from text. `name` is the flag or the argument, for the error."""
+    with suppress(TypeError, ValueError):
+        if not isinstance(value, bool) and 0 < (seconds := float(_read_duration(value))) < math.inf:
+            return seconds
+    raise InputError(f"{name} takes a time such as 90s, 20m, 2h or 1h30m, not {value!r:.80}.")
 
 
 class Settings(BaseModel):

@@ -68,7 +68,7 @@ class CurriculumRunner(CurriculumHook):
 
     def _value_loss(self) -> Array:
         config, rollout = self.agent.config, self.agent.rollout
-        scale, limit = self.agent.algorithm.reward_scale_and_limit(self.progress.steps / (config.total_steps or 1))
+        scale, limit = self.agent.algorithm.reward_scale_and_limit(self.progress.schedule_position(config))
         rewards = (rollout.rewards * scale).clip(-limit, limit)
         return positive_value_loss(rollout, rewards, config.gamma, config.gae_lambda)
 

@@ -33,6 +33,13 @@ def _reward(trainer: TrainerView) -> str | None:
     return None if per_step is None else f"reward/step {per_step:.3g}"
 
 
+def _share_done(trainer: TrainerView) -> float:
+    progress = trainer.progress
+    if progress.goal_seconds:
+        return progress.clock_seconds / progress.goal_seconds
+    return progress.steps / max(progress.goal, 1)
+
+
 class _Status(ProgressColumn):
     """The bar's own thread asks for it, so it can say why the numbers stand still."""
 
@@ -74,7 +81,7 @@ class Display(Callback):
         if console.is_terminal and not console.is_dumb_terminal:
             columns = BarColumn(bar_width=None), _Status(trainer)
             self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-            self.task = self.bar.add_task("starting", total=trainer.progress.goal, completed=trainer.steps)
+            self.task = self.bar.add_task("starting", total=1, completed=_share_done(trainer))
             with suppress(OSError):
                 self.bar.start()
 
@@ -86,11 +93,13 @@ class Display(Callback):
 
     def _status(self, trainer: TrainerView) -> str:
         rate, goal = self._rate(trainer), trainer.progress.goal
-        left = max(goal - trainer.steps, 0) / max(rate, 1e-9)
+        done, left = f"{trainer.steps:,}", trainer.progress.seconds_left
+        if left is None:
+            done, left = f"{done}/{goal:,}", max(goal - trainer.steps, 0) / max(rate, 1e-9)
         if trainer.config.time_limit:
             left = min(left, max(self.started + trainer.config.time_limit - time.monotonic(), 0))
         reward = _reward(trainer) or "return -"
-        return f"{trainer.steps:,}/{goal:,} steps  {rate:,.0f} steps/s  {reward}  {_clock(left)} left"
+        return f"{done} steps  {rate:,.0f} steps/s  {reward}  {_clock(left)} left"
 
     def on_update(self, trainer: TrainerView) -> None:
         now = time.monotonic()
@@ -98,7 +107,7 @@ class Display(Callback):
         if first or now - self.printed > (0.2 if self.bar else _SECONDS_BETWEEN_LINES):
             self.printed = now
             if self.bar:
-                self.bar.update(self.task, completed=trainer.steps, description=self._status(trainer))
+                self.bar.update(self.task, completed=_share_done(trainer), description=self._status(trainer))
             elif not first:
                 self._say(self._status(trainer))
 

@@ -54,6 +54,8 @@ class RunSettings(Settings):
     """Fixes the whole run on one machine."""
     total_steps: Count | None = Field(None, ge=1)
     """The horizon of schedules. By default the step at which the latest `learn` call ends."""
+    total_time: Seconds | None = Field(None, gt=0)
+    """The [time budget](training.md#a-time-budget) of a run that is given no steps: seconds, or text such as `5m`."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1`; `auto` takes a GPU if there is one, except for a small MLP, which is faster without."""
     init_from: str | None = None
@@ -109,6 +111,7 @@ OTHER_NAMES = {
     "timesteps": "total_steps",
     "n_timesteps": "total_steps",
     "total_timesteps": "total_steps",
+    "time": "total_time",
     "num_envs": "n_envs",
     "eval_freq": "eval_every",
     "save_freq": "checkpoint_every",

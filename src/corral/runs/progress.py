@@ -23,7 +23,7 @@ _OUR_NAMES = {
 @dataclass
 class Progress:
     steps: int = 0
-    goal: int = 0  # where the latest `learn` call was to end
+    goal: int = 0  # where the latest `learn` call was to end; an estimate if it follows the clock
     updates: int = 0
     episodes: int = 0
     restarts: int = 0
@@ -38,6 +38,11 @@ class Progress:
     reward_per_step: float | None = None  # between the last two log rows; all that an endless env has to show
     episode_cap: int | None = None  # where evaluations cut an endless env's episodes, and so what `best` is a sum over
     has_chosen_horizon: bool = False  # whether the user gave `total_steps`
+    clock_seconds: float = 0.0  # of its time budgets: with start-up and callbacks, and without compiling
+    goal_seconds: float | None = None  # where on that clock the latest `learn` call was to end, if it follows it
+    other_seconds: float = 0.0  # the part of that clock that the schedules leave out, such as start-up
+    evaluation_seconds: float = 0.0  # what the latest one took
+    return_at_best: float | None = None  # that of the training episodes, when `best` was set
     phase = ""  # the one being timed; no field, so not stored
 
     @property
@@ -48,6 +53,21 @@ class Progress:
     @property
     def recent_return(self) -> float | None:
         return statistics.fmean(episode.total_reward for episode in self.recent) if self.recent else None
+
+    @property
+    def recent_length(self) -> float:
+        return sum(episode.length for episode in self.recent) / max(len(self.recent), 1)
+
+    @property
+    def seconds_left(self) -> float | None:
+        """Of the time budget, if the run has one."""
+        return None if self.goal_seconds is None else max(self.goal_seconds - self.clock_seconds, 0.0)
+
+    def schedule_position(self, config: Config) -> float:
+        """How far the schedules have run, from 0 to 1: by the clock, or by steps."""
+        if self.goal_seconds is None:
+            return self.steps / (config.total_steps or 1)
+        return (self.clock_seconds - self.other_seconds) / max(self.goal_seconds - self.other_seconds, 1e-9)
 
     @contextmanager
     def timing(self, phase: str) -> Iterator[None]:
@@ -63,6 +83,7 @@ class Progress:
         self.evaluated_at = self.steps
         if self.best is None or mean > self.best:
             self.best, self.evaluations_since_best = mean, 0
+            self.return_at_best = self.recent_return
         else:
             self.evaluations_since_best += 1
 
@@ -95,7 +116,7 @@ class Progress:
         if (mean := self.recent_return) is not None:
             metrics |= _of_env("rollout", mean_metrics(self.recent))
             metrics["rollout/ep_rew_mean"] = mean
-            metrics["rollout/ep_len_mean"] = statistics.fmean(episode.length for episode in self.recent)
+            metrics["rollout/ep_len_mean"] = self.recent_length
         if self.reward_per_step is not None:
             metrics["rollout/reward_per_step"] = self.reward_per_step
         return metrics | ({"rollout/restarts": self.restarts} if self.restarts else {})

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from corral.core import clock
 from corral.core.errors import SimulatorError
 from corral.data.collector import RolloutAbandonedError
 from corral.envs.engine.buffers import Episode
@@ -18,8 +19,7 @@ from corral.runs.progress import Progress, evaluation_metrics, is_due
 from corral.runs.storage.records import Records
 from corral.training import endless
 from corral.training.evaluator import Evaluator
-
-_SECONDS_TO_FINISH_A_ROLLOUT = 5  # after a signal or the time limit
+from corral.training.time_budget import SECONDS_TO_FINISH, TimeBudget
 
 
 class Loop:
@@ -46,12 +46,24 @@ class Loop:
         self.emit, self.has_listeners = emit, has_listeners
         self.stop_reason: str | None = None
         self._restarts = agent.envs.restarts  # those that `progress` has counted
+        self.budget = TimeBudget(is_cap=True)
+        self._ticked_at = self._evaluated_at = clock.now()
+        self._evaluation_deadline = math.inf
+        self._collected, self._collecting_seconds = 0, 0.0
+
+    def set_goal(self, steps: int | None, budget: TimeBudget) -> None:
+        """The next `run` takes that many steps, or with None the whole budget."""
+        progress, self.budget, self.stop_reason = self.progress, budget, None
+        progress.clock_seconds = progress.clock_seconds or progress.elapsed  # for a checkpoint that has no such clock
+        progress.goal = progress.steps + (1 if steps is None else steps)
+        progress.goal_seconds = progress.clock_seconds + budget.seconds if steps is None else None
+        self._ticked_at = budget.started
 
     def run(self, watchdog: Watchdog) -> None:
-        """Train up to `progress.goal`."""
-        records, collector, time_limit = self.records, self.agent.collector, self.agent.config.time_limit
-        deadline = time.monotonic() + (time_limit or math.inf)
-        collector.deadline = deadline + _SECONDS_TO_FINISH_A_ROLLOUT
+        """Train up to the goal."""
+        records, time_limit = self.records, self.budget.left
+        self.progress.other_seconds += self._tick()
+        self._evaluated_at = clock.now()
         try:
             if records and not records.has_saved:  # so that a resume knows the goal, even after SIGKILL
                 # A block of its own, so that the next block's exit handler runs before PyTorch frees what saves need.
@@ -59,14 +71,49 @@ class Loop:
                     self._save(records)
             with watchdog.watching(time_limit):
                 while not self._is_finished:
-                    self._iterate(deadline)
+                    self._iterate()
+                if not self.budget.is_cap and self.stop_reason is None:
+                    self._close_budget()
                 if records:
                     self._save(records)
         except BaseException as error:
             self.stop_reason = "failed" if isinstance(error, Exception) else "interrupted"
             raise
         finally:
-            collector.deadline = math.inf
+            self.agent.collector.deadline = math.inf
+
+    def _tick(self) -> float:
+        """Advance the run's clock, and return by how much."""
+        before, self._ticked_at = self._ticked_at, clock.now()
+        self.progress.clock_seconds += self._ticked_at - before
+        return self._ticked_at - before
+
+    def _follow_budget(self, collected: int, seconds: float) -> None:
+        """Stop at a cap. In a budget, move the goal to where the pace of the latest iteration leads."""
+        budget, progress = self.budget, self.progress
+        if budget.is_cap:
+            if budget.left < 0:
+                self.stop("time limit")
+            return
+        evaluating = self._expected_evaluation_seconds() if self._evaluates else 0.0
+        left = budget.left_for_training(evaluating, self.records.saving_seconds if self.records else 0.0)
+        is_over = left <= 0 or seconds > left + budget.overrun
+        pace = min(collected / max(seconds, 1e-9), 2 * progress.steps / max(progress.clock_seconds, 1e-9))
+        progress.goal = progress.steps + (0 if is_over else max(round(pace * left), 1))
+
+    def _close_budget(self) -> None:
+        """Where the last policy could not be scored, it counts as the best unless training has got worse."""
+        progress = self.progress
+        self._tick()
+        progress.goal_seconds = progress.clock_seconds
+        now, then = progress.recent_return, progress.return_at_best
+        is_worse = progress.best is not None and now is not None and then is not None and now < then
+        if self._evaluates and progress.evaluated_at < progress.steps and not is_worse:
+            with self.agent.lock:
+                progress.forget_scores()
+                if self.records:
+                    self.records.best_score = None
+                    self.records.save_if_best(None)
 
     def _save(self, records: Records) -> None:
         with self.progress.timing("logging"):
@@ -77,7 +124,7 @@ class Loop:
 
     def interrupt(self) -> None:
         self.stop_reason = "interrupted"
-        self.agent.collector.deadline = time.monotonic() + _SECONDS_TO_FINISH_A_ROLLOUT
+        self.agent.collector.deadline = time.monotonic() + SECONDS_TO_FINISH
 
     def in_simulator(self) -> bool:
         """Whether the loop is collecting or evaluating, where an interruption leaves the weights consistent."""
@@ -92,22 +139,30 @@ class Loop:
         """The steps that default intervals divide. Further `learn` calls may go far past the horizon."""
         return max(self.agent.config.total_steps or 0, self.progress.goal)
 
-    def _iterate(self, deadline: float) -> None:
+    def _iterate(self) -> None:
         agent, progress = self.agent, self.progress
+        self._tick()
+        agent.collector.deadline = self.budget.deadline
         try:
             with self._saving_on(BaseException), progress.timing("acting"):
                 collected = agent.collect()
                 progress.seconds["env"] += agent.collector.pop_env_seconds()
         except RolloutAbandonedError:
-            self.stop("time limit")
+            if self.budget.left > 0:  # the time went into compiling, or a signal came
+                return
+            if self.budget.is_cap:
+                self.stop("time limit")
+            else:
+                progress.goal = progress.steps
             return
+        self._collected += collected
+        self._collecting_seconds += clock.now() - self._ticked_at
         with self._saving_on(SimulatorError), agent.lock:  # hindsight asks the simulator for rewards
             trained, episodes = self._update(collected)
         with self._saving_on(BaseException):
             progress.recent.extend(agent.curriculum_hook.after_update(episodes))
             self.emit("on_update")
-            if time.monotonic() > deadline:
-                self.stop("time limit")
+            self._follow_budget(collected, self._tick())
             result = self._evaluate() if self._is_evaluation_due() else None
             self._log_if_due(trained, result)
         if self.records:
@@ -117,9 +172,9 @@ class Loop:
         """Learn from the rollout, and count it."""
         agent, progress, envs = self.agent, self.progress, self.agent.envs
         with progress.timing("update"):
-            trained = agent.update(progress.steps / (agent.config.total_steps or 1))
+            trained = agent.update(progress.schedule_position(agent.config))
         progress.steps = agent.policy.steps = progress.steps + collected
-        trained |= agent.algorithm.explore(progress.steps / (agent.config.total_steps or 1))
+        trained |= agent.algorithm.explore(progress.schedule_position(agent.config))
         progress.updates += 1
         progress.unlogged_reward += float(np.add.reduce(agent.rollout.rewards, None, where=agent.rollout.valid))
         progress.restarts += envs.restarts - self._restarts
@@ -144,28 +199,56 @@ class Loop:
     def _default_interval(self) -> int:
         return max(self._length // 10, min(self._length, 10_000))
 
+    @property
+    def _evaluates(self) -> bool:
+        """By default only if something would use the score."""
+        config = self.agent.config
+        if config.eval_every is not None:
+            return config.eval_every > 0
+        return bool(self.records or self.has_listeners or config.stop_reward is not None or config.stop_plateau)
+
+    def _expected_evaluation_seconds(self) -> float:
+        """What the latest one took, or more if the training episodes say so."""
+        progress = self.progress
+        steps = self.agent.config.eval_episodes * progress.recent_length
+        return max(progress.evaluation_seconds, steps * self._collecting_seconds / max(self._collected, 1))
+
     def _is_evaluation_due(self) -> bool:
-        config, progress, every = self.agent.config, self.progress, self.agent.config.eval_every
+        progress, budget, every = self.progress, self.budget, self.agent.config.eval_every
+        if not self._evaluates or self.stop_reason == "interrupted":
+            return False
+        if not budget.is_cap and (every is None or self._is_finished):
+            expected = self._expected_evaluation_seconds()
+            if self._is_finished:
+                return expected < min(budget.left + budget.overrun, budget.longest_evaluation)
+            if not progress.recent and budget.left > budget.seconds / 2:  # nothing says yet what it would take
+                return False
+            return budget.is_evaluation_due(clock.now() - self._evaluated_at, expected)
         if every is None:
-            is_used = self.records or self.has_listeners or config.stop_reward is not None or config.stop_plateau
-            every = self._default_interval if is_used else 0
+            every = self._default_interval
             # An untrained policy may run to the time limit, and a short run would then be nearly all evaluation.
             if progress.steps - progress.evaluated_at < progress.evaluation_steps and not self._is_finished:
                 return False
-        if not every or self.stop_reason == "interrupted":
-            return False
         # Once there is a best policy, the last one must get its chance to replace it.
         has_best = progress.best is not None or (self.records is not None and self.records.has_best)
         return is_due(every, progress.evaluated_at, progress.steps) or (self._is_finished and has_best)
 
     def _evaluate(self) -> Evaluation | None:
-        config, progress = self.agent.config, self.progress
+        config, progress, budget, started = self.agent.config, self.progress, self.budget, clock.now()
+        if budget.is_cap:
+            self._evaluation_deadline = math.inf
+        else:
+            allowed = budget.longest_evaluation if config.eval_every is None else math.inf
+            self._evaluation_deadline = started + min(allowed, budget.left + budget.overrun)
         try:
             with progress.timing("evaluation"):
                 result = self._score()
-                self.agent.curriculum_hook.after_evaluation(result.returns, self._leave_if_interrupted)
+                self.agent.curriculum_hook.after_evaluation(result.returns, self._leave_if_out_of_time)
         except RolloutAbandonedError:
             return None
+        finally:
+            self._evaluated_at = clock.now()
+            progress.evaluation_seconds = self._evaluated_at - started
         with self.agent.lock:
             progress.add_evaluation(result.mean)
             progress.evaluation_steps = max(result.lengths) * len(result.lengths)
@@ -179,11 +262,11 @@ class Loop:
     def _score(self) -> Evaluation:
         """Episodes are played whole, unless nothing has shown yet that they ever end."""
         progress, cap = self.progress, self._episode_cap()
-        result = self.evaluator.run_capped(cap, self._leave_if_interrupted)
+        result = self.evaluator.run_capped(cap, self._leave_if_out_of_time)
         if cap and result.cut_short < len(result.returns):
             cap = None
             if result.cut_short:
-                result = self.evaluator.run_capped(None, self._leave_if_interrupted)
+                result = self.evaluator.run_capped(None, self._leave_if_out_of_time)
         if progress.episode_cap and not cap:  # returns of cut episodes cannot be compared with those of whole ones
             progress.forget_scores()
             if self.records:
@@ -204,12 +287,14 @@ class Loop:
         interval = config.eval_every or self._default_interval
         trial = endless.trial_length(interval)
         is_longer_than_seen = trial > progress.steps // self.agent.envs.num_envs
-        if is_longer_than_seen and self.evaluator.ends_within(trial, self._leave_if_interrupted):
+        if is_longer_than_seen and self.evaluator.ends_within(trial, self._leave_if_out_of_time):
             return None
         return endless.affordable_cap(interval, config.eval_episodes)
 
-    def _leave_if_interrupted(self) -> None:
+    def _leave_if_out_of_time(self) -> None:
         if self.stop_reason == "interrupted" and time.monotonic() > self.agent.collector.deadline:
+            raise RolloutAbandonedError
+        if clock.now() > self._evaluation_deadline:
             raise RolloutAbandonedError
 
     def _log_if_due(self, trained: Mapping[str, float], result: Evaluation | None) -> None:

@@ -12,6 +12,7 @@ from corral.core.cores import single_threaded_blas
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
+from corral.core.settings import parse_seconds
 from corral.data.experience import Experience
 from corral.envs.engine.attributes import require_attributes
 from corral.envs.engine.envs import Envs
@@ -43,8 +44,10 @@ from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
 from corral.training.run_callbacks import built_in_callbacks, checked_callbacks
+from corral.training.time_budget import TimeBudget
 
 _SECONDS_TO_CLOSE = 5  # for a simulator that was stuck
+_FEW_UPDATES = 10
 
 
 class Trainer:
@@ -140,7 +143,7 @@ class Trainer:
     def _watch_over(self, given: Config) -> AbstractContextManager[None]:
         self._watchdog = Watchdog(name_of(given.env), given.step_timeout, given.backend != "process")
         self._watchdog.way_on = functools.partial(way_on, given, None)
-        return self._watchdog.watching(given.time_limit)
+        return self._watchdog.watching(given.time_limit or given.total_time)
 
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
         """Return the settings that belong to `Config`. A subclass removes and keeps its own."""
@@ -234,19 +237,28 @@ class Trainer:
         ]
         return scrubbed("\n".join(f"{label:<13} {text}" for label, text in rows))
 
-    def learn(self, steps: int | float) -> Self:
-        """Train for that many more env steps, rounded up to whole rollouts.
+    @property
+    def has_learned(self) -> bool:
+        """Whether the run has taken any gradient step."""
+        return self._agent.algorithm.gradient_steps > 0
+
+    def learn(self, steps: int | float | None = None, *, time: float | str | TimeBudget | None = None) -> Self:
+        """Train for more steps or more time. With neither, for the setting `total_time`.
 
         Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise KeyboardInterrupt or SystemExit.
+
+        Args:
+            steps: Env steps, which are rounded up to whole rollouts.
+            time: Seconds, or text such as `5m`. Without `steps` the call uses all of it, evaluation included, and
+                schedules follow the clock. With them it is a cap.
         """
         self._check_open()
-        if not 0 <= steps < math.inf:
-            raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
-        self.progress.goal, self._loop.stop_reason = self.steps + math.ceil(steps), None
-        if steps:
+        budget = self._budget_for(steps, time)
+        self._loop.set_goal(None if steps is None else math.ceil(steps), budget)
+        if steps != 0:
             self._stretch_horizon()
         horizon = self.config.total_steps or 0
-        if 0 < horizon <= self.steps + (idle := self._agent.algorithm.idle_steps()) and 0 < steps <= idle:
+        if 0 < horizon <= self.steps + (idle := self._agent.algorithm.idle_steps()) and steps and steps <= idle:
             notice(f"These steps will change no weight: learning_starts holds updates back for the next {idle:,}.")
 
         with (
@@ -262,13 +274,40 @@ class Trainer:
             self._agent.follow_network_changes()
             require_attributes(self.envs.engine)
             self._loop.run(self._watchdog)
+        if self.stop_reason == ("time limit" if budget.is_cap else None):
+            self._say_if_too_short()
         return self
 
+    def _budget_for(self, steps: int | float | None, time: float | str | TimeBudget | None) -> TimeBudget:
+        if isinstance(steps, str):
+            raise InputError(f"learn takes a number of steps, not {steps!r}. For a time, write learn(time={steps!r}).")
+        if steps is not None and not 0 <= steps < math.inf:
+            raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
+        if steps is None and time is None and (time := self.config.total_time) is None:
+            raise InputError('Tell learn how long to train, as in learn(100_000) or learn(time="5m").')
+        if isinstance(time, TimeBudget):
+            return time
+        seconds = math.inf if time is None else parse_seconds(time, "time")
+        return TimeBudget(min(seconds, self.config.time_limit or math.inf), is_cap=steps is not None)
+
+    def _say_if_too_short(self) -> None:
+        rollout, updates = self._agent.rollout.valid.size, self.progress.updates
+        if not self.has_learned:
+            needed = max(self._agent.algorithm.idle_steps() + self.steps, rollout)
+            notice(f"The time was too short to learn anything: the first update comes after {needed:,} steps.")
+        elif updates < _FEW_UPDATES:
+            notice(f"The time was too short to learn much: it allowed {updates} rollout(s) of {rollout:,} steps.")
+
     def _stretch_horizon(self) -> None:
+        """Record in the config how far the schedules run, in steps or in time."""
         progress, rollout_steps = self.progress, self._agent.rollout.valid.size
-        horizon = horizon_for(self.config, progress.has_chosen_horizon, progress.steps, progress.goal, rollout_steps)
-        if horizon != self.config.total_steps:
-            self._agent.config = self.config.model_copy(update={"total_steps": horizon})
+        steps, seconds = None, None
+        if progress.goal_seconds is None:
+            steps = horizon_for(self.config, progress.has_chosen_horizon, progress.steps, progress.goal, rollout_steps)
+        else:
+            seconds, progress.has_chosen_horizon = float(f"{progress.goal_seconds:.4g}"), False
+        if (steps, seconds) != (self.config.total_steps, self.config.total_time):
+            self._agent.config = self.config.model_copy(update={"total_steps": steps, "total_time": seconds})
             if self._records:
                 self._records.write_config()
 

@@ -30,5 +30,5 @@ def command(
     trust: Trust = False,
 ) -> None:
     """Train a policy while its levels evolve."""
-    flags = {"env": env, "curriculum": curriculum, "unseen": unseen, "algo": algo, "seed": seed, "time_limit": time}
-    start_run(flags, steps, out, config, settings, env_args, trust, move_old, evolves=True)
+    flags = {"env": env, "curriculum": curriculum, "unseen": unseen, "algo": algo, "seed": seed}
+    start_run(flags, steps, time, out, config, settings, env_args, trust, move_old, evolves=True)

@@ -23,5 +23,5 @@ def command(
     trust: Trust = False,
 ) -> None:
     """Train a policy."""
-    flags = {"env": env, "algo": algo, "seed": seed, "time_limit": time}
-    start_run(flags, steps, out, config, settings, env_args, trust, move_old)
+    flags = {"env": env, "algo": algo, "seed": seed}
+    start_run(flags, steps, time, out, config, settings, env_args, trust, move_old)

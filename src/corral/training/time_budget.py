@@ -1,0 +1,55 @@
+"""The time that a `learn` call has, and what still fits into it."""
+
+import math
+import time
+
+from corral.core import clock
+
+SECONDS_TO_FINISH = 5.0  # for a rollout that is under way at a signal or at the time limit
+_OVERRUN = 0.04  # the share by which work under way may exceed a budget
+_EVALUATIONS = 10  # at most, by default
+_EVALUATION_SHARE = 0.1  # of the time, for all default evaluations
+_LONGEST_EVALUATION = 0.15  # the share for any one of them
+_MARGIN = 1.2  # on the expected length of the last evaluation
+
+
+class TimeBudget:
+    """Seconds on `corral.core.clock`.
+
+    Args:
+        seconds: How many there are.
+        started: Since when, if not from now.
+        is_cap: Whether they only cut short a run that counts steps. Otherwise the run uses them all.
+    """
+
+    def __init__(self, seconds: float = math.inf, started: float | None = None, is_cap: bool = False) -> None:
+        self.seconds, self.is_cap = seconds, is_cap
+        self.started = clock.now() if started is None else started
+
+    @property
+    def left(self) -> float:
+        return self.started + self.seconds - clock.now()
+
+    @property
+    def overrun(self) -> float:
+        """How long after the end a rollout or an evaluation is abandoned."""
+        return SECONDS_TO_FINISH if self.is_cap else min(_OVERRUN * self.seconds, SECONDS_TO_FINISH)
+
+    @property
+    def deadline(self) -> float:
+        """That moment on the monotonic clock, which collectors read. Compiling moves it."""
+        return time.monotonic() + self.left + self.overrun
+
+    @property
+    def longest_evaluation(self) -> float:
+        return _LONGEST_EVALUATION * self.seconds
+
+    def left_for_training(self, evaluation_seconds: float, saving_seconds: float) -> float:
+        """What remains beside the last save and the last evaluation, if that is affordable at all."""
+        is_affordable = evaluation_seconds <= self.longest_evaluation
+        return self.left - saving_seconds - (_MARGIN * evaluation_seconds if is_affordable else 0)
+
+    def is_evaluation_due(self, since_last: float, evaluation_seconds: float) -> bool:
+        """Whether one is due in mid-run, by the seconds since the last and those that it is expected to take."""
+        interval = max(self.seconds / _EVALUATIONS, evaluation_seconds / _EVALUATION_SHARE)
+        return since_last >= interval and self.left > interval / 2
