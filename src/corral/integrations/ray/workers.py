@@ -142,6 +142,8 @@ class RayWorkers:
 
     def cancel_sampling(self) -> bool:
         """Tell the workers to give up the latest rollout. Returns whether this version of Ray lets them know."""
+        # If a call is cancelled before Ray has sent it, the actor waits for it, and holds back all later calls.
+        self.ray.wait(self._sampling, num_returns=len(self._sampling), timeout=_POLL_SECONDS)
         for promise in self._sampling:
             self.ray.cancel(promise)
         return hasattr(self.ray.get_runtime_context(), "is_canceled")
