@@ -1,5 +1,6 @@
 """What comes out of replay, against what the envs really did."""
 
+import shutil
 import subprocess
 import sys
 
@@ -15,7 +16,8 @@ from corral.algorithms.registry import build_policy
 from corral.core.errors import InputError
 from corral.data.replay import DrawnSteps, Replay
 from corral.data.rollout import Rollout
-from corral.kernels.replay import NO_GOALS, DrawOptions
+from corral.kernels.hindsight import EPISODE, FINAL, draw_goals
+from corral.kernels.replay import NONE, DrawOptions
 from tests.conftest import REPOSITORY
 from tests.tasks import BitFlipping, Sampler, drawn_from_replay, replaying
 
@@ -128,7 +130,7 @@ def test_every_row_equals_a_plain_record(outcomes, envs, stack, n_steps, data):
     second.restore({name: array.copy() for name, array in first.state().items()})
     for replay in (first, second):
         batch, found = DrawnSteps(policy, 2000), set()
-        if not replay.fill(batch, DrawOptions(n_steps, 0.5, 1.0, np.inf, NO_GOALS, 2000, 0)):
+        if not replay.fill(batch, DrawOptions(n_steps, 0.5, 1.0, np.inf)):
             continue
         stacks = [column[stack - 1 - age :] for column, age in zip(batch.frames[0][..., 0].T.tolist(), batch.ages[0])]  # noqa: B905
         for row, frame in enumerate(batch.actions[:, 0].tolist()):
@@ -140,6 +142,37 @@ def test_every_row_equals_a_plain_record(outcomes, envs, stack, n_steps, data):
         if min(first.capacity, second.capacity) >= 2 * len(steps):
             assert found == steps.keys()
             assert len(replay) == len(steps)
+
+
+@given(st.lists(OUTCOMES, min_size=60, max_size=90), st.integers(1, 3), st.integers(12, 99), st.integers(0, 2))
+def test_goals_are_drawn_evenly_from_the_frames_that_links_lead_to(outcomes, envs, capacity, strategy):
+    policy = build_policy(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), {"algo": "sac"})
+    replay, index, indexed = Replay(policy, capacity, envs, 0, True), np.zeros((2, capacity), np.int64), 0
+    ring, add = replay.ring, replay.add
+
+    def reached(serial):
+        later = ring.following[serial % capacity]
+        return [later % capacity, *reached(later)] if later > serial else []
+
+    def check(rollout):
+        nonlocal indexed
+        add(rollout)
+        oldest, written, _ = ring.counters
+        stepped = [serial for serial in range(oldest, written) if ring.following[serial % capacity] != NONE]
+        slots, goals = np.repeat(np.int64(stepped) % capacity, 400), np.zeros((len(stepped), 400), np.int64)
+        draw_goals(ring[:], *index, indexed, strategy, slots, goals.ravel())
+        indexed = written
+        for serial, found in zip(stepped, goals, strict=True):
+            first = serial
+            while strategy == EPISODE and ring.previous[first % capacity] >= oldest:
+                first = ring.previous[first % capacity]
+            expected = reached(first)[-1 if strategy == FINAL else 0 :] or [NONE]
+            values, counts = np.unique(found, return_counts=True)
+            assert set(values) == set(expected) or (len(expected) > 20 and set(values) < set(expected))
+            assert counts.max() < 400 / len(expected) + 55
+
+    replay.add = check
+    play(policy, replay, outcomes, envs)
 
 
 def test_steps_that_the_user_collects_leave_a_gap_and_no_false_link():
@@ -195,8 +228,7 @@ def test_100000_stacked_frames_fit_in_one_copy_also_through_a_checkpoint(tmp_pat
         grown, frames = map(int, output.split())
         assert frames > 100_000
         assert 0.6e9 < grown < limit
-    for checkpoint in tmp_path.glob("run/checkpoints/*"):
-        checkpoint.unlink()
+    shutil.rmtree(tmp_path / "run")
 
 
 class Walk(gymnasium.Env):

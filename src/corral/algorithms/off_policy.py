@@ -20,11 +20,10 @@ from corral.data.replay_batches import ReplaySource
 from corral.data.rollout import Rollout
 from corral.data.step_infos import RolloutWithInfos
 from corral.data.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
-from corral.kernels.replay import EPISODE, FINAL, FUTURE, NO_GOALS, NONE, DrawOptions
+from corral.kernels.replay import NONE, DrawOptions
 from corral.nn.action_tables import ActionKind
 from corral.nn.off_policy_network import OffPolicyNetwork
 
-_GOALS = {"none": NO_GOALS, "future": FUTURE, "final": FINAL, "episode": EPISODE}
 _STEPS_AFTER_EPISODES = 32  # minibatches to draw at once, where their number is not known ahead
 
 
@@ -100,12 +99,13 @@ class OffPolicy(Algorithm):
             name = type(self).__name__
             raise InputError(f"Setting net_arch={settings.net_arch}: {name} needs qf, the widths of its Q network.")
         has_hindsight, seed = settings.hindsight != "none", int(self.generator.integers(2**62))
-        self.hindsight = Hindsight(policy.preprocessor, self.run.compute_reward) if has_hindsight else None
         if has_hindsight and settings.n_steps > 1:
             raise InputError("hindsight relabels single steps, so it needs n_steps=1.")
         keeps_infos = has_hindsight and settings.copy_info_dict
         self.rollout = (RolloutWithInfos if keeps_infos else Rollout)(policy, settings.steps_per_rollout, envs)
         self.replay = Replay(policy, settings.buffer_size, envs, seed, has_hindsight, keeps_infos)
+        goals = self.run.compute_reward, self.replay, settings.hindsight, settings.n_sampled_goal
+        self.hindsight = Hindsight(policy.preprocessor, *goals) if has_hindsight else None
         usual = settings.gradient_steps
         if usual < 0:
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
@@ -158,10 +158,7 @@ class OffPolicy(Algorithm):
         return added
 
     def draw_options(self, progress: float) -> DrawOptions:
-        settings, size = self.settings, self.settings.batch_size
-        scale, limit = self.reward_scale_and_limit(progress)
-        relabelled = size * settings.n_sampled_goal // (settings.n_sampled_goal + 1) if self.hindsight else 0
-        return DrawOptions(settings.n_steps, settings.gamma, scale, limit, _GOALS[settings.hindsight], size, relabelled)
+        return DrawOptions(self.settings.n_steps, self.settings.gamma, *self.reward_scale_and_limit(progress))
 
     @property
     def warms_up_at_random(self) -> bool:

@@ -10,12 +10,26 @@ from corral.data.step_infos import RolloutWithInfos, decode_infos
 from corral.envs.engine.block import Info
 from corral.envs.goal_rewards import GoalRewards, GoalStep, goal_names
 from corral.envs.goal_rewards import RewardFunction as RewardFunction
-from corral.kernels.replay import NONE, DrawOptions
+from corral.kernels.hindsight import EPISODE, FINAL, FUTURE, draw_goals
+from corral.kernels.replay import NONE, WRITTEN, DrawOptions
 from corral.nn.preprocessing import Preprocessor
+
+_STRATEGIES = {"future": FUTURE, "final": FINAL, "episode": EPISODE}
 
 
 class Hindsight:
-    def __init__(self, preprocessor: Preprocessor, compute_reward: RewardFunction) -> None:
+    """
+    Args:
+        preprocessor: The policy's, which knows where the goals are in a frame.
+        compute_reward: The env's.
+        replay: The steps to relabel.
+        strategy: Which frames of its episode a row may take its goal from: future, final or episode.
+        ratio: Relabelled rows for each real one.
+    """
+
+    def __init__(
+        self, preprocessor: Preprocessor, compute_reward: RewardFunction, replay: Replay, strategy: str, ratio: int
+    ) -> None:
         vectors = {vector.leaf.name: vector for vector in preprocessor.vectors}
         if not (names := goal_names(list(vectors))):
             raise InputError(
@@ -27,6 +41,9 @@ class Hindsight:
             found = " and ".join(describe(goal.leaf.space) for goal in (self.achieved, self.desired))
             raise InputError(f"hindsight needs achieved_goal and desired_goal to be alike, and they are {found}.")
         self.rewards, self.raw_values = GoalRewards(compute_reward), preprocessor.raw_values
+        self.replay, self.strategy, self.ratio = replay, _STRATEGIES[strategy], ratio
+        self._episodes, self._shortcuts = np.zeros((2, replay.capacity), np.int64)  # derived, so never saved
+        self._indexed = 0
 
     def as_if_reached(self, frames: Array) -> Array:
         """A copy of vector frames whose desired goals are the achieved ones."""
@@ -34,11 +51,21 @@ class Hindsight:
         frames[..., self.desired.columns] = frames[..., self.achieved.columns]
         return frames
 
-    def relabel(self, batch: DrawnSteps, replay: Replay, options: DrawOptions, highest_reward: float) -> None:
-        frames, rows = batch.frames[0], np.flatnonzero(batch.goals != NONE)
-        if not len(rows):
+    def draw_goals(self, slots: Array) -> Array:
+        """For each step's slot in replay, the slot of a frame whose achieved goal it is to take, or NONE."""
+        ring, goals = self.replay.ring, np.empty_like(slots)
+        draw_goals(ring[:], self._episodes, self._shortcuts, self._indexed, self.strategy, slots, goals)
+        self._indexed = int(ring.counters[WRITTEN])
+        return goals
+
+    def relabel(self, batch: DrawnSteps, batch_size: int, options: DrawOptions, highest_reward: float) -> None:
+        """Give the first rows of each minibatch other goals, and the rewards that they earn under those."""
+        replay, frames = self.replay, batch.frames[0]
+        rows = np.flatnonzero(np.arange(batch.rows) % batch_size < batch_size * self.ratio // (self.ratio + 1))
+        goal_slots = self.draw_goals(batch.slots[-1, rows])
+        if not len(rows := rows[goal_slots != NONE]):
             return
-        goal_frames, slots = replay.stores[0][batch.goals[rows]], batch.slots[-1, rows]
+        goal_frames, slots = replay.stores[0][goal_slots[goal_slots != NONE]], batch.slots[-1, rows]
         reached = self.raw_values(self.achieved, frames[-1, batch.rows + rows])
         infos = [Info() for _ in rows]
         if replay.infos is not None:

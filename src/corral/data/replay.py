@@ -7,6 +7,7 @@ import numpy as np
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array
+from corral.data.replay_state import SETTLED
 from corral.data.rollout import Frames, Rollout, frame_bytes, frame_types
 from corral.data.step_infos import EMPTY, RolloutWithInfos, join_infos, split_infos
 from corral.kernels import replay as kernels
@@ -24,7 +25,6 @@ class DrawnSteps(Frames):
         self.rows = rows
         self.actions = np.zeros((rows, policy.coding.width), np.float32)
         self.rewards, self.discounts = np.zeros((2, rows), np.float32)
-        self.goals = np.zeros(rows, np.int64)  # the replay's slot whose achieved goal a row is to take, or NONE
         self.slots = np.zeros((self.stack, 2 * rows), np.int64)
 
 
@@ -90,7 +90,7 @@ class Replay:
 
     def fill(self, batch: DrawnSteps, options: DrawOptions) -> bool:
         """Draw the batch's rows. False if there is no whole step to draw."""
-        rows = batch.slots, batch.ages, batch.actions, batch.rewards, batch.discounts, batch.goals
+        rows = batch.slots, batch.ages, batch.actions, batch.rewards, batch.discounts
         if not kernels.draw(self.ring[:], options[:], *rows):
             return False
         for store, target in zip(self.stores, (*batch.frames, batch.masks), strict=True):
@@ -117,12 +117,15 @@ class Replay:
         pieces = {f"{name}.{first}": array[slots] for first, slots in self._pieces() for name, array in arrays}
         if self.infos is not None:
             pieces |= {f"infos.{first}": join_infos(self.infos[slots]) for first, slots in self._pieces()}
-        return {"counters": self.ring.counters, **pieces}
+        waiting = self.latest[self.latest >= self.ring.counters[OLDEST]]  # for the step that will be taken from them
+        settled = waiting.min(initial=self.ring.counters[WRITTEN])
+        return {"counters": self.ring.counters, SETTLED: np.array(settled), **pieces}
 
     def restore(self, state: dict[str, Array]) -> None:
         """Empties `state`. A smaller ring than the saved one keeps the newest frames."""
         counters, arrays = self.ring.counters, self._arrays()
         counters[[OLDEST, WRITTEN, RANDOM]] = state.pop("counters")
+        state.pop(SETTLED, None)
         counters[OLDEST] = max(counters[OLDEST], counters[WRITTEN] - self.capacity)
         saved = {key.partition(".")[0]: (piece.shape[1:], piece.dtype) for key, piece in state.items()}
         if saved and self.infos is not None:

@@ -72,7 +72,7 @@ class ReplaySource(DataSource):
         if not self.replay.fill(self.drawn, options):
             return False
         if self.hindsight:
-            self.hindsight.relabel(self.drawn, self.replay, options, relabelled_reward_limit)
+            self.hindsight.relabel(self.drawn, self.batch_size, options, relabelled_reward_limit)
         if self.policy.settings.use_sde:  # its noise is a matrix of weights, which a minibatch shares
             shared = self.generator.standard_normal((2, self.count, 1, self.noise.shape[2]), np.float32)
             self.noise.reshape(2, self.count, self.batch_size, -1)[:] = shared

@@ -15,7 +15,6 @@ from corral.kernels.matrices import clamp, window
 
 NONE = -1
 OLDEST, WRITTEN, RANDOM = range(3)  # of `Ring.counters`
-NO_GOALS, FUTURE, FINAL, EPISODE = range(4)
 _TRIES = 100_000
 _mix = inline(split_mix)
 
@@ -38,9 +37,6 @@ class DrawOptions(NamedTuple):
     gamma: float
     reward_scale: float
     reward_limit: float
-    goals: int
-    batch_size: int
-    relabelled: int  # rows of each minibatch
 
 
 @inline
@@ -109,7 +105,7 @@ def copy_frames(store: Array, frames: Array, finals: Array, sources: Array, firs
 
 
 @inline
-def _random_below(ring: Ring, limit: int) -> int:
+def random_below(ring: Ring, limit: int) -> int:
     """The stream's whole state is a counter, which checkpoints can hold."""
     ring.counters[RANDOM] += 1
     bits = _mix(np.uint64(ring.counters[RANDOM]) * SPLIT_MIX_STEP)
@@ -132,48 +128,15 @@ def _find_stack(ring: Ring, serial: int, slots: Array, ages: Array, row: int) ->
     return True
 
 
-@inline
-def _walk(ring: Ring, serial: int, most: int) -> tuple[int, int]:
-    """The frame up to `most` steps later in the episode, and how many steps that is."""
-    steps = 0
-    while steps < most and ring.following[serial % len(ring.following)] > serial:
-        serial, steps = ring.following[serial % len(ring.following)], steps + 1
-    return serial, steps
-
-
-@inline
-def _episode_start(ring: Ring, serial: int) -> int:
-    """The earliest frame of the episode that is still held, and from which a step was taken."""
-    capacity = len(ring.previous)
-    before = ring.previous[serial % capacity]
-    while before >= ring.counters[OLDEST] and ring.following[before % capacity] == serial:
-        serial, before = before, ring.previous[before % capacity]
-    return serial
-
-
-@inline
-def _find_goal(ring: Ring, serial: int, strategy: int) -> int:
-    """The slot of a frame that a step of the episode reached, or NONE."""
-    if strategy == EPISODE:
-        serial = _episode_start(ring, serial)
-    goal, later = _walk(ring, serial, len(ring.following))
-    if not later:
-        return NONE
-    if strategy != FINAL:
-        goal = _walk(ring, serial, 1 + _random_below(ring, later))[0]
-    return goal % len(ring.following)
-
-
 @lean_kernel
 def draw(
     ring_arrays: tuple[Array, Array, Array, Array, Array, Array],
-    option_values: tuple[int, float, float, float, int, int, int],
+    option_values: tuple[int, float, float, float],
     slots: Array,
     ages: Array,
     actions: Array,
     rewards: Array,
     discounts: Array,
-    goals: Array,
 ) -> bool:
     """Fill a batch with steps drawn uniformly. False if there is none to draw.
 
@@ -189,7 +152,7 @@ def draw(
     for row in range(rows):
         serial = NONE
         for _ in range(_TRIES if held else 0):
-            drawn = oldest + _random_below(ring, held)
+            drawn = oldest + random_below(ring, held)
             if ring.following[drawn % capacity] != NONE and _find_stack(ring, drawn, slots, ages, row):
                 serial = drawn
                 break
@@ -197,7 +160,6 @@ def draw(
             return False
         for j in range(actions.shape[1]):
             actions[row, j] = ring.actions[serial % capacity, j]
-        goals[row] = _find_goal(ring, serial, options.goals) if row % options.batch_size < options.relabelled else NONE
 
         total, discount = 0.0, 1.0
         for _ in range(options.n_steps):

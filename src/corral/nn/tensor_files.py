@@ -68,8 +68,10 @@ def _read_arrays(path: Path) -> dict[str, Array]:
     return arrays
 
 
-def read_tensors(path: Path, kind: str, newest_version: int) -> tuple[dict[str, Any], dict[str, Array]]:
-    """The header and the arrays. Runs nothing that the file holds or names."""
+def read_tensors(
+    path: Path, kind: str, newest_version: int, header_only: bool = False
+) -> tuple[dict[str, Any], dict[str, Array]]:
+    """The header and the arrays. Runs nothing that the file holds or names. `header_only` skips the checksum too."""
     try:
         with path.open("rb") as raw:
             start = raw.read(9)
@@ -85,8 +87,8 @@ def read_tensors(path: Path, kind: str, newest_version: int) -> tuple[dict[str, 
             if metadata.get("format") != f"corral-{kind}":
                 raise DamagedFileError(f"{path} is not a Corral {kind} file.")
             check_version(path, kind, int(metadata["version"]), newest_version)
-        arrays = _read_arrays(path)
-        if _checksum(metadata["header"], arrays) != metadata["crc32"]:
+        arrays = {} if header_only else _read_arrays(path)
+        if not header_only and _checksum(metadata["header"], arrays) != metadata["crc32"]:
             raise DamagedFileError(f"{path} is damaged: its checksum does not match.")
         return dict(json.loads(metadata["header"])), arrays
     except InputError:

@@ -73,6 +73,7 @@ class Agent:
         self.in_episodes = False  # whether the envs are still in the state in which the collector left them
         self.fresh_starts = 0  # how often all envs were reset; each time takes new seeds
         self.curriculum_hook = CurriculumHook()
+        self.replay_files: list[str] = []  # in the run folder, which checkpoints need not write again
 
     def follow_network_changes(self) -> None:
         """Compile again if the user has added, replaced or frozen a part of the network since the last call."""

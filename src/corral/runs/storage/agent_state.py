@@ -44,6 +44,7 @@ def restore(agent: Agent, checkpoint: Checkpoint) -> None:
     header, groups = checkpoint.header, checkpoint.groups
     check_fits(agent, checkpoint)
     from_arrays(agent.policy, groups["policy"])
+    agent.replay_files = checkpoint.replay_files if "replay" in groups else []
     try:
         agent.algorithm.restore(header, groups)
     except KeyError as error:  # a user's algorithm may have been edited since

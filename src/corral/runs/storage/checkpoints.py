@@ -1,9 +1,14 @@
-"""Checkpoints: one atomic, checksummed file each, of which only the newest few are kept."""
+"""Checkpoints: one atomic, checksummed file each, of which only the newest few are kept.
+
+Most of a replay is in files beside them, which they share: see `replay_files.py`.
+"""
 
 import io
+import itertools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +18,10 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array
 from corral.nn.tensor_files import DamagedFileError, is_storable, read_tensors, write_tensors
+from corral.runs.storage import replay_files
 
 VERSION = 2
+REPLAY_FOLDER = "replay"
 # The suffix of a group with dtypes that safetensors lacks. Each of its arrays is stored as the bytes of a .npy file.
 _AS_NPY = ".npy"
 
@@ -23,6 +30,7 @@ _AS_NPY = ".npy"
 class Checkpoint:
     header: dict[str, Any]
     groups: dict[str, dict[str, Array]]
+    replay_files: list[str] = field(default_factory=list)  # that hold the older frames of its replay
 
 
 def oldest_first(folder: Path) -> list[Path]:
@@ -37,7 +45,7 @@ def write_file(path: Path, checkpoint: Checkpoint) -> None:
             arrays |= {f"{group}/{name}": array for name, array in part.items()}
         else:
             arrays |= {f"{group}{_AS_NPY}/{name}": _to_npy(array) for name, array in part.items()}
-    write_tensors(path, "checkpoint", VERSION, checkpoint.header, arrays)
+    write_tensors(path, "checkpoint", VERSION, checkpoint.header | {"replay_files": checkpoint.replay_files}, arrays)
 
 
 def _to_npy(array: Array) -> Array:
@@ -46,31 +54,64 @@ def _to_npy(array: Array) -> Array:
     return np.frombuffer(file.getvalue(), np.uint8)
 
 
+def sharing_replay(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
+    """The checkpoint without the frames that replay files hold. Those that are new are written to such files."""
+    if "replay" not in checkpoint.groups:
+        return Checkpoint(checkpoint.header, checkpoint.groups)
+    names, rest = replay_files.write_new(folder / REPLAY_FOLDER, checkpoint.groups["replay"], checkpoint.replay_files)
+    return Checkpoint(checkpoint.header, checkpoint.groups | {"replay": rest}, names)
+
+
 def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int) -> Path:
     path = folder / f"step-{steps:012d}.safetensors"
     write_file(path, checkpoint)
     for old in oldest_first(folder)[:-keep]:
         old.unlink()
+    if (folder / REPLAY_FOLDER).exists():
+        needed = set(checkpoint.replay_files)
+        for kept in oldest_first(folder):
+            with suppress(InputError):  # a damaged checkpoint needs none
+                needed.update(_replay_files_of(read_tensors(kept, "checkpoint", VERSION, header_only=True)[0]))
+        replay_files.remove_all_but(folder / REPLAY_FOLDER, needed)
     return path
 
 
+def _replay_files_of(header: Mapping[str, Any]) -> list[str]:
+    names = header.get("replay_files")
+    return [str(name) for name in names] if isinstance(names, list) else []
+
+
 def read_newest(folder: Path) -> Checkpoint | None:
-    """The newest sound checkpoint, or None if none was written. Damaged ones after it are set aside."""
-    damaged: dict[Path, DamagedFileError] = {}
-    for path in reversed(oldest_first(folder)):
+    """The newest sound checkpoint, or None if none was written. Damaged ones after it are set aside.
+
+    If all share a damaged replay file, the newest is used without the frames up to there.
+    """
+    paths, errors = oldest_first(folder)[::-1], []
+    for may_lose_frames, (age, path) in itertools.product((False, True), enumerate(paths)):
         try:
-            header, arrays = read_tensors(path, "checkpoint", VERSION)
-            groups = _grouped(arrays, path)
+            checkpoint = read_file(path, may_lose_frames)
         except DamagedFileError as error:
-            damaged[path] = error
+            errors.append(error)
             continue
-        for bad in damaged:
+        for bad in paths[:age]:
             notice(f"The checkpoint {bad.name} is damaged. Falling back to {path.name}.")
             bad.replace(bad.with_suffix(".damaged"))
-        return Checkpoint(header, groups)
-    if damaged:
-        raise InputError(f"No checkpoint of this run can be read. {next(iter(damaged.values()))}")
+        return checkpoint
+    if errors:
+        raise InputError(f"No checkpoint of this run can be read. {errors[0]}")
     return None
+
+
+def read_file(path: Path, may_lose_frames: bool = False) -> Checkpoint:
+    header, arrays = read_tensors(path, "checkpoint", VERSION)
+    groups, names = _grouped(arrays, path), _replay_files_of(header)
+    if names and "replay" in groups:
+        groups["replay"], error = replay_files.read(path.parent / REPLAY_FOLDER, groups["replay"], names)
+        if error and not may_lose_frames:
+            raise error
+        if error:
+            notice(f"{error} The run goes on without the replay's steps up to there.")
+    return Checkpoint(header, groups, names)
 
 
 def _grouped(arrays: Mapping[str, Array], path: Path) -> dict[str, dict[str, Array]]:

@@ -14,6 +14,7 @@ from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
 from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
 from corral.core.yaml_files import read_yaml
+from corral.runs.storage.checkpoints import REPLAY_FOLDER
 from corral.runs.storage.level_folder import LevelFolder
 from corral.runs.storage.stored_config import settings_in, to_yaml
 
@@ -29,6 +30,7 @@ class RunFolder:
         self.policy = self.path / "policy.safetensors"
         self.best = self.path / "best.safetensors"
         self.checkpoints = self.path / "checkpoints"
+        self.replay = self.checkpoints / REPLAY_FOLDER
         self.monitor = self.path / "monitor.csv"
         self.progress = self.path / "progress.csv"
         self.videos = self.path / "videos"
@@ -55,7 +57,7 @@ class RunFolder:
         """The files that a trainer appends to or truncates, so that it would follow a link. It replaces the others."""
         events = self.path.glob("events.out.tfevents.*")
         named = self.path / "wandb", self.path / ".lock"
-        return [self.monitor, self.progress, self.checkpoints, self.videos, *named, *events]
+        return [self.monitor, self.progress, self.checkpoints, self.replay, self.videos, *named, *events]
 
     def check_no_links(self, *paths: Path, advice: str = "If you trust it, pass trust=True or --trust.") -> None:
         """In a folder from elsewhere, a link may lead to any file of this user's."""
@@ -71,7 +73,7 @@ class RunFolder:
                 self._lock.acquire()
             except filelock.Timeout:
                 raise InputError(f"Another trainer is using {self.path}.") from None
-        for folder in (self.path, self.checkpoints):
+        for folder in (self.path, self.checkpoints, self.replay):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
                 leftover.unlink()
 

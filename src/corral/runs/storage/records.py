@@ -1,10 +1,11 @@
 """What a run writes to its folder, and when."""
 
-import functools
 import time
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
+from corral.algorithms.base import Groups
 from corral.core.errors import CorralError, TrainingError
 from corral.core.files import writing
 from corral.core.notices import notice
@@ -69,17 +70,21 @@ class Records:
                 raise TrainingError("The policy's weights are not finite, so the last checkpoint stays as it is.")
             state = agent_state.checkpoint(agent)
             header = {**state.header, **self.progress.to_data(), "logs": self.logs.sync()}
-            steps, keep = self.progress.steps, agent.config.keep_checkpoints
-            write = functools.partial(checkpoints.write_checkpoint, self.folder.checkpoints, steps, keep=keep)
             try:
-                path = write(Checkpoint(header, state.groups | episodes))
+                path = self._write(header, state.groups | episodes)
             except (ValueError, TypeError) as error:
-                path = write(Checkpoint(header, state.groups))
+                path = self._write(header, state.groups)
                 agent.env_state.report(error)
             write_policy(self.folder.policy, agent.policy)
-            self.has_saved, self.saved_steps, self.saved_time = True, steps, time.monotonic()
+            self.has_saved, self.saved_steps, self.saved_time = True, self.progress.steps, time.monotonic()
         self.saving_seconds = self.saved_time - started
         return path
+
+    def _write(self, header: dict[str, Any], groups: Groups) -> Path:
+        folder, agent = self.folder.checkpoints, self.agent
+        checkpoint = checkpoints.sharing_replay(folder, Checkpoint(header, groups, agent.replay_files))
+        agent.replay_files = checkpoint.replay_files
+        return checkpoints.write_checkpoint(folder, self.progress.steps, checkpoint, agent.config.keep_checkpoints)
 
     def save_if_due(self) -> None:
         """Called after each update."""
