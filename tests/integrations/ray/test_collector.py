@@ -26,7 +26,8 @@ def same_weights(first, second):
 
 class TestPPO:
     @pytest.fixture(scope="class")
-    def pair(self, cluster, tmp_path_factory):
+    @classmethod
+    def pair(cls, cluster, tmp_path_factory):
         settings = {"n_envs": 5, "frame_stack": 2, "eval_env": "shared"}
         out = tmp_path_factory.mktemp("ppo") / "run"
         with (
