@@ -294,3 +294,27 @@ def test_a_hook_on_an_added_module_is_not_skipped():
 def test_a_crash_of_the_compiler_falls_back_to_autograd(monkeypatch):
     monkeypatch.setattr(stages, "differentiate", lambda *arguments: 1 / 0)
     assert "ZeroDivisionError" in path_after_equal_runs()
+
+
+def values_from(state=lambda batch: batch.state, keep=lambda batch: batch.keep):
+    return lambda self, batch, values: self.evaluate(batch._replace(state=state(batch), keep=keep(batch)))[1].square()
+
+
+TERMS_ON_MEMORY = {
+    "over the rows": (lambda self, batch, values: (values - values.mean()).square() * batch.keep.flatten(), None),
+    "other resets": (values_from(keep=lambda batch: (batch.returns > 0).float().view_as(batch.keep)), None),
+    "over time": (lambda self, batch, values: values.view_as(batch.keep).diff(dim=0).square().mean(), "mixes the rows"),
+    "the state": (lambda self, batch, values: values * batch.state.square().mean(), "mixes the rows"),
+    "another state": (values_from(state=lambda batch: torch.zeros_like(batch.state)), "another state"),
+    "other sequences": (
+        values_from(lambda batch: batch.state[:1], lambda batch: batch.keep.view(-1, 1)),
+        "other sequences",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", TERMS_ON_MEMORY)
+def test_a_term_on_a_memory_is_compiled_faithfully_or_left_to_autograd(case):
+    term, reason = TERMS_ON_MEMORY[case]
+    found = path_after_equal_runs(with_term(term), memory="lstm", memory_size=8, sequence_length=8)
+    assert reason in found if reason else found is None

@@ -104,13 +104,17 @@ def test_weight_decay_equals_adamws_on_the_weight_matrices(fused_step):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-def test_a_second_thread_changes_no_bit(monkeypatch):
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"memory": "lstm", "memory_size": 16}, {"memory": "gru", "critic_memory": "shared", "sequence_length": 8}],
+)
+def test_a_second_thread_changes_no_bit(settings, monkeypatch):
     monkeypatch.setattr(fused, "WORTH_A_THREAD", 0)
     found = []
     for threads in (1, 2):
-        with trainer_for("Pendulum-v1", n_steps=256, n_epochs=8) as trainer:
+        with trainer_for("Pendulum-v1", n_steps=256, n_epochs=8, **settings) as trainer:
             trainer._agent.algorithm.backend.fused.threads = threads
-            found.append(weights(trainer.learn(3000)))
+            found.append(weights(trainer.learn(1000 if settings else 3000)))
     assert torch.equal(*found)
 
 

@@ -1,6 +1,13 @@
+import itertools
+
+import numpy as np
 import pytest
 import torch
 
+from corral.backends.fused import FusedBackend
+from corral.backends.optimizer import Optimizer
+from corral.backends.steps import LossOutput, Objective
+from corral.data.minibatches import DataSource
 from corral.nn.memory import Memory
 
 
@@ -40,3 +47,60 @@ def test_every_path_equals_a_loop_over_pytorchs_cells(path, kind, reset_rate):
         outputs = run(memory, inputs, state, keep)
         results.append([outputs, *torch.autograd.grad(outputs, [inputs, *memory.parameters()], upstream)])
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
+class Sequences(DataSource):
+    """One minibatch of tensors of (steps, sequences, columns)."""
+
+    repeats_rows = True
+
+    def __init__(self, **tensors):
+        self.tensors, (self.sequence_length, self.count) = tensors, tensors["keep"].shape
+        self.batch_size = self.sequence_length * self.count
+
+    def minibatches(self):
+        raise NotImplementedError
+
+    def tables(self):
+        return {name: tensor.flatten(0, 1) for name, tensor in self.tensors.items()}
+
+    def fill_tables(self):
+        return np.arange(self.batch_size).reshape(-1, self.count).T.reshape(1, -1)
+
+    def unpack(self, rows):
+        return rows | {"states": rows["states"][: self.count], "keep": rows["keep"].view(-1, self.count)}
+
+
+@pytest.mark.parametrize(("kind", "layer"), [("lstm", torch.nn.LSTM), ("gru", torch.nn.GRU)], ids=["lstm", "gru"])
+def test_two_layers_in_a_compiled_loss_have_the_gradients_of_pytorchs_own(kind, layer):
+    torch.manual_seed(0)
+    steps, sequences, size = 12, 19, 21
+    ours, theirs = torch.nn.ModuleList([Memory(kind, 5, size), Memory(kind, size, size)]), layer(5, size, 2)
+    twins = {
+        f"{depth}.{part}.{name}": getattr(theirs, f"{name}_{part[0]}h_l{depth}")
+        for depth, part, name in itertools.product((0, 1), ("input", "hidden"), ("weight", "bias"))
+    }
+    ours.load_state_dict(twins)
+    inputs, targets, states = (torch.randn(steps, sequences, n) for n in (5, size, 2 * ours[0].state_size))
+    keep = (torch.rand(steps, sequences) > 0.2).float()
+
+    def compute(batch):
+        features = batch["inputs"].unflatten(0, batch["keep"].shape)
+        for memory, state in zip(ours, batch["states"].chunk(2, dim=1), strict=True):
+            features = memory(features, state, batch["keep"])
+        return LossOutput((features.flatten(0, 1) * batch["targets"]).sum(), torch.tensor(False), {})
+
+    optimizer = Optimizer("optimizer", dict(ours.named_parameters()), "rmsprop", 1e-8)  # its `mean` is the gradient
+    source = Sequences(inputs=inputs, targets=targets, states=states, keep=keep)
+    backend = FusedBackend([Objective("loss", compute, [optimizer], 1)], source, np.random.default_rng(0), 1)
+    result = backend.train_minibatches(1, 0)
+
+    loss, state = 0, torch.stack(states[0].chunk(2, dim=1))
+    for step, target, kept in zip(inputs, targets, keep, strict=True):
+        parts = [part.contiguous() for part in (state * kept[:, None]).split(size, dim=2)]
+        outputs, state = theirs(step[None], tuple(parts) if kind == "lstm" else parts[0])
+        loss, state = loss + (outputs * target).sum(), torch.cat(state, dim=2) if kind == "lstm" else state
+    loss.backward()
+    assert result.totals["loss"][0] == pytest.approx(loss.item(), rel=1e-4)
+    for name, twin in twins.items():
+        np.testing.assert_allclose(optimizer.state()[f"mean.{name}"], twin.grad, rtol=1e-4, atol=1e-4)

@@ -11,7 +11,7 @@ from corral.kernels import interpreter as ops
 from corral.kernels.elementwise import CODES, VECTOR_BYTES
 from corral.kernels.interpreter import CHUNK, INSTRUCTION_SIZE, ONCE
 from corral.kernels.memory import CACHE_LINE_FLOATS, aligned_zeros
-from corral.kernels.recurrent import LSTM_GATES, Scan, scan_address, scratch_size
+from corral.kernels.recurrent import LSTM_GATES, Scan, scan_address
 
 _GROUP_OPS = {"group_sum": ops.GROUP_SUM, "argmax": ops.ARGMAX, "argsort": ops.ARGSORT}
 _SCANS = ("scan", "scan_backward")
@@ -158,16 +158,17 @@ class Assembler:
 
     def _emit_scan(self, node: Node, out: int, addresses: list[int]) -> dict[str, int]:
         """Returns the addresses of its other results."""
-        (gate_count, size, states, states_width), steps = node.detail, self.graph.sequence_length
-        scratch = self.code.allocate(scratch_size(gate_count, size, self.chunk // steps))
+        gate_count, size, steps, states_width, table = node.detail
+        sequences = self.chunk // steps
         if node.op == "scan":
-            results = {name: self._buffer(size) for name in ("hidden", "before", "saved")}
-            given = dict(zip(("fresh", "weight", "bias", "keep"), addresses, strict=True))
-            given |= {"gates": out, "states": states, "states_width": states_width}
+            results = {name: self._buffer(size) for name in ("hidden", "before", "saved", "cells")}
+            given = dict(zip(("fresh", "weight", "bias", "keep", "states"), [*addresses, table], strict=False))
+            given |= {"gates": out, "states_width": states_width, "states_in_table": table is not None}
         else:
             results = {"recalled": out if gate_count == LSTM_GATES else self._buffer(node.width)}
             given = dict(zip(("gates", "weight", "keep", "before", "saved", "hidden"), addresses, strict=True))
             given["fresh"] = out
+        scratch = self.code.allocate(sequences * node.width)
         scan = Scan(gate_count, size, steps, step_stride=1, sequence_stride=steps, scratch=scratch, **given, **results)
         self.code.emit_call(scan_address(), scan)
         return results

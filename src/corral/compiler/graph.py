@@ -36,8 +36,9 @@ class Recurrence(NamedTuple):
 
     gate_count: int
     size: int
-    states: int
+    steps: int
     states_width: int
+    table: int | None  # the address of the first states, unless they are the node's last input
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +57,8 @@ class Node:
     group_sum, argmax, argsort (x)    the size of the groups of neighbouring values that it works on
     pick, unpick (x, indices)         the sizes of a group and of its indices
     standardize (x, epsilon)          the size of a group; also standardize_backward (gradient, x, epsilon)
-    scan (fresh, weight, bias, keep)  a `Recurrence`; the gates of each step of the sequences
+    scan (fresh, weight, bias, keep[, states])
+                                      a `Recurrence`; the gates of each step of the sequences
     scan_backward (gates, transposed weight, keep, before, saved, the hidden state's gradient)
                                       the same; the gradient of `fresh`
     result (x)                        the name of a further matrix that x's instruction writes

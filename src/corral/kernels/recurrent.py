@@ -13,7 +13,7 @@ from numba import float32, types
 from corral.core.jit import address_of, inline, intrinsic, lean_kernel_with_address, subroutine
 from corral.kernels import cells
 from corral.kernels.matrices import ZEROS, multiply
-from corral.kernels.memory import aligned_zeros, floats_at, longs_at
+from corral.kernels.memory import floats_at, longs_at
 from corral.kernels.rows import fill_zeros
 
 LSTM_GATES, GRU_GATES = 4, 3
@@ -36,17 +36,15 @@ class Scan(NamedTuple):
     # Forward, the first is read and the second is written. Backward, they are gradients, and it is the other way round.
     fresh: int  # the input's part of the gates; may be `gates`
     hidden: int
-    scratch: int = 0  # `scratch_size` floats
+    scratch: int  # room for the gates of one step of each sequence
     # Forward only.
     bias: int = 0
-    states: int = 0  # a table with the state that enters each sequence, in the row of its first step
+    states: int = 0  # the state that enters each sequence
     states_width: int = 0
+    states_in_table: int = 0  # whether `states` is a table, with each in the row of its sequence's first step
+    cells: int = 0  # an LSTM's cell after each sequence's latest step
     # Backward only.
     recalled: int = 0  # the gradient of the hidden state's part of the gates; in an LSTM it is `fresh`
-
-
-def scratch_size(gate_count: int, size: int, sequences: int) -> int:
-    return sequences * (gate_count + 1) * size
 
 
 @intrinsic
@@ -61,7 +59,7 @@ def _scan_at(_: Any, address: Any) -> Any:
 
 @lean_kernel_with_address
 def run_scan(arguments: int, rows: int, order: int) -> int:
-    """Run the `Scan` at that address over `rows` rows, whose rows of the table of states are at `order`."""
+    """Run the `Scan` at that address over `rows` rows, whose rows of the tables are listed at `order`."""
     scan = _scan_at(arguments)
     if scan.recalled:
         _backward(scan, rows // scan.steps)
@@ -76,10 +74,8 @@ def scan_address() -> int:
 
 
 def scan_from_python(scan: Scan, sequences: int) -> None:
-    """For rows that go step by step, and a table with one state for each sequence. It brings its own scratch."""
-    scratch, order = aligned_zeros(scratch_size(scan.gate_count, scan.size, sequences)), np.arange(sequences)
-    arguments = np.array(scan._replace(scratch=scratch.ctypes.data), np.int64)
-    run_scan(arguments.ctypes.data, sequences * scan.steps, order.ctypes.data)
+    arguments = np.array(scan, np.int64)
+    run_scan(arguments.ctypes.data, sequences * scan.steps, 0)
 
 
 @inline
@@ -99,30 +95,30 @@ def _kept(scan: Scan, row: int) -> float:
 
 
 @inline
-def _first_state(scan: Scan, order: int, row: int) -> int:
-    return scan.states + 4 * scan.states_width * int(longs_at(order + 8 * row, 1)[0])
+def _first_state(scan: Scan, order: int, sequence: int) -> int:
+    row: int = longs_at(order + 8 * sequence * scan.sequence_stride, 1)[0] if scan.states_in_table else sequence
+    return scan.states + 4 * scan.states_width * row
 
 
 @subroutine
 def _forward(scan: Scan, sequences: int, order: int) -> None:
     size, width = scan.size, scan.gate_count * scan.size
     narrow, wide = 4 * size, 4 * width  # bytes in a row
-    all_recalled, all_cells = scan.scratch, scan.scratch + sequences * wide
     for step in range(scan.steps):
         first = step * scan.step_stride
         for sequence in range(sequences):
             row = first + sequence * scan.sequence_stride
-            source = scan.hidden + (row - scan.step_stride) * narrow if step else _first_state(scan, order, row)
+            source = scan.hidden + (row - scan.step_stride) * narrow if step else _first_state(scan, order, sequence)
             cells.scale(size, (scan.before + row * narrow,), (source,), (_kept(scan, row),))
         before = scan.before + first * narrow, scan.sequence_stride * narrow, 4
-        multiply((all_recalled, wide, 4), (scan.bias, 0, 4), before, (scan.weight, wide, 4), sequences, width, size)
+        multiply((scan.scratch, wide, 4), (scan.bias, 0, 4), before, (scan.weight, wide, 4), sequences, width, size)
         for sequence in range(sequences):
             row = first + sequence * scan.sequence_stride
-            fresh, gates, recalled = scan.fresh + row * wide, scan.gates + row * wide, all_recalled + sequence * wide
+            fresh, gates, recalled = scan.fresh + row * wide, scan.gates + row * wide, scan.scratch + sequence * wide
             results = scan.saved + row * narrow, scan.hidden + row * narrow
             if scan.gate_count == LSTM_GATES:
-                cell = all_cells + sequence * narrow
-                old = cell if step else _first_state(scan, order, row) + narrow
+                cell = scan.cells + sequence * narrow
+                old = cell if step else _first_state(scan, order, sequence) + narrow
                 operands = (*_four(fresh, narrow), *_four(recalled, narrow), old)
                 cells.lstm_forward(size, (*_four(gates, narrow), *results, cell), operands, (_kept(scan, row),))
             else:

@@ -1,7 +1,7 @@
 """LSTM and GRU layers that reset in mid-sequence and never step through time in Python.
 
-`step` defines the maths. A sequence runs through the kernels' scan on the CPU, in a compiled loss or under autograd,
-and through PyTorch's fused layer elsewhere; tests hold them all equal.
+`step` defines the maths. A sequence runs through the kernels' scan on the CPU, as does a compiled step.
+Elsewhere it runs through PyTorch's fused layer. Tests hold them all equal.
 """
 
 import functools
@@ -11,7 +11,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 
-from corral.compiler.recurrence import trace_scan
+from corral.compiler.recurrence import trace_scan, trace_step
 from corral.compiler.tracing import Tracer
 from corral.kernels.recurrent import LSTM_GATES, Scan, scan_from_python
 from corral.nn.mlp import dense
@@ -34,6 +34,9 @@ class Memory(nn.Module):
 
     def step(self, inputs: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
         """One step for (sequences, features): the output and the new state."""
+        if (tracer := Tracer.running()) and not torch.is_grad_enabled():
+            parts = trace_step(tracer, self.input(inputs), self.hidden.weight, self.hidden.bias, state)
+            return parts[0], torch.cat(parts, dim=1)
         hidden, size = state[:, : self.size], self.size
         fresh, recalled = self.input(inputs), self.hidden(hidden)
         if self.kind == "lstm":
@@ -100,9 +103,10 @@ class _Scan(torch.autograd.Function):
         gates, (before, saved, hidden) = torch.empty_like(fresh), (fresh.new_empty(len(fresh), size) for _ in range(3))
         context.sizes = width // size, size, steps, sequences, 1
         context.save_for_backward(weight, keep, gates, before, saved)
-        addresses = _addresses(flipped, keep, gates, before, saved, fresh, hidden)
-        own = {"bias": bias.data_ptr(), "states": state.data_ptr(), "states_width": state.shape[1]}
-        scan_from_python(Scan(*context.sizes, *addresses, **own), sequences)
+        scratch, cells = fresh.new_empty(sequences, width), fresh.new_empty(sequences, size)
+        addresses = _addresses(flipped, keep, gates, before, saved, fresh, hidden, scratch, bias, state)
+        scan = Scan(*context.sizes, *addresses)._replace(states_width=state.shape[1], cells=cells.data_ptr())
+        scan_from_python(scan, sequences)
         return hidden
 
     @staticmethod
@@ -110,8 +114,9 @@ class _Scan(torch.autograd.Function):
         weight, keep, gates, before, saved = context.saved_tensors
         weight, d_hidden, d_fresh = weight.float().contiguous(), upstream[0].contiguous(), torch.empty_like(gates)
         d_recalled = d_fresh if context.sizes[0] == LSTM_GATES else torch.empty_like(gates)
-        addresses = _addresses(weight, keep, gates, before, saved, d_fresh, d_hidden)
-        scan_from_python(Scan(*context.sizes, *addresses, recalled=d_recalled.data_ptr()), keep.shape[1])
+        scratch = gates.new_empty(keep.shape[1], len(weight))
+        addresses = _addresses(weight, keep, gates, before, saved, d_fresh, d_hidden, scratch)
+        scan_from_python(Scan(*context.sizes, *addresses)._replace(recalled=d_recalled.data_ptr()), keep.shape[1])
         return d_fresh, (before.T @ d_recalled).T, d_recalled.sum(0), None, None
 
 
