@@ -24,6 +24,23 @@ class Sleeper(gymnasium.Env):
         return np.zeros(4, np.float32), 1.0, False, False, {}
 
 
+class Uneven(gymnasium.Env):
+    """A step waits for 2 ms, and one in twenty, at random, for 50 ms."""
+
+    observation_space = gymnasium.spaces.Box(-1, 1, (4,), np.float32)
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(4, np.float32), {}
+
+    def step(self, action):
+        time.sleep(0.05 if self.np_random.random() < 0.05 else 0.002)
+        self.steps += 1
+        return self.np_random.random(4, np.float32), float(action), False, self.steps == 200, {}
+
+
 def cartpole():
     return gymnasium.make("CartPole-v1")
 

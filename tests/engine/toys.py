@@ -56,6 +56,24 @@ class Slow(Counter):
         return super().step(action)
 
 
+class Relay(Counter):
+    """Env 0 takes its first step only after env 1 has taken `lead`, which lock-step never allows."""
+
+    def __init__(self, index, baton, lead=16):
+        super().__init__()
+        self.index, self.baton, self.lead, self.lifetime = index, Path(baton), lead, 0
+
+    def step(self, action):
+        self.lifetime += 1
+        if self.index == 1 and self.lifetime == self.lead:
+            self.baton.touch()
+        deadline = time.monotonic() + 60
+        while self.index == 0 and not self.baton.exists():
+            assert time.monotonic() < deadline, "env 1 is waiting for env 0"
+            time.sleep(0.005)
+        return super().step(action)
+
+
 class Game(Faulty):
     """Starts a process, and never ends it."""
 

@@ -1,12 +1,14 @@
 """Fills rollouts from envs in this process or its workers."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 from corral.core.errors import SimulatorError, TrainingError
 from corral.core.spaces import Array
+from corral.data import pacing
 from corral.data.actors import Actor
 from corral.data.collector import Collector, RolloutAbandonedError
 from corral.data.experience import Experience, record_experience
@@ -16,6 +18,8 @@ from corral.data.step_infos import RolloutWithInfos
 from corral.envs.engine.envs import Envs
 from corral.kernels.recording import ENDED, NEEDS_BOOTSTRAP, NOT_FINITE, record_step
 from corral.nn.policy import Policy
+
+Hook = Callable[[], None] | None
 
 
 class LocalCollector(Collector):
@@ -34,6 +38,7 @@ class LocalCollector(Collector):
         self.all_envs = np.arange(envs.num_envs)
         self.env_steps = 0  # that each env took before this rollout; errors quote it
         self.was_reset = False
+        self.are_envs_slow: bool | None = None  # in the latest rollout
 
     def reset(self, seeds: list[int] | None = None) -> None:
         self.envs.reset_in_place(seeds)
@@ -47,23 +52,44 @@ class LocalCollector(Collector):
         self.reset()
         self.env_steps = 0
 
-    def fill(self, rollout: Rollout, after_step: Callable[[], None] | None = None, noise: Array | None = None) -> None:
-        """`noise`, a row for each step and env, takes the place of the generator's."""
-        envs, writer, buffers, everyone = self.envs, self.writer, self.envs.buffers, self.all_envs
-        outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
-        stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
-        recording = rollout.cursors, outcome, stored, rollout.ages, rollout.frames[0], rollout.stack
-        needs_attention = NOT_FINITE | (ENDED if rollout.finals else NEEDS_BOOTSTRAP)
+    def fill(self, rollout: Rollout, after_steps: Hook = None, noise: Array | None = None) -> None:
+        """Fill the rollout, with the envs at their own pace where that pays.
+
+        Args:
+            rollout: What to fill.
+            after_steps: Called whenever some envs have taken a step.
+            noise: A row for each step and env, which takes the place of the generator's.
+        """
+        if not pacing.may_leave_lock_step(self.envs, rollout):
+            return self._fill(self._in_lock_step, rollout, after_steps, noise)
+        earlier = self.env_seconds
+        self._fill(self._in_lock_step if self.are_envs_slow is False else self._apart, rollout, after_steps, noise)
+        self.are_envs_slow = pacing.is_slow((self.env_seconds - earlier) / rollout.steps, self.are_envs_slow)
+        return None
+
+    def record(self, steps: int, noise: Array | None = None) -> Experience:
+        rollout = Rollout(self.policy, steps, self.envs.num_envs)
+        return record_experience(self.envs, rollout, lambda copy: self._fill(self._in_lock_step, rollout, copy, noise))
+
+    def _fill(self, take_steps: Callable[..., None], rollout: Rollout, after_steps: Hook, noise: Array | None) -> None:
         rollout.start_from(self.tail)
         rollout.cursors.fill(0)
         if self.was_reset:  # a Ray worker gets the policy, and with it the frames' origins, only after its reset
-            writer.write(rollout, rollout.stack - 1)
+            self.writer.write(rollout, rollout.stack - 1)
             self.was_reset = False
         self.actor.begin(rollout)
-
         noises = self.network.noise(self.generator, rollout.envs, rollout.steps) if noise is None else noise
-        for step, step_noise in enumerate(noises):
-            self._act(rollout, everyone, step_noise)
+        take_steps(rollout, noises, after_steps)
+        if not rollout.finals:
+            self.actor.compute_values(self.all_envs)
+        self.env_steps += rollout.steps
+        self.tail = [part.copy() for part in rollout.tail()]
+
+    def _in_lock_step(self, rollout: Rollout, noises: Iterable[Array], after_steps: Hook) -> None:
+        envs, writer, everyone = self.envs, self.writer, self.all_envs
+        recording, needs_attention = self._recording(rollout)
+        for step, noise in enumerate(noises):
+            self._act(rollout, everyone, noise)
             started = time.monotonic()
             if started > self.deadline:
                 raise RolloutAbandonedError
@@ -76,16 +102,41 @@ class LocalCollector(Collector):
             flags = record_step(everyone, *recording) & needs_attention
             if flags or writer.has_more_to_check:
                 self._attend_to(rollout, everyone, flags)
-            if after_step:
-                after_step()
-        if not rollout.finals:
-            self.actor.compute_values(everyone)
-        self.env_steps += rollout.steps
-        self.tail = [part.copy() for part in rollout.tail()]
+            if after_steps:
+                after_steps()
 
-    def record(self, steps: int, noise: Array | None = None) -> Experience:
-        rollout = Rollout(self.policy, steps, self.envs.num_envs)
-        return record_experience(self.envs, rollout, lambda after_step: self.fill(rollout, after_step, noise))
+    def _apart(self, rollout: Rollout, noises: Iterable[Array], after_steps: Hook) -> None:
+        """Act for whichever envs are due. Each has its own column of the noise, so their order changes nothing."""
+        envs, writer, cursors, noise = self.envs, self.writer, rollout.cursors, np.stack(list(noises))
+        recording, needs_attention = self._recording(rollout)
+        due, stepping = self.all_envs, 0
+        while len(due) or stepping:
+            if len(due):
+                self._act(rollout, due, noise[cursors[due], due])
+            started = time.monotonic()
+            if started > self.deadline:
+                while stepping:
+                    stepping -= len(envs.receive())
+                raise RolloutAbandonedError
+            envs.send(due.tolist())
+            arrived = envs.receive()
+            stepping += len(due) - len(arrived)
+            self.env_seconds += time.monotonic() - started
+            writer.write(rollout, cursors[arrived] + rollout.stack, arrived)
+            flags = record_step(arrived, *recording) & needs_attention
+            if flags or writer.has_more_to_check:
+                self._attend_to(rollout, arrived, flags)
+            if after_steps:
+                after_steps()
+            due = arrived[cursors[arrived] < rollout.steps]
+
+    def _recording(self, rollout: Rollout) -> tuple[tuple[Any, ...], int]:
+        """The arguments of `record_step` after the envs, and those of its flags that matter to this rollout."""
+        buffers = self.envs.buffers
+        outcome = buffers.rewards, buffers.terminated, buffers.truncated, buffers.valid
+        stored = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid
+        arguments = rollout.cursors, outcome, stored, rollout.ages, rollout.frames[0], rollout.stack
+        return arguments, NOT_FINITE | (ENDED if rollout.finals else NEEDS_BOOTSTRAP)
 
     def _act(self, rollout: Rollout, envs: Array, noise: Array) -> None:
         """Choose these envs' actions, and hand them to the engine."""

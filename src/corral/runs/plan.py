@@ -2,6 +2,7 @@
 
 from corral.algorithms.schedules import value_at
 from corral.core.spaces import describe
+from corral.data.pacing import describe_pace
 from corral.runs import devices, presets
 from corral.runs.agent import Agent
 from corral.runs.preset_arguments import describe_env_kwargs
@@ -24,7 +25,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
         rewards = f"scaled, {rewards}"
     return [
         ("env", f"{envs.name} x {envs.num_envs}"),
-        *(("", line) for line in (*envs.plan, *describe_env_kwargs(config))),
+        *(("", line) for line in (*envs.plan, *describe_pace(envs, agent.rollout), *describe_env_kwargs(config))),
         ("observations", describe(envs.single_observation_space)),
         *(("", line) for line in policy.preprocessor.describe()),
         (

@@ -4,6 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
+from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.envs.engine.block import Info, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers
@@ -21,6 +24,7 @@ class BaseEngine(ABC):
     def __init__(self, may_restart: bool) -> None:
         self.may_restart = may_restart
         self._restarts = 0
+        self._sent: set[int] = set()
         self.attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, by name and env
         self.lost_attributes: set[str] = set()  # set before a resume, to values that are not known
         self._levels: dict[int, tuple[Any, ...]] = {}  # the arguments of each env's last `load_level`
@@ -43,6 +47,11 @@ class BaseEngine(ABC):
         """Whether a step has returned. Until then a simulator may still be loading or compiling."""
         return True
 
+    @property
+    def groups(self) -> int:
+        """How many groups of envs can step without waiting for each other."""
+        return 1
+
     def waiting_for(self) -> str:
         """Which env is at work, and in which call where that is known. Another thread may ask during a call."""
         return self.name
@@ -52,6 +61,18 @@ class BaseEngine(ABC):
 
     @abstractmethod
     def step(self, with_info: bool = False, hold: Array | None = None) -> Info | None: ...
+
+    def send(self, rows: list[int]) -> None:
+        """Begin a step of these rows. Unless an engine knows better, they all step together in `receive`."""
+        self._sent.update(rows)
+
+    def receive(self) -> Array:
+        """Wait until some rows have stepped, and return them in rising order."""
+        if len(self._sent) < self.count:
+            raise InputError("No env is stepping. Send them first.")
+        self._sent.clear()
+        self.step()
+        return np.arange(self.count)
 
     @abstractmethod
     def on_envs(self, indices: list[int], method: str, *arguments: Any) -> tuple[Any, ...]:

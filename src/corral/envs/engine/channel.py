@@ -17,7 +17,7 @@ class Channel:
 
     def __init__(self, reader: int, writer: int) -> None:
         self.spins = False  # set only where every process has a core of its own
-        self._reader, self._writer = reader, writer
+        self.reader, self._writer = reader, writer
         self._poller = select.poll()
         self._poller.register(reader, select.POLLIN)
         self._pause = self._next_pause = 0
@@ -45,23 +45,23 @@ class Channel:
         return bool(poll(None if seconds is None else seconds * 1000))
 
     def receive(self) -> tuple[int, bytes]:
-        header = os.read(self._reader, _HEADER.size)
+        header = os.read(self.reader, _HEADER.size)
         if len(header) < _HEADER.size:
             header += self._read(_HEADER.size - len(header))
         number, length = _HEADER.unpack(header)
         return number, self._read(length) if length else b""
 
     def _read(self, length: int) -> bytes:
-        data = os.read(self._reader, min(length, 1 << 16))
+        data = os.read(self.reader, min(length, 1 << 16))
         if len(data) == length:
             return data
         whole = bytearray(data)
         while data and len(whole) < length:
-            whole += (data := os.read(self._reader, min(length - len(whole), 1 << 16)))
+            whole += (data := os.read(self.reader, min(length - len(whole), 1 << 16)))
         if len(whole) < length:
             raise EOFError
         return bytes(whole)
 
     def close(self) -> None:
-        os.close(self._reader)
+        os.close(self.reader)
         os.close(self._writer)

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -10,9 +10,10 @@ from corral.core.errors import CorralError, InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
 from corral.core.spaces import Array
+from corral.envs.engine.arrivals import Arrival, Part, ProcessSteps, StepsUnderWay, ThreadSteps
 from corral.envs.engine.base_engine import BaseEngine
 from corral.envs.engine.batched import BatchedBlock
-from corral.envs.engine.block import Block, Info, Report, Seeds, State
+from corral.envs.engine.block import Info, Report, Seeds, State
 from corral.envs.engine.blocks import Blocks
 from corral.envs.engine.channel import STEP, STEP_WITH_INFO
 from corral.envs.engine.episodes import EpisodeTracker
@@ -20,9 +21,8 @@ from corral.envs.engine.faults import FaultError
 from corral.envs.engine.infos import join_infos
 from corral.envs.engine.options import EngineOptions
 from corral.envs.engine.sources import Source
+from corral.envs.engine.threaded import ThreadedBlock
 from corral.envs.engine.worker import Worker
-
-Part = Block | Worker  # a block in this process, or the worker that holds one
 
 
 class Engine(BaseEngine):
@@ -53,7 +53,9 @@ class Engine(BaseEngine):
         self._restart_seed = seed
         self._was_reset = np.zeros(self.count, bool)
         self._can_step = False
-        self._replaced: list[Part] = []  # between two steps; the next step must end their episodes
+        self._replaced: set[int] = set()  # rows, between two steps; the next step must end their episodes
+        self._fresh_starts = [0] * self.count  # of each env after a fault
+        self._under_way: StepsUnderWay | None = None
 
     @property
     def plan(self) -> list[str]:
@@ -67,6 +69,18 @@ class Engine(BaseEngine):
     def has_stepped(self) -> bool:
         return self.episodes.steps > 0
 
+    @property
+    def groups(self) -> int:
+        if self._threads:
+            return self.count
+        return len(self.pool.workers) + (self.blocks.local is not None)
+
+    @property
+    def _threads(self) -> ThreadedBlock | None:
+        """The block, if it gives every env a thread of this process."""
+        local = self.blocks.local
+        return local if isinstance(local, ThreadedBlock) and not self.pool.workers else None
+
     def waiting_for(self) -> str:
         return self.blocks.waiting_for()
 
@@ -76,10 +90,13 @@ class Engine(BaseEngine):
         self.blocks.finish_booting()
         return [*filter(None, [self.blocks.local]), *self.pool.workers]
 
+    def _refuse_to_step(self) -> NoReturn:
+        self._parts()
+        raise InputError("Reset the envs before stepping them.")
+
     def step(self, with_info: bool = False, hold: Array | None = None) -> Info | None:
         if not self._can_step:
-            self._parts()
-            raise InputError("Reset the envs before stepping them.")
+            self._refuse_to_step()
         local, workers = self.blocks.local, self.pool.workers
         if workers:
             self.pool.spread_over_cores(local is not None)
@@ -94,7 +111,29 @@ class Engine(BaseEngine):
         if not (with_info or any(reports) or self._replaced):
             self.episodes.record(None)
             return None
-        return self._conclude_step([report or Report() for report in reports], with_info)
+        parts = self._parts()
+        arrivals = [Arrival(part, part.rows, report) for part, report in zip(parts, reports, strict=True)]
+        self.episodes.record(self._conclude_step(arrivals))
+        return _join_infos(parts, [report or Report() for report in reports]) if with_info else None
+
+    def send(self, rows: list[int]) -> None:
+        if not self._can_step:
+            self._refuse_to_step()
+        if self._under_way is None:
+            self._under_way = ThreadSteps(self._threads) if self._threads else ProcessSteps(self._parts())
+        if self.pool.workers:
+            self.pool.spread_over_cores(self.blocks.local is not None)
+        self._under_way.send(rows)
+
+    def receive(self) -> Array:
+        if not self._can_step:
+            self._refuse_to_step()
+        if self._under_way is None:
+            raise InputError("No env is stepping. Send them first.")
+        arrivals = self._under_way.receive()
+        rows = [row for arrival in arrivals for row in arrival.rows]
+        self.episodes.record_rows(rows, self._conclude_step(arrivals))
+        return np.array(rows)
 
     def _receive(self, worker: Worker) -> Any:
         try:
@@ -104,23 +143,23 @@ class Engine(BaseEngine):
                 raise self._restart_limit_error(fault) from fault.__cause__
             return Report(faults=[fault])
 
-    def _conclude_step(self, reports: list[Report], with_info: bool) -> Info | None:
-        parts = self._parts()
-        lost = []
-        for part, report in zip(parts, reports, strict=True):
-            lost += [self._replace(part, fault) for fault in report.faults]
-        while self._replaced:
-            part = self._replaced.pop()
-            for fault in self._reset_rows(part, part.rows, None, None):
-                self._replace(part, fault)
-            lost.append(part.rows)
-        for rows in lost:
-            self._mark_lost(rows)
-        self.episodes.record({row: found for report in reports for row, found in report.metrics.items()})
-        return _join_infos(parts, reports) if with_info else None
+    def _conclude_step(self, arrivals: list[Arrival]) -> dict[int, dict[str, float]]:
+        """Replace the envs that failed, mark their steps as lost, and return the metrics of the episodes that ended."""
+        metrics: dict[int, dict[str, float]] = {}
+        for part, rows, report in arrivals:
+            if report:
+                metrics |= report.metrics
+                for fault in report.faults:
+                    self._mark_lost(self._replace(part, fault))
+            if self._replaced and not self._replaced.isdisjoint(rows):
+                self._replaced.difference_update(rows)
+                for fault in self._reset_rows(part, rows, None, None):
+                    self._replace(part, fault)
+                self._mark_lost(rows)
+        return metrics
 
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Info:
-        parts = self._parts()
+        parts, self._under_way = self._parts(), None
         seeds = [
             first if seed is None and not was_reset else seed
             for seed, first, was_reset in zip(seeds, self._first_seeds, self._was_reset, strict=True)
@@ -133,8 +172,8 @@ class Engine(BaseEngine):
         reports = [self._receive(part) if isinstance(part, Worker) else part.reset(*arguments) for part in parts]
         for part, report in zip(parts, reports, strict=True):
             for fault in report.faults:
-                if not mask[self._replace(part, fault, seeds, options)].all():
-                    self._replaced.append(part)
+                if not mask[rows := self._replace(part, fault, seeds, options)].all():
+                    self._replaced.update(rows)
         if mask.all():
             self._replaced.clear()
         self.episodes.forget(mask)
@@ -171,7 +210,10 @@ class Engine(BaseEngine):
 
     def _reset_rows(self, part: Part, rows: range, seeds: Seeds | None, options: Info | None) -> list[FaultError]:
         if seeds is None and self._restart_seed is not None:
-            seeds = derive_seeds(self._restart_seed, Stream.RESTARTS, self.count, self._restarts)
+            # Counted for each env, because the order in which several fail is a matter of timing.
+            number = 1 + max(self._fresh_starts[rows.start : rows.stop])
+            self._fresh_starts[rows.start : rows.stop] = [number] * len(rows)
+            seeds = derive_seeds(self._restart_seed, Stream.RESTARTS, self.count, number)
         mask = np.zeros(self.count, bool)
         mask[rows] = True
         try:
@@ -204,8 +246,7 @@ class Engine(BaseEngine):
             except FaultError as fault:
                 if not isinstance(part, Worker) or part.alive:
                     raise SimulatorError(str(fault)) from fault.__cause__
-                self._replace(part, fault)
-                self._replaced.append(part)
+                self._replaced.update(self._replace(part, fault))
                 answers[part] = part.ask(method, *own)
         return answers
 

@@ -79,6 +79,21 @@ class Envs(VectorEnv):
         """Apply `buffers.actions`, and overwrite the other buffers."""
         self.engine.step()
 
+    def send(self, indices: Indices = None) -> None:
+        """Let some envs begin a step with their rows of `buffers.actions`, and return at once.
+
+        Envs that share a process begin when the last of them is sent. Until `receive` returns an env, its rows of the
+        buffers are not yours. Receive all before any other call, except a reset of all.
+
+        Args:
+            indices: One env's index, or several. By default all envs are chosen.
+        """
+        self.engine.send(self._indices(indices))
+
+    def receive(self) -> Array:
+        """Wait until some of the envs that were sent have stepped, and return their indices in rising order."""
+        return self.engine.receive()
+
     def pop_episodes(self) -> list[Episode]:
         """The episodes that have ended since the last call. One cut off by a crash or a reset is left out."""
         finished = self.engine.finished.copy()

@@ -1,5 +1,6 @@
 """Raw returns and lengths. They are kept in the parent, from the buffers, so every backend agrees."""
 
+import heapq
 from collections.abc import Mapping
 
 import numpy as np
@@ -19,7 +20,9 @@ class EpisodeTracker:
         self._buffers = buffers
         self._whole_games = whole_games
         self._returns = np.zeros(count)
-        self.steps = 0  # of the whole batch
+        self.steps = 0  # that every env has taken
+        self._leads = [0] * count  # the steps that each has taken beyond those
+        self._early: list[tuple[int, int, Episode]] = []  # a heap of those that ended after `steps`, by step and row
         self._starts = [0] * count
         self._none, self._all = bytes(count), b"\1" * count
 
@@ -40,22 +43,49 @@ class EpisodeTracker:
                 self._finish(row, metrics.get(row, {}) if metrics else {})
             row = ended.find(1, row + 1)
 
+    def record_rows(self, rows: list[int], metrics: Mapping[int, dict[str, float]]) -> None:
+        """The same for some rows. An episode waits for the slowest env, so that their order is that of lock-step."""
+        buffers, leads = self._buffers, self._leads
+        for row in rows:
+            leads[row] += 1
+            self._returns[row] += buffers.rewards[row]
+            if not buffers.valid[row]:
+                self._begin(row)
+            elif buffers.terminated[row] or buffers.truncated[row]:
+                self._finish(row, metrics.get(row, {}))
+        if 0 not in leads:
+            self._advance(1)
+
+    def _advance(self, steps: int) -> None:
+        self.steps += steps
+        self._leads = [max(lead - steps, 0) for lead in self._leads]
+        while self._early and self._early[0][0] <= self.steps:
+            self.finished.append(heapq.heappop(self._early)[2])
+
     def _finish(self, row: int, metrics: dict[str, float]) -> None:
+        step, episode = self.steps + self._leads[row], None
         if not self._whole_games:
-            total, length = self._returns.item(row), self.steps - self._starts[row]
-            self.finished.append(Episode(row, total, length, metrics))
+            episode = Episode(row, self._returns.item(row), step - self._starts[row], metrics)
         elif GAME_RETURN in metrics:
-            total, length = metrics.pop(GAME_RETURN), int(metrics.pop(GAME_LENGTH, 0))
-            self.finished.append(Episode(row, total, length, metrics))
-        self._returns[row], self._starts[row] = 0, self.steps
+            episode = Episode(row, metrics.pop(GAME_RETURN), int(metrics.pop(GAME_LENGTH, 0)), metrics)
+        if episode and step > self.steps:
+            heapq.heappush(self._early, (step, row, episode))
+        elif episode:
+            self.finished.append(episode)
+        self._returns[row], self._starts[row] = 0, step
+
+    def _begin(self, row: int) -> None:
+        self._returns[row], self._starts[row] = 0, self.steps + self._leads[row]
 
     def forget(self, mask: Array) -> None:
         """Drop the episodes under way in these rows."""
+        if mask.all():
+            self._advance(max(self._leads))
         for row in mask.nonzero()[0].tolist():
-            self._returns[row], self._starts[row] = 0, self.steps
+            self._begin(row)
 
     def get_state(self) -> State:
-        return {"returns": self._returns.copy(), "lengths": self.steps - np.array(self._starts)}
+        return {"returns": self._returns.copy(), "lengths": self.steps + np.subtract(self._leads, self._starts)}
 
     def set_state(self, state: State) -> None:
         self._returns[:] = state["returns"]

@@ -14,6 +14,7 @@ from corral.envs.engine.single import SingleBlock
 from corral.envs.engine.sources import Description, Source
 
 BlockCall = Callable[[SingleBlock], Any]
+Reply = Callable[[tuple[int, Any]], None]  # takes a row, and its call's result or error
 
 
 class _Answers:
@@ -24,8 +25,8 @@ class _Answers:
         self._by_row: dict[int, Any] = {}
         self._complete: SimpleQueue[None] = SimpleQueue()
 
-    def put(self, row: int, answer: Any) -> None:
-        self._by_row[row] = answer
+    def put(self, reply: tuple[int, Any]) -> None:
+        self._by_row[reply[0]] = reply[1]
         if len(self._by_row) == self._count:
             self._complete.put(None)
 
@@ -43,25 +44,25 @@ class _Member(threading.Thread):
         super().__init__(daemon=True)
         self.block = block
         self.is_busy = False
-        self.jobs: SimpleQueue[tuple[BlockCall, _Answers] | None] = SimpleQueue()
+        self.jobs: SimpleQueue[tuple[BlockCall, Reply] | None] = SimpleQueue()
         self.start()
 
     def run(self) -> None:
-        for job, answers in iter(self.jobs.get, None):
+        for job, reply in iter(self.jobs.get, None):
             self.is_busy = True
             try:
                 answer = job(self.block)
             except BaseException as error:
                 answer = error
             self.is_busy = False
-            answers.put(self.block.rows.start, answer)
+            reply((self.block.rows.start, answer))
 
 
 def _on(members: Sequence[_Member], job: BlockCall) -> list[Any]:
     """Run the job on all at once. If any raised, raise the first one's error when all are done."""
     answers = _Answers(len(members))
     for member in members:
-        member.jobs.put((job, answers))
+        member.jobs.put((job, answers.put))
     by_row = answers.wait()
     results = [by_row[member.block.rows.start] for member in members]
     for result in results:
@@ -109,6 +110,10 @@ class ThreadedBlock(Block):
     def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
         reports = _on(self._members, lambda block: block.step(with_info, hold))
         return _joined([report or Report() for report in reports]) if any(reports) else None
+
+    def begin_step(self, index: int, reply: Reply) -> None:
+        """Step one env, and do not wait for it."""
+        self._members[index - self.rows.start].jobs.put((SingleBlock.step, reply))
 
     def rebuild(self, rows: range) -> None:
         members = [self._members[index - self.rows.start] for index in rows]

@@ -21,7 +21,7 @@ from corral.envs.engine.faults import FaultError, name_envs
 
 _MAIN = "corral.envs.engine.worker_main:main"
 _SECONDS_TO_CLOSE = 3.0
-_CHECK_SECONDS = 0.1
+CHECK_SECONDS = 0.1
 _BUILDING = "its constructor"
 _MIN_BUILDING_SECONDS = 300.0  # loading a game takes far longer than a step, so it has its own limit
 _running: "weakref.WeakSet[Worker]" = weakref.WeakSet()
@@ -59,7 +59,9 @@ class Worker:
         self._number = 0
         self._call = _BUILDING
         self._cause_of_death = f"{name} is closed."
-        self.alive = self._listening = self.is_awaited = False
+        self.alive = self._listening = False
+        self._seen: int | None = None  # the cursor at the latest `check_progress` of this call
+        self._waited = 0.0
         self.process: ChildProcess
 
     def _connect(self) -> list[int]:
@@ -93,7 +95,7 @@ class Worker:
 
     def send(self, body: bytes, call: str) -> None:
         self._number += 1
-        self._call = call
+        self._call, self._seen = call, None
         if self.alive:
             try:  # noqa: SIM105 (this is the hot path)
                 self.channel.send(self._number, body)
@@ -115,34 +117,37 @@ class Worker:
             raise FaultError(self._cause_of_death, self.rows)
         number, body = -1, b""
         while number != self._number:
-            if not self.channel.wait(_CHECK_SECONDS):
-                self.is_awaited = True
-                try:
-                    self._watch()
-                finally:
-                    self.is_awaited = False
+            while not self.channel.wait(CHECK_SECONDS):
+                self.check_progress()
             try:
                 number, body = self.channel.receive()
             except EOFError:
                 raise self._died() from None
             if body and number != self._number and self._call == _BUILDING:
                 _unpack(body)  # requests that build are sent without waiting, and each may fail
+        self._seen = None
         return _unpack(body) if body else None
 
-    def _watch(self) -> None:
-        """Wait for a slow answer. The time limit starts again whenever the worker moves to another env or call."""
+    @property
+    def is_awaited(self) -> bool:
+        """Whether it has been found late with an answer, and is still at work on it."""
+        return self.alive and self._seen is not None and self._seen == self._cursor[0]
+
+    def check_progress(self) -> None:
+        """Call it every `CHECK_SECONDS` until the answer comes. It raises if the worker has died or hangs.
+
+        The time limit starts again whenever the worker moves to another env or call.
+        """
         limit = self._timeout
         if limit is not None and self._call == _BUILDING:
             limit = max(limit, _MIN_BUILDING_SECONDS)
-        at_work, waited = self._cursor[0], 0.0
-        while not self.channel.wait(_CHECK_SECONDS):
-            if self.process.poll() is not None:  # a process that it forked holds the pipe open
-                raise self._died()
-            waited += _CHECK_SECONDS  # not by the clock, which runs on while a scheduler suspends the job
-            if self._cursor[0] != at_work:
-                at_work, waited = self._cursor[0], 0.0
-            elif limit is not None and waited > limit:
-                raise self._lose(f"did not return from {self._at_work()[1]} within {limit:g} s (step_timeout)")
+        if self._seen is not None and self.process.poll() is not None:  # a process that it forked holds the pipe open
+            raise self._died()
+        self._waited += CHECK_SECONDS  # not by the clock, which runs on while a scheduler suspends the job
+        if self._cursor[0] != self._seen:
+            self._seen, self._waited = self._cursor[0], 0.0
+        elif limit is not None and self._waited > limit:
+            raise self._lose(f"did not return from {self._at_work()[1]} within {limit:g} s (step_timeout)")
 
     def _died(self) -> FaultError:
         status = self.process.wait(1)

@@ -59,7 +59,7 @@ class RayEngine(BaseEngine):
             self._parcel = cluster.ray.put(parcel)
             self.ray_workers = RayWorkers(cluster, settings, options["env"], self._opening)
             resources.callback(self.ray_workers.close)
-            name, description, plan, counts = _agreed(self.ray_workers.start())
+            name, description, plan, counts, self._groups = _agreed(self.ray_workers.start())
             self._resources = resources.pop_all()
 
         self._counts = counts
@@ -105,6 +105,10 @@ class RayEngine(BaseEngine):
     @property
     def plan(self) -> list[str]:
         return self._plan
+
+    @property
+    def groups(self) -> int:
+        return self._groups
 
     @property
     def restarts(self) -> int:
@@ -193,9 +197,9 @@ class RayEngine(BaseEngine):
         return parts
 
 
-def _agreed(answers: list[Any]) -> tuple[str, Any, list[str], list[int]]:
-    name, description, plan, _ = answers[0]
-    for worker, (_, other, _, _) in enumerate(answers):
+def _agreed(answers: list[Any]) -> tuple[str, Any, list[str], list[int], int]:
+    name, description, plan, *_ = answers[0]
+    for worker, (_, other, *_) in enumerate(answers):
         if (other.observation_space, other.action_space) != (description.observation_space, description.action_space):
             raise InputError(f"{name} has other spaces on Ray worker {worker} than on worker 0.")
-    return name, description, plan, [answer[3] for answer in answers]
+    return name, description, plan, [answer[3] for answer in answers], sum(answer[4] for answer in answers)

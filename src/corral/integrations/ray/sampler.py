@@ -71,8 +71,8 @@ class Sampler:
             self.envs.close()
             raise
 
-    def describe(self) -> tuple[str, Description, list[str], int]:
-        return self.envs.name, self.envs.engine.description, self.envs.plan, self.envs.num_envs
+    def describe(self) -> tuple[str, Description, list[str], int, int]:
+        return self.envs.name, self.envs.engine.description, self.envs.plan, self.envs.num_envs, self.envs.engine.groups
 
     def build_collector(self, settings: Mapping[str, Any], kernels: bool, graphs: bool, may_use_gpu: bool) -> None:
         envs = self.envs

@@ -1,0 +1,168 @@
+"""Steps that have begun, and whose results arrive in any order."""
+
+import select
+import time
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from typing import Any, NamedTuple
+
+from corral.core.errors import InputError
+from corral.envs.engine.block import Block, Report
+from corral.envs.engine.channel import STEP
+from corral.envs.engine.faults import FaultError
+from corral.envs.engine.threaded import ThreadedBlock
+from corral.envs.engine.worker import CHECK_SECONDS, Worker
+
+Part = Block | Worker  # a block in this process, or the worker that holds one
+
+_SHORTEST_SLEEP = 1e-3  # seconds; `poll` cannot wait for less
+
+
+class Arrival(NamedTuple):
+    part: Part
+    rows: range
+    report: Report | None
+
+
+class StepsUnderWay(ABC):
+    """A *group* is some rows that step together. It starts once all of them have been sent.
+
+    Args:
+        groups: The rows of each group, in order.
+    """
+
+    def __init__(self, groups: list[range]) -> None:
+        self.groups = groups
+        self._group_of = [group for group, rows in enumerate(groups) for _ in rows]
+        self._is_sent = [False] * len(self._group_of)
+        self._unsent = [len(rows) for rows in groups]
+        self._running = 0
+        self._returned_at = time.perf_counter()
+        self._busy_seconds = 0.0
+
+    def send(self, rows: list[int]) -> None:
+        for row in rows:
+            if self._is_sent[row]:
+                raise InputError(f"Env {row} was sent again before it was received.")
+            self._is_sent[row] = True
+            group = self._group_of[row]
+            self._unsent[group] -= 1
+            if not self._unsent[group]:
+                self._unsent[group] = len(self.groups[group])
+                self._running += 1
+                self._start(group)
+
+    def receive(self) -> list[Arrival]:
+        """Wait for one group. Then wait for the others, but for no longer than another turn of the caller would take.
+
+        So envs of even pace stay in one batch where a turn is expensive, and a slow one costs the rest one turn.
+        """
+        if not self._running:
+            raise InputError("No env is stepping. Send them first.")
+        arrivals = self._step_here()
+        busy, before = time.perf_counter() - self._returned_at, self._busy_seconds
+        self._busy_seconds, patience = busy, min(busy, before)  # a single long turn, as for an update, does not count
+        if not arrivals:
+            patience = patience if patience > _SHORTEST_SLEEP else 0.0
+            while not (arrivals := self._collect(CHECK_SECONDS)):
+                pass
+        elif len(arrivals) < self._running:
+            arrivals += self._collect(0.0)
+        until = time.perf_counter() + patience
+        while len(arrivals) < self._running and (seconds := until - time.perf_counter()) > 0:
+            arrivals += self._collect(min(seconds, CHECK_SECONDS))
+        self._running -= len(arrivals)
+        for _, rows, _ in arrivals:
+            self._is_sent[rows.start : rows.stop] = [False] * len(rows)
+        self._returned_at = time.perf_counter()
+        return sorted(arrivals, key=lambda arrival: arrival.rows.start)
+
+    @abstractmethod
+    def _start(self, group: int) -> None: ...
+
+    def _step_here(self) -> list[Arrival]:
+        """Take the steps that fall to the calling thread."""
+        return []
+
+    @abstractmethod
+    def _collect(self, seconds: float) -> list[Arrival]:
+        """The groups that have finished, after waiting up to that long for the first."""
+
+
+class ProcessSteps(StepsUnderWay):
+    """Each process is a group. This one steps its own block when it comes to receive."""
+
+    def __init__(self, parts: list[Part]) -> None:
+        super().__init__([part.rows for part in parts])
+        self._parts = parts
+        self._due_here: list[Block] = []
+        self._awaited: dict[int, Worker] = {}  # by the descriptor on which they answer
+        self._ready: list[Worker] = []
+        self._poller = select.poll() if any(isinstance(part, Worker) for part in parts) else None
+        self._checked_at = time.monotonic()
+
+    def _start(self, group: int) -> None:
+        part = self._parts[group]
+        if not isinstance(part, Worker):
+            self._due_here.append(part)
+            return
+        part.send(STEP, "step()")
+        if part.alive and self._poller:
+            self._awaited[part.channel.reader] = part
+            self._poller.register(part.channel.reader, select.POLLIN)
+        else:
+            self._ready.append(part)  # to say how it was lost
+
+    def _step_here(self) -> list[Arrival]:
+        if not self._due_here:
+            return []
+        block = self._due_here.pop()
+        return [Arrival(block, block.rows, block.step())]
+
+    def _collect(self, seconds: float) -> list[Arrival]:
+        assert self._poller
+        ready, self._ready = self._ready, []
+        ready += [self._forget(reader) for reader, _ in self._poller.poll(0 if ready else seconds * 1000)]
+        arrivals = []
+        for worker in ready:
+            try:
+                report = worker.receive()
+            except FaultError as fault:
+                report = Report(faults=[fault])
+            arrivals.append(Arrival(worker, worker.rows, report))
+        if (now := time.monotonic()) - self._checked_at >= CHECK_SECONDS:
+            self._checked_at = now
+            for reader, worker in list(self._awaited.items()):
+                try:
+                    worker.check_progress()
+                except FaultError as fault:
+                    arrivals.append(Arrival(self._forget(reader), worker.rows, Report(faults=[fault])))
+        return arrivals
+
+    def _forget(self, reader: int) -> Worker:
+        assert self._poller
+        self._poller.unregister(reader)
+        return self._awaited.pop(reader)
+
+
+class ThreadSteps(StepsUnderWay):
+    """Each env is a group, with a thread of its own."""
+
+    def __init__(self, block: ThreadedBlock) -> None:
+        super().__init__([range(row, row + 1) for row in block.rows])
+        self._block = block
+        self._answers: SimpleQueue[tuple[int, Any]] = SimpleQueue()
+
+    def _start(self, group: int) -> None:
+        self._block.begin_step(group, self._answers.put)
+
+    def _collect(self, seconds: float) -> list[Arrival]:
+        arrivals: list[Arrival] = []
+        with suppress(Empty):
+            while not (arrivals and self._answers.empty()):
+                row, answer = self._answers.get(timeout=seconds)
+                if isinstance(answer, BaseException):
+                    raise answer
+                arrivals.append(Arrival(self._block, self.groups[row], answer))
+        return arrivals
