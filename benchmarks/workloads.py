@@ -45,7 +45,7 @@ WORKLOADS = {
     "large-cartpole": Workload("large-batch PPO, CartPole", "CartPole-v1", 16, LARGE, {"corral": 3}, 12),
     "small-racer": Workload("small-batch PPO", "Rustoracer", 16, SMALL, {"corral": 8, "racer": 20}, sbx=True),
     "large-racer": Workload("large-batch PPO", "Rustoracer", 256, LARGE_RACER, {"racer": 4}, 2, normalize=True),
-    "recurrent": Workload("recurrent PPO, CartPole", "CartPole-v1", 8, MEDIUM, {"corral": 5}, 3, lstm=64),
+    "recurrent": Workload("recurrent PPO, CartPole", "CartPole-v1", 8, MEDIUM, {"corral": 20}, 3, lstm=64),
     "pixel": Workload("pixel PPO, Pong", PONG, 8, MEDIUM, {"corral": 2}, net_arch=[]),
     "pixel-lstm": Workload("CNN with LSTM, Pong", PONG, 8, MEDIUM, {"corral": 2}, lstm=256, net_arch=[]),
     "dqn": Workload("DQN, CartPole", "CartPole-v1", 1, {}, {"corral": 4}, 10_000, sbx=True, algo="dqn"),

@@ -33,6 +33,7 @@ def checkpoints(folder):
     [
         (RandomWalk, {"learning_rate": "lin_1e-3", "frame_stack": 2}),
         (RandomWalk, {"memory": "lstm", "memory_size": 8, "encoder": Flatten}),
+        (RandomWalk, {"memory": "gru", "memory_size": 8}),
         ("corral/Racer-v0", {"env_kwargs": {"max_steps": 100}}),
     ],
 )

@@ -51,6 +51,13 @@ def encode_rollout(
         encode(window(inputs, row * features, features), frames, step, env, ages[step, env], encoding)
 
 
+@subroutine
+def _copy(target: Array, source: Array, is_kept: bool) -> None:
+    """Zeros, unless it is kept. Loops over whole windows vectorise, while those with offsets do not."""
+    for j in range(len(target)):
+        target[j] = source[j] if is_kept else float32(0)
+
+
 @lean_kernel
 def act(
     envs: Array,
@@ -93,8 +100,7 @@ def act(
             row[features + j] = masks[step + stack - 1, env, j]
         for j in range(draws):
             row[features + logits + j] = noise[index, j]
-        for j in range(size):
-            row[features + logits + draws + j] = state[env, j] if ages[step, env] else 0
+        _copy(window(row, features + logits + draws, size), window(state, env * size, size), ages[step, env] > 0)
     for block in range(len(blocks)):
         if blocks[block, 3] != ONCE:
             blocks[block, 3] = len(envs)
@@ -107,11 +113,10 @@ def act(
             log_probs[step, env] = outputs[index, width]
             for j in range(width):
                 actions[step, env, j] = outputs[index, j]
+            own = window(state, env * size, size)
             if size and step % sequence_length == 0:
-                for j in range(size):
-                    states[step // sequence_length, env, j] = state[env, j]
-            for j in range(size):
-                state[env, j] = outputs[index, width + 2 + j]
+                _copy(window(states, (step // sequence_length * len(state) + env) * size, size), own, True)
+            _copy(own, window(outputs, index * outputs.shape[1] + width + 2, size), True)
 
 
 @lean_kernel
