@@ -50,9 +50,12 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         except OSError:
             _say_unwritable(self._folder.parent)
 
+    def has(self, signature: Any, context: Any) -> bool:
+        return self._read(signature, context.codegen()) is not None
+
     def wants(self, signature: Any, context: Any) -> bool:
         """Whether it lacks this signature and could store it."""
-        if self._read(signature, context.codegen()) is not None:
+        if self.has(signature, context):
             return False
         try:
             self._folder.mkdir(parents=True, exist_ok=True)

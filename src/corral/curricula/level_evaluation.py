@@ -7,7 +7,7 @@ from corral.core.errors import CorralError, InputError
 from corral.curricula.space import load_levels, takes_separate_levels
 from corral.envs.engine.envs import Envs
 from corral.runs.agent import Agent
-from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
+from corral.runs.evaluation import Evaluation, check_evaluation
 from corral.training.evaluator import Evaluator
 
 
@@ -70,7 +70,4 @@ class LevelEvaluator(Evaluator):
             load_levels(envs, chosen, [*(range(env, env + 1) for env in range(last)), range(last, envs.num_envs)])
             return len(chosen)
 
-        policy, seed = self.agent.policy, self.agent.config.seed
-        return play_episodes(
-            policy, envs, len(levels), seed, deterministic, self.max_episode_steps, after_step, prepare=load_next
-        )
+        return self._play(envs, len(levels), deterministic, after_step, prepare=load_next)

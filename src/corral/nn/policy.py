@@ -14,13 +14,11 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array, Space, describe
 from corral.nn.action_tables import ActionKind, check_mask_of_table
 from corral.nn.actions import ActionCoding
+from corral.nn.compiled_policy import MOST_ROWS, PolicyPrograms, Prediction, State
 from corral.nn.network import Network, NetworkSpec
 from corral.nn.observations import read_observation
 from corral.nn.preprocessing import MASK_KEY, Preprocessor
 from corral.nn.settings import PolicySettings
-
-State = dict[str, Array]
-_ROWS_FOR_ONE_THREAD = 4096
 
 
 class Policy(nn.Module):
@@ -61,7 +59,16 @@ class Policy(nn.Module):
         self.trusted = False  # whether the code that `env` names may run
         self.steps = 0  # env steps that it was trained for
         self.generator = np.random.default_rng()  # for `deterministic=False`
+        self.programs = PolicyPrograms()
         self.eval()
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy compiles its own programs, since these hold the addresses of the original's weights."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        return {name: value for name, value in state.items() if name != "programs"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({**state, "programs": PolicyPrograms()})  # type: ignore[no-untyped-call]
 
     @property
     def device(self) -> torch.device:
@@ -113,7 +120,6 @@ class Policy(nn.Module):
             state["memory"] = memory
         return self.coding(actions), state
 
-    @torch.no_grad()
     def predict(
         self,
         observation: Any,
@@ -135,6 +141,14 @@ class Policy(nn.Module):
             if self.settings.action_mask != "env":
                 raise InputError("action_masks is only for a policy that was trained with action_mask=env.")
             observation = {"observation": observation, MASK_KEY: action_masks}
+        prediction = self.programs.predict(self, observation, state, episode_start, bool(deterministic), self.generator)
+        return prediction or self.predict_in_torch(observation, state, episode_start, deterministic)
+
+    @torch.no_grad()
+    def predict_in_torch(
+        self, observation: Any, state: State | None = None, episode_start: Any = None, deterministic: bool = True
+    ) -> Prediction:
+        """`predict` without the kernels. It defines what they compute, and explains any bad input."""
         tensors, rows, single = self._read(observation)
         if mask := self.preprocessor.mask_leaf:
             for row in self.coding.without_a_choice(tensors[mask.name].reshape(rows, mask.size).cpu().numpy()):
@@ -148,7 +162,7 @@ class Policy(nn.Module):
         if not deterministic:
             noise = torch.from_numpy(next(self.network.noise(self.generator, rows, 1))).to(self.device)
         # On a busy machine, threads that meet at every small operation make it a hundred times slower.
-        with nullcontext() if self.preprocessor.images or rows > _ROWS_FOR_ONE_THREAD else torch_threads(1):
+        with nullcontext() if self.preprocessor.images or rows > MOST_ROWS else torch_threads(1):
             parts, new_state = self(tensors, self._read_state(state, rows), start, noise)
 
         layout = self.coding.layout

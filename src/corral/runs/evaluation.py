@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from corral.core.cores import torch_threads
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
@@ -18,6 +17,7 @@ from corral.envs.adapters.remote_names import default_count
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
 from corral.envs.resolve import name_of
+from corral.nn.convolutions import CnnThreads
 from corral.nn.policy import Policy
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
@@ -129,6 +129,7 @@ def play_episodes(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     after_step: Callable[[], None] | None = None,
     prepare: Callable[[int], int] | None = None,
+    kernels: bool = True,
 ) -> Evaluation:
     """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are.
 
@@ -141,23 +142,25 @@ def play_episodes(
         max_episode_steps: The length at which an episode is cut short.
         after_step: Called after each step of the envs. It may raise to end the evaluation.
         prepare: Called before each round with the count of episodes so far. Returns how many envs it has made ready.
+        kernels: Act on the kernels where they can run the policy.
     """
-    player, count = Player(policy, envs, deterministic, seed), envs.num_envs
+    player, count = Player(policy, envs, deterministic, seed, kernels), envs.num_envs
     seeds = derive_seeds(seed, Stream.EVALUATION_ENVS, episodes + count)
     finished: list[Episode] = []
     cut_short = 0
-    with torch_threads(1):
+    with CnnThreads(policy.network, kernels).using(1):
         while len(finished) < episodes:
             wanted = prepare(len(finished)) if prepare else min(count, episodes - len(finished))
             player.reset(seeds[len(finished) : len(finished) + count])
             ended: dict[int, Episode] = {}
             totals = np.zeros(count)
+            is_done = np.arange(count) >= wanted
             while len(ended) < wanted and player.steps < max_episode_steps:
                 player.step()
                 totals += envs.buffers.rewards
                 for episode in envs.pop_episodes():
-                    if episode.env < wanted:
-                        ended.setdefault(episode.env, episode)
+                    if not is_done[episode.env]:
+                        ended[episode.env], is_done[episode.env] = episode, True
                 if after_step:
                     after_step()
             cut_short += wanted - len(ended)

@@ -1,6 +1,7 @@
 """Steps envs with a policy's actions and stores nothing. Evaluation, video and watching all use it."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +16,26 @@ from corral.nn.policy import Policy
 
 
 class Player:
-    """Carries the policy's state from step to step, and clears it where an episode starts."""
+    """Carries the policy's state from step to step, and clears it where an episode starts.
 
-    def __init__(self, policy: Policy, envs: Envs, deterministic: bool, seed: int) -> None:
+    Args:
+        policy: The policy that acts.
+        envs: Open envs.
+        deterministic: Take the most likely actions, and not sampled ones.
+        seed: Fixes the sampled actions.
+        kernels: Act on the kernels where they can run the policy.
+    """
+
+    def __init__(self, policy: Policy, envs: Envs, deterministic: bool, seed: int, kernels: bool = True) -> None:
         preprocessor = policy.preprocessor
         check_spaces(preprocessor, policy.coding.layout, envs.single_observation_space, envs.single_action_space)
         if policy.settings.replace_normalizers:
             check_no_normalizer(envs)
         self.policy, self.envs = policy, envs
-        self.generator = None if deterministic else derive_generator(seed, Stream.EVALUATION_ENVS)
+        self.deterministic, self.generator = deterministic, derive_generator(seed, Stream.EVALUATION_ENVS)
+        self.is_compiled = kernels and policy.programs.prepare(policy, deterministic)
+        self.nested_observations = envs.observation_layout.unflatten(envs.buffers.observations)
+        self.action_layout = policy.coding.layout
         leaves = zip(envs.observation_layout.leaves, envs.buffers.observations, strict=True)
         buffers = {leaf.name: buffer for leaf, buffer in leaves}
         self.observations = {leaf.name: buffers[leaf.name] for leaf in preprocessor.used_leaves}
@@ -31,32 +43,46 @@ class Player:
             if image.leaf.name in self.observations and buffers[image.leaf.name].shape[1:] != image.leaf.shape:
                 self.observations[image.leaf.name] = other_channel_order(image, buffers[image.leaf.name])
         self.discrete = [part for part in preprocessor.vectors if part.one_hot and part.leaf.name in self.observations]
-        self.state = policy.initial_state(envs.num_envs)
-        self.starts: Array = np.ones(envs.num_envs, bool)
+        self.state: dict[str, Any] | None = None  # arrays or, on a GPU, tensors
+        self.starts: Array | None = None
         self.steps = 0
 
     def reset(self, seeds: list[int] | None) -> None:
         self.envs.reset_in_place(seeds)
         self.envs.pop_episodes()
-        self.starts[:] = True
+        self.state = self.starts = None
         self.steps = 0
 
-    @torch.inference_mode()
     def step(self) -> None:
-        policy, buffers, device = self.policy, self.envs.buffers, self.policy.device
+        policy, buffers, prediction = self.policy, self.envs.buffers, None
+        if self.is_compiled:
+            seen = self.nested_observations, self.state, self.starts
+            prediction = policy.programs.predict(policy, *seen, self.deterministic, self.generator)
+        if prediction:
+            actions, self.state = self.action_layout.flatten(prediction[0]), prediction[1]
+        else:
+            actions = self._act_in_torch()
+        for buffer, action in zip(buffers.actions, actions, strict=True):
+            buffer[...] = action
+        self.envs.step_in_place()
+        if self.state:
+            self.starts = buffers.terminated | buffers.truncated | ~buffers.valid
+        self.steps += 1
+
+    @torch.inference_mode()
+    def _act_in_torch(self) -> list[Array]:
+        policy, device, count = self.policy, self.policy.device, self.envs.num_envs
         for env, fault in self._faults():
             raise SimulatorError(f"Evaluation env {env} returned {fault} at step {self.steps}.")
         observation = {name: torch.from_numpy(values).to(device) for name, values in self.observations.items()}
         noise = None
-        if self.generator:
-            noise = torch.from_numpy(next(policy.network.noise(self.generator, len(self.starts), 1))).to(device)
-        starts = torch.from_numpy(self.starts).to(device) if self.state else None
-        actions, self.state = policy.forward(observation, self.state, starts, noise)
-        for buffer, action in zip(buffers.actions, actions, strict=True):
-            buffer[...] = action.cpu().numpy()
-        self.envs.step_in_place()
-        self.starts = buffers.terminated | buffers.truncated | ~buffers.valid
-        self.steps += 1
+        if not self.deterministic:
+            noise = torch.from_numpy(next(policy.network.noise(self.generator, count, 1))).to(device)
+        state = {name: torch.as_tensor(value) for name, value in (self.state or policy.initial_state(count)).items()}
+        starts = None if self.starts is None else torch.from_numpy(self.starts).to(device)
+        actions, state = policy.forward(observation, state, starts, noise)
+        self.state = {name: value.numpy() if value.is_cpu else value for name, value in state.items()}
+        return [action.cpu().numpy() for action in actions]
 
     def _faults(self) -> Iterator[tuple[int, str]]:
         preprocessor = self.policy.preprocessor
@@ -68,7 +94,7 @@ class Player:
             for env in vector.outside(self.observations[vector.leaf.name]) if vector in self.discrete else ():
                 yield env, f"a value outside {describe(vector.leaf.space)}"
         if preprocessor.mask_leaf:
-            masks = self.observations[preprocessor.mask_leaf.name].reshape(len(self.starts), -1) != 0
+            masks = self.observations[preprocessor.mask_leaf.name].reshape(self.envs.num_envs, -1) != 0
             for env in self.policy.coding.without_a_choice(masks):
                 if not self.envs.buffers.may_await_reset(env):
                     yield env, "an empty action mask"

@@ -34,7 +34,7 @@ class Evaluator:
         if is_other_env and not self._borrows:
             # A mistake in these should show now, and not an hour into the run.
             try:
-                Player(agent.policy, self._own_envs(), True, 0)
+                Player(agent.policy, self._own_envs(), True, 0, kernels=False)
             except BaseException:
                 self.close()
                 raise
@@ -83,15 +83,26 @@ class Evaluator:
 
         if not self.borrows:
             try:
-                return play_episodes(
-                    agent.policy, self._own_envs(), episodes, seed, deterministic, self.max_episode_steps, stepped
-                )
+                return self._play(self._own_envs(), episodes, deterministic, stepped)
             except SimulatorError as error:
                 if not self._may_fall_back:
                     raise
                 self._fall_back(error)  # many simulators connect only in their first reset
         with agent.lending_envs() as envs:
-            return play_episodes(agent.policy, envs, episodes, seed, deterministic, self.max_episode_steps, after_step)
+            return self._play(envs, episodes, deterministic, after_step)
+
+    def _play(
+        self,
+        envs: Envs,
+        episodes: int,
+        deterministic: bool,
+        after_step: Callable[[], None] | None,
+        prepare: Callable[[int], int] | None = None,
+    ) -> Evaluation:
+        policy, config, length = self.agent.policy, self.agent.config, self.max_episode_steps
+        return play_episodes(
+            policy, envs, episodes, config.seed, deterministic, length, after_step, prepare, config.kernels
+        )
 
     def run_capped(self, cap: int | None, after_step: Callable[[], None]) -> Evaluation:
         """A periodic evaluation. Without a `cap` on their length, episodes are played whole."""

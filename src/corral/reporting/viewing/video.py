@@ -119,7 +119,8 @@ class Clips(Callback):
         self.agent, self.folder, self.announce = agent, folder, on_video
         self.filmed_at = 0
         with self._envs() as envs:  # an env that cannot render should say so now, and not an hour in
-            Player(agent.policy, envs, True, 0).reset(derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs))
+            player = Player(agent.policy, envs, True, 0, kernels=False)
+            player.reset(derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs))
             render(envs, [0])
 
     @contextmanager
@@ -160,7 +161,7 @@ class Clips(Callback):
         config = self.agent.config
         path = self.folder.videos / f"step-{steps:010}.{config.video_format}"
         with self._envs() as envs, torch_threads(1):
-            player = Player(self.agent.policy, envs, config.eval_deterministic, config.seed)
+            player = Player(self.agent.policy, envs, config.eval_deterministic, config.seed, config.kernels)
             seeds = derive_seeds(config.seed, Stream.VIDEO, envs.num_envs)
             frames = _endless_frames(player, min(config.video_envs, envs.num_envs), seeds)
             return _write(path, self._while_in_time(frames), envs)
