@@ -7,13 +7,12 @@ import torch
 
 from corral.core.errors import SimulatorError
 from corral.core.spaces import Array, Leaf, describe
-from corral.data.rollout import Frames
+from corral.data.rollout import EVERY_ENV, Frames
 from corral.nn.images import ImageInput
 from corral.nn.origins import write_distances
 from corral.nn.preprocessing import Preprocessor
 from corral.nn.statistics import FLOAT32_MAX
 
-_EVERY_ENV = slice(None)
 _LARGE_IMAGE = 2**15  # values; from this size, resizing images one by one costs no more than resizing them together
 
 
@@ -36,7 +35,7 @@ class FrameWriter:
             buffer.dtype.kind == "f" for _, buffer in self.images
         )
 
-    def write(self, rollout: Frames, slots: int | Array, envs: slice | Array = _EVERY_ENV) -> None:
+    def write(self, rollout: Frames, slots: int | Array, envs: slice | Array = EVERY_ENV) -> None:
         """Write every env's observation to one slot, or those of some envs to a slot each."""
         for vector, values in self.vectors:
             if vector.one_hot:
@@ -47,7 +46,7 @@ class FrameWriter:
                 frames = np.empty(values[envs].shape, np.float32)
                 write_distances(frames, values[envs], self.origins[vector].cpu().numpy())
             else:
-                frames = values if envs is _EVERY_ENV else values[envs]
+                frames = values if envs is EVERY_ENV else values[envs]
             rollout.frames[0][slots, envs, vector.columns] = frames
         for index, (image, values) in enumerate(self.images, start=1):
             if image.only_moves_bytes:

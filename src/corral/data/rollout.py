@@ -1,6 +1,7 @@
 """What a collector hands to an algorithm."""
 
 import math
+from collections.abc import Mapping
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from corral.core.spaces import Array
 from corral.nn.policy import Policy
 
 FrameType = tuple[tuple[int, ...], np.dtype[np.generic]]
+EVERY_ENV = slice(None)
 
 
 def frame_types(policy: Policy) -> list[FrameType]:
@@ -36,9 +38,9 @@ class Frames:
         """What the next rollout starts from."""
         return [self.ages[-1:], *(array[-self.stack :] for array in (self.masks, *self.frames))]
 
-    def start_from(self, tail: list[Array]) -> None:
+    def start_from(self, tail: list[Array], envs: slice | Array = EVERY_ENV) -> None:
         for array, part in zip((self.ages, self.masks, *self.frames), tail, strict=True):
-            array[: len(part)] = part
+            array[: len(part), envs] = part[:, envs]
 
     def current(self, array: Array) -> Array:
         """The slots of a frame or mask array that the steps acted on."""
@@ -55,6 +57,7 @@ class Rollout(Frames):
         super().__init__(policy, steps, envs)
         self.sequence_length = sequence_length
         self.cursors = np.zeros(envs, np.int64)
+        self.first_step = 0  # how many each env took before it; errors quote that
         self.actions = np.zeros((steps, envs, policy.coding.width), np.float32)  # before scaling and clipping
         self.rewards = np.zeros((steps, envs), np.float64)
         self.terminated, self.truncated, self.valid = np.zeros((3, steps, envs), bool)
@@ -68,3 +71,21 @@ class Rollout(Frames):
         # For replay: where an episode ended at step t and `has_final` is true, slot t holds its last frame.
         self.finals = Frames(policy, steps, envs) if policy.network.off_policy else None
         self.has_final = np.zeros((steps, envs), bool)
+
+    def arrays(self) -> dict[str, Array]:
+        """Those with a column for each env, apart from `finals`. Checkpoints store these names."""
+        members = vars(self) | {f"frames_{index}": part for index, part in enumerate(self.frames)}
+        return {name: part for name, part in members.items() if getattr(part, "ndim", 0) > 1 and part.size}
+
+    def can_begin_with(self, head: Mapping[str, Array]) -> bool:
+        steps, own = len(head["valid"]), self.arrays()
+        sequences = -(-steps // self.sequence_length)
+        return (
+            steps < self.steps and own.keys() == head.keys() and len(head.get("states", [0] * sequences)) == sequences
+        )
+
+    def begin_with(self, head: Mapping[str, Array], envs: slice | Array = EVERY_ENV) -> None:
+        """Copy the `arrays` of a shorter rollout into these envs' first steps, and move their cursors past them."""
+        for name, array in self.arrays().items():
+            array[: len(head[name]), envs] = head[name][:, envs]
+        self.cursors[envs] = len(head["valid"])

@@ -1,7 +1,7 @@
 """What `Envs` asks of whatever steps its simulators: `engine.py` on this machine, or its counterpart on Ray."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ class BaseEngine(ABC):
         self.may_restart = may_restart
         self._restarts = 0
         self._sent: set[int] = set()
+        # Whoever leaves steps under way sets this. It runs before any call but `send`, `receive` and `close`.
+        self.before_next_call: Callable[[], None] | None = None
         self.attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, by name and env
         self.lost_attributes: set[str] = set()  # set before a resume, to values that are not known
         self._levels: dict[int, tuple[Any, ...]] = {}  # the arguments of each env's last `load_level`

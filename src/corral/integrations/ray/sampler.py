@@ -152,7 +152,7 @@ class Sampler:
     def set_state(self, state: State) -> None:
         self.envs.set_state(state)
 
-    def collector_state(self) -> State:
+    def collector_state(self) -> State | None:
         assert self.collector
         return self.collector.state()
 
