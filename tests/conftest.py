@@ -39,7 +39,7 @@ def idle_machine():
     """No test may depend on the machine's load. Those of a busy machine replace `spare` themselves."""
     from corral.core import load  # here, since NumPy must not be imported before the variables above are set
 
-    load.meter.spare = lambda: math.inf
+    load.meter.spare = lambda *_: math.inf
 
 
 @pytest.fixture(scope="session")

@@ -37,7 +37,14 @@ def test_the_answer_follows_the_load_as_it_comes_and_goes(monkeypatch):
     readings = (Reading(second - 1e9, {"machine": Usage(4, total)}, {}) for second, total in enumerate(used))
     monkeypatch.setattr(load, "take_reading", lambda: next(readings))
     monkeypatch.setattr(load, "meter", LoadMeter())
-    assert [spare_cores(16) for _ in used] == [16, 4, 2, 1, 4]
+    assert [spare_cores(16) for _ in used[1:]] == [4, 2, 1, 4]
+
+
+def test_a_lasting_decision_does_not_rest_on_the_mean_of_an_hour(monkeypatch):
+    readings = (Reading(at - 1e9, {"machine": Usage(4, used)}, {}) for at, used in ((0, 0), (3600, 9), (3601, 12)))
+    monkeypatch.setattr(load, "take_reading", lambda: next(readings))
+    monkeypatch.setattr(load, "meter", LoadMeter())
+    assert spare_cores(4, must_be_recent=True) == 1
 
 
 @pytest.mark.skipif(os.name != "posix", reason="it starts a shell")

@@ -1,11 +1,19 @@
+import os
 import random
+import sys
 import threading
+import time
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import corral
+from corral.core import load
+from corral.core.cores import available_cores
+from corral.envs.engine import probe
+from corral.envs.engine.channel import MAY_SPIN
 from corral.envs.engine.placement import choose_placement
 from corral.envs.engine.probe import StepCost
 from tests.engine.toys import Slow
@@ -65,3 +73,30 @@ def test_auto_steps_inline_what_a_worker_cannot_build(monkeypatch, caplog):
         assert envs.step([0, 0])[0].tolist() == [[1], [1]]
         assert envs.plan[0].startswith("stepped inline")
     assert "only_here" in caplog.text
+
+
+def test_on_a_busy_machine_only_large_shares_go_to_workers(monkeypatch):
+    monkeypatch.setattr(load.meter, "spare", lambda *_: 3)
+    assert choose(1e-5, 1e-5, 64, 8) == (2, True)
+    assert choose(1e-3, 1e-3, 64, 8) == (7, True)
+    assert choose(5e-3, 2e-5, 4, 8) == (4, False)
+    assert "busy" in str(choose_placement(StepCost(1e-5, 1e-5), 64, 8, False))
+
+
+def test_a_starved_env_does_not_pass_for_one_that_waits(monkeypatch):
+    monkeypatch.setenv("CORRAL_CORES", "1")
+    monkeypatch.setattr(probe, "starved_seconds", time.perf_counter)  # as if it had been ready to run all along
+    with corral.make(Slow, 2, env_kwargs={"seconds": 0.01}) as envs:
+        assert envs.plan[0].startswith("stepped inline")
+
+
+@pytest.mark.skipif(sys.platform != "linux" or available_cores() < 2, reason="it needs two cores that can be pinned")
+def test_workers_spin_and_are_pinned_only_while_cores_are_spare(monkeypatch):
+    with corral.make(Counter, 2, workers=1, env_kwargs={"limit": 9}) as envs:
+        envs.reset()
+        [worker] = envs.engine.pool.workers
+        for step, spare in enumerate([2, 1, 2], start=1):
+            monkeypatch.setattr(load.meter, "spare", lambda *_, spare=spare: spare)
+            assert envs.step([0, 0])[0].tolist() == [[step], [step]]
+            is_pinned = os.sched_getaffinity(worker.process.pid) != os.sched_getaffinity(0)
+            assert is_pinned == worker.channel.spins == worker._cursor[MAY_SPIN] == (spare == 2)

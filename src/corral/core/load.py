@@ -19,7 +19,9 @@ from corral.core.processes.descendants import descendant_ids
 
 _INTERVAL = 0.2  # seconds between readings; the system counts CPU time in hundredths of a second
 _INTERVAL_PER_COST = 200  # so that readings take at most half a percent of the time
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 10.0  # between two readings that tell the present load
 _TOLERATED = 0.4  # of a core, which others may use without its counting as taken
+_SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
 class Usage(NamedTuple):
@@ -41,7 +43,7 @@ def cores_left(before: Reading, after: Reading) -> float:
     left = math.inf
     for name in before.shared.keys() & after.shared.keys():
         others = after.shared[name].seconds - before.shared[name].seconds - own
-        left = min(left, after.shared[name].cores - max(others, 0.0) / (after.time - before.time))
+        left = min(left, after.shared[name].cores - max(others, 0.0) / max(after.time - before.time, 1e-3))
     return left
 
 
@@ -88,32 +90,44 @@ class LoadMeter:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._reading: Reading | None = None
-        self._due = -math.inf
-        self._spare = math.inf  # until there are two readings
+        self._reading = take_reading()
+        self._due = self._reading.time + _SHORTEST_INTERVAL
+        self._spare = self._interval = math.inf  # until there are two readings
 
-    def spare(self) -> float:
-        if time.monotonic() >= self._due and self._lock.acquire(blocking=False):
-            try:
-                self._update()
-            finally:
-                self._lock.release()
+    def spare(self, must_be_recent: bool = False) -> float:
+        if time.monotonic() >= self._due:
+            self._update()
+        if must_be_recent and self._interval > _LONGEST_INTERVAL:
+            time.sleep(max(self._reading.time + _SHORTEST_INTERVAL - time.monotonic(), 0.0))
+            self._update()
         return self._spare
 
     def _update(self) -> None:
-        started = time.thread_time()
-        before, self._reading = self._reading, take_reading()
-        if before:
+        if not self._lock.acquire(blocking=False):  # another thread is at it
+            return
+        try:
+            started = time.thread_time()
+            before, self._reading = self._reading, take_reading()
             self._spare = cores_left(before, self._reading) + _TOLERATED
-        self._due = self._reading.time + max(_INTERVAL, _INTERVAL_PER_COST * (time.thread_time() - started))
+            self._interval = self._reading.time - before.time
+            self._due = self._reading.time + max(_INTERVAL, _INTERVAL_PER_COST * (time.thread_time() - started))
+        finally:
+            self._lock.release()
 
 
 meter = LoadMeter()
 
 
-def spare_cores(wanted: int) -> int:
+def spare_cores(wanted: int, must_be_recent: bool = False) -> int:
     """How many of `wanted` cores this process and its descendants can keep busy now without a fight; at least 1.
 
-    It is what other programs left unused in the last fraction of a second, and is cheap enough to ask at every step.
+    It is what other programs left unused since it was last asked, and is cheap enough to ask at every step.
+    `must_be_recent` is for a lasting decision: after a long pause, it watches the machine for a tenth of a second.
     """
-    return 1 if wanted <= 1 else max(1, int(min(wanted, meter.spare())))
+    return 1 if wanted <= 1 else max(1, int(min(wanted, meter.spare(must_be_recent))))
+
+
+def starved_seconds() -> float:
+    """How long this thread has been ready to run and has had no core. Only Linux tells; elsewhere it is 0."""
+    words = read_or_empty(_SCHEDULER_STATISTICS).split()
+    return int(words[1]) / 1e9 if len(words) > 1 else 0.0

@@ -156,7 +156,7 @@ def play_episodes(
             totals = np.zeros(count)
             is_done = np.arange(count) >= wanted
             while len(ended) < wanted and player.steps < max_episode_steps:
-                player.step()
+                player.step(hold=is_done if ended or wanted < count else None)
                 totals += envs.buffers.rewards
                 for episode in envs.pop_episodes():
                     if not is_done[episode.env]:

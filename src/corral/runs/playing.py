@@ -53,7 +53,8 @@ class Player:
         self.state = self.starts = None
         self.steps = 0
 
-    def step(self) -> None:
+    def step(self, hold: Array | None = None) -> None:
+        """Act and step. The envs that `hold` marks are at the start of an episode, and may stay there."""
         policy, buffers, prediction = self.policy, self.envs.buffers, None
         if self.is_compiled:
             seen = self.nested_observations, self.state, self.starts
@@ -64,7 +65,7 @@ class Player:
             actions = self._act_in_torch()
         for buffer, action in zip(buffers.actions, actions, strict=True):
             buffer[...] = action
-        self.envs.step_in_place()
+        self.envs.step_except(hold)
         if self.state:
             self.starts = buffers.terminated | buffers.truncated | ~buffers.valid
         self.steps += 1

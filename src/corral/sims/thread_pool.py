@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from corral.core.load import spare_cores
 from corral.core.spaces import Array
 
 Inbox: TypeAlias = "queue.SimpleQueue[tuple[Array, tuple[Any, ...]] | None]"
@@ -26,14 +27,15 @@ class ThreadPool:
     def submit(
         self, work: Callable[..., object], job: Array, new_memory: Callable[[], Array], arguments: tuple[Any, ...]
     ) -> None:
-        """Have each thread call `work(job, memory, *arguments)`."""
-        while len(self._threads) < self._size:
+        """Have each thread that has a spare core call `work(job, memory, *arguments)`."""
+        helpers = spare_cores(self._size + 1) - 1  # one that lost its core in mid-job would keep the caller waiting
+        while len(self._threads) < helpers:
             inbox: Inbox = queue.SimpleQueue()
             self._inboxes.append(inbox)
             thread = threading.Thread(target=_serve, args=(work, new_memory(), inbox), name="corral-sim", daemon=True)
             self._threads.append(thread)
             thread.start()
-        for inbox in self._inboxes:
+        for inbox in self._inboxes[:helpers]:
             if inbox.empty():  # otherwise its thread is still waiting for a core, or did not survive a fork
                 inbox.put((job, arguments))
 

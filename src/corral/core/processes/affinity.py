@@ -22,3 +22,9 @@ def spread_over_cores(process_ids: Sequence[int], taken: int | None) -> None:
     """Give each its own cores. Linux likes to wake a process on its waker's core, where the two would take turns."""
     for position, process_id in enumerate(process_ids):
         pin_to_share(process_id, position, len(process_ids), taken)
+
+
+def unpin(process_ids: Sequence[int]) -> None:
+    """Let these processes run on any of our cores."""
+    for process_id in process_ids:
+        pin_to_share(process_id, 0, 1)

@@ -6,6 +6,7 @@ import struct
 import time
 
 STEP, STEP_WITH_INFO = b"", b"i"  # any other message is a pickled call
+MAY_SPIN = 1  # the word after a worker's cursor, in which the parent says whether it may spin while it waits
 
 _HEADER = struct.Struct("<QQ")  # the message's number, and the length of its body
 _SPIN_SECONDS = 1e-3
@@ -16,7 +17,7 @@ class Channel:
     """A pipe wakes a sleeper, orders the writes to shared memory, and closes when its process dies."""
 
     def __init__(self, reader: int, writer: int) -> None:
-        self.spins = False  # set only where every process has a core of its own
+        self.spins = False  # set only while every process has a core of its own
         self.reader, self._writer = reader, writer
         self._poller = select.poll()
         self._poller.register(reader, select.POLLIN)

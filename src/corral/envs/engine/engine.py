@@ -99,7 +99,7 @@ class Engine(BaseEngine):
             self._refuse_to_step()
         local, workers = self.blocks.local, self.pool.workers
         if workers:
-            self.pool.spread_over_cores(local is not None)
+            self.pool.share_cores(local is not None)
         for worker in workers:
             if hold is None:
                 worker.send(STEP_WITH_INFO if with_info else STEP, "step()")
@@ -122,7 +122,7 @@ class Engine(BaseEngine):
         if self._under_way is None:
             self._under_way = ThreadSteps(self._threads) if self._threads else ProcessSteps(self._parts())
         if self.pool.workers:
-            self.pool.spread_over_cores(self.blocks.local is not None)
+            self.pool.share_cores(self.blocks.local is not None)
         self._under_way.send(rows)
 
     def receive(self) -> Array:

@@ -79,6 +79,10 @@ class Envs(VectorEnv):
         """Apply `buffers.actions`, and overwrite the other buffers."""
         self.engine.step()
 
+    def step_except(self, hold: Array | None) -> None:
+        """As `step_in_place`. The envs that `hold` marks are at the start of an episode, and may stay there."""
+        self.engine.step(hold=hold if self.engine.description.batch_size is None else None)  # a batch gains nothing
+
     def send(self, indices: Indices = None) -> None:
         """Let some envs begin a step with their rows of `buffers.actions`, and return at once.
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import psutil
 
+from corral.core.load import spare_cores
 from corral.envs.engine.probe import StepCost
 
 _MIN_SHARE_SECONDS = 40e-6  # less work than this does not pay for handing it to a worker
+_MIN_BUSY_SHARE_SECONDS = 1e-3  # the same, where the worker must first win a core from another program
 _MIN_WAIT_SECONDS = 200e-6
 _MAX_WAITING_WORKERS = 64
 _WORKER_BYTES = 200e6  # a cautious guess, for workers that outnumber the cores
@@ -44,7 +46,13 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
         affordable = min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES))
         most = min(count, to_fill_cores, max(cores, affordable))
         return Placement(_fewest(count, most), False, f"{reason}, mostly waiting")
-    processes = _fewest(count, max(1, min(cores, int(count * cost.seconds / _MIN_SHARE_SECONDS))))
+    if_idle, if_busy = (
+        max(1, min(count, cores, int(count * cost.seconds / share)))
+        for share in (_MIN_SHARE_SECONDS, _MIN_BUSY_SHARE_SECONDS)
+    )
+    most = max(if_busy, spare_cores(if_idle, must_be_recent=True)) if if_busy < if_idle else if_idle
+    if (processes := _fewest(count, most)) < _fewest(count, if_idle):
+        reason += ", and the machine is busy"
     return Placement(processes, False, reason) if isolate else Placement(processes - 1, True, reason)
 
 

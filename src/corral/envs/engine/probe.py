@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from gymnasium.vector.utils import batch_space
 
+from corral.core.load import starved_seconds
 from corral.envs.engine.faults import discard, is_interruption
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.reach import Reach
@@ -19,7 +20,7 @@ _BUDGET_SECONDS = 0.03
 class StepCost(NamedTuple):
     """Medians, which a busy machine and a slow first step hardly move."""
 
-    seconds: float
+    seconds: float  # less any in which it waited for a core, or a starved env would pass for one that sleeps
     cpu_seconds: float
 
 
@@ -34,7 +35,7 @@ class Spare:
         self.is_batched = hasattr(env, "single_action_space")
         self.walls: list[float] = []  # the seconds that each step took
         self.longest_reset = 0.0  # in seconds
-        self._cpus: list[float] = []
+        self._costs: list[StepCost] = []
         self._core, self._is_open = without_outer_wrappers(env)[0], True
         self._generators = PrivateGenerators(reach)
         space = batch_space(env.single_action_space, env.num_envs) if self.is_batched else env.action_space
@@ -54,10 +55,11 @@ class Spare:
 
     def _timed_step(self) -> Any:
         action = self._actions.sample()
-        cpu, wall = time.process_time(), time.perf_counter()
+        starved, cpu, wall = starved_seconds(), time.process_time(), time.perf_counter()
         observation, reward, terminated, truncated, _ = self._core.step(action)
-        self.walls.append(time.perf_counter() - wall)
-        self._cpus.append(time.process_time() - cpu)
+        wall, cpu, starved = time.perf_counter() - wall, time.process_time() - cpu, starved_seconds() - starved
+        self.walls.append(wall)
+        self._costs.append(StepCost(max(wall - starved, min(wall, cpu)), cpu))
         return observation, reward, terminated, truncated
 
     def needs_reset(self, result: Any) -> bool:
@@ -75,7 +77,7 @@ class Spare:
 
     @property
     def cost(self) -> StepCost | None:
-        return StepCost(statistics.median(self.walls), statistics.median(self._cpus)) if self.walls else None
+        return StepCost(*map(statistics.median, zip(*self._costs, strict=True))) if self._costs else None
 
     def close(self) -> None:
         if self._is_open:

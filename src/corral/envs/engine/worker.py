@@ -16,7 +16,7 @@ from corral.core.processes.children import ChildProcess, close_processes, python
 from corral.core.processes.forks import start_forks
 from corral.core.processes.groups import after_fork
 from corral.envs.engine.block import RESETTING
-from corral.envs.engine.channel import Channel
+from corral.envs.engine.channel import MAY_SPIN, Channel
 from corral.envs.engine.faults import FaultError, name_envs
 
 _MAIN = "corral.envs.engine.worker_main:main"
@@ -67,7 +67,7 @@ class Worker:
     def _connect(self) -> list[int]:
         """Open new pipes, and return the process's ends of them, for the caller to close."""
         cursor = SharedFile()  # where the worker notes which env it is calling
-        self._cursor = memoryview(cursor.allocate(8)).cast("q")
+        self._cursor = memoryview(cursor.allocate(16)).cast("q")
         self._cursor[0] = -1
         (commands, writer), (reader, replies) = os.pipe(), os.pipe()
         self.channel = Channel(reader, writer)
@@ -92,6 +92,11 @@ class Worker:
             worker.process = process
             worker.alive = worker._listening = True
             _running.add(worker)
+
+    def set_spinning(self, spins: bool) -> None:
+        """Whether both sides look for a message for a moment, before they sleep."""
+        self.channel.spins = spins
+        self._cursor[MAY_SPIN] = spins
 
     def send(self, body: bytes, call: str) -> None:
         self._number += 1

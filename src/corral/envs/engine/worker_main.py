@@ -14,7 +14,7 @@ from corral.core.errors import CorralError, SimulatorError
 from corral.core.processes.in_child import kill_descendants_at_exit, leave_signals_to_parent, let_forks_be_terminated
 from corral.core.spaces import Layout
 from corral.envs.engine.buffers import allocate_buffers
-from corral.envs.engine.channel import STEP_WITH_INFO, Channel
+from corral.envs.engine.channel import MAY_SPIN, STEP_WITH_INFO, Channel
 from corral.envs.engine.host import Host
 from corral.envs.engine.sources import Description
 
@@ -29,6 +29,7 @@ class _Server:
     def serve(self) -> None:
         channel = self._channel
         while True:
+            channel.spins = self._cursor[MAY_SPIN] != 0
             if channel.spins:
                 channel.wait(None)
             number, body = channel.receive()
@@ -53,11 +54,10 @@ class _Server:
     def load(self, source: bytes) -> None:
         self._host = Host(pickle.loads(source), self._cursor)
 
-    def attach(self, description: Description, rows: range, count: int, spins: bool) -> None:
+    def attach(self, description: Description, rows: range, count: int) -> None:
         layouts = Layout(description.observation_space), Layout(description.action_space)
         buffers = allocate_buffers(*layouts, count, lambda size: mmap.mmap(self._memory, size))
         self._host.attach(description, rows, buffers)
-        self._channel.spins = spins
 
     def close(self) -> None:
         if self._host is not None:

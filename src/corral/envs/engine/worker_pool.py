@@ -1,7 +1,8 @@
 """Starts the worker processes of one set of envs, and ends them."""
 
 from corral.core.cores import available_cores
-from corral.core.processes.affinity import current_core, spread_over_cores
+from corral.core.load import spare_cores
+from corral.core.processes.affinity import current_core, spread_over_cores, unpin
 from corral.core.processes.children import IS_SUPPORTED
 from corral.core.processes.descendants import child_ids
 from corral.core.processes.forks import CAN_FORK
@@ -24,8 +25,8 @@ class WorkerPool:
         self.cores = available_cores()
         self._source, self._step_timeout = source, step_timeout
         self._pickled = b""
-        self._spreadable: list[int] | None = None
-        self._parent_core: int | None = None
+        self._pinnable: list[int] | None = None
+        self._situation: tuple[int, int | None] | None = None  # the spare cores, and the one that this process is on
 
     def unavailable_reason(self) -> str | None:
         """Why this source cannot run in workers, if it cannot. The first call pickles the source for them."""
@@ -52,28 +53,39 @@ class WorkerPool:
 
     def attach(self, worker: Worker, description: Description, count: int) -> None:
         """Ask a worker to build the envs of its rows, out of `count` in all. The caller receives the answer."""
-        worker.channel.spins = spins = len(self.workers) < self.cores
-        worker.request("attach", description, worker.rows, count, spins)
+        worker.request("attach", description, worker.rows, count)
 
     def respawn(self, worker: Worker, description: Description, count: int) -> None:
         """Give a lost worker a new process, and wait until that has built its envs."""
-        self._spreadable = None
+        self._pinnable = None
         Worker.start([worker])
         worker.request("load", self._pickled)
         self.attach(worker, description, count)
         worker.receive()
 
-    def spread_over_cores(self, parent_steps: bool) -> None:
-        """Keep the processes that step on different cores. It costs nothing until this process moves."""
-        core = current_core() if parent_steps else None
-        if core == self._parent_core and self._spreadable is not None:
+    def share_cores(self, parent_steps: bool) -> None:
+        """Call it before each step. It costs next to nothing until the load changes or this process moves.
+
+        While there is a spare core for each process that steps, they keep to different ones and spin. Otherwise a
+        spinning process would burn the time that the other needs, and a pinned one could not leave a crowded core.
+        """
+        count = len(self.workers)
+        spare = spare_cores(min(count + 1, self.cores))
+        has_room = count + parent_steps <= spare
+        situation = spare, current_core() if parent_steps and has_room else None
+        if situation == self._situation and self._pinnable is not None:
             return
-        if self._spreadable is None:
-            ids = [worker.process.pid for worker in self.workers if len(self.workers) <= self.cores]
+        if self._pinnable is None:
+            ids = [worker.process.pid for worker in self.workers if count <= self.cores]
             # A game that a simulator starts would inherit the limit.
-            self._spreadable = [] if any(map(child_ids, ids)) else ids
-        self._parent_core = core
-        spread_over_cores(self._spreadable, core)
+            self._pinnable = [] if any(map(child_ids, ids)) else ids
+        self._situation = situation
+        for worker in self.workers:
+            worker.set_spinning(count < spare)
+        if has_room:
+            spread_over_cores(self._pinnable, situation[1])
+        else:
+            unpin(self._pinnable)
 
     def clear(self) -> None:
         """End the workers. New ones may be added afterwards."""

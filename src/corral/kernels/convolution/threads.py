@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from threading import Thread
 from typing import TypeVar
 
+from corral.core.load import spare_cores
+
 Job = TypeVar("Job")
 Result = TypeVar("Result")
 
 
 def share(work: Callable[[Job], Result], jobs: Sequence[Job], threads: int) -> list[Result]:
     """`work(job)` for each, in order. The caller is one of the threads."""
-    helpers = min(threads, len(jobs)) - 1
+    helpers = spare_cores(min(threads, len(jobs))) - 1
     if helpers < 1:
         return [work(job) for job in jobs]
     waiting = iter(list(enumerate(jobs)))
