@@ -57,9 +57,8 @@ def take_reading() -> Reading:
 
 
 def _machine_usage() -> dict[str, Usage]:
-    """Work of a lower priority gives way to this process, so it does not count."""
-    niceness = os.nice(0) if hasattr(os, "nice") else 0
-    if niceness < 0:
+    """Work under `nice` counts too, since Linux shares the cores evenly between sessions whatever their niceness."""
+    if hasattr(os, "nice") and os.nice(0) < 0:  # this process has been told to go ahead of the others
         return {}
     try:
         times = psutil.cpu_times(percpu=True)
@@ -68,7 +67,7 @@ def _machine_usage() -> dict[str, Usage]:
     # Only online cores are listed, so their places are their numbers only if none is offline.
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     ours = [times[core] for core in mask] if max(mask) < len(times) else times
-    seconds = sum(core.user + core.system + (core.nice if niceness else 0.0) for core in ours)
+    seconds = sum(core.user + core.system + getattr(core, "nice", 0.0) for core in ours)
     return {f"cores {sorted(mask)}": Usage(len(ours), seconds)}
 
 
