@@ -43,6 +43,7 @@ class RunContext(NamedTuple):
     n_envs: int
     generator: np.random.Generator  # for minibatches and their noise; checkpoints hold its state
     compute_reward: RewardFunction  # the env's, for hindsight
+    release_envs: Callable[[], None]  # says that no call of `compute_reward` will come before the next gradient step
     starts_trained: bool  # from another run's policy
     threads: int
 
@@ -56,6 +57,8 @@ class Algorithm(Declaration, ABC):
 
     rollout: Rollout  # what the collector fills for `update`
     source: DataSource
+    calls_envs = False  # whether an update calls `compute_reward`
+    suits_overlap = True  # whether `overlap=auto` may let the envs step during an update
 
     def __init__(self, policy: Policy, settings: AlgorithmSettings, run: RunContext) -> None:
         self.policy, self.network, self.settings, self.run = policy, policy.network, settings, run
@@ -207,6 +210,9 @@ class Algorithm(Declaration, ABC):
     def describe(self) -> list[str]:
         """Lines for the plan."""
 
+    def correct_for_lag(self) -> None:
+        """On-policy, called before `update` where older weights and statistics collected the rollout."""
+
     def explore(self, progress: float) -> dict[str, float]:
         """Set how the policy explores from here on. Returns what to log."""
         return {}
@@ -258,6 +264,8 @@ class Algorithm(Declaration, ABC):
 
     def train_minibatches(self, count: int, rewards: Array, vector_frames: Array) -> UpdateResult:
         """Take that many gradient steps. The rewards and frames that they learn from are quoted if a loss is NaN."""
+        if self.calls_envs:
+            self.run.release_envs()
         result = self.backend.train_minibatches(count, self.gradient_steps)
         if not result.finite:
             raise _not_finite(result, rewards, vector_frames)

@@ -106,6 +106,9 @@ class OffPolicy(Algorithm):
         self.replay = Replay(policy, settings.buffer_size, envs, seed, has_hindsight, keeps_infos)
         goals = self.run.compute_reward, self.replay, settings.hindsight, settings.n_sampled_goal
         self.hindsight = Hindsight(policy.preprocessor, *goals) if has_hindsight else None
+        self.calls_envs = has_hindsight
+        # An update that is meant for the pause between two episodes would hold up the first step of the second.
+        self.suits_overlap = isinstance(settings.train_freq, int)
         usual = settings.gradient_steps
         if usual < 0:
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES

@@ -5,6 +5,7 @@ from abc import abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
+import torch
 from pydantic import Field
 from torch import Tensor
 
@@ -18,6 +19,8 @@ from corral.data.rollout_batches import ADVANTAGE, RETURN, RolloutBatch, Rollout
 from corral.kernels.returns import generalized_advantages
 from corral.nn.actor_critic import ActorCritic
 from corral.nn.heads import Distribution
+
+_LARGEST_WEIGHT = 2.0  # of a step that older weights took; the limit trades a little bias for a bounded variance
 
 
 class OnPolicySettings(AlgorithmSettings):
@@ -62,10 +65,32 @@ class OnPolicy(Algorithm):
     def prepare_data(self) -> None:
         self.rollout = Rollout(self.policy, self.settings.n_steps, self.run.n_envs, _sequence_length(self.settings))
         self.source = RolloutSource(self.policy, self.rollout, self.settings.batch_size)
+        self._importance: Array | float = 1.0
+
+    def correct_for_lag(self) -> None:
+        """Turn the rollout into one of the present policy, as in decoupled PPO (Hilton et al. 2021, arXiv:2110.00641).
+
+        Log-probabilities and values are computed again, so ratios start at 1 and the trust region lies around the
+        present policy. Each step then counts for its probability now, over its probability when it was taken.
+        """
+
+        def evaluate(batch: RolloutBatch) -> Tensor:
+            distribution, values = self.evaluate(batch)
+            return torch.stack([distribution.log_prob(batch.actions), values], dim=1)
+
+        rollout = self.rollout
+        log_probs, values = np.moveaxis(self.source.for_each_step(evaluate), 2, 0)
+        self._importance = np.exp(np.minimum(log_probs - rollout.log_probs, math.log(_LARGEST_WEIGHT)))
+        # The values to bootstrap from cannot be computed again, so they move as that of the step before them has.
+        change = values - rollout.values[:-1]
+        rollout.final_values += change
+        rollout.values[-1] += change[-1]
+        rollout.log_probs[:], rollout.values[:-1] = log_probs, values
 
     def update(self, progress: float) -> dict[str, float]:
         rollout, source, learning_rate = self.rollout, self.source, self.follow_schedules(progress)
-        count = source.shuffle(self.advantages(progress), self.settings.n_epochs, self.generator)
+        importance, self._importance = self._importance, 1.0
+        count = source.shuffle(self.advantages(progress), self.settings.n_epochs, self.generator, importance)
         result = self.train_minibatches(count, rollout.rewards, rollout.frames[0])
         self.updates += math.ceil(result.steps / source.batches_per_epoch)
         # Only now, so that the update saw exactly the inputs that the rollout did.

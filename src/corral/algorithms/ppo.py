@@ -46,7 +46,7 @@ class PPO(OnPolicy):
             variance = batch.mean(centered.square()) * count / (count - 1).clamp(min=1)
             advantages = torch.where(count > 1, centered / (variance.sqrt() + 1e-8), advantages)
 
-        log_ratio = (distribution.log_prob(batch.actions) - batch.log_probs) * batch.weights
+        log_ratio = (distribution.log_prob(batch.actions) - batch.log_probs) * (batch.weights > 0)
         ratio, clip_range = log_ratio.exp(), self.scheduled("clip_range")
         clipped_ratio = ratio.clamp(1 - clip_range, 1 + clip_range)
         policy_loss = -batch.mean(torch.minimum(advantages * ratio, advantages * clipped_ratio))

@@ -23,7 +23,7 @@ def structure_of(network: nn.Module) -> list[Any]:
     return [*modules, *((id(parameter), parameter.requires_grad) for parameter in network.parameters())]
 
 
-def _is_users(thing: object) -> bool:
+def is_users(thing: object) -> bool:
     return not type(thing).__module__.startswith(("corral.", "torch."))
 
 
@@ -52,7 +52,7 @@ class TraceGuard:
     def __init__(self, network: nn.Module, *others: object) -> None:
         self.modules, self.parameters = list(network.modules()), list(network.parameters())
         self.trainable = [parameter.requires_grad for parameter in self.parameters]
-        self.owners = [thing for thing in (*self.modules, *others) if _is_users(thing)]
+        self.owners = [thing for thing in (*self.modules, *others) if is_users(thing)]
         self.namespaces = [(owner, vars(owner)) for owner in self.owners]
         for module in (owner for owner in self.owners if isinstance(owner, nn.Module)):
             self.namespaces += [(module, vars(module)[name]) for name in _CONTAINERS]

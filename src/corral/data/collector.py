@@ -35,9 +35,6 @@ class Collector(ABC):
     def fill(self, rollout: Rollout) -> None:
         """Act for `rollout.steps` steps, going on from where the last rollout ended."""
 
-    def work_ahead(self, rollout: Rollout) -> None:  # noqa: B027
-        """The next `fill` will be like this one. It may be begun now, with the weights as they are."""
-
     @abstractmethod
     def record(self, steps: int) -> Experience:
         """Act for that many steps, and keep them in the env's own terms."""

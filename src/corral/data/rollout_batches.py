@@ -1,6 +1,6 @@
 """Minibatches of the latest rollout, for on-policy algorithms. They are made of sequences of steps."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ from corral.nn.policy import Policy
 
 # Columns of the targets, which the action follows. They share one matrix, so that a row costs one cache miss.
 WEIGHT, ADVANTAGE, LOG_PROB, RETURN, VALUE, ACTION = range(6)
+_ROWS_AT_ONCE = 2048  # of vectors, in a pass without gradients
 
 Indices = TypeVar("Indices", Array, Tensor)
 
@@ -30,12 +31,12 @@ class RolloutBatch(NamedTuple):
     values: Tensor  # the critic's at that time
     advantages: Tensor
     returns: Tensor  # values + advantages
-    weights: Tensor  # 0 for a row that is no transition, such as padding or a step lost to a crash, and else 1
+    weights: Tensor  # 0 for padding and steps lost to a crash; else 1, or under `overlap` the importance weight
     state: Tensor | None  # (sequences, state size): the memory that entered each sequence
     keep: Tensor | None  # (steps, sequences): 0 where an episode starts
 
     def mean(self, values: Tensor) -> Tensor:
-        """The mean of one value for each row, over the rows that are transitions."""
+        """The mean of one value for each row, by the rows' weights."""
         return (values * self.weights).sum() / self.weights.sum().clamp(min=1)
 
 
@@ -63,11 +64,20 @@ class RolloutSource(DataSource):
         self.targets = self._targets[:-1].reshape(rollout.steps, rollout.envs, -1)
         self.order = np.zeros((0, self.sequences_per_batch), np.int64)
 
-    def shuffle(self, advantages: Array, epochs: int, generator: np.random.Generator) -> int:
-        """Begin an update on the rollout as it is now, with these advantages. Returns the number of minibatches."""
+    def shuffle(
+        self, advantages: Array, epochs: int, generator: np.random.Generator, weights: Array | float = 1.0
+    ) -> int:
+        """Begin an update on the rollout as it is now. Returns the number of minibatches.
+
+        Args:
+            advantages: One for each step and env.
+            epochs: How often each step is used.
+            generator: Draws the order.
+            weights: What the valid steps count for.
+        """
         rollout, targets = self.rollout, self.targets
         with np.errstate(over="ignore"):
-            targets[..., WEIGHT], targets[..., ADVANTAGE] = rollout.valid, advantages
+            targets[..., WEIGHT], targets[..., ADVANTAGE] = np.where(rollout.valid, weights, 0), advantages
             targets[..., LOG_PROB], targets[..., ACTION:] = rollout.log_probs, rollout.actions
             targets[..., VALUE], targets[..., RETURN] = rollout.values[:-1], rollout.values[:-1] + advantages
         order = np.full((epochs, self.batches_per_epoch * self.sequences_per_batch), self.sequences)
@@ -76,7 +86,23 @@ class RolloutSource(DataSource):
         self.order = order.reshape(-1, self.sequences_per_batch)
         return len(self.order)
 
+    @torch.no_grad()
+    def for_each_step(self, function: Callable[[RolloutBatch], Tensor]) -> Array:
+        """What a function gives for each row, as (steps, envs, columns). It may read observations and actions."""
+        rollout, length, size = self.rollout, self.sequence_length, self.sequences_per_batch
+        if not self.policy.preprocessor.images:
+            size = min(max(size, _ROWS_AT_ONCE // length), self.sequences)
+        self.targets[..., ACTION:] = rollout.actions
+        order = np.arange(-(-self.sequences // size) * size).reshape(-1, size)
+        parts = [function(batch).view(length, size, -1) for batch in self._batches(order)]
+        by_part = torch.cat(parts, dim=1)[:, : self.sequences].unflatten(1, (-1, rollout.envs))
+        found: Array = by_part.transpose(0, 1).flatten(0, 1).cpu().numpy()
+        return found
+
     def minibatches(self) -> Iterator[RolloutBatch]:
+        return self._batches(self.order)
+
+    def _batches(self, order: Array) -> Iterator[RolloutBatch]:
         rollout, device, envs = self.rollout, self.policy.device, self.rollout.envs
 
         def rows_of(array: Array) -> Tensor:
@@ -86,7 +112,7 @@ class RolloutSource(DataSource):
         masks = rows_of(rollout.current(rollout.masks)) if rollout.masks.size else None
         states, keep = rows_of(rollout.states), rows_of((rollout.ages > 0).astype(np.float32))
         step_offsets = torch.arange(rollout.sequence_length, device=device)[:, None] * envs
-        for chosen in torch.from_numpy(self.order).to(device):
+        for chosen in torch.from_numpy(order).to(device):
             is_real, sequences = chosen < self.sequences, chosen % self.sequences
             grid = self._first_rows(sequences) + step_offsets
             rows, targets = grid.flatten(), all_targets[grid]

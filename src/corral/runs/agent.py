@@ -4,7 +4,7 @@ import gc
 import math
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from corral.data.actors import choose_actor
 from corral.data.collector import Collector
 from corral.data.experience import Experience
 from corral.data.local import LocalCollector
+from corral.data.rollout import Rollout
 from corral.data.warm_up import warm_up
 from corral.envs.engine.envs import Envs
 from corral.nn.convolutions import CnnThreads
@@ -27,6 +28,7 @@ from corral.runs import footprint
 from corral.runs.config import Config
 from corral.runs.curriculum_hook import CurriculumHook
 from corral.runs.env_state import EnvState
+from corral.runs.overlap.rounds import Rounds
 
 # Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
 _MANY_PARAMETERS, _MANY_INPUTS = 500_000, 500_000
@@ -34,7 +36,7 @@ _WORTH_COLLECTING = 2**25  # bytes; below this, the tenth of a second that a gar
 
 
 class Agent:
-    """Holds a run's envs, policy, collector and algorithm, and runs one collection or one update at a time.
+    """Holds a run's envs, policy, collector and algorithm, and runs collections and updates.
 
     Args:
         config: The settings, with the defaults filled in.
@@ -53,14 +55,12 @@ class Agent:
         self._bytes = footprint.run_bytes(config, policy)
 
         cores, generator = available_cores(), derive_generator(config.seed, Stream.MINIBATCHES)
-        run = RunContext(count, generator, self._compute_reward, bool(config.init_from), min(2, cores))
+        run = RunContext(count, generator, self._compute_reward, self._release_envs, bool(config.init_from), cores)
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 2)[1]), torch_threads(1):
             self.algorithm = config.algorithm(policy, config, run)
         self.algorithm.explore(0)
-        self.collector, self.rollout = (
-            new_collector(derive_generator(config.seed, Stream.EXPLORATION)),
-            self.algorithm.rollout,
-        )
+        self.collector = new_collector(derive_generator(config.seed, Stream.EXPLORATION))
+        self.rounds = Rounds(config, self.algorithm, self.collector, self.lock, self._learn, self._act_with)
         self._structure = structure_of(policy.network)
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
@@ -75,20 +75,39 @@ class Agent:
         self.curriculum_hook = CurriculumHook()
         self.replay_files: list[str] = []  # in the run folder, which checkpoints need not write again
 
+    @property
+    def rollout(self) -> Rollout:
+        """The one that was collected last."""
+        return self.rounds.rollout
+
     def follow_network_changes(self) -> None:
         """Compile again if the user has added, replaced or frozen a part of the network since the last call."""
         if (structure := structure_of(self.policy.network)) != self._structure:
             self._structure = structure
             self.algorithm.select_backend()
-            if isinstance(self.collector, LocalCollector):
-                actor = choose_actor(self.policy, self.envs.num_envs, self.config.kernels, self.config.cuda_graphs)
-                actor.state, self.collector.actor = self.collector.actor.state, actor
+            self.rounds.follow_network_changes()
+
+    def _act_with(self, policy: Policy) -> None:
+        self.collector.policy = policy
+        if isinstance(self.collector, LocalCollector):
+            actor = choose_actor(policy, self.envs.num_envs, self.config.kernels, self.config.cuda_graphs)
+            actor.state, self.collector.actor = self.collector.actor.state, actor
 
     def _compute_reward(self, achieved: Any, desired: Any, info: Any) -> Any:
-        try:
-            return self.envs.call("compute_reward", achieved, desired, info, indices=0)[0]
-        except InputError:  # a batched simulator answers only for all its envs
-            return self.envs.call("compute_reward", achieved, desired, info)[0]
+        def call() -> Any:
+            try:
+                return self.envs.call("compute_reward", achieved, desired, info, indices=0)[0]
+            except InputError:  # a batched simulator answers only for all its envs
+                return self.envs.call("compute_reward", achieved, desired, info)[0]
+
+        return self.rounds.on_training_thread(call)
+
+    def _release_envs(self) -> None:
+        self.rounds.release_envs()
+
+    def acting(self) -> AbstractContextManager[None]:
+        """The threads for `collect`. Changing them takes longer than a cheap rollout, so one block may hold many."""
+        return self.threads.using(self.acting_threads)
 
     def begin_episodes(self) -> None:
         """Reset the envs if they need it. The first time, also give the normaliser statistics to start from."""
@@ -99,28 +118,33 @@ class Agent:
         self.fresh_starts += 1
         self.collector.reset(seeds)
         if preprocessor.lacks_statistics:
-            with self.threads.using(self.acting_threads):
+            with self.acting():
                 warm_up(self.collector, self.policy, count, self.rollout.steps)
         self.in_episodes = True
 
-    def collect(self) -> int:
-        """Fill the rollout, and return how many of its steps count."""
+    def collect(self, progress: float = 0.0) -> int:
+        """Fill the rollout, and return how many of its steps count. Follow it with `rounds.wait_for_update`.
+
+        Args:
+            progress: The fraction of the schedules, for an update that runs meanwhile.
+        """
         self.begin_episodes()
         self.in_episodes = False
         self.algorithm.hold_noise(self.collector.generator)
-        with self.threads.using(self.acting_threads):
-            self.collector.fill(self.rollout)
-        self.collector.work_ahead(self.rollout)
+        self.rounds.before_collection(progress)
+        self.collector.fill(rollout := self.rounds.rollout)
+        self.rounds.after_collection()
         self.in_episodes = True
-        return int(np.count_nonzero(self.rollout.valid))
+        return int(np.count_nonzero(rollout.valid))
 
     def record(self, steps: int) -> Experience:
         """Collect that many steps from each env, without learning from them."""
         footprint.check_experience_fits(self.policy, steps * self.envs.num_envs)
         self.begin_episodes()
         self.in_episodes = False
-        self.algorithm.break_episodes()
-        with self.threads.using(self.acting_threads):
+        self.rounds.break_episodes()
+        self.rounds.refresh_actor()
+        with self.acting():
             experience = self.collector.record(steps)
         self.in_episodes = True
         self.collector.pop_env_seconds()
@@ -140,18 +164,23 @@ class Agent:
             self.in_episodes = self.env_state.set(state)
 
     def update(self, progress: float) -> dict[str, float]:
-        """Learn from the rollout, at that fraction of the schedules. Returns the metrics to log."""
-        if not self.curriculum_hook.learns:
-            self.algorithm.break_episodes()
-            return {}
-        if self.algorithm.backend.fused:  # the kernels bring their own threads
-            return self.algorithm.update(progress)
+        """Learn from the rollout at that fraction of the schedules, or keep it for the next round. Returns metrics."""
+        return self.rounds.update(progress, self.curriculum_hook.learns)
+
+    def _learn(self, progress: float, is_late: bool) -> dict[str, float]:
+        algorithm = self.algorithm
+        if is_late and not algorithm.off_policy:
+            with self.threads.using(self.update_threads):
+                algorithm.correct_for_lag()
+        if algorithm.backend.fused:  # the kernels bring their own threads
+            return algorithm.update(progress)
         with self.threads.using(self.update_threads):
-            return self.algorithm.update(progress)
+            return algorithm.update(progress)
 
     def release(self) -> None:
         """Free all but the policy's weights."""
-        del self.algorithm, self.collector, self.rollout, self.threads
+        self.rounds.end_thread()
+        del self.algorithm, self.collector, self.rounds, self.threads
         self.policy.zero_grad(set_to_none=True)
         if self._bytes > _WORTH_COLLECTING:
             gc.collect()  # an algorithm's losses refer back to it

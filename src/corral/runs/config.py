@@ -58,6 +58,8 @@ class RunSettings(Settings):
     """The [time budget](training.md#a-time-budget) of a run that is given no steps: seconds, or text such as `5m`."""
     device: str = "auto"
     """`cpu`, `cuda`, `cuda:1`; `auto` takes a GPU if there is one, except for a small MLP, which is faster without."""
+    overlap: bool | Literal["auto"] = "auto"
+    """[Learn while the envs step](overlap.md), so that they act on weights one update old. `auto`: where it pays."""
     init_from: str | None = None
     """A run or a policy file whose weights and statistics this run starts from."""
 

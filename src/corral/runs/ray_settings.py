@@ -20,7 +20,7 @@ class RaySettings(Settings):
     ray_gpus: float = Field(0.0, ge=0)
     """The GPUs that each worker reserves."""
     ray_overlap: bool = False
-    """Sample the next rollout during the update, with weights that are then one update old."""
+    """`true` is another name for `overlap=true`."""
     ray_files: list[str] | Literal[False] = []
     """Files and folders to send to the nodes besides those that Corral finds; `false` to send none at all."""
     ray_wait: Seconds = Field(0.0, ge=0)

@@ -9,6 +9,7 @@ import numpy as np
 
 from corral.core import clock
 from corral.core.errors import SimulatorError
+from corral.core.notices import notice
 from corral.data.collector import RolloutAbandonedError
 from corral.envs.engine.buffers import Episode
 from corral.runs.agent import Agent
@@ -20,6 +21,13 @@ from corral.runs.storage.records import Records
 from corral.training import endless
 from corral.training.evaluator import Evaluator
 from corral.training.time_budget import SECONDS_TO_FINISH, TimeBudget
+
+_SECONDS_BETWEEN_PAUSES = 0.025  # in which cheap rounds follow each other without a look at what else is due
+
+
+def _next_due(every: int | None, last: int) -> float:
+    """The first step count for which `is_due` holds."""
+    return (last // every + 1) * every if every else math.inf
 
 
 class Loop:
@@ -44,12 +52,14 @@ class Loop:
     ) -> None:
         self.agent, self.evaluator, self.progress, self.records = agent, evaluator, progress, records
         self.emit, self.has_listeners = emit, has_listeners
+        self.pauses_after_each_update = False  # for a callback that must see them all
         self.stop_reason: str | None = None
         self._restarts = agent.envs.restarts  # those that `progress` has counted
         self.budget = TimeBudget(is_cap=True)
         self._ticked_at = self._evaluated_at = clock.now()
         self._evaluation_deadline = math.inf
         self._collected, self._collecting_seconds = 0, 0.0
+        self._phase_began = 0.0
 
     def set_goal(self, steps: int | None, budget: TimeBudget) -> None:
         """The next `run` takes that many steps, or with None the whole budget."""
@@ -81,6 +91,7 @@ class Loop:
             raise
         finally:
             self.agent.collector.deadline = math.inf
+            self.agent.rounds.end_thread()
 
     def _tick(self) -> float:
         """Advance the run's clock, and return by how much."""
@@ -143,10 +154,9 @@ class Loop:
         agent, progress = self.agent, self.progress
         self._tick()
         agent.collector.deadline = self.budget.deadline
+        before = progress.steps
         try:
-            with self._saving_on(BaseException), progress.timing("acting"):
-                collected = agent.collect()
-                progress.seconds["env"] += agent.collector.pop_env_seconds()
+            trained = self._train_until_pause()
         except RolloutAbandonedError:
             if self.budget.left > 0:  # the time went into compiling, or a signal came
                 return
@@ -155,35 +165,104 @@ class Loop:
             else:
                 progress.goal = progress.steps
             return
-        self._collected += collected
-        self._collecting_seconds += clock.now() - self._ticked_at
-        with self._saving_on(SimulatorError), agent.lock:  # hindsight asks the simulator for rewards
-            trained, episodes = self._update(collected)
         with self._saving_on(BaseException):
-            progress.recent.extend(agent.curriculum_hook.after_update(episodes))
             self.emit("on_update")
-            self._follow_budget(collected, self._tick())
+            self._follow_budget(progress.steps - before, self._tick())
             result = self._evaluate() if self._is_evaluation_due() else None
             self._log_if_due(trained, result)
         if self.records:
             self.records.save_if_due()
 
+    def _next_pause(self) -> float:
+        """The step count at which something other than training is next due."""
+        config, progress = self.agent.config, self.progress
+        if self.pauses_after_each_update:
+            return 0
+        due = [progress.goal, _next_due(self._log_interval, progress.logged_at)]
+        due += [_next_due(every, progress.steps) for every in (config.checkpoint_every, config.video_every)]
+        if config.eval_every:
+            due.append(_next_due(config.eval_every, progress.evaluated_at))
+        elif self._evaluates and self.budget.is_cap:
+            earliest = progress.evaluated_at + progress.evaluation_steps
+            due.append(max(_next_due(self._default_interval, progress.evaluated_at), earliest))
+        return min(due)
+
+    def _train_until_pause(self) -> dict[str, float]:
+        """Collect and update, once or more. Returns the latest update's metrics.
+
+        An off-policy round may take less time than all that the loop does between two pauses.
+        """
+        agent, progress = self.agent, self.progress
+        last_step, last_moment = self._next_pause(), self._ticked_at + _SECONDS_BETWEEN_PAUSES
+        saved_on: type[BaseException]  # the errors that leave the weights consistent, at each point
+        try:
+            with agent.acting():
+                while True:
+                    saved_on, started = BaseException, clock.now()
+                    collected = self._collect()
+                    now = clock.now()
+                    self._collected += collected
+                    self._collecting_seconds += now - started
+                    saved_on = SimulatorError  # hindsight asks the simulator for rewards
+                    with agent.lock:
+                        trained, episodes = self._update(collected)
+                    saved_on = BaseException
+                    self._switch_phase("")
+                    progress.recent.extend(agent.curriculum_hook.after_update(episodes))
+                    if progress.steps >= last_step or now > last_moment or self.stop_reason:
+                        return trained
+        except BaseException as error:
+            self._switch_phase("")
+            if self.records and isinstance(error, saved_on):
+                self.records.rescue()
+            raise
+
+    def _switch_phase(self, phase: str) -> None:
+        """End the phase that the last call began, and begin another or none. It is far cheaper than `timing`."""
+        progress, now = self.progress, time.perf_counter()
+        if progress.phase:
+            progress.seconds[progress.phase] += now - self._phase_began
+        progress.phase, self._phase_began = phase, now
+
+    def _collect(self) -> int:
+        """Fill the rollout, and wait for any update that overlaps it."""
+        agent, progress = self.agent, self.progress
+        self._switch_phase("acting")
+        try:
+            return agent.collect(progress.schedule_position(agent.config))
+        finally:
+            self._switch_phase("update")
+            agent.rounds.wait_for_update()
+            env_seconds = agent.collector.pop_env_seconds()
+            progress.seconds["env"] += env_seconds
+            progress.seconds["acting"] -= env_seconds
+
     def _update(self, collected: int) -> tuple[dict[str, float], list[Episode]]:
         """Learn from the rollout, and count it."""
-        agent, progress, envs = self.agent, self.progress, self.agent.envs
-        with progress.timing("update"):
-            trained = agent.update(progress.schedule_position(agent.config))
+        agent, progress, envs, is_undecided = self.agent, self.progress, self.agent.envs, self.agent.rounds.trial
+        trained = agent.update(progress.schedule_position(agent.config))
+        if is_undecided and not agent.rounds.trial:
+            self._record_overlap()
         progress.steps = agent.policy.steps = progress.steps + collected
         trained |= agent.algorithm.explore(progress.schedule_position(agent.config))
         progress.updates += 1
         progress.unlogged_reward += float(np.add.reduce(agent.rollout.rewards, None, where=agent.rollout.valid))
-        progress.restarts += envs.restarts - self._restarts
-        self._restarts = envs.restarts
-        episodes = envs.pop_episodes()
-        progress.episodes += len(episodes)
-        if self.records:
-            self.records.logs.add_episodes(episodes, progress.elapsed)
+        progress.restarts += (restarts := envs.restarts) - self._restarts
+        self._restarts = restarts
+        if episodes := envs.pop_episodes():
+            progress.episodes += len(episodes)
+            if self.records:
+                self.records.logs.add_episodes(episodes, progress.elapsed)
         return trained, episodes
+
+    def _record_overlap(self) -> None:
+        """What `overlap=auto` has chosen rests on a timing, so a resume or a repetition must not choose again."""
+        agent = self.agent
+        agent.config = agent.config.model_copy(update={"overlap": agent.rounds.overlaps})
+        if self.records:
+            self.records.write_config()
+        if agent.rounds.overlaps:
+            notice(f"Overlap is now {agent.rounds.describe()}.")
 
     @contextmanager
     def _saving_on(self, *failures: type[BaseException]) -> Iterator[None]:
@@ -194,6 +273,10 @@ class Loop:
             if self.records:
                 self.records.rescue()
             raise
+
+    @property
+    def _log_interval(self) -> int:
+        return self.agent.config.log_every or max(1, self._length // 1000, min(self._length // 50, 2048))
 
     @property
     def _default_interval(self) -> int:
@@ -299,8 +382,7 @@ class Loop:
 
     def _log_if_due(self, trained: Mapping[str, float], result: Evaluation | None) -> None:
         progress = self.progress
-        every = self.agent.config.log_every or max(1, self._length // 1000, min(self._length // 50, 2048))
-        if not (result or self._is_finished or is_due(every, progress.logged_at, progress.steps)):
+        if not (result or self._is_finished or is_due(self._log_interval, progress.logged_at, progress.steps)):
             return
         with progress.timing("logging"):
             progress.add_log_row()

@@ -32,3 +32,7 @@ def checked_callbacks(callbacks: Iterable[Callback] | Callback) -> list[Callback
         if not isinstance(callback, Callback):
             raise InputError(f"callbacks takes instances of corral.Callback, not {callback!r}.")
     return listed
+
+
+def overrides(callback: Callback, hook: str) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook)

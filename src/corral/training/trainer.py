@@ -43,7 +43,7 @@ from corral.training.assembly import load_parent, new_agent, open_training_envs,
 from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
-from corral.training.run_callbacks import built_in_callbacks, checked_callbacks
+from corral.training.run_callbacks import built_in_callbacks, checked_callbacks, overrides
 from corral.training.time_budget import TimeBudget
 
 _SECONDS_TO_CLOSE = 5  # for a simulator that was stuck
@@ -181,6 +181,7 @@ class Trainer:
         built_in = built_in_callbacks(self._agent, folder, lambda path: self._emit("on_video", path))
         self._callbacks = [*([Display()] if verbose else []), *built_in, *own]
         self._has_own_callbacks, self._closed = bool(own), False
+        self._watches_updates = any(overrides(callback, "on_update") for callback in own)
         self.out = folder.path if folder else None
 
     def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
@@ -202,6 +203,7 @@ class Trainer:
         self._is_busy = False
         has_listeners = any(not isinstance(callback, Display) for callback in self._callbacks)
         self._loop = Loop(self._agent, self._evaluator, self.progress, self._records, self._emit, has_listeners)
+        self._loop.pauses_after_each_update = self._watches_updates
 
     @property
     def config(self) -> Config:

@@ -1,6 +1,5 @@
 """Training on the two-node cluster. A worker takes seconds to start, so each trainer answers several questions."""
 
-import copy
 import logging
 import os
 import time
@@ -14,7 +13,7 @@ from corral.core.errors import InputError, SimulatorError
 from corral.curricula.evolver import Evolver
 from corral.integrations.ray import workers
 from tests.envs import Counter, RandomWalk
-from tests.tasks import fill, trainer_for, weights
+from tests.tasks import trainer_for, weights
 
 pytestmark = pytest.mark.usefixtures("cluster")
 ON_RAY = {"collector": "ray", "ray_workers": 2, "ray_cpus": 0.5}
@@ -113,24 +112,16 @@ def test_replay_is_filled_and_learned_from_as_it_is_locally(env, settings):
         np.testing.assert_allclose(ray.collect(8).actions, local.collect(8).actions, atol=1e-5)
 
 
-def test_with_overlap_a_rollout_is_one_update_old_and_memory_carries_on(tmp_path):
+def test_ray_overlap_gives_the_run_of_local_overlap_and_resumes_exactly(tmp_path):
     settings = {"memory": "gru", "memory_size": 8, "normalize": False, "learning_rate": 0.01}
+    with trainer_for(RandomWalk, **settings, **ON_RAY, ray_overlap=True, out=tmp_path / "run") as ray:
+        ray.learn(6 * 64)
     with (
-        trainer_for(RandomWalk, **settings) as local,
-        trainer_for(RandomWalk, **settings, **ON_RAY, ray_overlap=True, out=tmp_path / "run") as ray,
+        trainer_for(RandomWalk, **settings, overlap=True) as local,
+        corral.Trainer.resume(tmp_path / "run", verbose=False) as ray,
     ):
-        # By hand: sample rollout k + 1, and only then learn from rollout k.
-        agent, pending = local._agent, None
-        for _ in range(4):
-            pending = pending or copy.deepcopy(fill(local))
-            following = copy.deepcopy(fill(local))
-            for name, value in vars(pending).items():  # the algorithm learns from its own rollout
-                setattr(agent.rollout, name, value)
-            agent.algorithm.update(0)
-            pending = following
-        assert same_weights(ray.learn(4 * 64), local)
+        assert same_weights(ray.learn(2 * 64), local.learn(8 * 64))
         assert ray.collect(8).valid.all()
-        assert ray.learn(64).steps == 5 * 64
 
 
 MAZE = """

@@ -42,7 +42,6 @@ class RayCollector(Collector):
         super().__init__(envs, policy, generator)
         assert isinstance(envs.engine, RayEngine)
         self.engine, self.ray_workers = envs.engine, envs.engine.ray_workers
-        self._ahead: PendingCalls | None = None  # the next rollout, under `ray_overlap`
         self._longest_rollout = 0.0  # in seconds
         # The algorithm and the encoder may be a user's classes, which travel with the envs' files.
         settings = {name: value for name, value in policy.settings if name not in ("algo", "encoder")}
@@ -51,7 +50,6 @@ class RayCollector(Collector):
         self.ray_workers.ask("build_collector", dict.fromkeys(self.ray_workers.workers, arguments))
 
     def reset(self, seeds: list[int]) -> None:
-        self._ahead = None
         shares = enumerate(self.engine.shares)
         self.ray_workers.ask("start_afresh", {w: (seeds[rows.start : rows.stop],) for w, rows in shares})
         self.envs.pop_episodes()
@@ -62,7 +60,7 @@ class RayCollector(Collector):
 
     def fill(self, rollout: Rollout) -> None:
         started = time.monotonic()
-        job, self._ahead = self._ahead or self._sample(rollout), None
+        job = self._send("sample", rollout.steps, rollout.sequence_length, type(rollout))
         overdue_at = started + (_TIMES_THE_LONGEST * self._longest_rollout or _FIRST_ROLLOUT_SECONDS)
         answers = self.ray_workers.gather(job, functools.partial(self._while_waiting, overdue_at))
         join_fragments(rollout, [fragment for fragment, _, _ in answers.values()], self.engine.shares)
@@ -72,15 +70,7 @@ class RayCollector(Collector):
         self.env_seconds += min(in_envs, waited)
         self._longest_rollout = max(self._longest_rollout, in_envs, waited)
 
-    def work_ahead(self, rollout: Rollout) -> None:
-        if self.ray_workers.settings.ray_overlap:
-            self._ahead = self._sample(rollout)
-
-    def _sample(self, rollout: Rollout) -> PendingCalls:
-        return self._send("sample", rollout.steps, rollout.sequence_length, type(rollout))
-
     def record(self, steps: int) -> Experience:
-        self._ahead = None
         return join_experience(list(self.ray_workers.gather(self._send("record", steps)).values()))
 
     def _send(self, method: str, steps: int, *arguments: Any) -> PendingCalls:
@@ -107,8 +97,8 @@ class RayCollector(Collector):
             time.sleep(_POLL_SECONDS)  # not in Ray's own wait, which would swallow the watchdog's exception
 
     def state(self) -> dict[str, Array] | None:
-        """None where a worker is lost, or the envs have gone on past what the learner has seen."""
-        states = None if self._ahead else self.ray_workers.try_asking("collector_state")
+        """None where a worker is lost."""
+        states = self.ray_workers.try_asking("collector_state")
         return None if states is None else self.engine.joined(states)
 
     def restore(self, state: dict[str, Array]) -> None:

@@ -71,9 +71,8 @@ class RayEngine(BaseEngine):
         self.name, self.description = name, description
         each = " or ".join(map(str, sorted(set(counts)))) + (" envs" if max(counts) > 1 else " env")
         sent = f"; {counted(len(parcel.files), 'file')} sent" if parcel.files else ""
-        overlap = ", sampling during updates" if settings.ray_overlap else ""
         self._plan = [
-            f"{counted(workers, 'worker')} on {cluster} with {each} each{overlap}{sent}",
+            f"{counted(workers, 'worker')} on {cluster} with {each} each{sent}",
             f"on each worker, {plan[0]}",
             *plan[1:],
         ]

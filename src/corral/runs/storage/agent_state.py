@@ -16,7 +16,9 @@ from corral.runs.storage.env_changes import has_other_env
 def checkpoint(agent: Agent) -> Checkpoint:
     """Everything except the unfinished episodes. It makes no call to a simulator, so it works while one hangs."""
     header, groups = agent.algorithm.state()
-    header |= {
+    rounds_header, pending = agent.rounds.state()
+    groups |= pending
+    header |= rounds_header | {
         "env": agent.policy.env,
         "n_envs": agent.envs.num_envs,
         "ray_workers": _ray_workers(agent.config),
@@ -62,6 +64,7 @@ def restore(agent: Agent, checkpoint: Checkpoint) -> None:
             agent.in_episodes = True
     elif agent.fresh_starts:
         notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
+    agent.rounds.restore(header, groups, has_same_envs=not has_other_env(checkpoint, agent.policy))
 
 
 def _ray_workers(config: Config) -> int:

@@ -109,7 +109,7 @@ class Records:
 
     def rescue(self) -> None:
         """Save during a failure, without hiding it behind another."""
-        if self.progress.steps > self.saved_steps:
+        if self.progress.steps > self.saved_steps and self.agent.rounds.is_consistent:
             with suppress(CorralError):
                 self.save()
 
@@ -117,7 +117,8 @@ class Records:
         """Save from another thread, while the training thread waits for a simulator."""
         if self.progress.steps > self.saved_steps and self.agent.lock.acquire(blocking=False):
             try:
-                self.save(with_episodes=False)
+                if self.agent.rounds.is_consistent:
+                    self.save(with_episodes=False)
             except CorralError as error:
                 notice(str(error))
             finally:

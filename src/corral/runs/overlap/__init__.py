@@ -1,0 +1,1 @@
+"""Learning while the envs step, with a lag of exactly one update."""
