@@ -1,3 +1,4 @@
+import itertools
 import signal
 import threading
 import time
@@ -16,6 +17,7 @@ from corral.core.errors import InputError, SimulatorError
 from corral.integrations.dm_env_rpc.client.tensors import read_tensor, write_tensor
 from tests.integrations.rpc.conftest import eventually
 from tests.integrations.rpc.servers import Scripted, free_port, listening, spec, unpack
+from tests.tasks import fill, trainer_for
 
 GOES_ON = pb.RUNNING, 1
 
@@ -195,6 +197,22 @@ def test_envs_step_at_once_and_no_spare_world_is_made(join):
     server = Scripted(before=lambda kind: kind == "step" and everyone.wait(20))
     assert play(join(server, 3), 1)[0][1].tolist() == [1, 1, 1]
     assert len(server.sent("create_world")) == 3
+
+
+def test_training_goes_on_in_one_world_while_another_stalls(resources):
+    steps, overtaken, waits = itertools.count(1), threading.Event(), []
+
+    def stall_the_first_action(kind):
+        number = next(steps) if kind == "step" else 0
+        if number == 3:  # the first two are the resets
+            waits.append(overtaken.wait(30))
+        elif number == 11:
+            overtaken.set()
+
+    name = resources.enter_context(listening(Scripted(before=stall_the_first_action)))
+    with trainer_for(name, n_envs=2, env_kwargs={"observations": "count"}, normalize=False) as trainer:
+        assert fill(trainer).rewards.T.tolist() == [[1, 2] * 8] * 2
+    assert waits == [True]
 
 
 def test_evaluation_and_clips_borrow_the_one_servers_envs(resources, tmp_path):
