@@ -30,6 +30,7 @@ def test_workers_start_only_where_they_pay():
     assert choose(5e-6, 5e-6, 64, 2) == (1, True)
     assert choose(1e-3, 1e-3, 64, 1) == (0, True)
     assert choose(1e-3, 1e-3, 64, 8) == (7, True)
+    assert choose(2e-3, 2e-3, 64, 8) == (8, False)
     assert choose(5e-6, 5e-6, 4, 8, isolate=True) == (1, False)
     assert choose(5e-3, 2e-5, 4, 2) == (4, False)
 

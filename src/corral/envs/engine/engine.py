@@ -88,6 +88,8 @@ class Engine(BaseEngine):
         if not self._finalizer.alive:
             raise InputError(f"{self.name} is closed.")
         self.blocks.finish_booting()
+        if self.before_next_call:
+            self.before_next_call()
         return [*filter(None, [self.blocks.local]), *self.pool.workers]
 
     def _refuse_to_step(self) -> NoReturn:
@@ -95,6 +97,8 @@ class Engine(BaseEngine):
         raise InputError("Reset the envs before stepping them.")
 
     def step(self, with_info: bool = False, hold: Array | None = None) -> Info | None:
+        if self.before_next_call:
+            self.before_next_call()
         if not self._can_step:
             self._refuse_to_step()
         local, workers = self.blocks.local, self.pool.workers
@@ -281,7 +285,7 @@ class Engine(BaseEngine):
         self.episodes.set_state(state)
 
     def close(self) -> None:
-        self._can_step = False
+        self._can_step, self.before_next_call = False, None
         self.attributes.clear()
         self._finalizer()
 

@@ -11,6 +11,7 @@ from corral.envs.engine.probe import StepCost
 
 _MIN_SHARE_SECONDS = 40e-6  # less work than this does not pay for handing it to a worker
 _MIN_BUSY_SHARE_SECONDS = 1e-3  # the same, where the worker must first win a core from another program
+_LONG_SHARE_SECONDS = 10e-3  # from here a worker does better than the parent, who can then serve envs as they fall due
 _MIN_WAIT_SECONDS = 200e-6
 _MAX_WAITING_WORKERS = 64
 _WORKER_BYTES = 200e6  # a cautious guess, for workers that outnumber the cores
@@ -43,9 +44,8 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
     reason = f"a step takes {_duration(cost.seconds)}"
     if cost.seconds > _MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
         to_fill_cores = math.ceil(2 * cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
-        affordable = min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES))
-        most = min(count, to_fill_cores, max(cores, affordable))
-        return Placement(_fewest(count, most), False, f"{reason}, mostly waiting")
+        workers = waiting_workers(count, cores, to_fill_cores)
+        return Placement(workers, False, f"{reason}, mostly waiting")
     if_idle, if_busy = (
         max(1, min(count, cores, int(count * cost.seconds / share)))
         for share in (_MIN_SHARE_SECONDS, _MIN_BUSY_SHARE_SECONDS)
@@ -53,7 +53,15 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
     most = max(if_busy, spare_cores(if_idle, must_be_recent=True)) if if_busy < if_idle else if_idle
     if (processes := _fewest(count, most)) < _fewest(count, if_idle):
         reason += ", and the machine is busy"
-    return Placement(processes, False, reason) if isolate else Placement(processes - 1, True, reason)
+    if isolate or (processes > 1 and count / processes * cost.seconds >= _LONG_SHARE_SECONDS):
+        return Placement(processes, False, reason)
+    return Placement(processes - 1, True, reason)
+
+
+def waiting_workers(count: int, cores: int, most: int) -> int:
+    """For envs that wait: one each if memory allows, so that no env waits behind another."""
+    affordable = min(_MAX_WAITING_WORKERS, int(psutil.virtual_memory().available / _WORKER_BYTES))
+    return _fewest(count, min(count, most, max(cores, affordable)))
 
 
 def _fewest(count: int, processes: int) -> int:

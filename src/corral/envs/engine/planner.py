@@ -11,7 +11,7 @@ from corral.envs.engine.faults import FaultError
 from corral.envs.engine.host import Host
 from corral.envs.engine.neighbours import open_neighbours, was_built_here
 from corral.envs.engine.options import EngineOptions, EnvCountError
-from corral.envs.engine.placement import Placement, choose_placement
+from corral.envs.engine.placement import Placement, choose_placement, waiting_workers
 from corral.envs.engine.probe import StepCost
 from corral.envs.engine.sharing import Sharing
 from corral.envs.engine.sources import Description
@@ -143,8 +143,8 @@ class PlacementPlanner:
         if self._description.batch_size is not None:  # splitting it would change its results
             return Placement(int(isolate), not isolate, "one batched env")
         if self._source.remote and not options.workers:
-            workers = min(self._count, self._pool.cores) if isolate else 0
-            return Placement(workers, not isolate, "all wait at once, in threads")
+            workers = waiting_workers(self._count, self._pool.cores, self._count) if isolate else 0
+            return Placement(workers, not isolate, "all wait at once" if isolate else "all wait at once, in threads")
         chooses = options.backend == "auto" and not options.workers and not self._pool.unavailable_reason()
         counts_children = chooses and not isolate
         children = started_here() - self._earlier_children if counts_children else set()
