@@ -12,7 +12,7 @@ import numba
 from benchmarks.workloads import PONG, Workload
 from corral.kernels.matrices import ZEROS, by_rows, strided
 from corral.kernels.memory import aligned_zeros
-from corral.kernels.tile import WIDE_COLUMNS, WIDE_ROWS, wide_tile
+from corral.kernels.tile import PLAIN, WIDE_COLUMNS, WIDE_ROWS, wide_tile
 
 DEPTH = 50_000_000
 SIZES = {"CartPole-v1": (4, 2), "Pendulum-v1": (3, 1), "Rustoracer": (133, 2), PONG: (512, 6)}  # features, outputs
@@ -23,7 +23,7 @@ NATURE_CNN = [20 * 20 * 32 * 8 * 8 * 4, 9 * 9 * 64 * 4 * 4 * 32, 7 * 7 * 64 * 3 
 def multiply_in_registers(out, values):
     """One very deep tile whose operands repeat, so that it waits for nothing but the multiply-add units."""
     a, b = (strided(values)[0], 4, 0), (strided(values)[0], 0, 4)
-    wide_tile(by_rows(out, 0, WIDE_COLUMNS), ZEROS, a, b, 0, 0, WIDE_ROWS, WIDE_COLUMNS, DEPTH)
+    wide_tile((by_rows(out, 0, WIDE_COLUMNS), ZEROS, a, b), 0, 0, WIDE_ROWS, WIDE_COLUMNS, DEPTH, PLAIN, 0)
 
 
 def peak(cores: int) -> float:

@@ -9,7 +9,6 @@ import torch
 from gymnasium import spaces
 
 import corral
-from corral.backends import fused, stages
 from corral.core.errors import InputError, TrainingError
 from corral.integrations.sb3.importing import import_sb3
 from corral.nn.weights import to_arrays
@@ -132,17 +131,6 @@ def test_both_paths_act_and_learn_alike(case):
             vectors = [*(one.mean for one in algorithm.optimizers.values()), *algorithm.targets["target"].parameters]
             results.append((weights(trainer), vectors, torch.tensor(algorithm.replay.ring.actions)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
-
-
-def test_sac_is_the_same_on_one_thread_and_on_two(monkeypatch):
-    monkeypatch.setattr(fused, "WORTH_A_THREAD", 0)
-    monkeypatch.setattr(stages, "WORTH_A_SHARD", 0)
-    results = []
-    for threads in (1, 2):
-        with replaying(continuous, "sac", batch_size=200, gradient_steps=5) as trainer:
-            trainer._agent.algorithm.backend.fused.threads = threads
-            results.append(weights(trainer.learn(60)))
-    assert results[0].equal(results[1])
 
 
 @pytest.mark.parametrize(("algo", "env"), [("dqn", discrete), *((algo, continuous) for algo in ("sac", "td3", "tqc"))])

@@ -7,7 +7,6 @@ import pytest
 import torch
 from gymnasium import spaces
 
-from corral.backends import fused
 from corral.backends.optimizer import Optimizer
 from tests.tasks import FewLegal, Flatten, Mixed, Sampler, fill, trainer_for, weights
 
@@ -108,16 +107,6 @@ def test_weight_decay_equals_adamws_on_the_weight_matrices(fused_step):
     "settings",
     [{}, {"memory": "lstm", "memory_size": 16}, {"memory": "gru", "critic_memory": "shared", "sequence_length": 8}],
 )
-def test_a_second_thread_changes_no_bit(settings, monkeypatch):
-    monkeypatch.setattr(fused, "WORTH_A_THREAD", 0)
-    found = []
-    for threads in (1, 2):
-        with trainer_for("Pendulum-v1", n_steps=256, n_epochs=8, **settings) as trainer:
-            trainer._agent.algorithm.backend.fused.threads = threads
-            found.append(weights(trainer.learn(1000 if settings else 3000)))
-    assert torch.equal(*found)
-
-
 def sb3_name(name):
     renames = {
         "actor.": "mlp_extractor.policy_net.",

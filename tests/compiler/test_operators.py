@@ -160,7 +160,7 @@ def run_rows(function, values):
     program = RowwiseProgram(function, *values.shape)
     program.inputs[:] = values
     blocks, instructions, order = program.arrays[:3]
-    for start, stop, _, end in blocks:
+    for start, stop, _, end, _ in blocks:
         interpret(instructions.ctypes.data, start, stop, max(end, 1), order.ctypes.data, len(order))
     return program.outputs
 

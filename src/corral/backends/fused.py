@@ -13,12 +13,13 @@ from corral.backends.steps import Backend, LossOutput, Objective, Step, UpdateRe
 from corral.compiler.escapes import check_gradient_is_standard
 from corral.compiler.graph import UnsupportedError
 from corral.compiler.tracing import Tracer
+from corral.core.load import spare_cores
 from corral.data.minibatches import DataSource
-from corral.kernels import update
 from corral.kernels.interpreter import NOT_FINITE, RUNNING
+from corral.kernels.update import MOST_THREADS, UpdateRunner
 
-# Multiply-adds in one call, below which starting a second thread costs more than it saves.
-WORTH_A_THREAD = 3 * 10**7
+# Multiply-adds for each thread in one call, below which starting it costs more than it saves.
+WORTH_A_THREAD = 15 * 10**6
 
 
 class FusedBackend(Backend):
@@ -34,10 +35,10 @@ class FusedBackend(Backend):
     def __init__(self, steps: Sequence[Step], source: DataSource, generator: np.random.Generator, threads: int) -> None:
         if source.batch_size < 2:
             raise UnsupportedError("its minibatches have one row")
-        self.steps, self.source, self.generator, self.threads = steps, source, generator, threads
+        self.steps, self.source, self.generator = steps, source, generator
         self.tables = source.tables()
         self.normal_tables: dict[tuple[str, int], Tensor] = {}
-        self.stages = Stages(source.batch_size)
+        self.stages = Stages(source.batch_size, min(threads, MOST_THREADS))
         self.traces = {step.name: self._trace(step) for step in steps if isinstance(step, Objective)}
         self.signatures = {name: tracer.graph.signature() for name, (tracer, _) in self.traces.items()}
         self.records = []
@@ -47,7 +48,8 @@ class FusedBackend(Backend):
                 self.records.append((step.figure_names(output), self.stages.add_objective(step, tracer, output)))
             elif step.every:
                 self.stages.add_polyak_update(step)
-        self.program = self.stages.program()
+        self.runner = UpdateRunner(self.stages.code.program())
+        self.threads = min(threads, self.stages.code.most_tasks)
         self.stages.clear_gradients()
 
     def _trace(self, objective: Objective) -> tuple[Tracer, LossOutput]:
@@ -77,8 +79,8 @@ class FusedBackend(Backend):
         order = self.source.fill_tables()[:count]
         for table in self.normal_tables.values():
             self.generator.standard_normal(dtype=np.float32, out=table.numpy())
-        threads = min(self.threads, self.stages.most_tasks) if count * self.stages.work > WORTH_A_THREAD else 1
-        steps, status = update.run_update(self.program, order, done, threads)
+        threads = spare_cores(min(self.threads, int(count * self.stages.work / WORTH_A_THREAD)))
+        steps, status = self.runner.run(order, done, threads)
         if status != RUNNING:
             self.stages.clear_gradients()
         totals: dict[str, tuple[float, int]] = {}

@@ -1,6 +1,6 @@
 """From nodes to the interpreter's instructions: in which pass each is computed, and in which buffer."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -10,8 +10,9 @@ from corral.core.spaces import Array
 from corral.kernels import interpreter as ops
 from corral.kernels.elementwise import CODES, VECTOR_BYTES
 from corral.kernels.interpreter import CHUNK, INSTRUCTION_SIZE, ONCE
-from corral.kernels.memory import CACHE_LINE_FLOATS, aligned_zeros
+from corral.kernels.memory import CACHE_LINE_FLOATS, aligned_zeros, padded
 from corral.kernels.recurrent import LSTM_GATES, Scan, scan_address
+from corral.kernels.tile import PLAIN, RELU
 
 _GROUP_OPS = {"group_sum": ops.GROUP_SUM, "argmax": ops.ARGMAX, "argsort": ops.ARGSORT}
 _SCANS = ("scan", "scan_backward")
@@ -41,9 +42,10 @@ class Code:
         self.blocks[-1][1] += 1
 
     def emit_call(self, kernel: int, words: Sequence[int]) -> None:
-        """Call the kernel at that address, with the address of these words."""
-        self.buffers.append(np.array(words, np.int64))
-        self.emit(ops.CALL, kernel, self.buffers[-1].ctypes.data)
+        """Call the kernel at that address, with the address of these words. They follow as rows of the table."""
+        self.emit(ops.CALL, kernel, -(-len(words) // INSTRUCTION_SIZE))
+        for first in range(0, len(words), INSTRUCTION_SIZE):
+            self.emit(*words[first : first + INSTRUCTION_SIZE])
 
     def tables(self) -> tuple[Array, Array]:
         return np.array(self.blocks, np.int64), np.array(self.instructions, np.int64)
@@ -70,7 +72,7 @@ class Assembler:
             sums = [node for node in missing if node.depth == depth and node.op in REDUCTIONS]
             if sums:
                 totals = [(node, self.zeroed(node.width)) for node in sums]
-                self._emit_pass([], totals, range(self.rows))
+                self.emit_pass([], totals, range(self.rows))
                 self.addresses.update(totals)
             self.code.begin_block()
             for node in missing:
@@ -91,23 +93,30 @@ class Assembler:
 
         Returns the address of each output's current chunk. Instructions that are emitted next are part of the pass.
         """
-        steps = self._steps(outputs, totals)
-        operands = [self._operand(node, source) for node in steps for source in node.inputs]
-        self.compute_uniform([node for node in operands if not node.per_row])
-        return self._emit_pass(outputs, totals, rows)
+        self.prepare_rows([*outputs, *(node for node, _ in totals)])
+        return self.emit_pass(outputs, totals, rows)
 
-    def _steps(self, outputs: list[Node], totals: list[tuple[Node, int]]) -> list[Node]:
+    def prepare_rows(self, nodes: list[Node]) -> None:
+        """Emit the uniform values that a pass which computes these nodes reads."""
+        operands = [operand for node in self._steps(nodes) for operand in self.operands(node)]
+        self.compute_uniform([node for node in operands if not node.per_row])
+
+    def operands(self, node: Node) -> list[Node]:
+        return [self._operand(node, source) for source in node.inputs]
+
+    def _steps(self, nodes: list[Node]) -> list[Node]:
         """The nodes that a pass computes, in order."""
-        found, pending = set(), [*outputs, *(node for node, _ in totals)]
+        found, pending = set(), list(nodes)
         while pending:
             if (node := pending.pop()) not in found:
                 found.add(node)
-                operands = (self._operand(node, source) for source in node.inputs)
-                pending += [operand for operand in operands if operand.per_row and operand.op != "table"]
+                pending += [operand for operand in self.operands(node) if operand.per_row and operand.op != "table"]
         return sorted(found, key=lambda node: node.first_id)
 
     def _operand(self, node: Node, source: Node) -> Node:
         """What `node` really reads for this input. A formula reads a repeated number from one vector."""
+        if _is_read_transposed(node, source):
+            source = source.inputs[0]
         while source.op == "detach":
             source = source.inputs[0]
         if node.op in CODES and node.per_row and source.op == "take" and not source.inputs[0].per_row:
@@ -119,9 +128,18 @@ class Assembler:
             return self.graph.node("take", source, detail=((0, 0, 0, source.width, 1),))
         return source
 
-    def _emit_pass(self, outputs: list[Node], totals: list[tuple[Node, int]], rows: range) -> list[int]:
-        steps = self._steps(outputs, totals)
-        reads = {node: [self._operand(node, source) for source in node.inputs] for node in steps}
+    def emit_pass(
+        self, outputs: list[Node], totals: list[tuple[Node, int]], rows: range, kept: Mapping[Node, int] | None = None
+    ) -> list[int]:
+        """`run_rows`, once the rows are prepared. It also computes each node in `kept`, at its address there.
+
+        On a chunk of several shards as long as `rows`, each adds to totals of its own, `padded(width)` floats apart.
+        """
+        kept = kept or {}
+        wanted = [*outputs, *kept]
+        reads = {node: self.operands(node) for node in self._steps([*wanted, *(node for node, _ in totals)])}
+        products = _fuse_relus(reads, wanted)
+        steps = list(reads)
         last_reader = {operand: node for node in steps for operand in reads[node]}
         places: dict[Node, int] = {}
         further: dict[Node, dict[str, int]] = {}  # the addresses of a node's other results
@@ -132,11 +150,11 @@ class Assembler:
             finished = [
                 operand
                 for operand in dict.fromkeys(reads[node])
-                if operand in places and last_reader[operand] is node and operand not in outputs
+                if operand in places and last_reader[operand] is node and operand not in wanted
             ]
             if node.op in REDUCTIONS:
                 for address in (address for total, address in totals if total is node):
-                    self._emit(node, address, reads[node], addresses)
+                    self._emit_sum(node, address, addresses, len(rows))
             elif node.op == "result":
                 places[node] = further[reads[node][0]][node.detail]
             elif node.op in _SCANS:
@@ -144,9 +162,16 @@ class Assembler:
                 places[node] = places[finished.pop(0)] if in_place else self._buffer(node.width)
                 further[node] = self._emit_scan(node, places[node], addresses)
             else:
-                in_place = node.op in CODES and bool(finished)  # a formula may overwrite its operand
-                places[node] = places[finished.pop()] if in_place else self._buffer(node.width)
-                self._emit(node, places[node], reads[node], addresses)
+                # A formula may overwrite its operand.
+                in_place = node.op in CODES and node not in products and bool(finished)
+                places[node] = kept.get(node) or (places[finished.pop()] if in_place else self._buffer(node.width))
+                if node in products:
+                    ending = RELU if node.op == "relu" else addresses.pop()
+                    self._emit_product(products[node], places[node], addresses, ending)
+                else:
+                    self._emit(node, places[node], reads[node], addresses)
+            if kept.get(node, 0) not in (0, places.get(node)):
+                self.code.emit(ops.COPY, kept[node], places[node], node.width, node.width, node.width, 1)
             for operand in finished:
                 self._free[operand.width].append(places[operand])
         return [places[node] for node in outputs]
@@ -173,10 +198,21 @@ class Assembler:
         self.code.emit_call(scan_address(), scan)
         return results
 
+    def _emit_sum(self, node: Node, out: int, addresses: list[int], shard_rows: int) -> None:
+        if node.op == "sum_rows":
+            self.code.emit(ops.SUM_ROWS, out, *addresses, node.width, shard_rows, padded(node.width))
+        else:
+            height, width = (source.width for source in node.inputs)
+            self.code.emit(ops.OUTER_SUM, out, *addresses, height, width, height, shard_rows, padded(node.width))
+
+    def _emit_product(self, node: Node, out: int, addresses: list[int], ending: int) -> None:
+        inputs, is_transposed = node.inputs[0], _is_read_transposed(node, node.inputs[1])
+        self.code.emit(ops.MATMUL, out, *[*addresses, 0][:3], inputs.width, node.width, is_transposed, ending)
+
     def _emit_uniform(self, node: Node) -> None:
         if node in self.addresses:
             return
-        reads = [self._operand(node, source) for source in node.inputs]
+        reads = self.operands(node)
         for operand in reads:
             self._emit_uniform(operand)
         if node.op == "memory":
@@ -213,11 +249,7 @@ class Assembler:
                     ops.ADD_INTO, out + 4 * source_start, addresses[0] + 4 * start, width, reads[0].width, length, step
                 )
         elif op == "matmul":
-            emit(ops.MATMUL, out, *[*addresses, 0][:3], reads[0].width, width)
-        elif op == "outer_sum":
-            emit(ops.OUTER_SUM, out, *addresses, reads[0].width, reads[1].width)
-        elif op == "sum_rows":
-            emit(ops.SUM_ROWS, out, *addresses, width)
+            self._emit_product(node, out, addresses, PLAIN)
         elif op == "transpose":
             emit(ops.TRANSPOSE, out, *addresses, *node.detail)
         elif op in _GROUP_OPS:
@@ -229,6 +261,26 @@ class Assembler:
         else:
             code = {"standardize": ops.STANDARDIZE, "standardize_backward": ops.STANDARDIZE_BACKWARD}[op]
             emit(code, out, *addresses, node.detail, width // node.detail)
+
+
+def _is_read_transposed(node: Node, source: Node) -> bool:
+    """A product transposes its weight as it goes, which costs less than to write it out and read it back."""
+    is_weight = node.op == "matmul" and node.per_row and source is node.inputs[1]
+    return is_weight and source.op == "transpose" and source.detail == (node.width, node.inputs[0].width)
+
+
+def _fuse_relus(reads: dict[Node, list[Node]], wanted: list[Node]) -> dict[Node, Node]:
+    """Let each ReLU, forward or backward, take the place of a product that only it reads. Returns those products."""
+    readers = Counter([*wanted, *(operand for operands in reads.values() for operand in operands)])
+    products = {
+        node: operands[0]
+        for node, operands in reads.items()
+        if node.op in ("relu", "relu_backward") and operands[0].op == "matmul" and readers[operands[0]] == 1
+        if all(operand.per_row for operand in operands)
+    }
+    for node, product in products.items():
+        reads[node] = [*reads.pop(product), *reads[node][1:]]
+    return products
 
 
 def _constant_values(node: Node) -> Array | None:

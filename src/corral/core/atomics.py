@@ -11,11 +11,17 @@ from numba.core import cgutils
 from corral.core.jit import inline, intrinsic
 
 if sys.platform == "win32":
-    _yield_function = ctypes.windll.kernel32.SwitchToThread
+    _system, _NAP = ctypes.windll.kernel32, 1  # ms
+    _functions = _system.SwitchToThread, _system.Sleep, ctypes.cdll.ucrtbase._timespec64_get
 else:
-    _yield_function = ctypes.CDLL(None).sched_yield
-# Kernels call it by name, because one that holds an address cannot be cached.
-binding.add_symbol("corral_yield", ctypes.cast(_yield_function, ctypes.c_void_p).value)
+    _system, _NAP = ctypes.CDLL(None), 50  # µs
+    _functions = _system.sched_yield, _system.usleep, _system.timespec_get
+# Kernels call them by name, because one that holds an address cannot be cached.
+for _name, _function in zip(("corral_yield", "corral_sleep", "corral_time"), _functions, strict=True):
+    binding.add_symbol(_name, ctypes.cast(_function, ctypes.c_void_p).value)
+
+_INT, _LONG = ir.IntType(32), ir.IntType(64)
+_SPINS = 400  # about 10 µs
 
 
 def _slot(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -55,14 +61,73 @@ def swap_if(_: Any, array: Any, index: Any, expected: Any, value: Any) -> Any:
 
 
 @intrinsic
-def yield_core(_: Any) -> Any:
-    """Let another thread have this core, if one wants it."""
+def add(_: Any, array: Any, index: Any, amount: Any) -> Any:
+    """Add to `array[index]`, after everything that this thread wrote before. Returns what was there."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        function_type = ir.FunctionType(ir.IntType(32), [])
-        builder.call(cgutils.get_or_insert_function(builder.module, function_type, "corral_yield"), [])
+        return builder.atomic_rmw("add", _slot(context, builder, signature, arguments), arguments[2], "acq_rel")
+
+    return types.int64(array, types.intp, types.int64), emit
+
+
+def _call(builder: Any, name: str, *arguments: Any, result: Any = _INT) -> None:
+    function_type = ir.FunctionType(result, [argument.type for argument in arguments])
+    builder.call(cgutils.get_or_insert_function(builder.module, function_type, name), arguments)
+
+
+@intrinsic
+def yield_core(_: Any) -> Any:
+    """Let another thread have this core, if one wants it."""
+    return types.void(), lambda context, builder, signature, arguments: _call(builder, "corral_yield")
+
+
+@intrinsic
+def nap(_: Any) -> Any:
+    """Sleep for about the shortest time that the system can."""
+    return types.void(), lambda context, builder, signature, arguments: _call(builder, "corral_sleep", _INT(_NAP))
+
+
+@intrinsic
+def _pause(_: Any) -> Any:
+    """Leave the core's units to its other hardware thread for a moment."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        if builder.module.triple.startswith("x86"):
+            _call(builder, "llvm.x86.sse2.pause", result=ir.VoidType())
 
     return types.void(), emit
+
+
+@intrinsic
+def _microseconds(_: Any) -> Any:
+    """The time of day, which may jump."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        time = cgutils.alloca_once(builder, _LONG, 2)
+        _call(builder, "corral_time", time, _INT(1))
+        nanoseconds = builder.and_(builder.load(builder.gep(time, [_LONG(1)])), _LONG(2**32 - 1))
+        return builder.add(builder.mul(builder.load(time), _LONG(10**6)), builder.udiv(nanoseconds, _LONG(1000)))
+
+    return types.int64(), emit
+
+
+@inline
+def wait_briefly(array: Any, index: int, at_least: int, microseconds: int) -> int:
+    """`array[index]`, once it reaches a value or that time has passed. It soon offers its core between looks."""
+    spins = started = 0
+    value: int = load(array, index)
+    while value < at_least:
+        spins += 1
+        if spins < _SPINS:
+            _pause()
+        elif spins == _SPINS:
+            started = _microseconds()
+        elif abs(_microseconds() - started) < microseconds:
+            yield_core()
+        else:
+            break
+        value = load(array, index)
+    return value
 
 
 @inline

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 
 from corral.core.jit import intrinsic
-from corral.kernels.tile import LANES
+from corral.kernels.tile import LANES, Vectors
 
 VECTOR_BYTES = 4 * LANES
 
@@ -75,6 +75,18 @@ class Vector:
         signature = ir.FunctionType(_FLOATS, [_FLOATS])
         function = cgutils.get_or_insert_function(self.builder.module, signature, f"llvm.{name}.v{LANES}f32")
         return Vector(self.builder, self.builder.call(function, [self.value]))
+
+    def root(self) -> "Vector":
+        """The square root of a finite number. With AVX-512, Newton's method is faster than the instruction."""
+        if LANES != 16:
+            return self.call("sqrt")
+        mask = ir.IntType(16)
+        signature = ir.FunctionType(_FLOATS, [_FLOATS, _FLOATS, mask])
+        function = cgutils.get_or_insert_function(self.builder.module, signature, "llvm.x86.avx512.rsqrt14.ps.512")
+        positive = self.where(">", 1e-37, self, 1e-37).value
+        inverse = Vector(self.builder, self.builder.call(function, [positive, positive, mask(-1)]))
+        estimate = self * inverse
+        return estimate * (1.5 - estimate * inverse * 0.5)
 
     def polynomial(self, *coefficients: float) -> "Vector":
         """Horner's rule. The constant term comes first."""
@@ -191,3 +203,29 @@ def apply_formula(_: Any, code: Any, count: Any, out: Any, operands: Any, steps:
 
     triple = types.UniTuple(types.intp, 3)
     return types.void(types.intp, types.intp, types.intp, triple, triple), emit
+
+
+def in_place(formula: Callable[..., tuple["Vector | float", ...]], arrays: int, numbers: int) -> Callable[..., None]:
+    """A function of (size, the addresses of some arrays, some numbers) that applies `formula` to `size` values of each.
+
+    The formula takes the arrays and then the numbers, and returns the new values of the first arrays.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        size, whole, simd = arguments[0], builder.and_(arguments[0], _LONG(-LANES)), Vectors(builder, LANES, None)
+        addresses, scalars = (cgutils.unpack_tuple(builder, values) for values in arguments[1:])
+        repeated = [simd.repeat(builder.fptrunc(scalar, ir.FloatType())) for scalar in scalars]
+
+        def apply(simd: Vectors, first: Any) -> None:
+            places = [builder.add(address, builder.mul(first, _LONG(4))) for address in addresses]
+            inputs = [Vector(builder, value) for value in (*(simd.load(place, 0) for place in places), *repeated)]
+            for place, result in zip(places, formula(*inputs), strict=False):
+                simd.store(inputs[0].operand(result), place, 0)
+
+        with cgutils.for_range_slice(builder, _LONG(0), whole, _LONG(LANES)) as (first, _):
+            apply(simd, first)
+        with builder.if_then(builder.icmp_signed("<", whole, size)):
+            apply(Vectors(builder, LANES, builder.sub(size, whole)), whole)
+
+    signature = types.void(types.intp, types.UniTuple(types.intp, arrays), types.Tuple([types.float64] * numbers))
+    return intrinsic(lambda _, size, addresses, scalars: (signature, emit))

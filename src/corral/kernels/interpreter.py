@@ -14,13 +14,13 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from corral.core.jit import address_of, inline, intrinsic, is_finite, lean_kernel_with_address, subroutine
+from corral.core.jit import address_of, inline, intrinsic, is_finite, lean_kernel_with_address, subroutine, view
 from corral.core.precompile import compile_ahead
 from corral.core.spaces import Array
 from corral.kernels import optimizers, rows
 from corral.kernels.elementwise import FORMULAS, apply_formula
 from corral.kernels.layer_norm import standardize, standardize_backward
-from corral.kernels.matrices import ZEROS, multiply, strided, transpose
+from corral.kernels.matrices import multiply_and_end, strided, transpose
 from corral.kernels.memory import doubles_at, floats_at, longs_at
 
 CHUNK = 64  # rows, unless a memory needs more to hold whole sequences
@@ -33,9 +33,10 @@ INSTRUCTION_SIZE = 9
     LOAD,  # (out, table, out's width, table's width, length)
     STORE,  # (table, source, width), for a minibatch whose rows are in the table's order
     ADD_INTO,  # as COPY
-    MATMUL,  # (out, a, weight, bias or 0, a's width, out's width): out = a @ weight + bias
-    OUTER_SUM,  # (out, a, b, a's width, b's width): out += a.T @ b
-    SUM_ROWS,  # (out, a, width): out += a.sum(0)
+    MATMUL,  # (out, a, weight, bias or 0, a's width, out's width, weight is transposed, ending): a @ weight + bias
+    # These two add each shard of a chunk to an `out` of its own. They end in (rows in a shard, out's stride).
+    OUTER_SUM,  # (out, a, b, a's width, b's width, columns of a, ...): out += a[:, :columns].T @ b
+    SUM_ROWS,  # (out, a, width, ...): out += a.sum(0)
     TRANSPOSE,  # (out, source, source's height, source's width)
     GROUP_SUM,  # (out, source, size, groups in a row)
     ARGMAX,  # as GROUP_SUM
@@ -43,14 +44,14 @@ INSTRUCTION_SIZE = 9
     PICK,  # (out, source, indices, size, picks, groups in a row, in reverse)
     STANDARDIZE,  # (out, source, epsilon, size, groups in a row)
     STANDARDIZE_BACKWARD,  # (out, gradient, source, epsilon, size, groups in a row)
-    MERGE_GRADIENTS,  # (gradient, another shard's, size)
+    MERGE_SHARDS,  # (out, the first shard's sums, size, shards, their stride)
     SQUARED_NORM,  # (out, gradient, size): out += gradient @ gradient
     GRADIENT_NORM,  # (out, an optimiser's scalars, squared norm)
     RECORD,  # (totals, figures, count, how many must be finite); see `_record`
     COUNT_STEP,  # (an optimiser's scalars)
     OPTIMIZER_STEP,  # (scalars, parameters, gradient, mean, mean square, decay or 0, size)
     POLYAK_UPDATE,  # (target, source, tau, size)
-    CALL,  # (a kernel's address, its argument): kernel(argument, rows, order), for one that most programs never need
+    CALL,  # (a kernel's address, rows of words that follow): kernel(words, rows, order), for one that is seldom needed
 ) = range(len(FORMULAS), len(FORMULAS) + 23)
 
 RUNNING, STOPPED, NOT_FINITE = range(3)  # what a program returns
@@ -64,8 +65,9 @@ _ONE = np.ones(1, np.float32)
 @lean_kernel_with_address
 def interpret(instructions: int, start: int, stop: int, count: int, order: int, order_length: int) -> int:
     """Run instructions `start` to `stop` on a chunk of `count` rows, whose rows of the tables `order` starts with."""
-    for index in range(start, stop):
-        words = longs_at(instructions + 8 * index * INSTRUCTION_SIZE, INSTRUCTION_SIZE)
+    while start < stop:
+        words = longs_at(instructions + 8 * start * INSTRUCTION_SIZE, INSTRUCTION_SIZE)
+        start += 1
         code, out, a, b, c, d, e = words[0], words[1], words[2], words[3], words[4], words[5], words[6]
         if code < ZERO:
             apply_formula(code, count * d, out, (a, b, c), (e, words[7], words[8]))
@@ -80,13 +82,15 @@ def interpret(instructions: int, start: int, stop: int, count: int, order: int, 
         elif code == ADD_INTO:
             rows.add_columns(out, b, a, c, d, e, count)
         elif code == MATMUL:
-            multiply((out, 4 * e, 4), (c, 0, 4) if c else ZEROS, (a, 4 * d, 4), (b, 4 * e, 4), count, e, d)
+            weight, bias = (b, 4, 4 * d) if words[7] else (b, 4 * e, 4), (c, 0, 4)
+            multiply_and_end((out, 4 * e, 4), bias, (a, 4 * d, 4), weight, count, e, d, words[8])
         elif code == OUTER_SUM:
-            multiply((out, 4 * d, 4), (out, 4 * d, 4), (a, 4, 4 * c), (b, 4 * d, 4), c, d, count)
+            _outer_sums(out, a, b, c, d, e, count, words[7], words[8])
         elif code == SUM_ROWS and b == 1:
-            floats_at(out, 1)[0] += rows.total(floats_at(a, count))
+            for row in range(0, count, c):
+                floats_at(out + row // c * 4 * d, 1)[0] += rows.total(floats_at(a + 4 * row, min(c, count - row)))
         elif code == SUM_ROWS:
-            multiply((out, 0, 4), (out, 0, 4), (strided(_ONE)[0], 0, 0), (a, 4 * b, 4), 1, b, count)
+            _outer_sums(out, strided(_ONE)[0], a, 0, b, 1, count, c, d)
         elif code == TRANSPOSE:
             transpose(floats_at(out, b * c), floats_at(a, b * c), b, c)
         elif code == GROUP_SUM:
@@ -101,8 +105,8 @@ def interpret(instructions: int, start: int, stop: int, count: int, order: int, 
             standardize(out, a, floats_at(b, 1)[0], c, count * d)
         elif code == STANDARDIZE_BACKWARD:
             standardize_backward(out, a, b, floats_at(c, 1)[0], d, count * e)
-        elif code == MERGE_GRADIENTS:
-            optimizers.merge_gradients(out, a, b)
+        elif code == MERGE_SHARDS:
+            optimizers.merge_shards(out, a, b, c, d)
         elif code == SQUARED_NORM:
             floats_at(out, 1)[0] += optimizers.squared_norm(a, b)
         elif code == GRADIENT_NORM:
@@ -114,12 +118,24 @@ def interpret(instructions: int, start: int, stop: int, count: int, order: int, 
         elif code == POLYAK_UPDATE:
             optimizers.polyak_update(out, a, floats_at(b, 1)[0], c)
         elif code == CALL:
-            _call(out, (a, count, order))
+            call_kernel(out, (instructions + 8 * start * INSTRUCTION_SIZE, count, order))
+            start += a
         else:
             status = _record(doubles_at(out, b + 1), floats_at(a, b), c)
             if status != RUNNING:
                 return status
     return RUNNING
+
+
+@view
+def _outer_sums(
+    out: int, a: int, b: int, a_width: int, width: int, height: int, rows: int, shard: int, step: int
+) -> None:
+    for row in range(0, rows, shard):
+        own, left, right = (out + row // shard * 4 * step, 4 * width, 4), a + 4 * row * a_width, b + 4 * row * width
+        multiply_and_end(
+            own, own, (left, 4, 4 * a_width), (right, 4 * width, 4), height, width, min(shard, rows - row), 0
+        )
 
 
 @subroutine
@@ -150,7 +166,7 @@ def interpreter_address() -> int:
 
 
 @intrinsic
-def _call(_: Any, address: Any, arguments: Any) -> Any:
+def call_kernel(_: Any, address: Any, arguments: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         long, unpacked = ir.IntType(64), cgutils.unpack_tuple(builder, values[1])
         function = builder.inttoptr(values[0], ir.FunctionType(long, [long] * len(unpacked)).as_pointer())
@@ -167,7 +183,9 @@ def run_blocks(interpreter: int, instructions: Array, blocks: Array, first: int,
         for row in range(first_row, 1 if end_row == ONCE else end_row, blocks[block, 4]):
             count = 1 if end_row == ONCE else min(blocks[block, 4], end_row - row)
             chunk = strided(order)[0] + 8 * row
-            status: int = _call(interpreter, (strided(instructions)[0], start, stop, count, chunk, len(order) - row))
+            status: int = call_kernel(
+                interpreter, (strided(instructions)[0], start, stop, count, chunk, len(order) - row)
+            )
             if status != RUNNING:
                 return status
     return RUNNING

@@ -1,9 +1,12 @@
 """Arrays by their addresses, and buffers that vector instructions can read to the end."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.np.arrayobj import populate_array
 
 from corral.core.jit import intrinsic
@@ -22,6 +25,17 @@ def aligned_zeros(size: int) -> Array:
     spare = np.zeros(padded(size) + CACHE_LINE_FLOATS, np.float32)
     start = -spare.ctypes.data // 4 % CACHE_LINE_FLOATS
     return spare[start : start + size]
+
+
+def on_stack(size: int) -> Callable[[], int]:
+    """A function that gives a kernel the address of that many bytes on its stack, starting on a cache line."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        memory = cgutils.alloca_once(builder, ir.IntType(8), size)
+        memory.align = 4 * CACHE_LINE_FLOATS
+        return builder.ptrtoint(memory, ir.IntType(64))
+
+    return intrinsic(lambda _: (types.intp(), emit))
 
 
 def _array_at(dtype: Any) -> Any:

@@ -2,9 +2,10 @@
 
 import math
 
-from numba import float32
+from numba import float32, float64
 
-from corral.core.jit import inline, lean_kernel, subroutine
+from corral.core.jit import lean_kernel, subroutine
+from corral.kernels.elementwise import Vector, in_place
 from corral.kernels.memory import doubles_at, floats_at
 
 ADAM, RMSPROP, RMSPROP_TF = range(3)
@@ -15,10 +16,21 @@ RMSPROP_DECAY = 0.99
 KIND, STEPS, LEARNING_RATE, EPSILON, MAX_NORM, NORM, SCALARS = range(7)
 
 
-@inline
-def _flush(value: float) -> float:
-    """The averages of a dead unit decay into denormals, on which some CPUs are a hundred times slower."""
-    return float32(0) if abs(value) < float32(1e-30) else value
+def _adam(
+    values: Vector, gradient: Vector, mean: Vector, square: Vector, *numbers: Vector
+) -> tuple[Vector | float, ...]:
+    clip, first, first_rest, second, second_rest, rate, inside, outside = numbers
+    gradient = gradient * clip
+    mean, square = mean * first + gradient * first_rest, square * second + gradient * gradient * second_rest
+    # The averages of a dead unit decay into denormals, on which some CPUs are a hundred times slower.
+    mean, square = mean.call("fabs").where("<", 1e-30, 0, mean), square.where("<", 1e-30, 0, square)
+    return values - rate * mean / ((square + inside).root() + outside), 0, mean, square
+
+
+_step = in_place(_adam, arrays=4, numbers=8)
+_decay = in_place(lambda values, decay, rate: (values - rate * decay * values,), arrays=2, numbers=1)
+_merge = in_place(lambda gradient, other: (gradient + other, 0), arrays=2, numbers=0)
+_move_towards = in_place(lambda target, source, tau: (target + tau * (source - target),), arrays=2, numbers=1)
 
 
 @subroutine
@@ -40,13 +52,9 @@ def optimizer_step(scalars_address: int, vectors: tuple[int, int, int, int], dec
         size: How many parameters to step.
     """
     scalars = doubles_at(scalars_address, SCALARS)
-    parameters, gradients = floats_at(vectors[0], size), floats_at(vectors[1], size)
-    mean, mean_square = floats_at(vectors[2], size), floats_at(vectors[3], size)
-    clip = float32(min(1.0, scalars[MAX_NORM] / (scalars[NORM] + 1e-6)))
+    clip = min(1.0, scalars[MAX_NORM] / (scalars[NORM] + 1e-6))
     if decay_address:
-        decay, plain_rate = floats_at(decay_address, size), float32(scalars[LEARNING_RATE])
-        for i in range(size):
-            parameters[i] -= plain_rate * decay[i] * parameters[i]
+        _decay(size, (vectors[0], decay_address), (scalars[LEARNING_RATE],))
     # RMSprop is Adam with no momentum and no bias correction.
     first, second, rate, outside, inside = 0.0, RMSPROP_DECAY, scalars[LEARNING_RATE], scalars[EPSILON], 0.0
     if scalars[KIND] == ADAM:
@@ -55,12 +63,7 @@ def optimizer_step(scalars_address: int, vectors: tuple[int, int, int, int], dec
         rate, outside = rate * correction / (1 - first ** scalars[STEPS]), outside * correction
     elif scalars[KIND] == RMSPROP_TF:
         outside, inside = 0.0, scalars[EPSILON]
-    for i in range(size):
-        gradient, gradients[i] = gradients[i] * clip, 0
-        average = _flush(float32(first) * mean[i] + float32(1 - first) * gradient)
-        square = _flush(float32(second) * mean_square[i] + float32(1 - second) * gradient * gradient)
-        mean[i], mean_square[i] = average, square
-        parameters[i] -= float32(rate) * average / (math.sqrt(square + float32(inside)) + float32(outside))
+    _step(size, vectors, (clip, first, 1 - first, second, 1 - second, rate, inside, outside))
 
 
 @lean_kernel
@@ -69,16 +72,12 @@ def step_from_python(scalars_address: int, vectors: tuple[int, int, int, int], d
 
 
 @subroutine
-def merge_gradients(address: int, other_address: int, size: int) -> None:
-    """Add another shard's gradient, and leave that at zero."""
-    gradients, other = floats_at(address, size), floats_at(other_address, size)
-    for i in range(size):
-        gradients[i] += other[i]
-        other[i] = 0
+def merge_shards(address: int, first: int, size: int, shards: int, stride: int) -> None:
+    """Add each shard's sums in turn, and leave those at zero. They lie `stride` floats apart."""
+    for shard in range(shards):
+        _merge(size, (address, first + 4 * shard * stride), ())
 
 
 @subroutine
 def polyak_update(target_address: int, source_address: int, tau: float, size: int) -> None:
-    target, source = floats_at(target_address, size), floats_at(source_address, size)
-    for i in range(size):
-        target[i] += tau * (source[i] - target[i])
+    _move_towards(size, (target_address, source_address), (float64(tau),))

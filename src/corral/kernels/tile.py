@@ -3,7 +3,10 @@
 At 64x64, BLAS spends as long on packing and dispatch as on arithmetic, and brings threads of its own.
 """
 
-from collections.abc import Callable
+import functools
+import itertools
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numba
@@ -28,10 +31,15 @@ def _register_plan() -> tuple[int, int, int]:
 
 LANES, WIDE_ROWS, _WIDE_VECTORS = _register_plan()
 WIDE_COLUMNS = LANES * _WIDE_VECTORS
-NARROW_ROWS = 8
-THIN_COLUMNS = LANES // 2
+SHORT_ROWS, NARROW_ROWS, DOT_ROWS = 2, 8, min(LANES, 8)
+SQUARE = max(LANES, 8)
+
+# A product ends as it is, or in a ReLU. Any other ending is the address of a ReLU's outputs, laid out as the
+# product is, and takes the product back through that ReLU.
+PLAIN, RELU = 0, 1
 
 _FLOAT, _INT, _LONG = ir.FloatType(), ir.IntType(32), ir.IntType(64)
+_BYTES = ir.IntType(8).as_pointer()
 # A matrix is its address, then its row and column strides, all in bytes.
 _MATRIX = types.UniTuple(types.intp, 3)
 
@@ -77,67 +85,168 @@ class Vectors:
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
 
-def _tile(rows: int, vectors: int, lanes: int, masked: bool) -> Callable[..., None]:
-    """A function that sets one tile of `out` to `start + a @ b`. A `start` at address 0 is all zeros."""
+def _rows_of_tile(builder: Any, top: Any, height: Any, rows: int) -> list[Any]:
+    """Past the bottom edge the last row is done again, which saves a variant for each remainder."""
+    last = builder.sub(height, _LONG(1))
+    indices = [builder.add(top, _LONG(row)) for row in range(rows)]
+    return [builder.select(builder.icmp_signed("<", index, last), index, last) for index in indices]
+
+
+def _address(builder: Any, matrix: Any, row: Any, column: Any) -> Any:
+    return builder.add(matrix[0], builder.add(builder.mul(row, matrix[1]), builder.mul(column, matrix[2])))
+
+
+def _float_at(builder: Any, matrix: Any, row: Any, column: Any) -> Any:
+    return builder.inttoptr(_address(builder, matrix, row, column), _FLOAT.as_pointer())
+
+
+def _tile(rows: int, vectors: int, lanes: int, masked: bool, sifted: bool = False) -> Callable[..., None]:
+    """A function that sets one tile of `out` to `ending(start + a @ b)`. A `start` at address 0 is all zeros.
+
+    Its `matrices` are (out, start, a, b). If it is `sifted`, it multiplies only the `depth` columns of `a` in `kept`.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        out, start, a, b = (cgutils.unpack_tuple(builder, matrix) for matrix in arguments[:4])
-        top, left, height, width, depth = arguments[4:]
+        matrices, top, left, height, width, depth, ending, kept = arguments
+        out, start, a, b = (cgutils.unpack_tuple(builder, one) for one in cgutils.unpack_tuple(builder, matrices))
         simd = Vectors(builder, lanes, builder.sub(width, left) if masked else None)
-        last = builder.sub(height, _LONG(1))
-        # Past the bottom edge the last row is done again, which saves a variant for each remainder.
-        indices = [builder.add(top, _LONG(row)) for row in range(rows)]
-        indices = [builder.select(builder.icmp_signed("<", index, last), index, last) for index in indices]
+        indices = _rows_of_tile(builder, top, height, rows)
         sums = [[cgutils.alloca_once_value(builder, simd.zero) for _ in range(vectors)] for _ in indices]
 
-        def address(matrix: Any, row: Any, column: Any) -> Any:
-            offset = builder.add(builder.mul(row, matrix[1]), builder.mul(column, matrix[2]))
-            return builder.add(matrix[0], offset)
+        def beside(matrix: Any) -> Iterator[tuple[Any, Any, int]]:
+            """Each sum, with the address of its row in that matrix, and its place in the row."""
+            for index, row_sums in zip(indices, sums, strict=True):
+                row = _address(builder, matrix, index, left)
+                yield from ((total, row, vector) for vector, total in enumerate(row_sums))
 
         with builder.if_then(builder.icmp_signed("!=", start[0], _LONG(0))):
-            for index, row_sums in zip(indices, sums, strict=True):
-                for vector, total in enumerate(row_sums):
-                    builder.store(simd.load(address(start, index, left), vector), total)
+            for total, row, vector in beside(start):
+                builder.store(simd.load(row, vector), total)
         with cgutils.for_range(builder, depth) as loop:
-            b_row = [simd.load(address(b, loop.index, left), vector) for vector in range(vectors)]
+            k = loop.index
+            if sifted:
+                k = builder.zext(builder.load(builder.inttoptr(builder.add(kept, k), _BYTES)), _LONG)
+            b_row = [simd.load(_address(builder, b, k, left), vector) for vector in range(vectors)]
             for index, row_sums in zip(indices, sums, strict=True):
-                factor = builder.load(builder.inttoptr(address(a, index, loop.index), _FLOAT.as_pointer()))
+                factor = simd.repeat(builder.load(_float_at(builder, a, index, k)))
                 for part, total in zip(b_row, row_sums, strict=True):
-                    builder.store(simd.multiply_add(simd.repeat(factor), part, builder.load(total)), total)
-        for index, row_sums in zip(indices, sums, strict=True):
-            for vector, total in enumerate(row_sums):
-                simd.store(builder.load(total), address(out, index, left), vector)
+                    builder.store(simd.multiply_add(factor, part, builder.load(total)), total)
+        with builder.if_then(builder.icmp_signed("==", ending, _LONG(RELU))):
+            for total in itertools.chain(*sums):
+                value = builder.load(total)
+                builder.store(builder.select(builder.fcmp_ordered("<", value, simd.zero), simd.zero, value), total)
+        with builder.if_then(builder.icmp_signed(">", ending, _LONG(RELU))):
+            for total, row, vector in beside([ending, *out[1:]]):
+                is_open = builder.fcmp_ordered(">", simd.load(row, vector), simd.zero)
+                builder.store(builder.select(is_open, builder.load(total), simd.zero), total)
+        for total, row, vector in beside(out):
+            simd.store(builder.load(total), row, vector)
 
     def tile(
-        _: Any, out: Any, start: Any, a: Any, b: Any, top: Any, left: Any, height: Any, width: Any, depth: Any
+        _: Any, matrices: Any, top: Any, left: Any, height: Any, width: Any, depth: Any, ending: Any, kept: Any
     ) -> Any:
-        return types.void(*[_MATRIX] * 4, *[types.intp] * 5), emit
+        return types.void(types.UniTuple(_MATRIX, 4), *[types.intp] * 7), emit
 
     return intrinsic(tile)
 
 
 wide_tile = _tile(WIDE_ROWS, _WIDE_VECTORS, LANES, masked=False)
+sifted_tile = _tile(WIDE_ROWS, _WIDE_VECTORS, LANES, masked=False, sifted=True)
+short_tile = _tile(SHORT_ROWS, _WIDE_VECTORS, LANES, masked=False)
 narrow_tile = _tile(NARROW_ROWS, 1, LANES, masked=True)
-thin_tile = _tile(NARROW_ROWS, 1, THIN_COLUMNS, masked=True)
+
+
+def _set_bits() -> list[int]:
+    """For each byte, the positions of its ones, as the bytes of an integer."""
+    positions = (bytes(bit for bit in range(8) if byte >> bit & 1) for byte in range(256))
+    return [int.from_bytes(found, sys.byteorder) for found in positions]
 
 
 @intrinsic
-def transpose_8x8(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
-    """Transpose a block in registers. Addresses and row strides are in bytes."""
+def sift(_: Any, kept: Any, a: Any, top: Any, height: Any, depth: Any) -> Any:
+    """Write the columns of `a` that are not zero throughout a wide tile's rows to `kept`, as bytes, and count them.
+
+    `depth` is from 16 to 256, and `kept` has room for 8 more.
+    """
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kept, a, (top, height, depth) = arguments[0], cgutils.unpack_tuple(builder, arguments[1]), arguments[2:]
+        indices, count = _rows_of_tile(builder, top, height, WIDE_ROWS), cgutils.alloca_once_value(builder, _LONG(0))
+        positions = cgutils.global_constant(builder, "set_bits", ir.ArrayType(_LONG, 256)(_set_bits()))
+        words, last = ir.VectorType(_INT, 16), builder.sub(depth, _LONG(16))
+        with cgutils.for_range_slice(builder, _LONG(0), depth, _LONG(16)) as (first, _):
+            read = builder.select(builder.icmp_signed("<", first, last), first, last)  # not past the row's end
+            parts = (builder.inttoptr(_address(builder, a, index, read), words.as_pointer()) for index in indices)
+            bits = functools.reduce(builder.or_, [builder.load(part, align=4) for part in parts])
+            mask = builder.bitcast(builder.icmp_unsigned("!=", bits, words(None)), ir.IntType(16))
+            mask = builder.lshr(builder.zext(mask, _LONG), builder.sub(first, read))
+            for half in (0, 8):
+                byte, slot = builder.and_(builder.lshr(mask, _LONG(half)), _LONG(255)), builder.load(count)
+                offset = builder.mul(builder.add(first, _LONG(half)), _LONG(0x0101010101010101))
+                found = builder.add(builder.load(builder.gep(positions, [_INT(0), byte])), offset)
+                builder.store(found, builder.inttoptr(builder.add(kept, slot), _LONG.as_pointer()), align=1)
+                builder.store(builder.add(slot, builder.ctpop(byte)), count)
+        return builder.load(count)
+
+    return types.intp(types.intp, _MATRIX, types.intp, types.intp, types.intp), emit
+
+
+@intrinsic
+def dot_tile(_: Any, out: Any, start: Any, a: Any, column: Any, top: Any, left: Any, height: Any, depth: Any) -> Any:
+    """Set `DOT_ROWS` rows of column `left` of `out` to `start + a @ column`. The vectors run along the depth."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        simd = Vectors(builder, 8, None)
+        out, start, a = (cgutils.unpack_tuple(builder, matrix) for matrix in arguments[:3])
+        column, top, left, height, depth = arguments[3:]
+        indices, simd = _rows_of_tile(builder, top, height, DOT_ROWS), Vectors(builder, LANES, None)
+        sums = [cgutils.alloca_once_value(builder, simd.zero) for _ in indices]
+
+        def accumulate(simd: Vectors, k: Any) -> None:
+            part = simd.load(builder.add(column, builder.mul(k, _LONG(4))), 0)
+            for index, total in zip(indices, sums, strict=True):
+                row = simd.load(_address(builder, a, index, k), 0)
+                builder.store(simd.multiply_add(row, part, builder.load(total)), total)
+
+        def add_neighbours(one: Any, other: Any) -> Any:
+            halves = (ir.VectorType(_INT, LANES)(list(range(first, 2 * LANES, 2))) for first in (0, 1))
+            return builder.fadd(*(builder.shuffle_vector(one, other, half) for half in halves))
+
+        whole = builder.and_(depth, _LONG(-LANES))
+        with cgutils.for_range_slice(builder, _LONG(0), whole, _LONG(LANES)) as (k, _):
+            accumulate(simd, k)
+        with builder.if_then(builder.icmp_signed("<", whole, depth)):
+            accumulate(Vectors(builder, LANES, builder.sub(depth, whole)), whole)
+        totals = [builder.load(total) for total in sums]
+        for _round in range(LANES.bit_length() - 1):  # this leaves one vector, with a lane for each row
+            totals = list(map(add_neighbours, totals[::2], totals[1::2] or totals))
+        starts = [cgutils.alloca_once_value(builder, _FLOAT(0)) for _ in indices]
+        with builder.if_then(builder.icmp_signed("!=", start[0], _LONG(0))):
+            for index, value in zip(indices, starts, strict=True):
+                builder.store(builder.load(_float_at(builder, start, index, left)), value)
+        for lane, (index, value) in enumerate(zip(indices, starts, strict=True)):
+            result = builder.fadd(builder.load(value), builder.extract_element(totals[0], _INT(lane)))
+            builder.store(result, _float_at(builder, out, index, left))
+
+    return types.void(*[_MATRIX] * 3, *[types.intp] * 5), emit
+
+
+@intrinsic
+def transpose_square(_: Any, target: Any, target_stride: Any, source: Any, source_stride: Any) -> Any:
+    """Transpose `SQUARE` rows and columns in registers. Addresses and row strides are in bytes."""
+
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        simd, middle = Vectors(builder, SQUARE, None), SQUARE // 2
 
         def row(base: Any, stride: Any, index: int) -> Any:
             return builder.add(base, builder.mul(stride, _LONG(index)))
 
         def interleave(a: Any, b: Any, half: int) -> Any:
-            order = [_INT(4 * half + lane // 2 + 8 * (lane % 2)) for lane in range(8)]
-            return builder.shuffle_vector(a, b, ir.Constant(ir.VectorType(_INT, 8), order))
+            order = [middle * half + lane // 2 + SQUARE * (lane % 2) for lane in range(SQUARE)]
+            return builder.shuffle_vector(a, b, ir.VectorType(_INT, SQUARE)(order))
 
-        block = [simd.load(row(arguments[2], arguments[3], index), 0) for index in range(8)]
-        for _round in range(3):  # three perfect shuffles swap the three bits of row and column
-            block = [interleave(block[i], block[i + 4], half) for i in range(4) for half in range(2)]
+        block = [simd.load(row(arguments[2], arguments[3], index), 0) for index in range(SQUARE)]
+        for _round in range(middle.bit_length()):  # each perfect shuffle swaps one bit of the row and the column
+            block = [interleave(block[i], block[i + middle], half) for i in range(middle) for half in range(2)]
         for index, value in enumerate(block):
             simd.store(value, row(arguments[0], arguments[1], index), 0)
 

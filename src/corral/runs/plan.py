@@ -14,7 +14,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
     preset, table = presets.family_of(config).name, policy.coding.table
     gpu_is_idle = policy.device.type != devices.choose_device(config.device).type
     fallback_reason, fused = agent.algorithm.backend.fallback_reason, agent.algorithm.backend.fused
-    threads = min(fused.threads, fused.stages.most_tasks) if fused else agent.update_threads
+    threads = fused.threads if fused else agent.update_threads
     path, *why = devices.describe_path(policy, config, threads, gpu_is_idle, fallback_reason)
     if agent.threads.go_to_kernels(agent.update_threads):
         why.insert(0, "its CNN runs in Numba kernels")
