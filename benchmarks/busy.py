@@ -18,12 +18,12 @@ from benchmarks.measure import HERE, alternate, print_table
 # The env, its steps, the runs for every two cores, and settings. With `workers`, a run is as one that began on an idle
 # machine, and chose a worker before the load came.
 CASES = {
-    "cartpole": ("CartPole-v1", 100_000, 4, {}),
-    "cartpole-late": ("CartPole-v1", 100_000, 4, {"workers": 1}),
+    "cartpole": ("CartPole-v1", 50_000, 4, {}),
+    "cartpole-late": ("CartPole-v1", 50_000, 4, {"workers": 1}),
     "sac": ("Pendulum-v1", 1500, 4, {"algo": "sac"}),
     "racer": ("corral/Racer-v0", 150_000, 4, {}),
-    "mountaincar": ("MountainCar-v0", 30_000, 10, {"zoo": True}),
-    "mountaincar-late": ("MountainCar-v0", 30_000, 10, {"zoo": True, "workers": 1}),
+    "mountaincar": ("MountainCar-v0", 20_000, 10, {"zoo": True}),
+    "mountaincar-late": ("MountainCar-v0", 20_000, 10, {"zoo": True, "workers": 1}),
 }
 
 
@@ -34,6 +34,7 @@ def serve() -> None:
     for line in sys.stdin:
         env, steps, settings, cores = json.loads(line)
         os.environ["CORRAL_CORES"] = str(cores)
+        began_earlier = "workers" in settings
         if cores == 1:
             settings.pop("workers", None)
         if settings.pop("zoo", False):
@@ -41,8 +42,13 @@ def serve() -> None:
             settings = corral.read_config_file(zoo / "hyperparams" / "ppo.yml", env) | settings
         started = time.perf_counter()
         with corral.Trainer(**{"env": env, **settings, "verbose": False}) as trainer:
+            if began_earlier:
+                trainer.learn(steps // 10)
+                started = time.perf_counter()
+            before = trainer.steps
             trainer.learn(steps)
-        print(trainer.steps / (time.perf_counter() - started), flush=True)
+            speed = (trainer.steps - before) / (time.perf_counter() - started)
+        print(speed, flush=True)
 
 
 def run_at_once(processes: list[subprocess.Popen], *request: object) -> float:
