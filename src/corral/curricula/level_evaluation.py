@@ -70,4 +70,4 @@ class LevelEvaluator(Evaluator):
             load_levels(envs, chosen, [*(range(env, env + 1) for env in range(last)), range(last, envs.num_envs)])
             return len(chosen)
 
-        return self._play(envs, len(levels), deterministic, after_step, prepare=load_next)
+        return self._play_on(envs, len(levels), deterministic, after_step, prepare=load_next)

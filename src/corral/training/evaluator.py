@@ -83,15 +83,15 @@ class Evaluator:
 
         if not self.borrows:
             try:
-                return self._play(self._own_envs(), episodes, deterministic, stepped)
+                return self._play_on(self._own_envs(), episodes, deterministic, stepped)
             except SimulatorError as error:
                 if not self._may_fall_back:
                     raise
                 self._fall_back(error)  # many simulators connect only in their first reset
         with agent.lending_envs() as envs:
-            return self._play(envs, episodes, deterministic, after_step)
+            return self._play_on(envs, episodes, deterministic, after_step)
 
-    def _play(
+    def _play_on(
         self,
         envs: Envs,
         episodes: int,
