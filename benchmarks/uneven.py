@@ -1,6 +1,8 @@
-"""PPO on envs of uneven pace, as a share of the rate of the same envs when none ever waits. It takes about 40 s.
+"""PPO on envs of uneven pace, as a share of the rate of the same envs when none ever waits. It takes about a minute.
 
-python -m benchmarks.uneven [--rollouts 8] [--rounds 3] [--n-steps 128]
+python -m benchmarks.uneven [--steps 40000] [--rounds 1] [--n-steps 128]
+
+Each run is timed from its first step to its last, so the default one pays for the rollouts in which `auto` decides.
 """
 
 import argparse
@@ -15,12 +17,12 @@ from benchmarks.stepping_envs import Uneven
 ENVS = 16
 
 
-def never_waiting(seconds: float = 3.0) -> float:
+def never_waiting(seconds: float = 5.0) -> float:
     """The steps a second of envs that each run in a thread, with no policy and no learning."""
 
     def play(index: int) -> float:
         env, steps, started = Uneven(), 0, time.perf_counter()
-        env.reset(seed=time.time_ns() + index)
+        env.reset(seed=index)
         while (elapsed := time.perf_counter() - started) < seconds:
             env.step(0)
             steps += 1
@@ -30,35 +32,39 @@ def never_waiting(seconds: float = 3.0) -> float:
         return sum(threads.map(play, range(ENVS)))
 
 
-def learning(trainer: corral.Trainer, steps: int) -> float:
-    started = time.perf_counter()
-    trainer.learn(steps)
-    return steps / (time.perf_counter() - started)
+def in_lock_step(steps: int = 100) -> float:
+    with corral.make(Uneven, ENVS, seed=0) as envs:
+        envs.reset()
+        started = time.perf_counter()
+        for _ in range(steps):
+            envs.step_in_place()
+        return ENVS * steps / (time.perf_counter() - started)
 
 
-def in_lock_step(trainer: corral.Trainer, steps: int = 50) -> float:
-    started = time.perf_counter()
-    trainer.collect(ENVS * steps)
-    return ENVS * steps / (time.perf_counter() - started)
+def learning(steps: int, **settings: object) -> float:
+    with corral.Trainer(Uneven, n_envs=ENVS, eval_every=0, verbose=False, **settings) as trainer:
+        trainer.collect(ENVS)  # the workers boot, the kernels load and the normaliser warms up
+        started = time.perf_counter()
+        return trainer.learn(steps).steps / (time.perf_counter() - started)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rollouts", type=int, default=8)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=40_000)
+    parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--n-steps", type=int, default=128)
     arguments = parser.parse_args()
-    rollout = ENVS * arguments.n_steps
-    with corral.Trainer(Uneven, n_envs=ENVS, n_steps=arguments.n_steps, eval_every=0, verbose=False) as trainer:
-        print(trainer.learn(rollout).plan)
-        contenders = {
-            "never waiting": never_waiting,
-            "lock-step, without learning": functools.partial(in_lock_step, trainer),
-            "PPO": functools.partial(learning, trainer, arguments.rollouts * rollout),
-        }
-        rates = alternate(contenders, arguments.rounds)
-    rows = [(name, f"{rate:,.0f}", f"{rate / rates['never waiting']:.1%}") for name, rate in rates.items()]
-    print_table(["16 envs", "Steps a second", "Share"], rows)
+    ppo = functools.partial(learning, arguments.steps, n_steps=arguments.n_steps)
+    contenders = {
+        "never waiting, without learning": never_waiting,
+        "in lock-step, without learning": in_lock_step,
+        "PPO": ppo,
+        "PPO with overlap=false": functools.partial(ppo, overlap=False),
+    }
+    rates = alternate(contenders, arguments.rounds)
+    most = next(iter(rates.values()))
+    rows = [(name, f"{rate:,.0f}", f"{rate / most:.0%}") for name, rate in rates.items()]
+    print_table([f"{ENVS} uneven envs", "Steps a second", "Share"], rows)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from corral.envs import resolve
 from corral.envs.engine.sources import Source
 from corral.integrations.ray.fragments import Fragment
 from tests.engine.toys import Faulty, Relay
-from tests.envs import Counter
+from tests.envs import Counter, RandomWalk
 from tests.tasks import FewLegal, Sampler, fill, trainer_for, weights
 
 VECTOR, CHOICE = spaces.Box(-1, 1, (5,)), spaces.Discrete(3)
@@ -38,9 +38,9 @@ class Erratic(gymnasium.Wrapper):
 def use_threads(monkeypatch):
     """From its call on, envs get a thread each, as those over dm_env_rpc do, and never go back to lock-step."""
 
-    def use():
-        monkeypatch.setattr(resolve, "Source", lambda *fields: dataclasses.replace(Source(*fields), remote=True))
-        monkeypatch.setattr(pacing, "is_slow", lambda *_: True)
+    def use(patches=monkeypatch):
+        patches.setattr(resolve, "Source", lambda *fields: dataclasses.replace(Source(*fields), remote=True))
+        patches.setattr(pacing, "is_slow", lambda *_: True)
 
     return use
 
@@ -109,6 +109,63 @@ def test_a_worker_that_hangs_or_dies_costs_only_its_own_step(tmp_path):
     options = {"workers": 3, "step_timeout": 2, "max_restarts": 2, "backend": "process", "normalize": False}
     with trainer_for([*builds, partial(Counter, 1000)], n_envs=3, **options) as trainer:
         assert np.argwhere(~fill(trainer).valid).tolist() == [[1, 0], [4, 1]]
+
+
+OVERLAP = {"overlap": True, "n_steps": 8, "n_epochs": 1, "learning_rate": 0.01, "total_steps": 320}
+
+
+@pytest.mark.parametrize("memory", [{}, {"memory": "gru", "memory_size": 4}], ids=["mlp", "gru"])
+def test_a_head_start_changes_no_bit(memory, use_threads):
+    def run(env):
+        with trainer_for(env, frame_stack=2, **OVERLAP, **memory) as trainer:
+            trainer.learn(224).envs.get_attr("spec")  # a call stops the envs in the middle of a rollout
+            return trainer.learn(96)._agent.rounds.describe(), weights(trainer), list(trainer.progress.recent)
+
+    _, expected_weights, expected_episodes = run(build := seeing(VECTOR))
+    use_threads()
+    plan, found_weights, episodes = run(lambda: Erratic(build()))
+    assert "begin the next" in plan
+    assert torch.equal(found_weights, expected_weights)
+    assert episodes == expected_episodes
+
+
+def test_a_slow_step_at_the_end_of_a_rollout_delays_only_its_own_env(use_threads, tmp_path):
+    use_threads()
+    builds = [partial(Relay, index, tmp_path / "baton", at=5 * 8, lead=4) for index in range(2)]
+    with trainer_for(builds, n_envs=2, normalize=False, batch_size=16, **OVERLAP) as trainer:
+        assert trainer.learn(5 * 16).envs.get_attr("lifetime") == (44, 44)
+
+
+def test_a_head_start_survives_a_resume_in_lock_step(use_threads, monkeypatch, tmp_path):
+    with trainer_for(RandomWalk, **OVERLAP) as straight:
+        straight.learn(320)
+    with monkeypatch.context() as patches:
+        use_threads(patches)
+        with trainer_for(RandomWalk, out=tmp_path, **OVERLAP) as first:
+            assert "head.valid" in first.learn(224)._agent.collector.state()
+    with corral.Trainer.resume(tmp_path, verbose=False) as second:
+        assert torch.equal(weights(second.learn(96)), weights(straight))
+        assert second.progress.recent == straight.progress.recent
+
+
+def test_a_fault_in_a_head_start_is_raised_by_its_own_rollout(use_threads):
+    use_threads()
+    builds = [Counter, partial(Faulty, at=5 * 8 + 4)]
+    with trainer_for(builds, n_envs=2, normalize=False, batch_size=16, **OVERLAP) as trainer:
+        trainer.learn(5 * 16).envs.get_attr("count")
+        with pytest.raises(SimulatorError, match="stalled"):
+            trainer.learn(16)
+
+
+def test_the_tail_is_estimated_from_stalls_and_not_from_jitter(use_threads):
+    use_threads()
+    with trainer_for(Counter, n_envs=16) as trainer:
+        pace, random = trainer._agent.collector.pace, np.random.default_rng(0)
+        durations = np.where(random.random((200, 128, 16)) < 0.05, 0.05, 0.002)
+        pace._arrivals, totals = durations[0].cumsum(0), durations.sum(1)
+        assert pace.tail_seconds() == pytest.approx(totals.max(1).mean() - totals.mean(), rel=0.15)
+        pace._arrivals = random.uniform(0, 0.01, (128, 16)).cumsum(0)
+        assert pace.tail_seconds() == 0
 
 
 def test_an_abandoned_rollout_leaves_nothing_behind(use_threads):

@@ -57,18 +57,18 @@ class Slow(Counter):
 
 
 class Relay(Counter):
-    """Env 0 takes its first step only after env 1 has taken `lead`, which lock-step never allows."""
+    """Env 0 ends step `at` only when env 1 is `lead` steps further, which lock-step never allows."""
 
-    def __init__(self, index, baton, lead=16):
+    def __init__(self, index, baton, at=1, lead=15):
         super().__init__()
-        self.index, self.baton, self.lead, self.lifetime = index, Path(baton), lead, 0
+        self.index, self.baton, self.at, self.lead, self.lifetime = index, Path(baton), at, lead, 0
 
     def step(self, action):
         self.lifetime += 1
-        if self.index == 1 and self.lifetime == self.lead:
+        if self.index == 1 and self.lifetime == self.at + self.lead:
             self.baton.touch()
         deadline = time.monotonic() + 60
-        while self.index == 0 and not self.baton.exists():
+        while self.index == 0 and self.lifetime == self.at and not self.baton.exists():
             assert time.monotonic() < deadline, "env 1 is waiting for env 0"
             time.sleep(0.005)
         return super().step(action)

@@ -30,6 +30,7 @@ _MEASURED = 8  # levels of a round, for the logs
 class CurriculumRunner(CurriculumHook):
     def __init__(self, agent: Agent, settings: CurriculumSettings, levels: Levels) -> None:
         self.agent, self.settings, self.levels = agent, settings, levels
+        agent.rounds.allows_head_start = False  # a rollout's levels are chosen only once the one before has ended
         self.history = History(levels, settings.past_levels)
         self.curriculum = CURRICULA[settings.curriculum](settings, levels, agent.envs.num_envs, self.history.keep)
         self.evaluator = LevelEvaluator(agent, levels.unseen, self.load_round)

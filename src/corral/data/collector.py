@@ -35,6 +35,9 @@ class Collector(ABC):
     def fill(self, rollout: Rollout) -> None:
         """Act for `rollout.steps` steps, going on from where the last rollout ended."""
 
+    def catch_up(self) -> None:  # noqa: B027
+        """Between rollouts: bring envs that have begun the next one to a halt, all at the same step."""
+
     @abstractmethod
     def record(self, steps: int) -> Experience:
         """Act for that many steps, and keep them in the env's own terms."""

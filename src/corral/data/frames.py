@@ -40,7 +40,7 @@ class FrameWriter:
         for vector, values in self.vectors:
             if vector.one_hot:
                 indices = np.clip(values[envs] + vector.hot_offsets, 0, vector.width - 1).astype(int)
-                frames = np.zeros((len(indices), vector.width), np.float32)
+                frames: Array = np.zeros((len(indices), vector.width), np.float32)
                 np.put_along_axis(frames, indices, 1, 1)
             elif vector in self.origins:
                 frames = np.empty(values[envs].shape, np.float32)

@@ -29,7 +29,7 @@ class OwnPace:
     def __init__(self, collector: Collector, recorder: StepRecorder) -> None:
         self.collector, self.envs, self.recorder = collector, collector.envs, recorder
         self.is_stepping = np.zeros(self.envs.num_envs, bool)
-        self._arrivals = np.zeros((0, 0))  # when each step of the latest `fill` ended
+        self._arrivals: Array = np.zeros((0, 0))  # when each step of the latest `fill` ended
 
     def fill(self, actor: Actor, noise: Array, after_steps: Hook = None) -> None:
         """Take every env from its cursor to the end of the actor's rollout. Some may be in mid-step already."""

@@ -13,6 +13,11 @@ def may_leave_lock_step(envs: Envs, rollout: Rollout) -> bool:
     return envs.engine.groups > 1 and rollout.steps > 1 and not isinstance(rollout, RolloutWithInfos)
 
 
+def may_start_early(envs: Envs, rollout: Rollout) -> bool:
+    """Whether a `HeadStart` could pay. Off-policy rollouts are too short, and explore by a schedule."""
+    return may_leave_lock_step(envs, rollout) and envs.engine.steps_in_background and not rollout.finals
+
+
 def is_slow(step_seconds: float, was_slow: bool | None) -> bool:
     """Whether the envs take long enough to be worth acting for in several batches."""
     return step_seconds > (_FAST_SECONDS if was_slow else _SLOW_SECONDS)

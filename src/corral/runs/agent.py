@@ -157,6 +157,7 @@ class Agent:
 
         Otherwise they end as truncated: the rollout has already bootstrapped from its last observation.
         """
+        self.collector.catch_up()
         state, restarts = self.env_state.get() if self.in_episodes else None, self.envs.restarts
         self.in_episodes = False
         yield self.envs

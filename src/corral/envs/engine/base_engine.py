@@ -54,6 +54,11 @@ class BaseEngine(ABC):
         """How many groups of envs can step without waiting for each other."""
         return 1
 
+    @property
+    def steps_in_background(self) -> bool:
+        """Whether all envs that were sent go on stepping while the calling thread does other things."""
+        return False
+
     def waiting_for(self) -> str:
         """Which env is at work, and in which call where that is known. Another thread may ask during a call."""
         return self.name

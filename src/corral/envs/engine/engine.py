@@ -76,6 +76,10 @@ class Engine(BaseEngine):
         return len(self.pool.workers) + (self.blocks.local is not None)
 
     @property
+    def steps_in_background(self) -> bool:
+        return self.blocks.local is None or self._threads is not None
+
+    @property
     def _threads(self) -> ThreadedBlock | None:
         """The block, if it gives every env a thread of this process."""
         local = self.blocks.local

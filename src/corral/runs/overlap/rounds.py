@@ -2,7 +2,9 @@
 
 Side by side, a round collects rollout k on the training thread while the learner thread learns from rollout k - 1. It
 ends when both have ended. The weights that act are those from the start of the round, whichever is faster, so a seed
-still fixes the run. Between rounds nothing runs, so callbacks and evaluations need to know nothing of this.
+still fixes the run. Between rounds no update runs, so callbacks and evaluations need to know nothing of this.
+
+Once the update has ended, the weights of rollout k + 1 are known. Envs that are done with rollout k may then begin it.
 """
 
 import copy
@@ -18,7 +20,11 @@ import torch
 from corral.algorithms.base import Algorithm, Groups
 from corral.core.errors import InputError, SimulatorError
 from corral.core.spaces import Array
+from corral.data import pacing
+from corral.data.actors import choose_actor
 from corral.data.collector import Collector
+from corral.data.head_start import HeadStart
+from corral.data.local import LocalCollector
 from corral.data.rollout import Frames, Rollout
 from corral.data.step_infos import join_infos, split_infos
 from corral.nn.policy import Policy
@@ -67,6 +73,9 @@ class Rounds:
             self.trial = Trial(self.rollout.steps, self.rollout.envs, config.ray_workers if is_on_ray else 0)
         self.reason = ""  # for the verdict
         self.is_consistent = True  # false from a failure in the middle of an overlapped update, until the next one
+        self.allows_head_start = True
+        self._fast_paths = config.kernels, config.cuda_graphs
+        self._is_learning = False  # on the learner thread
         self._updates_in_turn = 0
         self._first_overlapped = max(_LEAST_UPDATES_IN_TURN, math.ceil(_LEAST_STEPS_IN_TURN / self.rollout.steps))
         self._is_pending = False  # whether the algorithm's rollout waits to be learned from
@@ -85,14 +94,15 @@ class Rounds:
                 self._start_overlapping()
             self.refresh_actor()
             if self._is_pending:
-                self._thread = self._thread or LearnerThread()
+                self._thread, self._is_learning = self._thread or LearnerThread(), True
                 self._thread.submit(functools.partial(self._learn_from_pending, progress))
                 if self.algorithm.calls_envs:  # or its gradient steps could not begin before the rollout has ended
                     self._thread.answer_calls()
 
     def after_collection(self) -> None:
         if self.trial:
-            self.trial.after_collection(self.collector.env_seconds - self._env_seconds)
+            tail = early.pace.tail_seconds() if (early := self._early_starter) else 0.0
+            self.trial.after_collection(self.collector.env_seconds - self._env_seconds, tail)
 
     def wait_for_update(self) -> None:
         """Wait for the update that ran meanwhile, if any, and raise its error."""
@@ -113,6 +123,8 @@ class Rounds:
             for target, source in self._handover:
                 target[...] = source
             self._is_pending = True
+            if isinstance(self.collector, LocalCollector):
+                self.collector.begin_next_rollout()
         elif self.overlaps or self.trial:
             return self._update_in_turn(progress)
         else:
@@ -137,6 +149,30 @@ class Rounds:
         self._handover = list(zip(*pairs, strict=True))
         self._acting = ActingCopy(self.algorithm.policy, self._acting_device)
         self.act_with(self._acting.policy)
+        self._give_head_start()
+
+    @property
+    def _early_starter(self) -> LocalCollector | None:
+        """The collector, if its envs are to begin each rollout early once learning overlaps stepping."""
+        collector = self.collector
+        if not (self.allows_head_start and isinstance(collector, LocalCollector)):
+            return None
+        return collector if pacing.may_start_early(collector.envs, self.rollout) else None
+
+    def _give_head_start(self) -> None:
+        if not (collector := self._early_starter):
+            return
+        following = ActingCopy(self.algorithm.policy, self._acting_device)
+
+        def take_next_weights() -> bool:
+            if self._is_learning:
+                return False
+            following.refresh()
+            return True
+
+        collector.catch_up()
+        actor = choose_actor(following.policy, self.rollout.envs, *self._fast_paths)
+        collector.head_start = HeadStart(collector.pace, actor, self.rollout, take_next_weights)
 
     def _learn_from_pending(self, progress: float) -> Metrics:
         """On the learner thread. The watchdog may save the run as soon as it lets go of the lock."""
@@ -150,7 +186,7 @@ class Rounds:
                 raise
             if self._breaks_episodes:
                 self.break_episodes()
-            self.is_consistent = True
+            self.is_consistent, self._is_learning = True, False
             return metrics
 
     def on_training_thread(self, call: Callable[[], Any]) -> Any:
@@ -171,6 +207,7 @@ class Rounds:
         """A part of the network has been added, replaced or frozen."""
         if self._acting:
             self._acting = ActingCopy(self.algorithm.policy, self._acting_device)
+            self._give_head_start()
         self.act_with(self._acting.policy if self._acting else self.algorithm.policy)
 
     def break_episodes(self) -> None:
@@ -183,13 +220,15 @@ class Rounds:
         """The next overlapped round starts a new one."""
         if self._thread:
             self._thread.close()
-            self._thread = None
+            self._thread, self._is_learning = None, False
 
     def describe(self) -> str:
         """The plan's line. It is empty where stepping and learning take turns."""
         if self.trial and not self.collector.envs.engine.description.is_known:  # a library's envs seldom are
             return "auto: on if the first updates show that the envs are slow enough"
         line = "on: learns while the envs step, with a lag of one update" if self.overlaps else ""
+        if line and self._early_starter:
+            line += ", and envs that finish a rollout early begin the next"
         return f"{line}; {self.reason}" if line and self.reason else line
 
     def state(self) -> tuple[dict[str, Any], Groups]:

@@ -33,6 +33,7 @@ class Round(NamedTuple):
     collection: Usage
     update: Usage
     env_share: float  # of the collection's time
+    tail: float = 0.0  # seconds of it in which envs wait for the last one, and could begin the next rollout
 
 
 class Verdict(NamedTuple):
@@ -99,28 +100,31 @@ class Trial:
         # The first update compiles and allocates, so timing starts after it.
         self._stopwatch = _Stopwatch(not self.remote_workers) if self._is_learning else None
 
-    def after_collection(self, env_seconds: float) -> None:
+    def after_collection(self, env_seconds: float, tail: float = 0.0) -> None:
         self._least_env_seconds = min(self._least_env_seconds, env_seconds)
         if self._stopwatch:
             self._env_share = min(env_seconds / (time.perf_counter() - self._stopwatch.started), 1.0)
-            self._collection = self._stopwatch.lap()
+            self._collection, self._tail = self._stopwatch.lap(), tail
 
     def after_update(self) -> None:
         """Only after one that took gradient steps."""
         if self._stopwatch:
-            self.rounds.append(Round(self._collection, self._stopwatch.lap(), self._env_share))
+            self.rounds.append(Round(self._collection, self._stopwatch.lap(), self._env_share, self._tail))
         self._is_learning = True
 
     def verdict(self) -> Verdict:
-        collections, updates, env_shares = zip(*self.rounds, strict=True)
+        collections, updates, env_shares, tails = zip(*self.rounds, strict=True)
         collection, update, env_share = _typical(collections), _typical(updates), statistics.median(env_shares)
         if self.remote_workers:  # whether those wait or compute cannot be seen from here, and makes no difference
             waiting, computing = 0.0, self._least_env_seconds * self.remote_workers
         else:
             waiting, computing = collection.wall - collection.cpu - collection.queueing, env_share * collection.cpu
         is_slow = waiting >= _LEAST_WAIT * self.steps or computing >= _LEAST_COMPUTING * self.steps * self.envs
-        together = max(collection.wall, update.wall, (collection.cpu + update.cpu) / available_cores())
+        tail = min(statistics.mean(tails), collection.wall)
+        together = max(collection.wall - tail, update.wall, (collection.cpu + update.cpu) / available_cores())
         reason = f"a rollout takes {_duration(collection.wall)} and an update {_duration(update.wall)}"
+        if tail > update.wall:
+            reason += f", and envs wait {_duration(tail)} for the last"
         return Verdict(is_slow and collection.wall + update.wall >= _LEAST_SPEEDUP * together, reason)
 
 
