@@ -4,8 +4,10 @@ import ctypes
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
+
+_SIGNAL_SECONDS = 0.2  # a signal that comes just as a wait begins does not end it, and is handled only after this
 
 
 class _Cancelled(BaseException):
@@ -59,9 +61,14 @@ class LearnerThread:
         self.is_busy, self._outcome = True, None
         self._jobs.put(job)
 
+    def _next_message(self) -> Callable[[], Any] | _Outcome | None:
+        while True:
+            with suppress(Empty):
+                return self._messages.get(timeout=_SIGNAL_SECONDS)
+
     def answer_calls(self) -> None:
         """Make the calls that the job hands back, until it ends or releases this thread."""
-        while self._outcome is None and (message := self._messages.get()) is not None:
+        while self._outcome is None and (message := self._next_message()) is not None:
             if isinstance(message, _Outcome):
                 self._outcome = message
                 continue
