@@ -10,39 +10,41 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from unittest import mock
 
 from benchmarks.measure import HERE, alternate, print_table
 
-# The env, its steps, the runs for every two cores, and settings. With `workers`, a run is as one that began on an idle
-# machine, and chose a worker before the load came.
+# The env, its steps, the runs for every two cores, and settings. With `late`, the load comes after the run has chosen
+# its workers: it is shown an idle machine while it opens, and is timed once it has begun.
 CASES = {
     "cartpole": ("CartPole-v1", 50_000, 4, {}),
-    "cartpole-late": ("CartPole-v1", 50_000, 4, {"workers": 1}),
+    "cartpole-late": ("CartPole-v1", 50_000, 4, {"late": True}),
     "sac": ("Pendulum-v1", 1500, 4, {"algo": "sac"}),
     "racer": ("corral/Racer-v0", 150_000, 4, {}),
     "mountaincar": ("MountainCar-v0", 20_000, 10, {"zoo": True}),
-    "mountaincar-late": ("MountainCar-v0", 20_000, 10, {"zoo": True, "workers": 1}),
+    "mountaincar-late": ("MountainCar-v0", 20_000, 10, {"zoo": True, "late": True}),
 }
 
 
 def serve() -> None:
     """Take a run for each line of input."""
     import corral
+    from corral.core import load
 
     for line in sys.stdin:
         env, steps, settings, cores = json.loads(line)
         os.environ["CORRAL_CORES"] = str(cores)
-        began_earlier = "workers" in settings
-        if cores == 1:
-            settings.pop("workers", None)
+        is_late = settings.pop("late", False)
         if settings.pop("zoo", False):
             zoo = Path(importlib.util.find_spec("rl_zoo3").origin).parent
             settings = corral.read_config_file(zoo / "hyperparams" / "ppo.yml", env) | settings
         started = time.perf_counter()
-        with corral.Trainer(**{"env": env, **settings, "verbose": False}) as trainer:
-            if began_earlier:
+        with mock.patch.object(load.meter, "spare", return_value=cores) if is_late else nullcontext():
+            trainer = corral.Trainer(**{"env": env, **settings, "verbose": False})
+        with trainer:
+            if is_late:
                 trainer.learn(steps // 10)
                 started = time.perf_counter()
             before = trainer.steps

@@ -4,6 +4,7 @@ from gymnasium.vector import SyncVectorEnv
 
 import corral
 from corral.core.errors import InputError, SimulatorError
+from corral.training import evaluator
 from corral.training.evaluator import Evaluator
 from tests.envs import Counter, RandomWalk
 from tests.tasks import FewLegal, trainer_for
@@ -83,6 +84,19 @@ def test_only_a_light_env_is_opened_more_often_for_evaluation_than_for_training(
     with corral.Trainer(heavy, **settings) as own, corral.Trainer("CartPole-v1", preset=False, **settings) as light:
         assert own.evaluate(6).returns == light.evaluate(6).returns
         assert (len(opened), light._evaluator.envs.num_envs) == (2, 10)
+
+
+def test_a_self_contained_env_plays_all_episodes_at_once_if_the_memory_allows(monkeypatch):
+    for memory, count in ((2**50, 10), (2**20, 1)):
+        monkeypatch.setattr(evaluator, "usable_memory", lambda memory=memory: memory)
+        with corral.Trainer(Counter, algo="dqn", backend="inline", verbose=False) as trainer:
+            assert (trainer.evaluate().mean, trainer._evaluator.envs.num_envs) == (3, count)
+
+
+def test_an_env_whose_episode_is_over_takes_no_more_steps(policy):
+    with corral.make([lambda: Counter(2), lambda: Counter(50)], backend="inline") as envs:
+        assert corral.evaluate(policy, envs, episodes=2).lengths == [2, 50]
+        assert [len(resets) for resets in envs.get_attr("resets")] == [2, 2]
 
 
 @pytest.mark.parametrize(("every", "expected"), [(None, [10_000, 40_000, 50_000]), (25_000, [25_000, 50_000])])

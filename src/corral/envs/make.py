@@ -84,7 +84,7 @@ def make(
     seeds = None if seed is None else derive_seeds(seed, stream, n_envs or 1)
     request = Request(name_of(env), n_envs or 1, seeds, kwargs, render_mode, evaluation)
     source = compose(env, request, wrappers, vector_entry_point, source_rule)
-    source = replace(source, seeds=CONSTRUCTOR_SEEDS.get() or seeds or ())
+    source = replace(source, seeds=CONSTRUCTOR_SEEDS.get() or seeds or (), is_brief=evaluation)
     CONSTRUCTOR_SEEDS.set(())  # an env may call `make` itself
     envs = Envs(Engine(source, n_envs, options, seed, stream), rule == "next_step")
     envs.arguments = arguments

@@ -1,23 +1,42 @@
 """Evaluation during training, on envs of its own or, where there is only one simulator, on borrowed ones."""
 
+import os
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
 import gymnasium
+import psutil
 
 from corral.core.errors import CorralError, SimulatorError
+from corral.core.memory import usable_memory
 from corral.core.notices import notice
+from corral.envs.engine.engine import Engine
 from corral.envs.engine.envs import Envs
 from corral.runs.agent import Agent
 from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, check_evaluation, default_env_count, play_episodes
 from corral.runs.opening import borrows_envs, evaluation_options, open_envs, training_options
 from corral.runs.playing import Player
 
+_QUICK_BUILD_SECONDS = 0.5
+
 
 def _is_light(env: object) -> bool:
-    """Whether more copies are known to cost little. A user may train on few because the machine holds no more."""
     spec = gymnasium.registry.get(env) if isinstance(env, str) else None
-    return spec is not None and str(spec.entry_point).startswith(("gymnasium.", "corral."))
+    return spec is not None and str(spec.entry_point).startswith(("gymnasium.", "corral.", "ale_py."))
+
+
+def _most_copies(env: object, training: Envs) -> int:
+    """How many envs evaluation may open. A user may train on few because a port or the memory allows no more."""
+    if _is_light(env):
+        return sys.maxsize
+    description = training.engine.description
+    is_cheap = description.is_self_contained and description.build_seconds < _QUICK_BUILD_SECONDS
+    if not (is_cheap and isinstance(training.engine, Engine)):
+        return training.num_envs
+    processes = [os.getpid(), *(worker.process.pid for worker in training.engine.pool.workers if worker.alive)]
+    at_most_each = sum(psutil.Process(process).memory_info().rss for process in processes) / training.num_envs
+    return max(training.num_envs, int(usable_memory() / 2 / at_most_each))
 
 
 class Evaluator:
@@ -60,8 +79,8 @@ class Evaluator:
             config = self.agent.config
             options = evaluation_options(training_options(config), config.eval_env, config.eval_env_kwargs)
             count = default_env_count(options["env"], self._episodes_at_once)
-            if not _is_light(options["env"]):
-                count = min(count, self.agent.envs.num_envs)
+            is_same = config.eval_env is None or _is_light(options["env"])
+            count = min(count, _most_copies(options["env"], self.agent.envs) if is_same else self.agent.envs.num_envs)
             self.envs = open_envs({**options, "seed": config.seed}, config.action_mask, count)
         return self.envs
 

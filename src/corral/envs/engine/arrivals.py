@@ -108,11 +108,11 @@ class ProcessSteps(StepsUnderWay):
             self._due_here.append(part)
             return
         part.send(STEP, "step()")
-        if part.alive and self._poller:
+        if part.alive and self._poller and not part.stand_in:
             self._awaited[part.channel.reader] = part
             self._poller.register(part.channel.reader, select.POLLIN)
         else:
-            self._ready.append(part)  # to say how it was lost
+            self._ready.append(part)  # to step here, or to say how it was lost
 
     def _step_here(self) -> list[Arrival]:
         if not self._due_here:

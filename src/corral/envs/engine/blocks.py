@@ -1,6 +1,7 @@
 """Opens all the blocks of one set of envs, in this process and in workers, and closes them."""
 
 import os
+from functools import partial
 
 from corral.core.errors import CorralError
 from corral.core.notices import notice
@@ -55,6 +56,9 @@ class Blocks:
             pool.attach(worker, self.description, self.count)
         if self.placement.parent_steps:
             self._host.attach(self.description, shares[0], self.buffers)
+        if self.placement.needs_idle_cores and self.description.is_self_contained:
+            for worker in pool.workers:
+                worker.take_in = partial(self._host.take_in, self.description, self.buffers)
         if self.sharing or (self.local and self.description.may_share and not planner.was_compared):
             self._neighbour.register(self.sharing, self.description.build_seconds)
         self._booting = bool(pool.workers)

@@ -21,10 +21,11 @@ def build_env(source: Source, index: int) -> Any:
 def reach_of_copy(source: Source, env: Any) -> Reach:
     """Now that an env is built, it shows what its factory's code may have hidden."""
     if source.remote:  # such envs wait in threads, which must not take turns
-        return Reach()
+        return Reach(looks_outside=True)
     own, given = reach_of(env), source.reach.generators
     shares, draws = own.shares or source.reach.shares, own.draws or bool(given)
-    return replace(own, shares=shares, draws=draws, generators=(*own.generators, *given))
+    outside = own.looks_outside or source.reach.looks_outside
+    return replace(own, shares=shares, draws=draws, generators=(*own.generators, *given), looks_outside=outside)
 
 
 def generators_for(source: Source, reach: Reach, index: int) -> PrivateGenerators:

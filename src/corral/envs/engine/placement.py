@@ -10,6 +10,7 @@ from corral.core.load import spare_cores
 from corral.envs.engine.probe import StepCost
 
 _MIN_SHARE_SECONDS = 40e-6  # less work than this does not pay for handing it to a worker
+_MIN_BRIEF_SHARE_SECONDS = 200e-6  # the same, where few steps must also pay for starting the worker
 _MIN_BUSY_SHARE_SECONDS = 1e-3  # the same, where the worker must first win a core from another program
 _LONG_SHARE_SECONDS = 10e-3  # from here a worker does better than the parent, who can then serve envs as they fall due
 _MIN_WAIT_SECONDS = 200e-6
@@ -22,6 +23,7 @@ class Placement:
     workers: int
     parent_steps: bool
     reason: str = ""
+    needs_idle_cores: bool = False  # the shares are so small that on a busy machine the parent had better step them
 
     def shares(self, count: int) -> list[range]:
         """The rows of each process, the parent's first. It starts soonest, so it takes any odd env."""
@@ -37,7 +39,7 @@ class Placement:
         )
 
 
-def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: bool) -> Placement:
+def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: bool, is_brief: bool = False) -> Placement:
     """`isolate` keeps every env out of the parent, so that a crash or a hang can be survived."""
     if cost is None:
         return Placement(min(count, cores), False) if isolate else Placement(0, True)
@@ -48,14 +50,14 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
         return Placement(workers, False, f"{reason}, mostly waiting")
     if_idle, if_busy = (
         max(1, min(count, cores, int(count * cost.seconds / share)))
-        for share in (_MIN_SHARE_SECONDS, _MIN_BUSY_SHARE_SECONDS)
+        for share in (_MIN_BRIEF_SHARE_SECONDS if is_brief else _MIN_SHARE_SECONDS, _MIN_BUSY_SHARE_SECONDS)
     )
     most = max(if_busy, spare_cores(if_idle, must_be_recent=True)) if if_busy < if_idle else if_idle
     if (processes := _fewest(count, most)) < _fewest(count, if_idle):
         reason += ", and the machine is busy"
     if isolate or (processes > 1 and count / processes * cost.seconds >= _LONG_SHARE_SECONDS):
         return Placement(processes, False, reason)
-    return Placement(processes - 1, True, reason)
+    return Placement(processes - 1, True, reason, needs_idle_cores=if_busy < processes)
 
 
 def waiting_workers(count: int, cores: int, most: int) -> int:

@@ -161,7 +161,8 @@ class PlacementPlanner:
             return Placement(self._count, False, f"one for each env: {self.sharing.cause}")
         if options.workers:
             return Placement(min(options.workers, self._count - (not isolate)), not isolate)
-        return choose_placement(cost if chooses else None, self._count, self._pool.cores, isolate or bool(children))
+        isolate, is_brief = isolate or bool(children), self._source.is_brief
+        return choose_placement(cost if chooses else None, self._count, self._pool.cores, isolate, is_brief)
 
     def _examine(self, timed: bool) -> StepCost | None:
         """Play spare copies: to time a step, and to compare them if envs that may interfere would share a process."""

@@ -25,6 +25,13 @@ _KNOWN = (sys.stdlib_module_names - {"ctypes", "_ctypes"}) | {
     *("corral", "gymnasium", "gym", "gym3", "stable_baselines3", "dm_env", "numpy", "cv2", "PIL", "pygame"),
     *("ale_py", "envpool", "procgen", "mujoco", "dm_control", "Box2D", "matplotlib", "seaborn", "typing_extensions"),
 }
+# Those of them that reach no device, server or other process, and hold nothing native.
+_SELF_CONTAINED = {
+    *("corral", "gymnasium", "gym", "numpy", "builtins", "abc", "typing", "types", "dataclasses", "enum", "copy"),
+    *("math", "cmath", "random", "statistics", "collections", "itertools", "functools", "operator", "_operator"),
+    *("heapq", "_heapq", "bisect", "_bisect", "_functools", "warnings", "_warnings", "pygame", "matplotlib", "PIL"),
+}
+_BUILTINS_THAT_LOOK_OUTSIDE = {"open", "input", "eval", "exec", "globals", "__import__", "id", "hash"}
 GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 _CONSTANTS = (int, float, complex, str, bytes, np.generic, enum.Enum, type(None), gymnasium.Space)
 _CONTAINERS = (list, dict, set, collections.deque, bytearray)
@@ -43,6 +50,12 @@ class Reach:
     uses_torch: bool = False
     generators: tuple[Any, ...] = ()  # of its own module or class
     uses_random: bool = False  # Python's module of that name
+    looks_outside: bool = False  # it may use files, sockets, the clock or native code, or tell objects by identity
+
+    @property
+    def is_self_contained(self) -> bool:
+        """Whether the env only computes on its own data, so that copies of it can be made and moved freely."""
+        return not (self.may_share or self.looks_outside)
 
     @property
     def may_share(self) -> bool:
@@ -57,9 +70,8 @@ def reach_of(env: Any, *shared: Any) -> Reach:
     """Read the code of an env. `shared` are the things that every copy gets, such as its factory and arguments."""
     walk = _Walk(env, shared)
     shares = walk.shares or bool(walk.stored_names & walk.class_data)
-    return Reach(
-        walk.is_known, walk.is_opaque, shares, walk.draws, walk.uses_torch, tuple(walk.generators), walk.uses_random
-    )
+    draws = walk.draws, walk.uses_torch, tuple(walk.generators), walk.uses_random
+    return Reach(walk.is_known, walk.is_opaque, shares, *draws, walk.looks_outside)
 
 
 def shared_numbers(env: Any) -> list[str]:
@@ -77,7 +89,7 @@ class _Walk:
 
     def __init__(self, env: Any, shared: Iterable[Any]) -> None:
         self.is_known = True
-        self.is_opaque = self.shares = self.draws = self.uses_torch = self.uses_random = False
+        self.is_opaque = self.shares = self.draws = self.uses_torch = self.uses_random = self.looks_outside = False
         self.generators: list[Any] = []
         self.numbers: list[str] = []
         self.stored_names: set[str] = set()
@@ -103,6 +115,7 @@ class _Walk:
         self._queue.extend((value, is_shared) for value in values)
 
     def _visit(self, value: Any, is_shared: bool) -> None:
+        self._note_package(_package(value))
         if isinstance(value, GENERATOR_TYPES):
             is_pythons = value is vars(random)["_inst"]
             is_global = is_pythons or value is np.random.mtrand._rand
@@ -137,6 +150,10 @@ class _Walk:
         else:
             self._visit_object(value, is_shared)
 
+    def _note_package(self, package: str) -> None:
+        """Any other package is read, or else makes the env opaque."""
+        self.looks_outside |= package == "torch" or (_is_known(package) and package not in _SELF_CONTAINED)
+
     def _visit_spec(self, spec: EnvSpec) -> None:
         for entry_point in filter(None, (spec.entry_point, spec.vector_entry_point)):
             if not isinstance(entry_point, str):
@@ -147,6 +164,7 @@ class _Walk:
     def _visit_module(self, name: str) -> None:
         """Note a module that the code holds or imports, and so may use in any way."""
         package = name.partition(".")[0]
+        self._note_package(package)
         self.uses_torch |= package == "torch"
         self.uses_random |= name == "random"
         self.shares |= package == "fcntl"
@@ -155,6 +173,7 @@ class _Walk:
 
     def _visit_class(self, kind: type) -> None:
         for base in (*kind.__mro__, *type(kind).__mro__):
+            self._note_package(_package(base))
             if _package(base) == "torch":
                 self._visit_module("torch")
             elif not _is_known(_package(base)):
@@ -212,6 +231,7 @@ class _Walk:
                 names[name] = cell.cell_contents
         uses = _uses(code)
         self.shares |= uses.rebinds
+        self.looks_outside |= uses.looks_outside
         self.stored_names |= uses.stored_names
         self._add([*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()])
         self._add(gymnasium.registry[text] for text in uses.texts if text in gymnasium.registry)
@@ -243,6 +263,7 @@ class _Uses:
     texts: list[str]
     stored_names: set[str]
     rebinds: bool  # a global variable, or one of an enclosing function
+    looks_outside: bool = False
 
 
 @functools.lru_cache(4096)
@@ -252,10 +273,14 @@ def _uses(outermost: types.CodeType) -> _Uses:
         codes += [constant for constant in code.co_consts if isinstance(constant, types.CodeType)]
         uses.texts += [constant for constant in code.co_consts if isinstance(constant, str)]
         path: list[Any] = []
+        previous = ""
         for instruction in dis.get_instructions(code):
             operation, name = instruction.opname, instruction.argval
             if operation == "EXTENDED_ARG":
                 continue
+            uses.looks_outside |= operation == "IS_OP" and previous != "LOAD_CONST"
+            uses.looks_outside |= operation == "LOAD_GLOBAL" and name in _BUILTINS_THAT_LOOK_OUTSIDE
+            previous = operation
             if path and operation in ("LOAD_ATTR", "LOAD_METHOD"):
                 path.append(name)
                 continue

@@ -22,6 +22,7 @@ class Source:
     seeds: Sequence[int] = ()  # for the global generators in each env's constructor
     reach: Reach = field(default_factory=Reach)  # of the factory and its arguments
     code: Any = None  # the user's class or function, where workers may get a copy of it
+    is_brief: bool = False  # the envs take few steps in all, as in evaluation, so a worker's start weighs more
 
     def seed_of(self, index: int) -> int | None:
         return self.seeds[index] if self.seeds else None
@@ -41,6 +42,7 @@ class Description:
     has_filler_steps: bool | None = False  # None where a batched env declares no reset rule
     is_known: bool = True  # as in `Reach`
     may_share: bool = False  # as in `Reach`
+    is_self_contained: bool = False  # as in `Reach`
     build_seconds: float = 0.0
 
     @property

@@ -6,6 +6,7 @@ import pickle
 import signal
 import tempfile
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import cloudpickle
@@ -16,8 +17,10 @@ from corral.core.processes.children import ChildProcess, close_processes, python
 from corral.core.processes.forks import start_forks
 from corral.core.processes.groups import after_fork
 from corral.envs.engine.block import RESETTING
-from corral.envs.engine.channel import MAY_SPIN, Channel
+from corral.envs.engine.channel import MAY_SPIN, STEP, STEP_WITH_INFO, Channel
 from corral.envs.engine.faults import FaultError, name_envs
+from corral.envs.engine.moving import Parcel
+from corral.envs.engine.single import SingleBlock
 
 _MAIN = "corral.envs.engine.worker_main:main"
 _SECONDS_TO_CLOSE = 3.0
@@ -46,6 +49,8 @@ class SharedFile:
 class Worker:
     """A process that steps some of the envs. It is never a fork of the parent, and Ctrl-C does not reach it.
 
+    While `should_rest` is set, the process sleeps and its envs step in the parent, inside `receive`.
+
     Args:
         name: The env's name, for errors.
         memory: Holds the buffers that the parent and all workers share.
@@ -63,6 +68,10 @@ class Worker:
         self._seen: int | None = None  # the cursor at the latest `check_progress` of this call
         self._waited = 0.0
         self.process: ChildProcess
+        self.should_rest = False
+        self.take_in: Callable[[range, Parcel], SingleBlock | None] | None = None  # None where the envs cannot move
+        self.stand_in: SingleBlock | None = None  # has the envs while the process rests
+        self._message = STEP  # the latest, for the stand-in
 
     def _connect(self) -> list[int]:
         """Open new pipes, and return the process's ends of them, for the caller to close."""
@@ -99,6 +108,29 @@ class Worker:
         self._cursor[MAY_SPIN] = spins
 
     def send(self, body: bytes, call: str) -> None:
+        if body == STEP and self.take_in and self.should_rest != (self.stand_in is not None):
+            self._move_envs(self.take_in)
+        if self.stand_in:
+            self._message = body
+        else:
+            self._send(body, call)
+
+    def _move_envs(self, take_in: Callable[[range, Parcel], SingleBlock | None]) -> None:
+        """The envs are copied, and `stand_in` changes last, so an interruption leaves them whole in one place."""
+        try:
+            if self.stand_in is None:
+                parcel = self.ask("pack")
+                self.stand_in = parcel and take_in(self.rows, parcel)
+            elif parcel := self.stand_in.pack():
+                self._send(pickle.dumps(("unpack", (parcel,))), "unpack()")
+                if self._receive():
+                    self.stand_in = None
+        except FaultError:  # the process is gone. If the envs went with it, `receive` says so.
+            pass
+        if self.should_rest != (self.stand_in is not None):
+            self.take_in = None
+
+    def _send(self, body: bytes, call: str) -> None:
         self._number += 1
         self._call, self._seen = call, None
         if self.alive:
@@ -118,6 +150,14 @@ class Worker:
 
     def receive(self) -> Any:
         """The answer to the latest message. One to an earlier message, which Ctrl-C cut off, is dropped."""
+        if self.stand_in is None:
+            return self._receive()
+        if self._message in (STEP, STEP_WITH_INFO):
+            return self.stand_in.step(self._message == STEP_WITH_INFO)
+        method, arguments = pickle.loads(self._message)
+        return getattr(self.stand_in, method)(*arguments)
+
+    def _receive(self) -> Any:
         if not self.alive:
             raise FaultError(self._cause_of_death, self.rows)
         number, body = -1, b""

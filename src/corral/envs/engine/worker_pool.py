@@ -1,5 +1,7 @@
 """Starts the worker processes of one set of envs, and ends them."""
 
+import time
+
 from corral.core.cores import available_cores
 from corral.core.load import spare_cores
 from corral.core.processes.affinity import current_core, spread_over_cores, unpin
@@ -9,6 +11,8 @@ from corral.core.processes.forks import CAN_FORK
 from corral.envs.engine.neighbours import pickle_source
 from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.worker import SharedFile, Worker, close_workers
+
+_SETTLING_SECONDS = 0.5  # moving envs takes milliseconds, which a brief change of load does not repay
 
 
 class WorkerPool:
@@ -25,8 +29,10 @@ class WorkerPool:
         self.cores = available_cores()
         self._source, self._step_timeout = source, step_timeout
         self._pickled = b""
-        self._pinnable: list[int] | None = None
-        self._situation: tuple[int, int | None] | None = None  # the spare cores, and the one that this process is on
+        self._may_pin: bool | None = None
+        self._situation: tuple[int | None, ...] = ()  # in which `share_cores` last arranged the workers
+        self._settled_spare = 0
+        self._unsettled_at: float | None = None  # since when the spare cores have been other than that
 
     def unavailable_reason(self) -> str | None:
         """Why this source cannot run in workers, if it cannot. The first call pickles the source for them."""
@@ -57,7 +63,7 @@ class WorkerPool:
 
     def respawn(self, worker: Worker, description: Description, count: int) -> None:
         """Give a lost worker a new process, and wait until that has built its envs."""
-        self._pinnable = None
+        self._may_pin = None
         Worker.start([worker])
         worker.request("load", self._pickled)
         self.attach(worker, description, count)
@@ -69,23 +75,34 @@ class WorkerPool:
         While there is a spare core for each process that steps, they keep to different ones and spin. Otherwise a
         spinning process would burn the time that the other needs, and a pinned one could not leave a crowded core.
         """
-        count = len(self.workers)
-        spare = spare_cores(min(count + 1, self.cores))
-        has_room = count + parent_steps <= spare
-        situation = spare, current_core() if parent_steps and has_room else None
-        if situation == self._situation and self._pinnable is not None:
-            return
-        if self._pinnable is None:
-            ids = [worker.process.pid for worker in self.workers if count <= self.cores]
-            # A game that a simulator starts would inherit the limit.
-            self._pinnable = [] if any(map(child_ids, ids)) else ids
-        self._situation = situation
-        for worker in self.workers:
-            worker.set_spinning(count < spare)
-        if has_room:
-            spread_over_cores(self._pinnable, situation[1])
+        spare = spare_cores(min(len(self.workers) + 1, self.cores))
+        if spare == self._settled_spare:
+            self._unsettled_at = None
         else:
-            unpin(self._pinnable)
+            self._rest_workers(spare)
+        situation = spare, self._settled_spare, current_core() if parent_steps and spare > 1 else None
+        if situation == self._situation and self._may_pin is not None:
+            return
+        self._situation = situation
+        if self._may_pin is None:  # a game that a simulator starts would inherit the limit
+            ids = [worker.process.pid for worker in self.workers]
+            self._may_pin = len(ids) <= self.cores and not any(map(child_ids, ids))
+        active = [worker for worker in self.workers if not (worker.should_rest and worker.take_in)]
+        for worker in self.workers:
+            worker.set_spinning(len(active) < spare and worker in active)
+        if self._may_pin and len(active) + parent_steps <= spare:
+            spread_over_cores([worker.process.pid for worker in active], situation[2])
+        elif self._may_pin:
+            unpin([worker.process.pid for worker in active])
+
+    def _rest_workers(self, spare: int) -> None:
+        """Once a change of load has lasted, the workers without a core of their own give their envs to this process."""
+        now = time.monotonic()
+        self._unsettled_at = self._unsettled_at or now
+        if now - self._unsettled_at >= _SETTLING_SECONDS:
+            self._settled_spare, self._unsettled_at = spare, None
+            for position, worker in enumerate(self.workers, start=1):
+                worker.should_rest = position >= spare
 
     def clear(self) -> None:
         """End the workers. New ones may be added afterwards."""
@@ -97,3 +114,6 @@ class WorkerPool:
             close_workers(self.workers)
         finally:
             self.memory.close()
+        for worker in self.workers:
+            if worker.stand_in:
+                worker.stand_in.close()
