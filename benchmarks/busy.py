@@ -22,6 +22,7 @@ CASES = {
     "cartpole": ("CartPole-v1", 50_000, 4, {}),
     "cartpole-late": ("CartPole-v1", 50_000, 4, {"late": True}),
     "sac": ("Pendulum-v1", 1500, 4, {"algo": "sac"}),
+    "autograd": ("CartPole-v1", 2000, 4, {"kernels": False, "net_arch": [512, 512], "n_epochs": 4, "eval_every": 0}),
     "racer": ("corral/Racer-v0", 150_000, 4, {}),
     "mountaincar": ("MountainCar-v0", 20_000, 10, {"zoo": True}),
     "mountaincar-late": ("MountainCar-v0", 20_000, 10, {"zoo": True, "late": True}),

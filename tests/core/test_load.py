@@ -2,10 +2,13 @@ import math
 import os
 import subprocess
 import sys
+import threading
 
 import pytest
+import torch
 
-from corral.core import load
+from corral.core import load, openmp
+from corral.core.cores import torch_threads
 from corral.core.load import LoadMeter, Reading, Usage, cgroup_usages, cores_left, spare_cores, take_reading
 from tests.core.test_cores import write
 
@@ -57,3 +60,17 @@ def test_a_grandchilds_time_is_our_own():
         shell.communicate(b"\n")
     assert grandchild != shell.pid
     assert own[grandchild] >= 0.02
+
+
+@pytest.mark.skipif(openmp._library() is None, reason="this PyTorch does not use GNU OpenMP")
+def test_pytorch_sums_alike_when_its_threads_may_not_spin(monkeypatch):
+    values, totals, keepers = torch.linspace(-1, 2, 10**6).sin(), [], []
+    for spare in (2, 1):
+        monkeypatch.setattr(load.meter, "spare", lambda *_, spare=spare: spare)
+        with torch_threads(2), openmp.spinning_only_if_spare(2):
+            totals.append(values.sum().item())
+            keepers.append([thread for thread in threading.enumerate() if thread.name == "corral-openmp"])
+    assert totals[0] == totals[1]
+    assert list(map(len, keepers)) == [0, 1]
+    keepers[1][0].join(60)
+    assert not keepers[1][0].is_alive()

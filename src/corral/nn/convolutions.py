@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.cores import torch_threads
+from corral.core.openmp import spinning_only_if_spare
 from corral.kernels.convolution.geometry import Geometry
 from corral.kernels.convolution.layers import Convolution, Linear
 from corral.kernels.convolution.memory import release_spares
@@ -107,7 +108,8 @@ class CnnThreads:
         token = kernel_threads.set(threads if taken else 0)
         try:
             # PyTorch's idle threads would spin on the cores that the kernels need.
-            with torch_threads(1 if taken and not self.rest_is_large else threads):
+            count = 1 if taken and not self.rest_is_large else threads
+            with torch_threads(count), spinning_only_if_spare(count):
                 yield
         finally:
             kernel_threads.reset(token)

@@ -1,7 +1,6 @@
 """A policy: from an env's raw observations to its actions, with all preprocessing and state inside."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 
 from corral.core.cores import torch_threads
 from corral.core.errors import InputError
+from corral.core.openmp import spinning_only_if_spare
 from corral.core.spaces import Array, Space, describe
 from corral.nn.action_tables import ActionKind, check_mask_of_table
 from corral.nn.actions import ActionCoding
@@ -162,7 +162,8 @@ class Policy(nn.Module):
         if not deterministic:
             noise = torch.from_numpy(next(self.network.noise(self.generator, rows, 1))).to(self.device)
         # On a busy machine, threads that meet at every small operation make it a hundred times slower.
-        with nullcontext() if self.preprocessor.images or rows > MOST_ROWS else torch_threads(1):
+        is_large = self.preprocessor.images or rows > MOST_ROWS
+        with spinning_only_if_spare(torch.get_num_threads()) if is_large else torch_threads(1):
             parts, new_state = self(tensors, self._read_state(state, rows), start, noise)
 
         layout = self.coding.layout
