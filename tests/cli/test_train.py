@@ -42,7 +42,7 @@ def command(monkeypatch, capsys, tmp_path):
 def test_train_resume_and_eval_from_another_folder(command, tmp_path, monkeypatch):
     (tmp_path / "sim.py").write_text(SIMULATOR)
     (tmp_path / "level.txt").write_text("7")
-    status, out, _ = command("train", "sim.py:build", "--env-arg", "level=level.txt", "--steps", "2k")
+    status, out, _ = command("train", "sim.py:build", "--env-arg", "level=level.txt", "--steps", "2k", "--algo", "ppo")
     assert status == 0
     assert all(word in out for word in ("Discrete(2)", "normalised", "64x64", "Numba kernels", "Done: 2,048"))
     assert "\x1b" not in out

@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class Survey:
-    """A simulator as an untrained policy finds it, and the budget. It holds nothing that could name the simulator."""
+    """A simulator as an untrained policy finds it, and the budget. It holds nothing that could name the simulator.
+
+    Checkpoints store its fields, so a new one needs a default.
+    """
 
     inputs: int
     """The numbers in one observation, as the network gets them."""
@@ -31,6 +34,8 @@ class Survey:
     """The share of steps whose reward is not the most common one: near 0 if rewards are sparse, near 1 if dense."""
     lowest_reward: float
     highest_reward: float
+    time_limit: float = math.inf
+    """The steps after which an episode is truncated, as the env declares or as was seen."""
 
     steps: float = math.inf
     """The budget in env steps."""
@@ -65,7 +70,7 @@ class Choice:
 
 
 class Remedy(NamedTuple):
-    """A change to try from fresh weights when the learner is stuck. It cannot change `n_envs`.
+    """A change to try from fresh weights when the learner is stuck. It can change only the learner, not the envs.
 
     Its two merits rank it among the other remedies and the other algorithms' proposals. At 0 it is not tried.
     """

@@ -27,6 +27,8 @@ from corral.nn.settings import PolicySettings
 
 ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "a2c": A2C, "dqn": DQN, "sac": SAC, "td3": TD3, "tqc": TQC}
 DEFAULT_ALGORITHM = "ppo"
+AUTO = "auto"  # no algorithm, but a request to choose one; until that is done, the default stands in
+LEARNER_SETTINGS = frozenset(name for one in ALGORITHMS.values() for name in one.Settings.model_fields) - {"algo"}
 _HINTS = {"ddpg": "Use algo=td3 with ddpg=true.", "ppo_lstm": "Use algo=ppo with memory=lstm."}
 
 
@@ -53,8 +55,10 @@ def find_algorithm(algo: Any) -> type[Algorithm]:
     """From a built-in one's name, `file.py:Class`, `package.module:Class` or a class. The caller checks trust."""
     algo = canonical(algo)
     if isinstance(algo, str) and not names_code(algo):
+        algo = DEFAULT_ALGORITHM if algo == AUTO else algo
         if algo not in ALGORITHMS:
-            usual = f"Choose {', '.join(ALGORITHMS)}, or your own as file.py:Class.{suggestion(algo, ALGORITHMS)}"
+            names = AUTO, *ALGORITHMS
+            usual = f"Choose {', '.join(names)}, or your own as file.py:Class.{suggestion(algo, names)}"
             raise InputError(f"Setting algo={algo!r:.80}: there is no such algorithm. {_HINTS.get(algo, usual)}")
         return ALGORITHMS[algo]
     try:

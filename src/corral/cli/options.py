@@ -26,7 +26,7 @@ TimeLimit = Annotated[
 ]
 Algo = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="An algorithm's name, or yours as file.py:Class."),
+    typer.Option(metavar="NAME", help="An algorithm's name, auto, or yours as file.py:Class."),
 ]
 OwnAlgo = Annotated[
     str | None,

@@ -56,9 +56,11 @@ def start_run(
     if given.get("kernels") is not False:
         start_compiling()  # now, since importing PyTorch takes seconds
 
+    from corral.algorithms.registry import AUTO
     from corral.runs.config import Config
     from corral.runs.presets import default_steps
     from corral.runs.storage.folder import OccupiedError, unused_folder
+    from corral.training.auto.candidates import belongs_to_an_algorithm
     from corral.training.config_files import read_with_arguments
     from corral.training.time_budget import TimeBudget
     from corral.training.trainer import Trainer
@@ -80,6 +82,8 @@ def start_run(
         from corral.curricula.evolver import Evolver, split_settings
 
         kind, (own, values) = Evolver, split_settings(values)
+    elif not (values.get("algo") or values.get("init_from") or any(map(belongs_to_an_algorithm, values))):
+        values["algo"] = AUTO
     parsed = Config.parse(values)
     if parsed.env is None:
         raise InputError(f"{config} names no env. Give one, as in: {example} --config {config}")
@@ -87,8 +91,8 @@ def start_run(
     count = count or parsed.total_steps or (None if parsed.total_time else default_steps(Config.parse(values)))
     limits = parsed.time_limit, None if count else parsed.total_time
     budget = TimeBudget(min(filter(None, limits), default=math.inf), started, is_cap=count is not None)
-    if count and parsed.total_steps == count:  # `learn` sets the same horizon, and lets a later call stretch it
-        del values["total_steps"]
+    has_chosen_horizon = parsed.total_steps not in (None, count)  # otherwise a later call may stretch it
+    values["total_steps"] = parsed.total_steps or count
     with nullcontext(out) if out else unused_folder(str(parsed.env)) as folder:
         try:
             trainer = kind(out=folder, trust=trust, move_old=move_old, **values, **own)
@@ -98,5 +102,6 @@ def start_run(
                 f"or continue it with: corral resume {shlex.quote(str(folder))}"
             ) from None
         with trainer:
-            if trainer.learn(count, time=budget).stop_reason in (None, "time limit") and any(limits):
-                raise typer.Exit(0 if trainer.has_learned else 1)
+            trainer.progress.has_chosen_horizon = has_chosen_horizon
+            if trainer.learn(count, time=budget).was_too_short:
+                raise typer.Exit(1)

@@ -15,6 +15,7 @@ class Stream(IntEnum):
     MINIBATCHES = 4
     RESTARTS = 5
     VIDEO = 6
+    SURVEY = 7
     LEVELS = 10
     RAY_WORKERS = 20
 

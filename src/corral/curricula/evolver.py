@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from corral.algorithms.registry import ALGORITHMS, canonical
+from corral.algorithms.registry import ALGORITHMS, AUTO, canonical
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.core.files import writing
 from corral.core.notices import notice
@@ -48,6 +48,8 @@ class Evolver(Trainer):
 
     def _take_settings(self, settings: dict[str, Any], resumed: RunFolder | None, trust: bool) -> dict[str, Any]:
         config = resumed.read_config() if resumed else {}
+        if canonical(settings.get("algo")) == AUTO:
+            raise InputError("Evolving levels needs one learner throughout, so name an algorithm in place of auto.")
         self._given, rest = split_settings(settings, config.get("algo"))
         parsed, self._is_resumed = CurriculumSettings.parse(self._given), resumed is not None
         self._foreign: RunFolder | None = None

@@ -22,6 +22,7 @@ class Collector(ABC):
         self.envs, self.policy, self.generator = envs, policy, generator
         self.env_seconds = 0.0
         self.deadline = math.inf  # on the monotonic clock
+        self.most_warm_up_steps = math.inf  # for each env; a short time budget allows fewer than usual
 
     @abstractmethod
     def reset(self, seeds: list[int]) -> None:

@@ -14,6 +14,7 @@ def warm_up(collector: Collector, policy: Policy, envs: int, rollout_steps: int)
     """Step the freshly reset envs, fit the preprocessor to what they show, and reset them again."""
     preprocessor = policy.preprocessor
     steps = max(min(rollout_steps, math.ceil(_STEPS / envs)), _LEAST_STEPS)
+    steps = math.ceil(min(steps, collector.most_warm_up_steps))
     if preprocessor.wide_vectors:  # a rollout's float32 frames may already have lost the signal
         experience = collector.record(steps)
         preprocessor.start_from_raw(experience.observations, experience.valid)

@@ -73,6 +73,7 @@ class Display(Callback):
             for line in scrubbed(trainer.plan).split("\n"):
                 self._say(line)
             self.planned = True
+        self.events_told = len(trainer.progress.auto.events) if trainer.progress.auto else 0
         self.started = self.printed = time.monotonic()
         self.first_step = trainer.steps
         # The rate is taken from the first update on, since that one may include compiling.
@@ -81,7 +82,8 @@ class Display(Callback):
         if console.is_terminal and not console.is_dumb_terminal:
             columns = BarColumn(bar_width=None), _Status(trainer)
             self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4)
-            self.task = self.bar.add_task("starting", total=1, completed=_share_done(trainer))
+            self.task = self.bar.add_task("starting", total=1)
+            self.bar.update(self.task, completed=_share_done(trainer))
             with suppress(OSError):
                 self.bar.start()
 
@@ -101,7 +103,13 @@ class Display(Callback):
         reward = _reward(trainer) or "return -"
         return f"{done} steps  {rate:,.0f} steps/s  {reward}  {_clock(left)} left"
 
+    def _tell_events(self, trainer: TrainerView) -> None:
+        for event in trainer.progress.auto.events[self.events_told :] if trainer.progress.auto else ():
+            self._say(event)
+            self.events_told += 1
+
     def on_update(self, trainer: TrainerView) -> None:
+        self._tell_events(trainer)
         now = time.monotonic()
         first, self.rate_from = self.rate_from is None, self.rate_from or (now, trainer.steps)
         if first or now - self.printed > (0.2 if self.bar else _SECONDS_BETWEEN_LINES):
@@ -112,10 +120,12 @@ class Display(Callback):
                 self._say(self._status(trainer))
 
     def on_evaluation(self, trainer: TrainerView, result: Evaluation) -> None:
-        best = "  (best)" if result.mean == trainer.progress.best else ""
+        is_on_trial = trainer.progress.auto and trainer.progress.auto.leader
+        best = "  (best)" if result.mean == trainer.progress.best and not is_on_trial else ""
         self._say(f"evaluation at {trainer.steps:,}: {result}{best}")
 
     def on_end(self, trainer: TrainerView) -> None:
+        self._tell_events(trainer)
         if self.bar:
             with suppress(OSError):
                 self.bar.stop()

@@ -51,7 +51,7 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
             options["wrappers"] = [*as_list(options.get("wrappers")), without_normalizers]
     if action_mask == "env":
         options["wrappers"] = [*options.get("wrappers", ()), ExposeActionMask]
-    if options.get("n_envs") or _has_own_count(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
+    if options.get("n_envs") or has_own_count(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
         return make(**options)
     try:
         return make(**{**options, "n_envs": default_count})
@@ -59,7 +59,7 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
         return make(**options)
 
 
-def _has_own_count(env: Any) -> bool:
+def has_own_count(env: Any) -> bool:
     """A live env, or a list with an entry for each env. There may be no second set of either."""
     return isinstance(env, list | tuple) or is_instance(env)
 
@@ -68,7 +68,7 @@ def borrows_envs(config: Config) -> bool:
     """Whether evaluation and clips use the training envs, because there may be no second simulator."""
     if config.eval_env is not None:
         return bool(config.eval_env == SHARED)
-    return _has_own_count(config.env) or (is_server(config.env) and not config.eval_env_kwargs)
+    return has_own_count(config.env) or (is_server(config.env) and not config.eval_env_kwargs)
 
 
 def training_options(config: Config) -> dict[str, Any]:

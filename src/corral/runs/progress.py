@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from corral.envs.engine.buffers import Episode
+from corral.runs.auto_state import AutoState
 from corral.runs.config import Config
 from corral.runs.evaluation import Evaluation, mean_metrics
 
@@ -40,9 +41,11 @@ class Progress:
     has_chosen_horizon: bool = False  # whether the user gave `total_steps`
     clock_seconds: float = 0.0  # of its time budgets: with start-up and callbacks, and without compiling
     goal_seconds: float | None = None  # where on that clock the latest `learn` call was to end, if it follows it
-    other_seconds: float = 0.0  # the part of that clock that the schedules leave out, such as start-up
+    other_seconds: float = 0.0  # the part of that clock that the schedules leave out: start-up, and other learners
+    other_steps: int = 0  # likewise
     evaluation_seconds: float = 0.0  # what the latest one took
     return_at_best: float | None = None  # that of the training episodes, when `best` was set
+    auto: AutoState | None = None
     phase = ""  # the one being timed; no field, so not stored
 
     @property
@@ -66,7 +69,7 @@ class Progress:
     def schedule_position(self, config: Config) -> float:
         """How far the schedules have run, from 0 to 1: by the clock, or by steps."""
         if self.goal_seconds is None:
-            return self.steps / (config.total_steps or 1)
+            return (self.steps - self.other_steps) / max((config.total_steps or 1) - self.other_steps, 1)
         return (self.clock_seconds - self.other_seconds) / max(self.goal_seconds - self.other_seconds, 1e-9)
 
     @contextmanager
@@ -80,7 +83,6 @@ class Progress:
             self.seconds[phase] += time.perf_counter() - start - (self.elapsed - counted)
 
     def add_evaluation(self, mean: float) -> None:
-        self.evaluated_at = self.steps
         if self.best is None or mean > self.best:
             self.best, self.evaluations_since_best = mean, 0
             self.return_at_best = self.recent_return
@@ -119,6 +121,8 @@ class Progress:
             metrics["rollout/ep_len_mean"] = self.recent_length
         if self.reward_per_step is not None:
             metrics["rollout/reward_per_step"] = self.reward_per_step
+        if self.auto and self.auto.survey and self.auto.learner:
+            metrics["auto/learner"] = self.auto.tried.index(self.auto.learner.name)
         return metrics | ({"rollout/restarts": self.restarts} if self.restarts else {})
 
     def to_data(self) -> dict[str, Any]:
@@ -129,7 +133,8 @@ class Progress:
     @classmethod
     def from_data(cls, header: dict[str, Any]) -> "Progress":
         data = header["progress"]
-        return cls(**{**data, "recent": deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)})
+        recent = deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)
+        return cls(**{**data, "recent": recent, "auto": AutoState.from_data(data.get("auto"))})
 
 
 def evaluation_metrics(result: Evaluation) -> dict[str, float]:

@@ -32,10 +32,10 @@ def load_parent(given: Config, trust: bool) -> Policy | None:
     return load(given.init_from, trust, encoder=encoder, algo=algo)
 
 
-def open_training_envs(given: Config) -> Envs:
-    """Open them on this machine, or on Ray's workers."""
+def open_training_envs(given: Config, count: int | None = None) -> Envs:
+    """Open them on this machine, or on Ray's workers. `count` replaces the algorithm's default number."""
     stored_config.without_credentials(given.given())  # from here on, no message shows them
-    options, count = training_options(given) | {"seed": given.seed}, presets.default_env_count(given)
+    options, count = training_options(given) | {"seed": given.seed}, count or presets.default_env_count(given)
     if given.collector == "local":
         return open_envs(options, given.action_mask, count)
     options |= {

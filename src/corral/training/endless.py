@@ -16,13 +16,18 @@ def declares_an_end(envs: Envs) -> bool:
     """Whether anything says, before an episode has ended, that one will. A limit such as 10**9 means none."""
     if envs.name.startswith(_LIMITED_SOURCES) or envs.engine.description.whole_games:
         return True
+    return declared_limit(envs) is not None
+
+
+def declared_limit(envs: Envs) -> float | None:
+    """The most steps in an episode, if the env or a wrapper says."""
     for name in ("spec", *_LIMIT_ATTRIBUTES):
         with suppress(AttributeError, CorralError):
             value = envs.get_attr(name)[0]
             limit = value.max_episode_steps if name == "spec" else value
             if isinstance(limit, Real) and 0 < float(limit) <= MAX_EPISODE_STEPS:
-                return True
-    return False
+                return float(limit)
+    return None
 
 
 def trial_length(interval: int) -> int:

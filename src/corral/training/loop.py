@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from corral.core import clock
-from corral.core.errors import SimulatorError
+from corral.core.errors import SimulatorError, TrainingError
 from corral.core.notices import notice
 from corral.data.collector import RolloutAbandonedError
 from corral.envs.engine.buffers import Episode
@@ -19,6 +19,7 @@ from corral.runs.opening import SHARED
 from corral.runs.progress import Progress, evaluation_metrics, is_due
 from corral.runs.storage.records import Records
 from corral.training import endless
+from corral.training.auto.trials import Trials
 from corral.training.evaluator import Evaluator
 from corral.training.time_budget import SECONDS_TO_FINISH, TimeBudget
 
@@ -55,11 +56,17 @@ class Loop:
         self.pauses_after_each_update = False  # for a callback that must see them all
         self.stop_reason: str | None = None
         self._restarts = agent.envs.restarts  # those that `progress` has counted
+        self.trials: Trials | None = None
         self.budget = TimeBudget(is_cap=True)
         self._ticked_at = self._evaluated_at = clock.now()
         self._evaluation_deadline = math.inf
         self._collected, self._collecting_seconds = 0, 0.0
         self._phase_began = 0.0
+
+    def use_agent(self, agent: Agent) -> None:
+        if agent.envs is not self.agent.envs:
+            self._restarts = agent.envs.restarts
+        self.agent = agent
 
     def set_goal(self, steps: int | None, budget: TimeBudget) -> None:
         """The next `run` takes that many steps, or with None the whole budget."""
@@ -80,18 +87,33 @@ class Loop:
                 with watchdog.watching(time_limit):
                     self._save(records)
             with watchdog.watching(time_limit):
-                while not self._is_finished:
-                    self._iterate()
+                self._train()
                 if not self.budget.is_cap and self.stop_reason is None:
                     self._close_budget()
                 if records:
                     self._save(records)
+                if self.trials:
+                    self.trials.tidy()
         except BaseException as error:
             self.stop_reason = "failed" if isinstance(error, Exception) else "interrupted"
             raise
         finally:
             self.agent.collector.deadline = math.inf
             self.agent.rounds.end_thread()
+
+    def _train(self) -> None:
+        trials = self.trials
+        while not self._is_finished:
+            try:
+                self._iterate()
+            except TrainingError as error:
+                if not (trials and trials.is_on):
+                    raise
+                trials.drop_challenger(f"failed ({str(error).partition('. ')[0]})")
+        # A trial goes on after a signal, and in the next of several calls that share a `total_steps`.
+        is_paused = self.stop_reason is None and self.progress.steps < (self.agent.config.total_steps or 0)
+        if trials and trials.is_on and not is_paused and self.stop_reason != "interrupted":
+            trials.drop_challenger("has not won", tries_next=False)
 
     def _tick(self) -> float:
         """Advance the run's clock, and return by how much."""
@@ -108,7 +130,8 @@ class Loop:
             return
         evaluating = self._expected_evaluation_seconds() if self._evaluates else 0.0
         left = budget.left_for_training(evaluating, self.records.saving_seconds if self.records else 0.0)
-        is_over = left <= 0 or seconds > left + budget.overrun
+        is_first = collected == self._collected  # and so longer than the others, by the warm-up
+        is_over = left <= 0 or (seconds > left + budget.overrun and not is_first)
         pace = min(collected / max(seconds, 1e-9), 2 * progress.steps / max(progress.clock_seconds, 1e-9))
         progress.goal = progress.steps + (0 if is_over else max(round(pace * left), 1))
 
@@ -123,7 +146,6 @@ class Loop:
             with self.agent.lock:
                 progress.forget_scores()
                 if self.records:
-                    self.records.best_score = None
                     self.records.save_if_best(None)
 
     def _save(self, records: Records) -> None:
@@ -168,8 +190,12 @@ class Loop:
         with self._saving_on(BaseException):
             self.emit("on_update")
             self._follow_budget(progress.steps - before, self._tick())
-            result = self._evaluate() if self._is_evaluation_due() else None
+            is_verdict_due = self._is_verdict_due()
+            result = self._evaluate() if is_verdict_due or self._is_evaluation_due() else None
             self._log_if_due(trained, result)
+        if self.trials and is_verdict_due and not self.stop_reason:
+            self._tick()
+            self.trials.decide(result)
         if self.records:
             self.records.save_if_due()
 
@@ -209,6 +235,8 @@ class Loop:
                     saved_on = BaseException
                     self._switch_phase("")
                     progress.recent.extend(agent.curriculum_hook.after_update(episodes))
+                    if self.trials and self.trials.observe(episodes):
+                        return trained
                     if progress.steps >= last_step or now > last_moment or self.stop_reason:
                         return trained
         except BaseException as error:
@@ -296,6 +324,13 @@ class Loop:
         steps = self.agent.config.eval_episodes * progress.recent_length
         return max(progress.evaluation_seconds, steps * self._collecting_seconds / max(self._collected, 1))
 
+    def _is_verdict_due(self) -> bool:
+        """Whether `algo=auto` needs a score. It starts no trial where scores are turned off or cost too much."""
+        if not (self.trials and self.trials.wants_verdict) or self.stop_reason:
+            return False
+        is_affordable = self.budget.is_cap or self.budget.affords_trials(self._expected_evaluation_seconds())
+        return self.trials.is_on or (is_affordable and self.agent.config.eval_every != 0)
+
     def _is_evaluation_due(self) -> bool:
         progress, budget, every = self.progress, self.budget, self.agent.config.eval_every
         if not self._evaluates or self.stop_reason == "interrupted":
@@ -333,11 +368,12 @@ class Loop:
             self._evaluated_at = clock.now()
             progress.evaluation_seconds = self._evaluated_at - started
         with self.agent.lock:
-            progress.add_evaluation(result.mean)
-            progress.evaluation_steps = max(result.lengths) * len(result.lengths)
-            if self.records:
-                self.records.save_if_best(result.mean)
-        if reason := progress.reason_to_stop(config, result.mean):
+            progress.evaluated_at, progress.evaluation_steps = progress.steps, max(result.lengths) * len(result.lengths)
+            if counts := self.trials is None or self.trials.counts(result):
+                progress.add_evaluation(result.mean)
+                if self.records:
+                    self.records.save_if_best(result.mean)
+        if counts and (reason := progress.reason_to_stop(config, result.mean)):
             self.stop(reason)
         self.emit("on_evaluation", result)
         return result

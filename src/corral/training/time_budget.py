@@ -10,6 +10,7 @@ _OVERRUN = 0.04  # the share by which work under way may exceed a budget
 _EVALUATIONS = 10  # at most, by default
 _EVALUATION_SHARE = 0.1  # of the time, for all default evaluations
 _LONGEST_EVALUATION = 0.15  # the share for any one of them
+_LONGEST_VERDICT = 0.05
 _MARGIN = 1.2  # on the expected length of the last evaluation
 
 
@@ -48,6 +49,10 @@ class TimeBudget:
         """What remains beside the last save and the last evaluation, if that is affordable at all."""
         is_affordable = evaluation_seconds <= self.longest_evaluation
         return self.left - saving_seconds - (_MARGIN * evaluation_seconds if is_affordable else 0)
+
+    def affords_trials(self, evaluation_seconds: float) -> bool:
+        """Whether there is time for the further evaluations by which `algo=auto` compares learners."""
+        return evaluation_seconds <= _LONGEST_VERDICT * self.seconds
 
     def is_evaluation_due(self, since_last: float, evaluation_seconds: float) -> bool:
         """Whether one is due in mid-run, by the seconds since the last and those that it is expected to take."""

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from corral.algorithms.base import Algorithm
+from corral.algorithms.registry import AUTO
 from corral.core.cores import single_threaded_blas
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError, SimulatorError
@@ -21,6 +22,7 @@ from corral.kernels.interpreter import start_compiling
 from corral.nn.policy import Policy
 from corral.reporting.display import Display
 from corral.runs import footprint
+from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
 from corral.runs.devices import choose_device
@@ -40,6 +42,9 @@ from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
 from corral.training import folder_claim
 from corral.training.assembly import load_parent, new_agent, open_training_envs, record_recipe
+from corral.training.auto.candidates import resumed_config
+from corral.training.auto.first_choice import FirstChoice
+from corral.training.auto.trials import Trials
 from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
@@ -55,8 +60,8 @@ class Trainer:
 
     Args:
         env: The simulator, in any form that `corral.make` takes.
-        algo: An algorithm's name, or your own as a class or `file.py:Class` (see docs/algorithms.md).
-            With `init_from`, it defaults to that policy's.
+        algo: An algorithm's name, `auto` (see docs/auto.md), or your own as a class or `file.py:Class` (see
+            docs/algorithms.md). With `init_from`, it defaults to that policy's.
         out: The folder for the run's logs, policies and checkpoints. Without one, nothing is written.
         callbacks: Instances of `corral.Callback`.
         verbose: Show the plan and the progress bar.
@@ -66,6 +71,7 @@ class Trainer:
     """
 
     _is_busy = True  # while it starts or learns, `move_old` in another trainer must not close it
+    was_too_short = False  # whether the time of the latest `learn` call ended before the run's first gradient step
 
     def __init__(
         self,
@@ -88,7 +94,8 @@ class Trainer:
         if folder and not move_old:
             folder_claim.check_vacant(folder)
         if (parent := load_parent(given, trust)) is not None:
-            given = Config.parse(dict(parent.settings) | given.given())
+            inherited = {"algo": parent.settings.algo} if given.algo == AUTO else {}
+            given = Config.parse(dict(parent.settings) | given.given() | inherited)
         given = with_env_kwargs(given)  # only now, since the parent's memory decides the preset
         with ExitStack() as resources, ExitStack() as starting:
             is_moving = folder is not None and move_old and folder.holds_a_run()
@@ -130,6 +137,7 @@ class Trainer:
         with ExitStack() as resources, self._watch_over(given):
             folder_claim.claim(folder, self, resources)
             checkpoint = resuming.read_checkpoint(folder)
+            given = resumed_config(given, checkpoint, settings) if checkpoint else given
             parent = None if checkpoint else load_parent(given, trust)
             self._assemble(given, parent, folder, callbacks, verbose, resources)
             if checkpoint:
@@ -166,20 +174,26 @@ class Trainer:
         """Open the envs, and build the agent, the evaluator and the callbacks. It writes nothing."""
         resources.enter_context(self._watchdog.keeping_guard())  # or each short `learn` call would start a process
         given = given.with_absolute_algorithm()
-        given.check_algorithm()
+        if given.algo != AUTO:
+            given.check_algorithm()
         if given.kernels:
             start_compiling()
         device = choose_device(given.device)
         own = checked_callbacks(callbacks)
         footprint.check_settings_fit(given)
         footprint.check_evaluation_fits(given.eval_episodes)
-        envs = resources.enter_context(open_training_envs(given))
-        self._agent = new_agent(given, envs, device, parent)
+        self._first_choice = FirstChoice(given, device) if given.algo == AUTO else None
+        if self._first_choice:
+            resources.callback(self._first_choice.close)
+            self._agent = self._first_choice.start()
+        else:
+            self._agent = new_agent(given, resources.enter_context(open_training_envs(given)), device, parent)
         record_recipe(self.policy, self.config)
         self._evaluator = self._new_evaluator()
         resources.callback(self._evaluator.close)
         built_in = built_in_callbacks(self._agent, folder, lambda path: self._emit("on_video", path))
         self._callbacks = [*([Display()] if verbose else []), *built_in, *own]
+        self._built_in_callbacks = built_in
         self._has_own_callbacks, self._closed = bool(own), False
         self._watches_updates = any(overrides(callback, "on_update") for callback in own)
         self.out = folder.path if folder else None
@@ -196,6 +210,10 @@ class Trainer:
         self.progress = Progress.from_data(checkpoint.header) if checkpoint else Progress()
         if has_other_env:
             self.progress.recent.clear()
+            if self.progress.auto:  # its survey and its scores were of the old env
+                self.progress.auto.survey = self.progress.auto.leader = None
+        if self._first_choice:
+            self.progress.auto = self._first_choice.state
         self._records = Records(folder, self._agent, self.progress, checkpoint) if folder else None
         if self._records:
             self._watchdog.save = self._records.rescue_while_stuck
@@ -204,6 +222,30 @@ class Trainer:
         has_listeners = any(not isinstance(callback, Display) for callback in self._callbacks)
         self._loop = Loop(self._agent, self._evaluator, self.progress, self._records, self._emit, has_listeners)
         self._loop.pauses_after_each_update = self._watches_updates
+
+    def _use_agent(self, agent: Agent) -> None:
+        """Put another learner in the place of the one in training."""
+        former = self._agent
+        record_recipe(agent.policy, agent.config)
+        if agent.envs is not former.envs:
+            self._evaluator.close()  # the number of its envs follows that of the training envs
+        self._agent = self._evaluator.agent = agent
+        self._loop.use_agent(agent)
+        for callback in self._built_in_callbacks:
+            if hasattr(callback, "agent"):
+                callback.agent = agent
+        if self._records:
+            self._records.agent = agent
+            self._records.write_config()
+        former.release()
+
+    def _prepare_auto(self, steps: float, budget: TimeBudget) -> None:
+        """Choose a learner, if that has waited for a budget, and let the loop try others."""
+        if self._first_choice and self._first_choice.is_pending:
+            with self._watchdog.watching(budget.left):
+                self._use_agent(self._first_choice.choose(steps, budget.seconds, self._agent))
+        if self.progress.auto and self.progress.auto.survey and not self._loop.trials:
+            self._loop.trials = Trials(lambda: self._agent, self.progress, self._records, self._use_agent)
 
     @property
     def config(self) -> Config:
@@ -218,6 +260,9 @@ class Trainer:
     @property
     def envs(self) -> Envs:
         """The training envs, for `call`, `get_attr` and `set_attr`."""
+        if self._first_choice and self._first_choice.may_reopen_envs and not self._closed:
+            with self._watchdog.watching():  # what the user does to them must last, so their number is settled now
+                self._use_agent(self._first_choice.scout(keeps_envs=True))
         return self._agent.envs
 
     @property
@@ -235,14 +280,10 @@ class Trainer:
         """What the run prints before it starts: its env, spaces, network, algorithm and back end."""
         rows = [
             *(self._last_plan if self._closed else describe_run(self._agent)),
+            *(self.progress.auto.describe() if self.progress.auto else ()),
             *([("folder", str(self.out))] if self.out else []),
         ]
         return scrubbed("\n".join(f"{label:<13} {text}" for label, text in rows))
-
-    @property
-    def has_learned(self) -> bool:
-        """Whether the run has taken any gradient step."""
-        return self._agent.algorithm.gradient_steps > 0
 
     def learn(self, steps: int | float | None = None, *, time: float | str | TimeBudget | None = None) -> Self:
         """Train for more steps or more time. With neither, for the setting `total_time`.
@@ -256,6 +297,9 @@ class Trainer:
         """
         self._check_open()
         budget = self._budget_for(steps, time)
+        self.was_too_short = False
+        if steps != 0:
+            self._prepare_auto(math.inf if steps is None else steps, budget)
         self._loop.set_goal(None if steps is None else math.ceil(steps), budget)
         if steps != 0:
             self._stretch_horizon()
@@ -274,7 +318,7 @@ class Trainer:
                 callback.on_start(self)
                 ending.callback(callback.on_end, self)
             self._agent.follow_network_changes()
-            require_attributes(self.envs.engine)
+            require_attributes(self._agent.envs.engine)
             self._loop.run(self._watchdog)
         if self.stop_reason == ("time limit" if budget.is_cap else None):
             self._say_if_too_short()
@@ -294,7 +338,8 @@ class Trainer:
 
     def _say_if_too_short(self) -> None:
         rollout, updates = self._agent.rollout.valid.size, self.progress.updates
-        if not self.has_learned:
+        self.was_too_short = not self._agent.algorithm.gradient_steps
+        if self.was_too_short:
             needed = max(self._agent.algorithm.idle_steps() + self.steps, rollout)
             notice(f"The time was too short to learn anything: the first update comes after {needed:,} steps.")
         elif updates < _FEW_UPDATES:

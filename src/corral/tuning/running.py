@@ -7,6 +7,7 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.registry import AUTO
 from corral.core.cores import available_cores
 from corral.core.credentials import markers_in, revealed
 from corral.core.errors import InputError, TrainingError
@@ -62,6 +63,8 @@ def new_search(
     if "env_kwargs" in given:
         values["env_kwargs"] = Config.parse(base).env_kwargs | given["env_kwargs"]
     config, env = Config.parse(values), None
+    if config.algo == AUTO:
+        raise InputError("A search tunes one algorithm, so name that in place of auto.")
     config.check_algorithm()
     config = config.with_algorithm()
     if space_file:

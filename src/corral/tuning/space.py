@@ -85,7 +85,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Choice:
+class Categorical:
     options: tuple[SpaceNode, ...]
 
     def distributions(self, path: str) -> dict[str, BaseDistribution]:

@@ -14,7 +14,7 @@ from corral.core.yaml_files import read_yaml
 from corral.nn.cnn_layers import Layer
 from corral.runs.config import Config
 from corral.runs.config_keys import Keys, tidy_name, with_tidy_names
-from corral.tuning.space import Choice, Constant, Fields, Range, SpaceNode, Stack
+from corral.tuning.space import Categorical, Constant, Fields, Range, SpaceNode, Stack
 
 MAX_GENES = 500
 MAX_CHOICES = 200
@@ -112,7 +112,7 @@ def _count_genes(node: SpaceNode) -> int:
     match node:
         case Fields():
             return sum(map(_count_genes, node.nodes.values()))
-        case Choice():
+        case Categorical():
             return 1 + sum(map(_count_genes, node.options))
         case Stack():
             longest = int(max(node.layers.examples()))
@@ -180,7 +180,7 @@ def _choice(values: list[Any], origin: str, is_layer: bool) -> SpaceNode:
         else Constant(value)
         for value in values
     ]
-    return Choice(tuple(options)) if len(options) > 1 else options[0]
+    return Categorical(tuple(options)) if len(options) > 1 else options[0]
 
 
 def _number(keys: Keys, key: str) -> Any:

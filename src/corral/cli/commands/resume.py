@@ -57,7 +57,7 @@ def command(
             trainer.learn(goal - trainer.steps, time=cap)
         elif not total and (seconds := seconds or left):
             print(f"Resuming at {trainer.steps:,} steps, for {seconds:,.0f} s.", flush=True)
-            if trainer.learn(time=TimeBudget(seconds, started)).stop_reason is None and not trainer.has_learned:
+            if trainer.learn(time=TimeBudget(seconds, started)).was_too_short:
                 raise typer.Exit(1)
         else:
             print(f"The run is complete at {trainer.steps:,} steps. To go on, give --time, or --steps a larger total.")

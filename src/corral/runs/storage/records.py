@@ -59,6 +59,8 @@ class Records:
         data = stored_config.to_data(self.agent.config)
         trust.remember(data)
         self.credential_flags = given_again.flags_for(data)  # which a resume needs
+        if self.progress.auto and not self.progress.auto.learner:
+            trust.remember(data := self.progress.auto.without_stand_in(data))
         self.folder.write_config(data)
 
     def save(self, with_episodes: bool = True) -> Path:
@@ -97,13 +99,14 @@ class Records:
             with self.progress.timing("logging"):
                 self.save()
 
-    def save_if_best(self, score: float) -> None:
+    def save_if_best(self, score: float | None) -> None:
+        """Without a score the policy is saved in any case, and the next one that has a score replaces it."""
         if self.outdated_best:
             with writing(self.outdated_best), suppress(FileNotFoundError):
                 self.folder.best.replace(self.outdated_best)
                 notice(f"The env has changed, so scores start anew. The earlier best is {self.outdated_best.name}.")
             self.outdated_best = None
-        if self.best_score is None or score >= self.best_score:
+        if self.best_score is None or score is None or score >= self.best_score:
             write_policy(self.folder.best, self.agent.policy, score)
             self.best_score = score
 

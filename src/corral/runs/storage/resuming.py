@@ -102,6 +102,8 @@ def _with_credentials(
 
 def read_checkpoint(folder: RunFolder) -> Checkpoint | None:
     checkpoint = checkpoints.read_newest(folder.checkpoints)
+    if checkpoint and (auto := checkpoint.header["progress"].get("auto")) and not auto.get("learner"):
+        return None  # it holds only the stand-in from before `algo=auto` had chosen
     if checkpoint is None:
         if folder.policy.exists() or read_progress(folder.progress):
             raise InputError(f"{folder.path} has lost its checkpoints. Start a new run from it with init_from.")

@@ -1,0 +1,78 @@
+"""A learner's training returns over its own steps, and whether they still rise."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal
+
+_LEAST_EPISODES = 8  # in a point
+_LEVELLED_BELOW = 0.15  # the share of the whole rise that the latest doubling of the steps has brought
+
+Trend = Literal["rising", "levelled", "flat"]
+
+
+@dataclass
+class Returns:
+    """The sums that give the mean of some episodes' returns, and its standard error."""
+
+    steps: int = 0  # when the last of them ended
+    count: int = 0
+    total: float = 0.0
+    squares: float = 0.0
+
+    @classmethod
+    def pooled(cls, parts: Iterable["Returns"]) -> "Returns":
+        steps, counts, totals, squares = zip(*((one.steps, one.count, one.total, one.squares) for one in parts))  # noqa: B905
+        return cls(max(steps), sum(counts), sum(totals), sum(squares))
+
+    @property
+    def mean(self) -> float:
+        return self.total / self.count
+
+    @property
+    def error(self) -> float:
+        """With a floor, since rounding alone must not look like a rise."""
+        return max(math.sqrt(max(self.squares / self.count - self.mean**2, 0) / self.count), 1e-6 * abs(self.mean))
+
+
+@dataclass
+class LearningCurve:
+    points: list[Returns] = field(default_factory=list)
+    latest: Returns = field(default_factory=Returns)  # not yet a point
+
+    def add(self, returns: Iterable[float]) -> None:
+        for value in returns:
+            self.latest.count += 1
+            self.latest.total += value
+            self.latest.squares += value * value
+
+    def close_point(self, steps: int) -> bool:
+        """Make a point of the latest episodes, if they are enough."""
+        if self.latest.count < _LEAST_EPISODES:
+            return False
+        self.latest.steps = steps
+        self.points.append(self.latest)
+        self.latest = Returns()
+        return True
+
+    def _around(self, share: float) -> Returns:
+        """The episodes shortly before that share of the steps, or else those nearest to it."""
+        steps = share * self.points[-1].steps
+        near = [point for point in self.points if 0.8 * steps < point.steps <= steps]
+        return Returns.pooled(near or [min(self.points, key=lambda point: abs(point.steps - steps))])
+
+    @property
+    def gain(self) -> float:
+        """What the latest doubling of the steps has brought."""
+        return self._around(1).mean - self._around(0.5).mean if self.points else 0.0
+
+    @property
+    def trend(self) -> Trend:
+        """In doubt it is `rising`."""
+        if len(self.points) < 3:
+            return "rising"
+        first, middle, last = self.points[0], self._around(0.5), self._around(1)
+        top, noise = max(middle, last, key=lambda returns: returns.mean), math.hypot(middle.error, last.error)
+        if (rise := top.mean - first.mean) <= 3 * math.hypot(first.error, top.error):
+            return "rising" if self.gain > 2 * noise else "flat"
+        return "levelled" if self.gain + noise < _LEVELLED_BELOW * rise else "rising"

@@ -1,0 +1,126 @@
+"""Ranks what the algorithms propose, and joins it with the user's settings, which always win."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from corral.algorithms.proposals import Choice, Proposal, Survey
+from corral.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM, LEARNER_SETTINGS
+from corral.algorithms.settings import AlgorithmSettings
+from corral.core.errors import InputError
+from corral.nn.encoders import code_named_by
+from corral.runs.auto_state import AutoState, Candidate
+from corral.runs.config import Config
+from corral.runs.learning_curve import Trend
+from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.stored_config import to_data
+
+
+def belongs_to_an_algorithm(name: str) -> bool:
+    """Whether only some algorithms have this setting. All have `n_steps`, but not with one meaning."""
+    return name == "n_steps" or (name in LEARNER_SETTINGS and name not in AlgorithmSettings.model_fields)
+
+
+def algorithms_for(given: Mapping[str, Any]) -> list[str]:
+    """Those that heed all these settings, with the default first."""
+
+    def heeds(algo: str, name: str) -> bool:
+        if name == "n_steps" and ALGORITHMS[algo].off_policy != ALGORITHMS[DEFAULT_ALGORITHM].off_policy:
+            return any(not ALGORITHMS[DEFAULT_ALGORITHM].uses(other, given[other]) for other in names)
+        return ALGORITHMS[algo].uses(name, given[name]) or given[name] == Config.model_fields[name].default
+
+    names = given.keys() & LEARNER_SETTINGS
+    ordered = sorted(ALGORITHMS, key=lambda algo: algo != DEFAULT_ALGORITHM)
+    return [algo for algo in ordered if all(heeds(algo, name) for name in names)]
+
+
+def _proposals(survey: Survey, given: Mapping[str, Any]) -> dict[str, Proposal]:
+    own = (algo for algo in algorithms_for(given) if "propose" in vars(ALGORITHMS[algo]))
+    return {algo: proposal for algo in own if (proposal := ALGORITHMS[algo].propose(survey)) and proposal.merit > 0}
+
+
+def _spelled(settings: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={str(value).lower().replace(' ', '')}" for name, value in settings.items())
+
+
+def _extended(candidate: Candidate, choices: Iterable[Choice], settled: Collection[str]) -> Candidate:
+    """A fresh candidate with these choices too, less their settings that are already settled."""
+    chosen, reasons = dict(candidate.chosen), list(candidate.reasons)
+    for choice in choices:
+        if settings := {name: value for name, value in choice.settings.items() if name not in settled}:
+            chosen |= settings
+            reasons.append(f"{_spelled(settings)}: {choice.reason}")
+    return Candidate(candidate.name, chosen, reasons, candidate.patience)
+
+
+def plain_candidate(algo: str, reason: str, patience: int = 0) -> Candidate:
+    return Candidate(algo, {"algo": algo}, [f"algo={algo}: {reason}"], patience)
+
+
+def first_candidates(survey: Survey, given: Mapping[str, Any]) -> list[Candidate]:
+    """In order of merit. The last one has nothing but the user's settings, in case those rule out all proposals."""
+    settled = {*given, *(["n_envs"] if survey.n_envs else [])}
+    ranked = sorted(_proposals(survey, given).items(), key=lambda pair: -pair[1].merit)
+    proposed = [
+        _extended(plain_candidate(algo, one.reason, one.patience), one.choices, settled) for algo, one in ranked
+    ]
+    return [*proposed, *(plain_candidate(algo, "it takes the given settings") for algo in algorithms_for(given)[:1])]
+
+
+def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Config) -> list[Candidate]:
+    """The untried remedies for a stuck leader, and the other algorithms, in order of merit.
+
+    They share the run's envs and its evaluations, so they differ only in the learner's settings.
+    """
+    assert state.survey
+    given = {name: getattr(config, name) for name in state.given if name in Config.model_fields}
+    settled = {*given, "action_mask", *(Config.model_fields.keys() - LEARNER_SETTINGS)}
+    found: list[tuple[float, Candidate]] = []
+    for algo, proposal in _proposals(replace(state.survey, n_envs=config.n_envs), given).items():
+        if algo != leader.chosen["algo"]:
+            plain = plain_candidate(algo, proposal.reason, proposal.patience)
+            found.append((proposal.merit, _extended(plain, proposal.choices, settled)))
+            continue
+        for choice, if_flat, if_levelled in proposal.remedies:
+            is_new = any(leader.settings.get(name) != value for name, value in choice.settings.items())
+            if is_new and settled.isdisjoint(choice.settings):
+                remedied = replace(_extended(leader, [choice], ()), name=f"{algo} with {_spelled(choice.settings)}")
+                found.append((if_flat if trend == "flat" else if_levelled, remedied))
+    found.sort(key=lambda pair: -pair[0])
+    return [candidate for merit, candidate in found if merit > 0 and candidate.name not in state.tried]
+
+
+def config_of(candidate: Candidate, config: Config, given: Collection[str]) -> Config:
+    """The config with this learner in place of its own.
+
+    Args:
+        candidate: It may come from someone else's checkpoint, so it can name no code.
+        config: Has the user's settings, and those of the run and its envs.
+        given: The names of the user's settings.
+    """
+    own = candidate.settings or candidate.chosen
+    own = {name: value for name, value in own.items() if name in LEARNER_SETTINGS and name not in given}
+    if candidate.chosen.get("algo") not in ALGORITHMS or code_named_by(own.get("encoder")):
+        raise InputError("The checkpoint is damaged: it names a learner that algo=auto would not choose.")
+    algorithm = ALGORITHMS[candidate.chosen["algo"]]
+    kept = {
+        name: value
+        for name, value in config.given().items()
+        if name not in LEARNER_SETTINGS or (name in given and algorithm.uses(name, value))
+    }
+    return Config.parse(own | kept | {"algo": candidate.chosen["algo"]})
+
+
+def resumed_config(stored: Config, checkpoint: Checkpoint, changed: Collection[str]) -> Config:
+    """The config for the checkpoint's learner. After a kill, `config.yaml` may already be that of the next one."""
+    progress = checkpoint.header["progress"]
+    if not ((state := AutoState.from_data(progress.get("auto"))) and state.learner):
+        return stored
+    progress["auto"]["given"] = given = sorted({*state.given, *changed})
+    return config_of(state.learner, stored, given)
+
+
+def record_settings(candidate: Candidate, config: Config, given: Collection[str]) -> None:
+    """Keep the defaults that it was built with."""
+    data = to_data(config)
+    candidate.settings = {name: data[name] for name in data if name in LEARNER_SETTINGS and name not in given}

@@ -1,0 +1,127 @@
+"""Chooses the learner with which a run starts, and opens the envs for it."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from corral.core.errors import InputError
+from corral.envs.adapters.remote_names import is_remote
+from corral.envs.engine.envs import Envs
+from corral.runs import presets
+from corral.runs.agent import Agent
+from corral.runs.auto_state import AutoState, Candidate
+from corral.runs.config import Config
+from corral.runs.opening import has_own_count
+from corral.training.assembly import new_agent, open_training_envs
+from corral.training.auto.candidates import algorithms_for, first_candidates, plain_candidate, record_settings
+from corral.training.auto.survey import describe_survey, survey_simulator
+
+_SHARE_FOR_WARM_UP, _LEAST_WARM_UP_STEPS = 0.03, 3
+
+
+class FirstChoice:
+    """Until `choose` is called, a scout with default settings stands in for the learner.
+
+    Args:
+        given: The user's settings, with `algo=auto`.
+        device: The one that is available.
+    """
+
+    def __init__(self, given: Config, device: torch.device) -> None:
+        self.values = {name: value for name, value in given.given().items() if name != "algo"}
+        self.state = AutoState(sorted(self.values))
+        self._given, self._device = given, device
+        self._envs: Envs | None = None
+        self._is_count_settled = bool(
+            given.n_envs or "num_envs" in given.env_kwargs or has_own_count(given.env) or is_remote(given.env)
+        )
+        if not (algorithms := algorithms_for(self.values)):
+            raise InputError("No algorithm takes all of these settings. Name one with algo, to see which it refuses.")
+        self._scouting = Config.parse(self.values | {"algo": algorithms[0]})
+
+    @property
+    def may_reopen_envs(self) -> bool:
+        return self.is_pending and not self._is_count_settled
+
+    @property
+    def is_pending(self) -> bool:
+        return self.state.learner is None
+
+    def start(self) -> Agent:
+        """The learner if the settings say enough about the budget, and otherwise the scout."""
+        given, limit = self._given, self._given.time_limit or math.inf
+        if given.total_steps:
+            return self.choose(given.total_steps, limit)
+        if given.total_time or self._settled_reason(0):
+            return self.choose(math.inf, min(given.total_time or math.inf, limit))
+        return self.scout()
+
+    def scout(self, keeps_envs: bool = False) -> Agent:
+        """One env is quick to open, and shows whole episodes soonest. With `keeps_envs` it gets the usual number."""
+        envs = self._open(self._scouting, None if self._is_count_settled or keeps_envs else 1)
+        self._is_count_settled |= keeps_envs
+        if envs.num_envs == 1 and envs.engine.description.batch_size and not self._is_count_settled:
+            envs = self._open(self._scouting, None)  # a batch of one says little about the cost of a step
+            self._is_count_settled = envs.num_envs == 1
+        elif envs.num_envs > 1:
+            self._is_count_settled = True
+        return new_agent(self._scouting, envs, self._device)
+
+    def choose(self, steps: float, seconds: float, scout: Agent | None = None) -> Agent:
+        """The agent for that budget, in which either part may be infinite."""
+        if reason := self._settled_reason(steps):
+            return self._build(plain_candidate(self._scouting.algo, reason))
+        scout = scout or self.scout()
+        survey = survey_simulator(scout, steps, seconds)
+        survey = replace(survey, n_envs=scout.envs.num_envs if self._is_count_settled else None)
+        *preferred, last = first_candidates(survey, self.values)
+        for candidate in preferred:
+            try:
+                agent = self._build(candidate, preset=False)
+                break
+            except InputError:  # it does not suit the actions, the memory or the user's settings
+                continue
+        else:
+            agent = self._build(candidate := last, preset=False)
+        if survey.step_seconds:
+            affordable = survey.affordable_steps(n_envs=agent.envs.num_envs) / agent.envs.num_envs
+            agent.collector.most_warm_up_steps = max(_SHARE_FOR_WARM_UP * affordable, _LEAST_WARM_UP_STEPS)
+        candidate.reasons.insert(0, f"found {describe_survey(survey)}")
+        self.state.survey = survey
+        return agent
+
+    def _settled_reason(self, steps: float) -> str | None:
+        """Why there is nothing to choose, if so."""
+        if self._given.collector != "local":
+            return "Ray's workers are built for one learner"
+        family = presets.family_of(self._scouting)
+        if family.name and steps >= family.least_steps:
+            return "it has a tuned preset for this env"
+        return None
+
+    def _build(self, candidate: Candidate, **more: bool) -> Agent:
+        chosen = dict(candidate.chosen)
+        count = chosen.pop("n_envs", None)
+        config = Config.parse(chosen | self.values | more)
+        config.check_algorithm()
+        agent = new_agent(config, self._open(config, count), self._device)
+        record_settings(candidate, agent.config, self.state.given)
+        self.state.learner, self.state.tried = candidate, [candidate.name]
+        return agent
+
+    def _open(self, config: Config, count: int | None) -> Envs:
+        """That many envs, or the default number. The earlier ones close first, as they may hold a port or a licence."""
+        if self._envs is not None and self._is_count_settled:
+            return self._envs
+        count = count or presets.default_env_count(config)
+        if self._envs is None or self._envs.num_envs != count:
+            self.close()
+            self._envs = open_training_envs(config, count)
+        return self._envs
+
+    def close(self) -> None:
+        """End the envs."""
+        envs, self._envs = self._envs, None
+        if envs is not None:
+            envs.close()
