@@ -57,6 +57,8 @@ class OffPolicySettings(AlgorithmSettings):
 class ActorCriticSettings(OffPolicySettings):
     n_critics: int = Field(2, ge=1, le=32)
     """How many critics there are."""
+    policy_delay: int = Field(1, ge=1)
+    """The actor is updated once in this many gradient steps of the critics. TD3's default is 2, for its targets too."""
 
 
 class OffPolicy(Algorithm):
@@ -68,7 +70,7 @@ class OffPolicy(Algorithm):
     network: OffPolicyNetwork
     source: ReplaySource
     actions: ClassVar[ActionKind] = "continuous"
-    unused_settings: ClassVar[tuple[str, ...]] = ("memory", "use_sde", "ent_coef")
+    unused_settings: ClassVar[tuple[str, ...]] = ("memory", "noise_correlation", "use_sde", "ent_coef")
 
     def add_target(self, module: Module, every: int | None = 1, name: str = "target") -> Module:
         """A copy of a module that follows it by Polyak averaging with `tau`. Checkpoints hold it under `name`.

@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,7 +10,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from corral.algorithms.base import Algorithm, Task
+from corral.algorithms.base import Algorithm, Groups, Task
+from corral.algorithms.novelty import Novelty
+from corral.algorithms.schedules import Schedule, value_at
 from corral.algorithms.settings import AlgorithmSettings
 from corral.core.errors import InputError
 from corral.core.notices import notice
@@ -30,6 +33,8 @@ class OnPolicySettings(AlgorithmSettings):
     """Steps through which a memory is trained; divides `n_steps`. By default the longest that fits a minibatch."""
     gae_lambda: float = Field(0.95, ge=0, le=1)
     """Trades the advantages' bias against their variance."""
+    novelty: Schedule = 0.0
+    """The weight of a bonus for rarely seen observations, which is added to the scaled reward. Takes a schedule."""
 
 
 class OnPolicy(Algorithm):
@@ -65,6 +70,7 @@ class OnPolicy(Algorithm):
     def prepare_data(self) -> None:
         self.rollout = Rollout(self.policy, self.settings.n_steps, self.run.n_envs, _sequence_length(self.settings))
         self.source = RolloutSource(self.policy, self.rollout, self.settings.batch_size)
+        self.novelty = Novelty(self.policy.preprocessor) if self.settings.novelty else None
         self._importance: Array | float = 1.0
 
     def correct_for_lag(self) -> None:
@@ -99,12 +105,14 @@ class OnPolicy(Algorithm):
         return {"learning_rate": learning_rate, **metrics, "n_updates": self.updates, **self._diagnostics()}
 
     def advantages(self, progress: float) -> Array:
-        """GAE for each step of the rollout, from the scaled rewards."""
+        """GAE for each step of the rollout, from the scaled rewards and the novelty bonus."""
         rollout, settings = self.rollout, self.settings
         self.observe_rewards()
         scale, limit = self.reward_scale_and_limit(progress)
         with np.errstate(over="ignore"):
             rewards = np.clip(rollout.rewards * scale, -limit, limit)
+        if self.novelty and (weight := value_at(settings.novelty, progress)):
+            rewards += weight * self.novelty.bonus(rollout)
         advantages = np.empty_like(rewards)
         ends, discounts = (rollout.terminated, rollout.truncated, rollout.valid), (settings.gamma, settings.gae_lambda)
         generalized_advantages(advantages, rewards, rollout.values, rollout.final_values, *ends, *discounts)
@@ -122,6 +130,15 @@ class OnPolicy(Algorithm):
         rows, epochs = self.rollout.valid.size, self.settings.n_epochs
         passes = "1 epoch" if epochs == 1 else f"{epochs} epochs"
         return [f"rollouts of {rows:,} steps, {passes} in minibatches of {min(self.settings.batch_size, rows):,}"]
+
+    def state(self) -> tuple[dict[str, Any], Groups]:
+        header, groups = super().state()
+        return header, groups | ({"novelty": {"counts": self.novelty.counts}} if self.novelty else {})
+
+    def restore(self, header: Mapping[str, Any], groups: Groups) -> None:
+        super().restore(header, groups)
+        if self.novelty and "novelty" in groups:  # a resume may have turned it on
+            self.novelty.counts[:] = groups["novelty"]["counts"]
 
     @classmethod
     def default_settings(cls, task: Task) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
 from corral.algorithms.proposals import Choice, Proposal, Survey
 from corral.data.replay_batches import ReplayBatch
 from corral.nn.critics import Critics
-from corral.nn.heads import HALF_LOG_TWO_PI, sde_log_std
-from corral.nn.network import NetworkSpec
+from corral.nn.heads import HALF_LOG_TWO_PI, drift, sde_log_std
+from corral.nn.network import Exploration, NetworkSpec
 from corral.nn.off_policy_network import OffPolicyNetwork
 
 _LOG_STD_LIMITS = (-20.0, 2.0)
@@ -35,6 +35,7 @@ class SACNetwork(OffPolicyNetwork):
         self.actor = spec.actor_mlp(self.encoder.width)
         self.output = spec.output_layer(self.actor.width, size if settings.use_sde else 2 * size, gain=0.01)
         self.critic = Critics(spec, settings.n_critics, critic_outputs)
+        self.state_size = size if settings.noise_correlation else 0
         self.log_std = None
         if settings.use_sde:  # Raffin et al. 2021, arXiv:2005.05719: the noise is a matrix of weights
             self.log_std = nn.Parameter(torch.full((self.actor.width, size), settings.log_std_init))
@@ -71,6 +72,13 @@ class SACNetwork(OffPolicyNetwork):
         actions: Tensor = self(features, noise)[0]
         return actions
 
+    def explore(self, inputs: dict[str, Tensor], state: Tensor, mask: Tensor | None, noise: Tensor) -> Exploration:
+        """Correlated noise is the state, since it must outlast a rollout of one step. Each episode starts it at 0."""
+        if self.state_size:
+            state = drift(state, noise[:, : self.noise_size], self.settings.noise_correlation)
+            noise = torch.cat([state, noise[:, self.noise_size :]], dim=1)
+        return super().explore(inputs, state, mask, noise)
+
 
 class SAC(OffPolicy):
     Settings: ClassVar[type[SACSettings]] = SACSettings
@@ -91,7 +99,7 @@ class SAC(OffPolicy):
         temperature = self.add_module("temperature", nn.ParameterDict({"logarithm": logarithm}))
         self.log_temperature: Tensor = temperature["logarithm"]
         temperature_optimizer = self.add_optimizer("temperature", temperature, clipped=False)
-        self.add_loss(self.actor_loss, self.add_optimizer("actor"), temperature_optimizer)
+        self.add_loss(self.actor_loss, self.add_optimizer("actor"), temperature_optimizer, every=settings.policy_delay)
 
     def temperature(self) -> Tensor:
         """The weight of the entropy: tuned with `ent_coef=auto`, and otherwise that setting."""
@@ -125,7 +133,9 @@ class SAC(OffPolicy):
 
     @property
     def warms_up_at_random(self) -> bool:
-        return super().warms_up_at_random and not (self.settings.use_sde_at_warmup and self.settings.use_sde)
+        settings = self.settings
+        has_lasting_noise = settings.noise_correlation or (settings.use_sde_at_warmup and settings.use_sde)
+        return super().warms_up_at_random and not has_lasting_noise
 
     @classmethod
     def propose(cls, survey: Survey) -> Proposal | None:

@@ -22,8 +22,6 @@ _REVERSION, _TIME_STEP = 0.15, 0.01  # of the Ornstein-Uhlenbeck process, as in 
 class TD3Settings(ActorCriticSettings):
     ddpg: bool = False
     """Train as DDPG: the defaults become `n_critics=1`, `policy_delay=1` and `target_policy_noise=0`."""
-    policy_delay: int = Field(2, ge=1)
-    """The actor and the target networks are updated once in this many gradient steps of the critics."""
     target_policy_noise: float = Field(0.2, ge=0)
     """The deviation of the noise on the target actor's actions, which smooths the critics' targets."""
     target_noise_clip: float = Field(0.5, ge=0)
@@ -91,7 +89,7 @@ class TD3(OffPolicy):
         values: Tensor = self.network.critic(batch.observations, actions, count=1)
         return -values.mean()
 
-    defaults = {"learning_rate": 1e-3}
+    defaults = {"learning_rate": 1e-3, "policy_delay": 2}
     defaults_with = {"ddpg": {"n_critics": 1, "policy_delay": 1, "target_policy_noise": 0.0}}
     presets = {"Pendulum": Preset(20_000, gamma=0.98, net_arch=[64, 64])}
     search_space = {**OffPolicy.search_space, "noise_std": {"low": 0.05, "high": 0.5, "log": True}}

@@ -1,12 +1,14 @@
 """The network of on-policy algorithms: a stochastic actor and a critic of the state's value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from corral.core.errors import InputError
-from corral.nn.heads import ActionHead, Distribution
+from corral.core.spaces import Array
+from corral.nn.heads import ActionHead, Distribution, drift
 from corral.nn.memory import Memory
 from corral.nn.mlp import dense
 from corral.nn.network import Exploration, Network, NetworkSpec
@@ -43,6 +45,16 @@ class ActorCritic(Network):
     @property
     def noise_columns(self) -> tuple[int, int]:
         return self.head.log_std.numel(), self.head.logits
+
+    def noise(self, generator: np.random.Generator, rows: int, steps: int) -> Iterator[Array]:
+        """Correlated noise starts anew with each rollout, as gSDE's does."""
+        correlation, normals, last = self.settings.noise_correlation, self.noise_columns[0], None
+        for noise in super().noise(generator, rows, steps):
+            if correlation:
+                if last is not None:
+                    noise[:, :normals] = drift(last, noise[:, :normals], correlation)
+                last = noise[:, :normals]
+            yield noise
 
     def predict(
         self, features: Tensor, memory: Tensor, mask: Tensor | None, noise: Tensor | None

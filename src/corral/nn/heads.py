@@ -1,18 +1,21 @@
 """The distribution over a row of actions: independent Gaussians, and a masked categorical for each choice."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from corral.core.errors import InputError
+from corral.core.spaces import Array
 from corral.nn.network import NetworkSpec
 from corral.nn.settings import PolicySettings
 
 HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 MASKED_LOGIT = -1e8
+
+Noise = TypeVar("Noise", Array, Tensor)
 
 
 class Distribution(NamedTuple):
@@ -63,8 +66,9 @@ class ActionHead(nn.Module):
             np.array(coding.choice_sizes, int),
         )
         self.use_sde, self.settings = settings.use_sde, settings
-        if self.use_sde and not self.gaussians:
-            raise InputError("use_sde needs continuous actions, and this env has none.")
+        for name in ("use_sde", "noise_correlation"):
+            if getattr(settings, name) and not self.gaussians:
+                raise InputError(f"{name} needs continuous actions, and this env has none.")
         shape = (inputs, self.gaussians) if self.use_sde else (self.gaussians,)
         self.log_std = nn.Parameter(torch.full(shape, settings.log_std_init))
         self.output = spec.output_layer(inputs, self.gaussians + self.logits, gain=0.01)
@@ -108,6 +112,11 @@ class ActionHead(nn.Module):
             scores = distribution.log_probs - self._by_choice(exponential, 1.0).clamp(min=1e-30).log()
             choices = scores.argmax(2).float()
         return _side_by_side(continuous, choices)
+
+
+def drift(last: Noise, fresh: Noise, correlation: float) -> Noise:
+    """The next value of an AR(1) process. It is standard normal if the last one and the fresh noise are."""
+    return correlation * last + math.sqrt(1 - correlation**2) * fresh
 
 
 def sde_log_std(log_std: Tensor, settings: PolicySettings) -> Tensor:

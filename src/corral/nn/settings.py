@@ -1,10 +1,10 @@
 """The settings that shape a policy. A policy file stores them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from corral.core.settings import Count, Settings
 
@@ -73,6 +73,8 @@ class PolicySettings(Settings):
     """Offer only these actions, each written as the env takes it."""
     log_std_init: float = Field(0.0, ge=-20, le=5)
     """The logarithm of the first standard deviation of continuous actions."""
+    noise_correlation: float = Field(0.0, ge=0, lt=1)
+    """How much of one step's noise on continuous actions carries over to the next. It explores further."""
     use_sde: bool = False
     """Explore with generalised state-dependent noise (gSDE)."""
     sde_sample_freq: int = Field(-1, ge=-1)
@@ -114,6 +116,12 @@ class PolicySettings(Settings):
         if isinstance(value, str) and value.lower() not in ("obs", "reward", "true", "false"):
             raise ValueError("should be true, false, 'obs' or 'reward'")
         return value.lower() if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_one_kind_of_noise(self) -> Self:
+        if self.noise_correlation and self.use_sde:
+            raise ValueError("noise_correlation and use_sde are two ways to make noise last. Set only one.")
+        return self
 
     @property
     def normalizes_observations(self) -> bool:

@@ -28,6 +28,8 @@ _FIXED = (
     "action_grid",
     "action_list",
     "use_expln",
+    "noise_correlation",
+    "noise_type",
     "obs_keys",
     "critic_obs_keys",
     *WHEN_NOT_STORED,
