@@ -9,8 +9,12 @@ _FAST_SECONDS, _SLOW_SECONDS = 0.5e-3, 1e-3
 
 
 def may_leave_lock_step(envs: Envs, rollout: Rollout) -> bool:
-    """A rollout ends when its last env does, so one of a single step has nothing to gain."""
-    return envs.engine.groups > 1 and rollout.steps > 1 and not isinstance(rollout, RolloutWithInfos)
+    """Whether that could pay. A rollout ends when its last env does, so one of a single step gains nothing.
+
+    Nor does a lone worker beside this process: it could never get ahead of the one that chooses its actions.
+    """
+    least_groups = 2 if envs.engine.steps_in_background else 3
+    return envs.engine.groups >= least_groups and rollout.steps > 1 and not isinstance(rollout, RolloutWithInfos)
 
 
 def may_start_early(envs: Envs, rollout: Rollout) -> bool:

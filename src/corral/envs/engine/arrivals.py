@@ -17,6 +17,7 @@ from corral.envs.engine.worker import CHECK_SECONDS, Worker
 Part = Block | Worker  # a block in this process, or the worker that holds one
 
 _SHORTEST_SLEEP = 1e-3  # seconds; `poll` cannot wait for less
+_TURNS_OF_PATIENCE = 2  # with one, two batches that take turns would never merge
 
 
 class Arrival(NamedTuple):
@@ -37,9 +38,9 @@ class StepsUnderWay(ABC):
         self._group_of = [group for group, rows in enumerate(groups) for _ in rows]
         self._is_sent = [False] * len(self._group_of)
         self._unsent = [len(rows) for rows in groups]
-        self._running = 0
+        self._running: dict[int, float] = {}  # when each group started, by its first row, the earliest first
         self._returned_at = time.perf_counter()
-        self._busy_seconds = 0.0
+        self._turn_seconds = 0.0  # for which the caller was last busy, stepping its own envs included
 
     def send(self, rows: list[int]) -> None:
         for row in rows:
@@ -50,29 +51,34 @@ class StepsUnderWay(ABC):
             self._unsent[group] -= 1
             if not self._unsent[group]:
                 self._unsent[group] = len(self.groups[group])
-                self._running += 1
+                self._running[self.groups[group].start] = time.perf_counter()
                 self._start(group)
 
     def receive(self) -> list[Arrival]:
-        """Wait for one group. Then wait for the others, but for no longer than another turn of the caller would take.
+        """Wait for one group, and then briefly for those that are about to follow.
 
-        So envs of even pace stay in one batch where a turn is expensive, and a slow one costs the rest one turn.
+        That keeps envs of even pace in one batch where the caller's turn is expensive, as with a CNN. A group that is
+        already late is not waited for.
         """
         if not self._running:
             raise InputError("No env is stepping. Send them first.")
         arrivals = self._step_here()
-        busy, before = time.perf_counter() - self._returned_at, self._busy_seconds
-        self._busy_seconds, patience = busy, min(busy, before)  # a single long turn, as for an update, does not count
-        if not arrivals:
-            patience = patience if patience > _SHORTEST_SLEEP else 0.0
-            while not (arrivals := self._collect(CHECK_SECONDS)):
-                pass
-        elif len(arrivals) < self._running:
+        turn, before = time.perf_counter() - self._returned_at, self._turn_seconds
+        self._turn_seconds, turn = turn, min(turn, before)  # a single long one, as for an update, does not count
+        if arrivals and len(self._running) > 1:
             arrivals += self._collect(0.0)
-        until = time.perf_counter() + patience
-        while len(arrivals) < self._running and (seconds := until - time.perf_counter()) > 0:
-            arrivals += self._collect(min(seconds, CHECK_SECONDS))
-        self._running -= len(arrivals)
+        elif turn < _SHORTEST_SLEEP:
+            turn = 0.0
+        while not arrivals:
+            arrivals = self._collect(CHECK_SECONDS)
+        started, now = max(self._running.pop(arrival.rows.start) for arrival in arrivals), time.perf_counter()
+        late_before, until = started - (now - started), now + _TURNS_OF_PATIENCE * turn
+        while self._running and next(reversed(self._running.values())) > late_before:
+            if (seconds := until - time.perf_counter()) <= 0:
+                break
+            for arrival in self._collect(min(seconds, CHECK_SECONDS)):
+                del self._running[arrival.rows.start]
+                arrivals.append(arrival)
         for _, rows, _ in arrivals:
             self._is_sent[rows.start : rows.stop] = [False] * len(rows)
         self._returned_at = time.perf_counter()
@@ -123,6 +129,9 @@ class ProcessSteps(StepsUnderWay):
     def _collect(self, seconds: float) -> list[Arrival]:
         assert self._poller
         ready, self._ready = self._ready, []
+        if seconds and not ready and len(self._awaited) == 1:  # it may spin, which wakes sooner
+            next(iter(self._awaited.values())).channel.wait(seconds)
+            seconds = 0.0
         ready += [self._forget(reader) for reader, _ in self._poller.poll(0 if ready else seconds * 1000)]
         arrivals = []
         for worker in ready:
