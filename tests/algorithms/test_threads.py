@@ -83,7 +83,7 @@ def test_helpers_may_come_and_go_with_the_load_and_then_end(monkeypatch):
         backend, optimizer, _ = small_backend(250, 40, threads=16)
         optimizer.set_learning_rate(1e-3)
         for cores in spare:
-            monkeypatch.setattr(load.meter, "spare", lambda cores=cores: cores)
+            monkeypatch.setattr(load.meter, "spare", lambda must_be_recent, cores=cores: cores)
             backend.train_minibatches(1, 0)
         found.append(optimizer.values)
     assert torch.equal(*found)

@@ -152,4 +152,5 @@ class RolloutSource(DataSource):
 
     def _first_rows(self, sequences: Indices) -> Indices:
         envs = self.rollout.envs
-        return sequences + sequences // envs * (envs * (self.sequence_length - 1))
+        rows: Indices = sequences + sequences // envs * (envs * (self.sequence_length - 1))
+        return rows
