@@ -1,9 +1,12 @@
 """Deep Q-learning (Mnih et al. 2015), with double targets (van Hasselt et al. 2016, arXiv:1509.06461)."""
 
+import math
+
 import torch
 from pydantic import Field
 from torch import Tensor
 
+from corral.algorithms import recipes
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import OffPolicy, OffPolicySettings
 from corral.algorithms.proposals import Choice, Proposal, Survey
@@ -88,17 +91,26 @@ class DQN(OffPolicy):
         if survey.continuous_actions or len(survey.discrete_actions) > 1:
             return None
         n_envs = survey.n_envs or 4
-        steps = survey.affordable_steps(n_envs=n_envs)
-        updates = max(round(n_envs * min(max(50_000 / steps, 1 / 8), 1)), 1)
+        steps = survey.affordable_steps(1e-4, n_envs)
+        updates = max(round(n_envs * min(max(30_000 / steps, 1 / 8), 1)), 1)
+        exploration = {"exploration_fraction": 0.3, "exploration_final_eps": 0.02}
         choices = [
             Choice("few envs, since replay already mixes their steps", n_envs=n_envs),
             Choice("as many updates as the budget allows", train_freq=1, gradient_steps=updates),
-            Choice("a short start at random", learning_starts=round(min(steps / 20, 1000))),
+            Choice("a short start at random", learning_starts=round(min(steps / 40, 1000)), **exploration),
+            *recipes.flat_grids(survey),
         ]
+        if not recipes.sees_pictures(survey):
+            network = {"dueling": True, "layer_norm": True, "batch_size": 64}
+            interval = math.ceil(100 * n_envs / updates)
+            choices.append(Choice("LayerNorm keeps a quick target stable", **network, target_update_interval=interval))
         if survey.has_goals:
             choices.append(Choice("the env has goals, so every episode reaches some", hindsight="future", gamma=0.95))
-        merit = 0.7 if survey.has_goals or steps < 50_000 else 0.3
-        return Proposal(merit, "replay learns the most from few steps", choices, patience=20_000)
+        else:
+            choices.append(recipes.discount(survey, steps, share=0.5))
+        merit = 0.7 if survey.has_goals or steps < 50_000 else 0.1
+        reason = "replay learns the most from few steps"
+        return Proposal(merit, reason, choices, [recipes.frame_stack(survey)], patience=round(min(steps / 2, 40_000)))
 
     defaults = {
         "net_arch": [128, 128],

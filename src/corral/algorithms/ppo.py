@@ -6,6 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from corral.algorithms import recipes
 from corral.algorithms.base import Preset
 from corral.algorithms.on_policy import OnPolicy, OnPolicySettings
 from corral.algorithms.proposals import Choice, Proposal, Remedy, Survey
@@ -83,23 +84,51 @@ class PPO(OnPolicy):
         return None
 
     @classmethod
-    def propose(cls, survey: Survey) -> Proposal:
+    def propose(cls, survey: Survey) -> Proposal | None:
         steps = survey.affordable_steps(learning_seconds=2e-5)
         n_envs = survey.n_envs or (64 if survey.is_batched else 16 if steps > 20_000 else 4)
-        n_steps = 2 ** round(math.log2(min(max(steps / 100, 64), 2048) / min(n_envs, 16)))
+        rollout = min(max(steps / 300, 256), 8192)
+        n_steps = 2 ** round(math.log2(max(rollout / n_envs, 16)))
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),
-            Choice("rollouts that leave room for at least 100 updates", n_steps=n_steps),
+            Choice("rollouts that leave room for some hundred updates", n_steps=n_steps),
+            recipes.discount(survey, steps, share=1),
+            *recipes.flat_grids(survey),
         ]
-        if not survey.has_images:
-            choices.append(Choice("large steps at first, and small ones to finish", learning_rate=[1e-3, 5e-5]))
-        remedies = [Remedy(Choice("memory, in case the observation hides something", memory="lstm"), 0.8, 0.1)]
-        if survey.continuous_actions and not survey.discrete_actions:
-            noise = Choice("correlated noise, which explores further", use_sde=True, sde_sample_freq=32)
-            remedies.append(Remedy(noise, 0.9, 0.5))
-        if survey.episode_length > 200:
-            remedies.append(Remedy(Choice("a longer horizon", gamma=0.9999, gae_lambda=0.98), 0.3, 0.6))
-        return Proposal(0.5, "it learns the most in a second where steps are cheap", choices, remedies)
+        remedies = [recipes.frame_stack(survey), *recipes.longer_horizon(survey, gae_lambda=0.98)]
+        patience = round(min(steps / 5, 150_000))
+        reason = "it learns the most in a second where steps are cheap"
+        if recipes.sees_pictures(survey):  # its defaults for images hold
+            return Proposal(0.5, reason, choices, remedies, patience)
+
+        row_seconds = 2e-8 * (survey.inputs + 64)  # in one epoch
+        epochs = min(max(round((survey.step_seconds or 3e-5) / row_seconds), 3), 10)
+        batch_size = min(max(n_envs * n_steps // 8, 64), 256 if steps < 3e6 else 512)
+        choices += [
+            Choice("updates that cost at most as much as the simulator", n_epochs=epochs, batch_size=batch_size),
+            Choice("large steps at first, and small ones to finish", learning_rate=[round(0.01 / epochs, 4), 3e-5]),
+        ]
+        if survey.discrete_actions:
+            choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
+        lasting_noise = Choice("wide, lasting noise, which explores further", noise_correlation=0.8, log_std_init=0.0)
+        if recipes.has_few_motors(survey):
+            choices.append(lasting_noise)
+        elif survey.continuous_actions:
+            remedies.append(Remedy(lasting_noise, 0.6, 0.0))
+        if survey.reward_rate < 0.5:
+            choices.append(
+                Choice("most steps pay the same, so new observations pay too at first", novelty=[0.03, 0, 0])
+            )
+        memory = Choice(
+            "a memory, in case the observation hides something",
+            memory="gru",
+            memory_size=64,
+            critic_memory="shared",
+            net_arch=[64],
+            sequence_length=min(n_steps, 32),
+        )
+        remedies.append(Remedy(Choice("a strong bonus for new observations", novelty=[0.2, 0.1, 0, 0]), 0.7, 0.0))
+        return Proposal(0.5, reason, choices, [*remedies, Remedy(memory, 0.8, 0.3)], patience)
 
     # Falling schedules end above zero, so that learning goes on when `learn` is called again.
     _RACING = {

@@ -1,14 +1,15 @@
 """Soft actor-critic, with an automatic temperature (Haarnoja et al. 2018, arXiv:1812.05905)."""
 
 import math
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from corral.algorithms import recipes
 from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
-from corral.algorithms.proposals import Choice, Proposal, Survey
+from corral.algorithms.proposals import Choice, Proposal, Remedy, Survey
 from corral.data.replay_batches import ReplayBatch
 from corral.nn.critics import Critics
 from corral.nn.heads import HALF_LOG_TWO_PI, drift, sde_log_std
@@ -17,6 +18,19 @@ from corral.nn.off_policy_network import OffPolicyNetwork
 
 _LOG_STD_LIMITS = (-20.0, 2.0)
 _SDE_MEAN_LIMIT = 2.0
+
+
+class _Size(NamedTuple):
+    """A network that `propose` may choose."""
+
+    width: int
+    batch_size: int
+    seconds: float  # about what a gradient step takes on one core
+
+
+_SIZES = (_Size(256, 256, 8e-3), _Size(128, 256, 2.5e-3), _Size(128, 128, 1.4e-3), _Size(64, 128, 6e-4))
+_ENOUGH_UPDATES = 100_000  # with fewer, a smaller network would get further
+_SECONDS_OF_UPDATES = 250  # for a budget in steps
 
 
 class SACSettings(ActorCriticSettings):
@@ -141,18 +155,51 @@ class SAC(OffPolicy):
     def propose(cls, survey: Survey) -> Proposal | None:
         if survey.discrete_actions:
             return None
-        n_envs = survey.n_envs or 4
-        steps = survey.affordable_steps(n_envs=n_envs)
-        # In time, the updates may cost as much as the simulator does.
-        per_step = min(max(survey.step_seconds / 3e-3, 1 / 16), 1) if survey.step_seconds else min(200_000 / steps, 1)
+        n_envs = survey.n_envs or (8 if survey.affordable_steps(1e-4) > 100_000 else 4)
+        steps, actions = survey.affordable_steps(1e-4, n_envs), survey.continuous_actions
+        # A small network that is updated often beats a large one that is updated rarely.
+        seconds = survey.seconds if survey.step_seconds else _SECONDS_OF_UPDATES
+        fitting = (size for size in _SIZES if seconds / size.seconds >= _ENOUGH_UPDATES)
+        size = next(fitting, _SIZES[-1])
+        per_step = min(max(seconds / size.seconds / steps, 1 / 16), 2 if survey.step_seconds else 1)
+        train_freq = math.ceil(8 / (per_step * n_envs))
+        updates, rate = round(per_step * n_envs * train_freq), round(0.16 / size.width, 5)
         choices = [
             Choice("few envs, since replay already mixes their steps", n_envs=n_envs),
-            Choice("as many updates as the budget allows", gradient_steps=max(round(per_step * n_envs), 1)),
+            Choice("a short start without learning", learning_starts=round(min(steps / 20, 4000))),
+            Choice(
+                "as many updates as the budget allows", train_freq=train_freq, gradient_steps=updates, policy_delay=2
+            ),
+            Choice(
+                "slow cooling, which avoids the first gait that works",
+                ent_coef="auto_0.02",
+                target_entropy=-actions / (4 if recipes.has_few_motors(survey) else 2),
+            ),
+            *recipes.flat_grids(survey),
         ]
+        if not recipes.sees_pictures(survey):
+            network = {"net_arch": [size.width] * 2, "layer_norm": True, "batch_size": size.batch_size}
+            tau = 0.02 if per_step * steps < 100_000 else 0.01
+            choices += [
+                Choice("the largest network that the budget can train", **network),
+                Choice("large steps, which LayerNorm keeps stable", learning_rate=[rate, rate / 8], tau=tau),
+            ]
         if survey.has_goals:
-            choices.append(Choice("the env has goals, so every episode reaches some", hindsight="future", gamma=0.95))
-        merit = 0.7 if survey.has_goals or steps < 200_000 else 0.4
-        return Proposal(merit, "replay learns the most from few steps", choices, patience=20_000)
+            choices.append(Choice("the env has goals, so every episode reaches some", hindsight="future", gamma=0.97))
+        else:
+            choices.append(recipes.discount(survey, steps, share=0.2))
+            summed = 5 if recipes.has_few_motors(survey) else 3
+            choices.append(Choice("targets that sum several scaled rewards", normalize=True, n_steps=summed))
+        if recipes.has_few_motors(survey) and not survey.has_goals:
+            choices.append(Choice("lasting noise, which explores further", noise_correlation=0.9))
+        wide_noise = Choice("wide, lasting noise, which explores further", noise_correlation=0.95, target_entropy=0.0)
+        remedies = [Remedy(wide_noise, 0.9, 0.0), recipes.frame_stack(survey), *recipes.longer_horizon(survey)]
+
+        # PPO is as good sooner where a fall ends the episode, or where a step costs next to nothing.
+        enough_for_ppo = 250_000 if survey.terminates or survey.is_batched else 3_000_000
+        suits = survey.has_goals or survey.affordable_steps(2e-5) < (50_000 if survey.has_images else enough_for_ppo)
+        reason = "replay learns the most from few steps"
+        return Proposal(0.7 if suits else 0.2, reason, choices, remedies, patience=round(min(steps / 4, 40_000)))
 
     defaults = {"ent_coef": "auto"}
     defaults_with = {"use_sde": {"log_std_init": -3}}

@@ -1,0 +1,60 @@
+"""The rules that several algorithms' proposals share. `benchmarks/ablations.jsonl` has the runs behind them."""
+
+import math
+
+from corral.algorithms.proposals import Choice, Remedy, Survey
+
+_LARGEST_GRID = 2048  # values in an observation
+_FEW_MOTORS = 2
+_STEPS_TO_LEARN_A_HORIZON = 300  # env steps for each step of the horizon
+
+
+def sees_pictures(survey: Survey) -> bool:
+    """Whether the observation needs a CNN, and is no small grid."""
+    return survey.has_images and survey.inputs > _LARGEST_GRID
+
+
+def flat_grids(survey: Survey) -> list[Choice]:
+    if not survey.has_images or sees_pictures(survey):
+        return []
+    return [Choice("on a small grid, an MLP learns more in a second than a CNN does", image_layout="flat")]
+
+
+def has_few_motors(survey: Survey) -> bool:
+    """Such a body needs long pushes, which white noise never tries and a short horizon never credits."""
+    return 0 < survey.continuous_actions <= _FEW_MOTORS
+
+
+def longest_episode(survey: Survey) -> float:
+    """In steps, or infinity where an untrained policy's early ends hide it."""
+    return survey.episode_length if survey.time_limit == math.inf and not survey.terminates else survey.time_limit
+
+
+def discount(survey: Survey, steps: float, share: float) -> Choice:
+    """The discount whose horizon, 1 / (1 - gamma), is a share of an episode, and 10 to 200 steps.
+
+    Args:
+        survey: The task.
+        steps: The env steps that the budget allows. A few cannot teach a long horizon.
+        share: Of the longest episode.
+    """
+    episode = longest_episode(survey)
+    if has_few_motors(survey) and not survey.terminates:
+        horizon = min(episode, 1000, 10 * steps / _STEPS_TO_LEARN_A_HORIZON)
+    else:
+        horizon = min(100 if episode == math.inf else share * episode, 200, steps / _STEPS_TO_LEARN_A_HORIZON)
+    horizon = max(round(horizon), 10)
+    return Choice(f"a horizon of {horizon:,} steps suits the episodes and the budget", gamma=round(1 - 1 / horizon, 4))
+
+
+def longer_horizon(survey: Survey, **more: float) -> list[Remedy]:
+    if longest_episode(survey) <= 200:
+        return []
+    return [Remedy(Choice("a longer horizon, in case a quick gain costs more later", gamma=0.999, **more), 0.1, 0.25)]
+
+
+def frame_stack(survey: Survey) -> Remedy:
+    """It is far cheaper than a memory, and enough for a missing velocity or a short delay."""
+    choice = Choice("past observations, in case one hides something", frame_stack=8 if survey.inputs <= 32 else 4)
+    is_small = survey.inputs <= 128
+    return Remedy(choice, 0.85 if is_small else 0.3, 0.45 if is_small else 0.0)
