@@ -201,7 +201,7 @@ def test_autos_choice_is_recorded_and_gives_the_run_of_that_setting(tmp_path, mo
     monkeypatch.setattr(trial, "_LEAST_SPEEDUP", 1)  # the update's length depends on the machine
     settings = SMALL_DQN | {"n_envs": 1, "train_freq": 1, "total_steps": 12, "eval_every": 0, "verbose": False}
     with corral.Trainer(Clock, env_kwargs={"seconds": 0.01}, normalize=False, out=tmp_path, **settings) as chosen:
-        assert chosen.learn(12).config.overlap is True
+        assert "lag of one update" in chosen.learn(12).plan
     assert "Overlap is now on" in caplog.text
     with corral.Trainer(Clock, overlap=True, normalize=False, **settings) as given:
         assert torch.equal(weights(given.learn(12)), weights(chosen))

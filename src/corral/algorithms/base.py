@@ -21,6 +21,7 @@ from corral.backends.selection import BackendSelector
 from corral.backends.steps import LossOutput, Objective, Step, TargetNetwork, UpdateResult
 from corral.compiler.graph import UnsupportedError
 from corral.core.errors import InputError, TrainingError
+from corral.core.lazy import LazyMapping
 from corral.core.spaces import Array
 from corral.data.hindsight import RewardFunction
 from corral.data.minibatches import DataSource
@@ -29,9 +30,10 @@ from corral.nn.policy import Policy
 from corral.nn.torch_rng import seeded_torch
 from corral.nn.weights import from_arrays, to_arrays
 
-__all__ = ["Algorithm", "Groups", "Preset", "RunContext", "Task"]
+__all__ = ["Algorithm", "Groups", "Metrics", "Preset", "RunContext", "Task"]
 
 Groups = dict[str, dict[str, Array]]  # of a checkpoint: arrays by name, in groups by name
+Metrics = dict[str, float] | LazyMapping[float]
 Module = TypeVar("Module", bound=nn.Module)
 
 _NEVER = torch.tensor(False)
@@ -203,7 +205,7 @@ class Algorithm(Declaration, ABC):
         """Make `rollout` and `source`."""
 
     @abstractmethod
-    def update(self, progress: float) -> dict[str, float]:
+    def update(self, progress: float) -> Metrics:
         """Learn from `rollout`, `progress` of the way through the schedules. Returns what to log."""
 
     @abstractmethod

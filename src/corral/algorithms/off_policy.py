@@ -1,17 +1,19 @@
 """The base of algorithms whose rollouts go into replay, and whose gradient steps draw from it."""
 
 import math
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
 
-from corral.algorithms.base import Algorithm, Groups, Module, Task
+from corral.algorithms.base import Algorithm, Groups, Metrics, Module, Task
 from corral.algorithms.settings import AlgorithmSettings
-from corral.backends.steps import TargetNetwork
+from corral.backends.steps import TargetNetwork, UpdateResult
 from corral.core.errors import InputError
+from corral.core.lazy import LazyMapping
 from corral.core.settings import Count
 from corral.core.spaces import Array
 from corral.data.hindsight import Hindsight
@@ -21,9 +23,11 @@ from corral.data.rollout import Rollout
 from corral.data.step_infos import RolloutWithInfos
 from corral.data.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
 from corral.kernels.replay import NONE, DrawOptions
+from corral.kernels.sequences import CallSequence, Job
 from corral.nn.action_tables import ActionKind
 from corral.nn.off_policy_network import OffPolicyNetwork
 
+_REMEMBERED_UPDATES = 32  # for the logs, since a delayed loss is not part of every update
 _STEPS_AFTER_EPISODES = 32  # minibatches to draw at once, where their number is not known ahead
 
 
@@ -115,14 +119,14 @@ class OffPolicy(Algorithm):
         if usual < 0:
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
         self.source = ReplaySource(policy, self.replay, self.hindsight, settings.batch_size, usual or 1, self.generator)
-        self._frames = [self.rollout.current(frames) for frames in self.rollout.frames]
+        self._observe = CallSequence(self._observing())
         self.episodic = EpisodicUpdates()
         self.steps = 0
         self.replay_steps = 0  # fewer after a resume without the replay
         self._exploration_rate: float | None = None
-        self._latest: dict[str, float] = {}  # of each figure, since a delayed loss is not part of every update
+        self._results: deque[list[UpdateResult]] = deque(maxlen=_REMEMBERED_UPDATES)
 
-    def update(self, progress: float) -> dict[str, float]:
+    def update(self, progress: float) -> Metrics:
         settings, source, steps = self.settings, self.source, self._store_rollout()
         self.after_rollout(steps)
         if not isinstance(settings.train_freq, int):
@@ -133,34 +137,48 @@ class OffPolicy(Algorithm):
             return {}
         left = steps if settings.gradient_steps < 0 else settings.gradient_steps
         learning_rate, options = self.follow_schedules(progress), self.draw_options(progress)
-        totals: dict[str, tuple[float, int]] = {}
+        results = []
         # A reached goal may pay far more than any real step has so far, by which raw rewards are limited.
         relabelled_limit = options.reward_limit if self.clips_rewards else math.inf
         while left and source.draw(options, relabelled_limit):
             count = min(left, source.count)
             result = self.train_minibatches(count, source.drawn.rewards, source.drawn.frames[0])
-            for name, (total, reached) in result.totals.items():
-                before = totals.get(name, (0.0, 0))
-                totals[name] = before[0] + total, before[1] + reached
+            results.append(result)
             left = left - count if result.steps == count else 0
         self.updates = self.gradient_steps
-        self._latest |= {name: total / reached for name, (total, reached) in totals.items()}
-        return self._latest | {"learning_rate": learning_rate, "n_updates": self.updates} if totals else {}
+        if not results:
+            return {}
+        self._results.append(results)
+        return LazyMapping(self._latest_figures, learning_rate)
+
+    def _latest_figures(self, learning_rate: float) -> dict[str, float]:
+        """Each figure's mean over the latest update that has it."""
+        latest: dict[str, float] = {}
+        for results in list(self._results)[-max(objective.every for objective in self.objectives) :]:
+            for name in dict.fromkeys(name for result in results for name in result.totals):
+                totals, steps = zip(*(result.totals[name] for result in results if name in result.totals), strict=True)
+                latest[name] = sum(totals) / sum(steps)
+        return latest | {"learning_rate": learning_rate, "n_updates": self.updates}
 
     def _store_rollout(self) -> int:
         """Put the rollout into replay and into the statistics, and return how many of its steps count."""
-        rollout, preprocessor = self.rollout, self.policy.preprocessor
-        frames, added = self._frames, int(np.count_nonzero(rollout.valid))
+        rollout = self.rollout
         if self.hindsight:
             self.hindsight.check(rollout)
         self.replay.add(rollout)
-        preprocessor.observe(frames, rollout.valid)
-        if self.hindsight:
-            # By the real goals' statistics alone, relabelled ones could all be clipped.
-            preprocessor.observe([self.hindsight.as_if_reached(frames[0]), *frames[1:]], rollout.valid)
-        self.observe_rewards()
+        self._observe()
+        added = rollout.count_valid()
         self.steps, self.replay_steps = self.steps + added, self.replay_steps + added
         return added
+
+    def _observing(self) -> Iterator[Job]:
+        rollout, preprocessor, hindsight = self.rollout, self.policy.preprocessor, self.hindsight
+        frames = [rollout.current(frames) for frames in rollout.frames]
+        yield from preprocessor.observing_jobs(frames, rollout.valid)
+        if hindsight:
+            # By the real goals' statistics alone, relabelled ones could all be clipped.
+            yield lambda: preprocessor.observe([hindsight.as_if_reached(frames[0]), *frames[1:]], rollout.valid)
+        yield self.observe_rewards if self.scales_rewards else self.reward_scaler.observing_sizes(rollout.rewards)
 
     def draw_options(self, progress: float) -> DrawOptions:
         return DrawOptions(self.settings.n_steps, self.settings.gamma, *self.reward_scale_and_limit(progress))

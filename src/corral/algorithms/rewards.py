@@ -9,6 +9,7 @@ from torch import Tensor
 from corral.core.spaces import Array
 from corral.data.rollout import Rollout
 from corral.kernels.returns import running_returns
+from corral.kernels.sequences import Call, Job
 from corral.kernels.statistics import keep_largest
 from corral.nn.statistics import EPSILON, RunningMoments
 
@@ -50,7 +51,11 @@ class RewardScaler:
 
     def observe_sizes(self, rewards: Array) -> None:
         """All that `raw_limit` needs, where rewards are not scaled."""
-        keep_largest(self.moments.largest, rewards.ravel())
+        self.observing_sizes(rewards)()
+
+    def observing_sizes(self, rewards: Array) -> Job:
+        """The same, for a contiguous array whose contents change."""
+        return Call(keep_largest, (self.moments.largest, rewards.ravel()))
 
     def scale(self) -> float:
         moments = self.moments

@@ -1,6 +1,5 @@
 """Gradient steps on the CPU kernels: the losses are compiled from their PyTorch code, and an update is one call."""
 
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,6 +12,7 @@ from corral.backends.steps import Backend, LossOutput, Objective, Step, UpdateRe
 from corral.compiler.escapes import check_gradient_is_standard
 from corral.compiler.graph import UnsupportedError
 from corral.compiler.tracing import Tracer
+from corral.core.lazy import LazyMapping
 from corral.core.load import spare_cores
 from corral.data.minibatches import DataSource
 from corral.kernels.interpreter import NOT_FINITE, RUNNING
@@ -83,10 +83,17 @@ class FusedBackend(Backend):
         steps, status = self.runner.run(order, done, threads)
         if status != RUNNING:
             self.stages.clear_gradients()
-        totals: dict[str, tuple[float, int]] = {}
+        rows = []
         for names, sums in self.records:
-            _, *figures, reached = sums.tolist()
+            rows.append((names, sums.tolist()))
             sums.fill(0)
-            if reached:
-                totals.update(zip(names, zip(figures, itertools.repeat(int(reached))), strict=True))
-        return UpdateResult(steps, totals, status != NOT_FINITE)
+        return UpdateResult(steps, LazyMapping(_totals, rows), status != NOT_FINITE)
+
+
+def _totals(rows: list[tuple[list[str], list[float]]]) -> dict[str, tuple[float, int]]:
+    return {
+        name: (total, int(reached))
+        for names, (_, *figures, reached) in rows
+        if reached
+        for name, total in zip(names, figures, strict=True)
+    }

@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
@@ -64,7 +64,7 @@ Step = Objective | TargetNetwork[Any]
 
 class UpdateResult(NamedTuple):
     steps: int  # minibatches that were begun
-    totals: dict[str, tuple[float, int]]  # the sum of each figure, and over how many steps
+    totals: Mapping[str, tuple[float, int]]  # the sum of each figure, and over how many steps
     finite: bool  # false where a loss or a gradient was not, and the update ended before that step
 
 

@@ -106,12 +106,13 @@ class TraceGuard:
 
         A user's code may also read a global, so it is traced at intervals that double up to a limit.
         """
+        if not self.owners:  # then only a callback can change anything, and after one the structure is compared
+            return False
         trainable = [parameter.requires_grad for parameter in self.parameters]
         due, self.trainable = trainable != self.trainable, trainable
-        if self.owners:
-            changed = self._changed_attributes() - self.ignored
-            self.ignored |= changed
-            due |= bool(changed) or self.steps - self.traced_at >= min(self.traced_at, _LONGEST_INTERVAL)
+        changed = self._changed_attributes() - self.ignored
+        self.ignored |= changed
+        due |= bool(changed) or self.steps - self.traced_at >= min(self.traced_at, _LONGEST_INTERVAL)
         if due:
             self.traced_at = self.steps
         self.steps += steps

@@ -8,11 +8,12 @@ import numpy as np
 
 from corral.core.spaces import Array
 from corral.data import pacing
-from corral.data.actors import Actor
+from corral.data.actors import Actor, KernelActor
 from corral.data.collector import Collector, RolloutAbandonedError
 from corral.data.experience import Experience, record_experience
 from corral.data.head_start import HeadStart
 from corral.data.own_pace import Hook, OwnPace
+from corral.data.prepared_steps import PreparedSteps, can_prepare
 from corral.data.recorder import StepRecorder
 from corral.data.rollout import Frames, Rollout
 from corral.data.step_infos import RolloutWithInfos
@@ -34,6 +35,7 @@ class LocalCollector(Collector):
         self.was_reset = False
         self.are_envs_slow: bool | None = None  # in the latest rollout
         self.head_start: HeadStart | None = None
+        self._prepared: PreparedSteps | None = None
         # What `catch_up` leaves for the next rollout: its first steps and their episodes, or what went wrong in them.
         self._head: dict[str, Array] = {}
         self._head_episodes: list[Episode] = []
@@ -69,7 +71,8 @@ class LocalCollector(Collector):
             self._fill(self._after_head, rollout, after_steps, noise)
             self._watch_for_calls()
         elif not pacing.may_leave_lock_step(self.envs, rollout):
-            self._fill(self._in_lock_step, rollout, after_steps, noise)
+            if after_steps or noise is not None or not self._fill_as_prepared(rollout):
+                self._fill(self._in_lock_step, rollout, after_steps, noise)
         else:
             earlier = self.env_seconds
             self._fill(self._in_lock_step if self.are_envs_slow is False else self._apart, rollout, after_steps, noise)
@@ -98,6 +101,29 @@ class LocalCollector(Collector):
             self.actor.compute_values(self.all_envs)
         self.env_steps += rollout.steps
         self.tail = [part.copy() for part in rollout.tail()]
+
+    def _fill_as_prepared(self, rollout: Rollout) -> bool:
+        """Whether the rollout could be filled in that way, which is the quickest."""
+        actor, prepared = self.actor, self._prepared
+        if self.was_reset or self._failure or not (rollout.finals and isinstance(actor, KernelActor)):
+            return False
+        if prepared is None or not prepared.fits(actor, rollout):
+            if not can_prepare(actor, self.recorder, rollout):
+                return False
+            actor.begin(rollout)
+            prepared = self._prepared = PreparedSteps(self, actor, self.recorder)
+        if actor.guard.owners or actor.rollout is not rollout:
+            actor.begin(rollout)
+            if not actor.program:
+                return False
+        if self.tail is not prepared.tail:
+            for own, part in zip(prepared.tail, self.tail, strict=True):
+                own[...] = part
+            self.tail = prepared.tail
+        rollout.first_step = self.env_steps
+        prepared.fill()
+        self.env_steps += rollout.steps
+        return True
 
     def _in_lock_step(self, rollout: Rollout, noises: Iterable[Array], after_steps: Hook) -> None:
         envs, actor, recorder, writer, everyone = (

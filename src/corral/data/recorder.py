@@ -13,6 +13,8 @@ from corral.envs.engine.buffers import StepBuffers
 from corral.kernels.recording import ENDED, NEEDS_BOOTSTRAP, NOT_FINITE
 from corral.nn.policy import Policy
 
+NAN_ACTION = "The policy's action is NaN. Lower learning_rate, or set normalize=true."
+
 
 class StepRecorder:
     """Its methods work on some envs, each at its cursor in the actor's rollout. The others may be in mid-step."""
@@ -42,7 +44,7 @@ class StepRecorder:
             self._check_masks(rollout, envs)
         actor.act(envs, noise)
         if not self.coding.write(self.env_actions, rollout.actions, rollout.cursors, envs):
-            raise TrainingError("The policy's action is NaN. Lower learning_rate, or set normalize=true.")
+            raise TrainingError(NAN_ACTION)
         for buffer, values in self.action_views:
             buffer[...] = values  # the rows of envs in mid-step keep their values
 

@@ -1,5 +1,6 @@
 """Past steps for off-policy algorithms: raw, with each frame once, and stacked only when they are drawn."""
 
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -11,10 +12,20 @@ from corral.data.replay_state import SETTLED
 from corral.data.rollout import Frames, Rollout, frame_bytes, frame_types
 from corral.data.step_infos import EMPTY, RolloutWithInfos, join_infos, split_infos
 from corral.kernels import replay as kernels
+from corral.kernels.array_jobs import as_bytes
 from corral.kernels.replay import NONE, OLDEST, RANDOM, WRITTEN, DrawOptions, Ring
+from corral.kernels.sequences import Call, CallSequence, Job
 from corral.nn.policy import Policy
 
 _PIECE_BYTES = 2**26
+
+
+class _NothingToDrawError(Exception):
+    pass
+
+
+def _give_up(_: int) -> None:
+    raise _NothingToDrawError
 
 
 class DrawnSteps(Frames):
@@ -59,7 +70,10 @@ class Replay:
         )
         self.latest = np.full(envs, NONE)  # the frame that each env stands at
         self.infos = np.full(capacity, EMPTY, object) if keeps_infos else None  # of the step that led to each frame
-        self._sources = np.zeros(0, np.int64)
+        self._rollout: Rollout | None = None  # this and the batch are those for which calls are prepared
+        self._batch: DrawnSteps | None = None
+        self._options: DrawOptions | None = None
+        self._option_values = np.zeros(len(DrawOptions._fields))
         self._bytes = {
             index: store.reshape(capacity, -1).view(np.uint8) for index, store in enumerate(self.stores) if store.size
         }
@@ -69,34 +83,51 @@ class Replay:
         return sum(int(np.count_nonzero(self.ring.following[slots] != NONE)) for _, slots in self._pieces())
 
     def add(self, rollout: Rollout) -> None:
-        finals, counters = rollout.finals, self.ring.counters
+        if rollout is not self._rollout:
+            self._rollout, self._add = rollout, CallSequence(self._adding(rollout))
+        self._add()
+
+    def _adding(self, rollout: Rollout) -> Iterator[Job]:
+        finals = rollout.finals
         assert finals is not None
-        if len(self._sources) < (most := rollout.valid.size * (rollout.stack + 1)):
-            self._sources = np.zeros(most, np.int64)
-        first = counters[WRITTEN]
+        sources, added = np.zeros(rollout.valid.size * (rollout.stack + 1), np.int64), np.zeros(2, np.int64)
         outcome = rollout.rewards, rollout.terminated, rollout.truncated, rollout.valid, rollout.has_final
-        places = self.ring[:], self.latest, self._sources, rollout.stack, self.keeps_terminal_frames
-        kernels.link(*places, rollout.ages, rollout.actions, outcome)
+        places = self.ring[:], self.latest, sources, added, rollout.stack, self.keeps_terminal_frames
+        yield Call(kernels.link, (*places, rollout.ages, rollout.actions, outcome))
         frames, ends = (*rollout.frames, rollout.masks), (*finals.frames, finals.masks)
         for index, store in self._bytes.items():
-            sources = frames[index].ravel().view(np.uint8), ends[index].ravel().view(np.uint8)
-            kernels.copy_frames(store, *sources, self._sources, first, counters[WRITTEN] - first)
+            yield Call(kernels.copy_frames, (store, as_bytes(frames[index]), as_bytes(ends[index]), sources, added))
         if self.infos is not None:
-            assert isinstance(rollout, RolloutWithInfos)
-            rows = self._sources[: counters[WRITTEN] - first]
-            # No step of this rollout led to an episode's first frame, and nothing reads the info that it gets.
-            steps = np.where(rows < 0, ~rows, rows - rollout.stack * rollout.envs).clip(0)
-            self.infos[np.arange(first, counters[WRITTEN]) % self.capacity] = rollout.infos.ravel()[steps]
+            yield lambda: self._add_infos(rollout, sources[: added[1]], added[0])
+
+    def _add_infos(self, rollout: Rollout, rows: Array, first: int) -> None:
+        assert isinstance(rollout, RolloutWithInfos)
+        assert self.infos is not None
+        # No step of this rollout led to an episode's first frame, and nothing reads the info that it gets.
+        steps = np.where(rows < 0, ~rows, rows - rollout.stack * rollout.envs).clip(0)
+        self.infos[np.arange(first, first + len(rows)) % self.capacity] = rollout.infos.ravel()[steps]
 
     def fill(self, batch: DrawnSteps, options: DrawOptions) -> bool:
         """Draw the batch's rows. False if there is no whole step to draw."""
-        rows = batch.slots, batch.ages, batch.actions, batch.rewards, batch.discounts
-        if not kernels.draw(self.ring[:], options[:], *rows):
+        if batch is not self._batch:
+            self._batch, self._fill = batch, CallSequence(self._filling(batch))
+        if options != self._options:
+            self._options = self._option_values[:] = options
+        try:
+            self._fill()
+        except _NothingToDrawError:
             return False
-        for store, target in zip(self.stores, (*batch.frames, batch.masks), strict=True):
-            if store.size:
-                store.take(batch.slots, 0, target, "clip")  # "raise" would copy twice
         return True
+
+    def _filling(self, batch: DrawnSteps) -> Iterator[Job]:
+        rows = batch.slots, batch.ages, batch.actions, batch.rewards, batch.discounts
+        yield Call(kernels.draw, (self.ring[:], self._option_values, *rows), _give_up, usual=True)
+        (vectors, *others), (drawn_vectors, *targets) = self.stores, (*batch.frames, batch.masks)
+        if vectors.size:
+            yield Call(kernels.take_rows, (drawn_vectors.reshape(batch.slots.size, -1), vectors, batch.slots.ravel()))
+        for store, target in zip(others, targets, strict=True):
+            if store.size:
+                yield functools.partial(store.take, batch.slots, 0, target, "clip")  # "raise" would copy twice
 
     def _arrays(self) -> dict[str, Array]:
         links = {name: array for name, array in self.ring._asdict().items() if name != "counters"}

@@ -15,7 +15,9 @@ from corral.data.network_inputs import InputGatherer, kernel_encoder
 from corral.data.replay import DrawnSteps, Replay
 from corral.data.rollout import frame_bytes
 from corral.kernels.acting import encode_rollout
+from corral.kernels.array_jobs import assignment, random_fill
 from corral.kernels.replay import DrawOptions
+from corral.kernels.sequences import Call, CallSequence
 from corral.nn.policy import Policy
 
 _BYTES_AT_ONCE = 2**20  # small minibatches are drawn many at a time
@@ -66,6 +68,8 @@ class ReplaySource(DataSource):
         self.drawn = DrawnSteps(policy, self.count * batch_size)
         self.noise = np.zeros((2, self.drawn.rows, policy.network.noise_size), np.float32)
         self._order = np.arange(self.drawn.rows).reshape(self.count, batch_size)
+        each_row = random_fill(self.noise.reshape(1, -1), generator, "standard_normal")
+        self._draw_noise = CallSequence([self._draw_shared_noise] if policy.settings.use_sde else each_row)
 
     def draw(self, options: DrawOptions, relabelled_reward_limit: float) -> bool:
         """Draw the next `count` minibatches. False if replay holds no whole step yet."""
@@ -73,12 +77,13 @@ class ReplaySource(DataSource):
             return False
         if self.hindsight:
             self.hindsight.relabel(self.drawn, self.batch_size, options, relabelled_reward_limit)
-        if self.policy.settings.use_sde:  # its noise is a matrix of weights, which a minibatch shares
-            shared = self.generator.standard_normal((2, self.count, 1, self.noise.shape[2]), np.float32)
-            self.noise.reshape(2, self.count, self.batch_size, -1)[:] = shared
-        elif self.noise.size:
-            self.generator.standard_normal(dtype=np.float32, out=self.noise)
+        self._draw_noise()
         return True
+
+    def _draw_shared_noise(self) -> None:
+        """gSDE's noise is a matrix of weights, which a minibatch shares."""
+        shared = self.generator.standard_normal((2, self.count, 1, self.noise.shape[2]), np.float32)
+        self.noise.reshape(2, self.count, self.batch_size, -1)[:] = shared
 
     def minibatches(self) -> Iterator[ReplayBatch]:
         drawn, device = self.drawn, self.policy.device
@@ -102,18 +107,17 @@ class ReplaySource(DataSource):
     def tables(self) -> dict[str, Tensor]:
         drawn = self.drawn
         inputs, masks = input_table(self.policy.preprocessor, drawn.envs), torch.zeros(drawn.masks[-1].shape)
-        self._inputs, self._masks = inputs.numpy(), masks.numpy()
-        self._encoding = kernel_encoder(self.policy.preprocessor)
+        self._masks, preprocessor = masks.numpy(), self.policy.preprocessor
+        encode = Call(encode_rollout, (inputs.numpy(), drawn.frames[0], drawn.ages, *kernel_encoder(preprocessor)()))
+        jobs = *preprocessor.normalization_jobs(), encode, *assignment(self._masks, drawn.masks[-1])
+        self._fill_tables = CallSequence(jobs)
         tables = {name: torch.from_numpy(getattr(drawn, name)) for name in ("actions", "rewards", "discounts")}
         for name, both in {"observations": inputs, "mask": masks, "noise": torch.from_numpy(self.noise)}.items():
             tables[name], tables[f"next_{name}"] = both.view(2, drawn.rows, both.shape[-1])
         return tables
 
     def fill_tables(self) -> Array:
-        drawn = self.drawn
-        encode_rollout(self._inputs, drawn.frames[0], drawn.ages, *self._encoding())
-        if self._masks.size:
-            self._masks[:] = drawn.masks[-1]
+        self._fill_tables()
         return self._order
 
     def unpack(self, rows: dict[str, Tensor]) -> ReplayBatch:

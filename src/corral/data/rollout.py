@@ -72,6 +72,9 @@ class Rollout(Frames):
         self.finals = Frames(policy, steps, envs) if policy.network.off_policy else None
         self.has_final = np.zeros((steps, envs), bool)
 
+    def count_valid(self) -> int:
+        return self.valid.tobytes().count(1)  # for a few steps, several times faster than NumPy
+
     def arrays(self) -> dict[str, Array]:
         """Those with a column for each env, apart from `finals`. Checkpoints store these names."""
         members = vars(self) | {f"frames_{index}": part for index, part in enumerate(self.frames)}

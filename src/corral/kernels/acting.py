@@ -46,6 +46,12 @@ def encode_rollout(
     """Fill `inputs` (steps * envs, features) from `frames` (steps + stack, envs, columns), by an `Encoding`."""
     encoding = Encoding(mean, scale, limit, edges, stack)
     envs, features = ages.shape[1], inputs.shape[1]
+    if stack == 1:  # rows are then frames, and finding a short one's parts would take longer than encoding it
+        values = window(frames, 0, inputs.size)
+        for row in range(len(inputs)):
+            for j in range(features):
+                inputs[row, j] = clamp((values[row * features + j] - mean[j]) * scale[j], -limit[j], limit[j])
+        return
     for row in range(len(inputs)):
         step, env = divmod(row, envs)
         encode(window(inputs, row * features, features), frames, step, env, ages[step, env], encoding)

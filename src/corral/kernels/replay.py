@@ -53,6 +53,7 @@ def link(
     ring_arrays: tuple[Array, Array, Array, Array, Array, Array],
     latest: Array,
     sources: Array,
+    added: Array,
     stack: int,
     keeps_terminal_frames: bool,
     ages: Array,
@@ -61,7 +62,8 @@ def link(
 ) -> None:
     """Add a rollout's steps. `latest` holds the frame that each env stands at, from one call to the next.
 
-    `sources` gets the rollout's row for each new frame, or the complement of a row of its final frames.
+    `sources` gets the rollout's row for each new frame, or the complement of a row of its final frames. `added`
+    gets the serial number of the first new frame, and their count.
     """
     ring = Ring(*ring_arrays)  # Numba is slow to unpack a named tuple that comes from Python
     rewards, terminated, truncated, valid, has_final = outcome
@@ -89,12 +91,13 @@ def link(
                 sources[_add_frame(ring, serial) - first] = ~(step * envs + env)
             else:
                 ring.following[here] = serial
+    added[0], added[1] = first, ring.counters[WRITTEN] - first
 
 
 @lean_kernel
-def copy_frames(store: Array, frames: Array, finals: Array, sources: Array, first: int, count: int) -> None:
+def copy_frames(store: Array, frames: Array, finals: Array, sources: Array, added: Array) -> None:
     """Copy what `link` named. The three arrays are bytes, and `store` is (capacity, bytes of a frame)."""
-    capacity, size = store.shape
+    (capacity, size), first, count = store.shape, added[0], added[1]
     for i in range(count):
         target = window(store, (first + i) % capacity * size, size)
         source = (
@@ -131,7 +134,7 @@ def _find_stack(ring: Ring, serial: int, slots: Array, ages: Array, row: int) ->
 @lean_kernel
 def draw(
     ring_arrays: tuple[Array, Array, Array, Array, Array, Array],
-    option_values: tuple[int, float, float, float],
+    option_values: Array,
     slots: Array,
     ages: Array,
     actions: Array,
@@ -146,7 +149,8 @@ def draw(
     n is `n_steps`, or less where the episode ends or has not gone further yet. `slots` is (stack, 2 * rows): the
     stacks at t, then those at t + n.
     """
-    ring, options = Ring(*ring_arrays), DrawOptions(*option_values)
+    ring = Ring(*ring_arrays)
+    options = DrawOptions(int(option_values[0]), option_values[1], option_values[2], option_values[3])
     rows, capacity, oldest = len(rewards), len(ring.previous), ring.counters[OLDEST]
     held = ring.counters[WRITTEN] - oldest
     for row in range(rows):
@@ -172,3 +176,12 @@ def draw(
         rewards[row], discounts[row] = total, discount
         _find_stack(ring, serial, slots, ages, rows + row)
     return True
+
+
+@lean_kernel
+def take_rows(target: Array, store: Array, slots: Array) -> None:
+    """target[i] = store[slots[i]], for two matrices."""
+    for row in range(len(slots)):
+        slot = slots[row]
+        for j in range(store.shape[1]):
+            target[row, j] = store[slot, j]

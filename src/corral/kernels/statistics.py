@@ -53,6 +53,31 @@ def find_wide_columns(
 
 
 @lean_kernel
+def observe_unless_wide(
+    moments: tuple[Array, Array, Array], rows: Array, valid: Array, limits: Array, batch: Array, columns: Array
+) -> bool:
+    """Merge the valid rows into a mean, a variance and a count. False, with no change, if they need a closer look.
+
+    They do if they are the first, or if a column is wide by `find_wide_columns`. For n rows its ratio is
+    max(limits[0], limits[1] / n), and its tolerance limits[2]. `batch` and `columns` are working memory.
+    """
+    mean, variance, count = moments
+    added = 0
+    for i in range(len(valid)):
+        added += valid[i]
+    if not (added and count[0]):
+        return not added
+    for j in range(len(mean)):
+        batch[0, j] = batch[1, j] = 0
+    column_moments(batch[0], batch[1], rows, valid)
+    if find_wide_columns(columns, mean, variance, batch, max(limits[0], limits[1] / added), limits[2]):
+        return False
+    count[0] += added
+    merge_moments(mean, variance, batch, added / count[0])
+    return True
+
+
+@lean_kernel
 def fill_normalization(
     shift: Array, scale: Array, mean: Array, variance: Array, epsilon: Array, normalized: Array
 ) -> None:

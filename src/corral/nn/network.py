@@ -16,6 +16,8 @@ from corral.nn.mlp import MLP, dense
 from corral.nn.preprocessing import Preprocessor
 from corral.nn.settings import PolicySettings
 
+NOISE_AT_ONCE = 2**16  # numbers; a block's normal ones are drawn before its exponential ones
+
 
 class NetworkSpec:
     """The sizes and the parts from which a network is built. The parts follow the run's settings."""
@@ -86,7 +88,7 @@ class Network(nn.Module, ABC):
     def noise(self, generator: np.random.Generator, rows: int, steps: int) -> Iterator[Array]:
         """The noise for each step. It comes from outside, so the kernels and every device draw the same actions."""
         normals, exponentials = self.noise_columns
-        settings, block = self.settings, max(1, 2**16 // (rows * (normals + exponentials)))
+        settings, block = self.settings, max(1, NOISE_AT_ONCE // (rows * (normals + exponentials)))
         hold = 1 if not settings.use_sde else settings.sde_sample_freq if settings.sde_sample_freq > 0 else steps
         held = np.zeros((0, rows, normals), np.float32)
         for start in range(0, steps, block):

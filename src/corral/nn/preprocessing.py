@@ -4,6 +4,7 @@ Before storage come the stateless steps, which give *frames*: one float32 matrix
 key, then one array for each image. After storage come stacking, scaling and normalisation.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array, Layout, Leaf, Space
+from corral.kernels.sequences import Call, Job
 from corral.kernels.statistics import fill_normalization
 from corral.nn.images import MAX_VALUES, ImageInput, detect_layout
 from corral.nn.origins import add_origins, choose_origins, is_wide, subtract_origins
@@ -194,10 +196,14 @@ class Preprocessor(nn.Module):
 
     def observe(self, frames: Sequence[Array], valid: Array) -> None:
         """Add frames of (steps, envs, ...) to the running statistics."""
-        if not (self.normalizes or self.images):
-            return
         for index, moments in self._statistics():
             moments.observe(frames[index], valid)
+
+    def observing_jobs(self, frames: Sequence[Array], valid: Array) -> list[Job]:
+        """`observe`, for contiguous arrays whose contents change."""
+        if self.images or not self.origins.is_cpu:
+            return [functools.partial(self.observe, frames, valid)]
+        return [self.moments.observing(frames[0], valid)] if self.normalizes else []
 
     def normalization(self) -> tuple[Tensor, Tensor, Tensor]:
         """The mean, scale and limit of each column. Those that are not normalised get 0, 1 and infinity."""
@@ -209,13 +215,17 @@ class Preprocessor(nn.Module):
 
     def normalization_arrays(self) -> tuple[Array, ...]:
         """The same for the kernels, which ask before every rollout and every update. It reuses the arrays."""
-        if not self._arrays:
-            self._arrays = tuple(part.numpy() for part in self.normalization())
-        elif self.normalizes:
-            moments, (shift, scale, _) = self.moments, self._arrays
-            statistics = moments.mean.numpy(), moments.variance.numpy(), moments.epsilon.numpy()
-            fill_normalization(shift, scale, *statistics, self._is_normalized)
+        for job in self.normalization_jobs():
+            job()
         return self._arrays
+
+    def normalization_jobs(self) -> list[Job]:
+        """Those that bring the arrays of `normalization_arrays` up to date."""
+        self._arrays = self._arrays or tuple(part.numpy() for part in self.normalization())
+        if not self.normalizes:
+            return []
+        statistics = self.moments.mean.numpy(), self.moments.variance.numpy(), self.moments.epsilon.numpy()
+        return [Call(fill_normalization, (*self._arrays[:2], *statistics, self._is_normalized))]
 
     def to_inputs(self, stacks: Sequence[Tensor], ages: Tensor | None) -> dict[str, Tensor]:
         """The stage after storage. Stacks are (batch, stack, ...), oldest first.

@@ -5,12 +5,14 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.spaces import Array
-from corral.kernels.statistics import column_moments, find_wide_columns, merge_moments
+from corral.kernels.sequences import Call, Job
+from corral.kernels.statistics import column_moments, find_wide_columns, merge_moments, observe_unless_wide
 
 EPSILON = 1e-8
 OUTLIER_DEVIATIONS = 30  # well beyond `clip_obs`, so what the network can tell apart is counted exactly
 _USUAL_CHANGE = 100  # no simulator's fault needs to be assumed behind a change of this size
 _LEAST_SPREAD = 1e-14  # below this, a column holds only float64's rounding errors
+_LEAST_RATIO = 4.0  # a batch whose mean squared distance is within this many variances is always ordinary
 _REPEATS = 4  # batches with such a change, after which it belongs to the column
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
@@ -69,12 +71,19 @@ class RobustMoments(RunningMoments):
         self.register_buffer("epsilon", torch.full((size,), EPSILON, dtype=torch.float64))
         self.register_buffer("jumps", torch.zeros(size, dtype=torch.int64))
 
+    def observing(self, rows: Array, valid: Array) -> Job:
+        """`observe` on the CPU, for contiguous arrays whose contents change."""
+        size, limits = len(self.mean), np.array([_LEAST_RATIO, OUTLIER_DEVIATIONS**2, _LEAST_SPREAD**2])
+        moments = self.mean.numpy(), self.variance.numpy(), self.count.numpy().reshape(1)
+        arguments = moments, rows.reshape(-1, size), valid.ravel(), limits, np.zeros((2, size)), np.arange(size)
+        return Call(observe_unless_wide, arguments, lambda _: self.observe(rows, valid), usual=True)
+
     def _batch_moments(self, rows: Array, valid: Array, added: int, mean: Array, variance: Array) -> Array:
         moments = super()._batch_moments(rows, valid, added, mean, variance)
         # Most batches are too narrow to hold an outlier, or to do harm with one. NaN, from an overflow, is not.
         columns, is_first = np.arange(len(mean)), not self.count.item()
         if not is_first:
-            ratio = max(4.0, OUTLIER_DEVIATIONS**2 / added)
+            ratio = max(_LEAST_RATIO, OUTLIER_DEVIATIONS**2 / added)
             if not (count := find_wide_columns(columns, mean, variance, moments, ratio, _LEAST_SPREAD**2)):
                 return moments
             columns = columns[:count]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from corral.algorithms.base import RunContext
+from corral.algorithms.base import Metrics, RunContext
 from corral.compiler.guards import structure_of
 from corral.core.cores import available_cores, torch_threads
 from corral.core.errors import InputError
@@ -135,7 +135,7 @@ class Agent:
         self.collector.fill(rollout := self.rounds.rollout)
         self.rounds.after_collection()
         self.in_episodes = True
-        return int(np.count_nonzero(rollout.valid))
+        return rollout.count_valid()
 
     def record(self, steps: int) -> Experience:
         """Collect that many steps from each env, without learning from them."""
@@ -164,11 +164,11 @@ class Agent:
         if state is not None and self.envs.restarts == restarts:  # a new Ray worker lacks the frames and the memory
             self.in_episodes = self.env_state.set(state)
 
-    def update(self, progress: float) -> dict[str, float]:
+    def update(self, progress: float) -> Metrics:
         """Learn from the rollout at that fraction of the schedules, or keep it for the next round. Returns metrics."""
         return self.rounds.update(progress, self.curriculum_hook.learns)
 
-    def _learn(self, progress: float, is_late: bool) -> dict[str, float]:
+    def _learn(self, progress: float, is_late: bool) -> Metrics:
         algorithm = self.algorithm
         if is_late and not algorithm.off_policy:
             with self.threads.using(self.update_threads):

@@ -36,6 +36,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
         ("network", policy.network.describe()),
         (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
         *(("", line) for line in more),
+        *([("overlap", overlap)] if (overlap := agent.rounds.describe()) else []),
         ("path", path),
         *(("", line) for line in why),
     ]

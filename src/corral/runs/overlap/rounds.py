@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from corral.algorithms.base import Algorithm, Groups
+from corral.algorithms.base import Algorithm, Groups, Metrics
 from corral.core.errors import InputError, SimulatorError
 from corral.core.spaces import Array
 from corral.data import pacing
@@ -35,8 +35,6 @@ from corral.runs.overlap.trial import Trial, Verdict
 
 # The first updates take turns with stepping under any setting. They move the policy most, and `auto` times them.
 _LEAST_UPDATES_IN_TURN, _LEAST_STEPS_IN_TURN = 4, 32
-
-Metrics = dict[str, float]
 
 
 class Rounds:
