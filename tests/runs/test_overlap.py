@@ -13,7 +13,7 @@ from corral.algorithms import DQN, PPO
 from corral.core.errors import SimulatorError
 from corral.runs.faults import signals
 from corral.runs.overlap import rounds, trial
-from corral.runs.overlap.trial import Round, Trial, Usage
+from corral.runs.overlap.trial import OverlapTrial, TimedRound, TimeSpent
 from corral.runs.storage.logs import read_progress
 from tests.envs import RandomWalk
 from tests.tasks import BitFlipping, fill, trainer_for, weights
@@ -178,9 +178,9 @@ def test_a_half_done_update_is_never_saved(fault, error, tmp_path, monkeypatch):
 
 def verdict(collection, update, steps=1, envs=1, remote_workers=0):
     """Each is milliseconds of wall time, of CPU time, and for which workers queued."""
-    timed = Trial(steps, envs, remote_workers)
+    timed = OverlapTrial(steps, envs, remote_workers)
     timed.after_collection(collection[0] / 1000)
-    timed.rounds = [Round(*(Usage(*np.divide(usage, 1000)) for usage in (collection, update)), 1.0)] * 3
+    timed.rounds = [TimedRound(*(TimeSpent(*np.divide(usage, 1000)) for usage in (collection, update)), 1.0)] * 3
     return not timed.envs_are_cheap and timed.verdict().pays
 
 

@@ -21,7 +21,6 @@ from corral.backends.selection import BackendSelector
 from corral.backends.steps import LossOutput, Objective, Step, TargetNetwork, UpdateResult
 from corral.compiler.graph import UnsupportedError
 from corral.core.errors import InputError, TrainingError
-from corral.core.lazy import LazyMapping
 from corral.core.spaces import Array
 from corral.data.hindsight import RewardFunction
 from corral.data.minibatches import DataSource
@@ -33,7 +32,7 @@ from corral.nn.weights import from_arrays, to_arrays
 __all__ = ["Algorithm", "Groups", "Metrics", "Preset", "RunContext", "Task"]
 
 Groups = dict[str, dict[str, Array]]  # of a checkpoint: arrays by name, in groups by name
-Metrics = dict[str, float] | LazyMapping[float]
+Metrics = Mapping[str, float]
 Module = TypeVar("Module", bound=nn.Module)
 
 _NEVER = torch.tensor(False)

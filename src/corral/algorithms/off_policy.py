@@ -120,6 +120,7 @@ class OffPolicy(Algorithm):
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
         self.source = ReplaySource(policy, self.replay, self.hindsight, settings.batch_size, usual or 1, self.generator)
         self._observe = CallSequence(self._observing())
+        self._draw_options = DrawOptions(settings.n_steps, settings.gamma, 1.0, math.inf)
         self.episodic = EpisodicUpdates()
         self.steps = 0
         self.replay_steps = 0  # fewer after a resume without the replay
@@ -181,7 +182,10 @@ class OffPolicy(Algorithm):
         yield self.observe_rewards if self.scales_rewards else self.reward_scaler.observing_sizes(rollout.rewards)
 
     def draw_options(self, progress: float) -> DrawOptions:
-        return DrawOptions(self.settings.n_steps, self.settings.gamma, *self.reward_scale_and_limit(progress))
+        values = self.settings.n_steps, self.settings.gamma, *self.reward_scale_and_limit(progress)
+        if values != self._draw_options:
+            self._draw_options = DrawOptions(*values)
+        return self._draw_options
 
     @property
     def warms_up_at_random(self) -> bool:

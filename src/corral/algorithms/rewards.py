@@ -30,7 +30,7 @@ class ReturnMoments(RunningMoments):
     @property
     def repeated_size(self) -> float:
         """The largest size that `_REPEATS` rewards have reached, or 1 before that many have been paid."""
-        return float(self.largest[0]) or 1.0
+        return self.largest.item(0) or 1.0
 
 
 class RewardScaler:

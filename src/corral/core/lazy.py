@@ -25,6 +25,3 @@ class LazyMapping(Mapping[str, Value]):
 
     def __len__(self) -> int:
         return len(self._items)
-
-    def __or__(self, other: Mapping[str, Value]) -> "LazyMapping[Value]":
-        return LazyMapping(lambda: {**self, **other}) if other else self

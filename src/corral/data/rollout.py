@@ -11,6 +11,7 @@ from corral.nn.policy import Policy
 
 FrameType = tuple[tuple[int, ...], np.dtype[np.generic]]
 EVERY_ENV = slice(None)
+_FEW_STEPS = 100  # Python adds these up sooner than NumPy can begin to
 
 
 def frame_types(policy: Policy) -> list[FrameType]:
@@ -74,6 +75,11 @@ class Rollout(Frames):
 
     def count_valid(self) -> int:
         return self.valid.tobytes().count(1)  # for a few steps, several times faster than NumPy
+
+    def total_reward(self) -> float:
+        """A step that is not valid has none."""
+        rewards = self.rewards
+        return sum(rewards.ravel().tolist()) if rewards.size <= _FEW_STEPS else float(rewards.sum())
 
     def arrays(self) -> dict[str, Array]:
         """Those with a column for each env, apart from `finals`. Checkpoints store these names."""

@@ -45,10 +45,10 @@ class CallSequence:
 
     def __init__(self, jobs: Iterable[Job]) -> None:
         self.jobs = list(jobs)
-        self._parts: list[Job] = []
+        self._parts: list[Job] | None = None
 
     def __call__(self) -> None:
-        for part in self._parts or self._join():
+        for part in self._join() if self._parts is None else self._parts:
             part()
 
     def _join(self) -> list[Job]:

@@ -5,8 +5,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 
-import numpy as np
-
 from corral.core import clock
 from corral.core.errors import SimulatorError, TrainingError
 from corral.core.notices import notice
@@ -220,25 +218,26 @@ class Loop:
         """
         agent, progress = self.agent, self.progress
         last_step, last_moment = self._next_pause(), self._ticked_at + _SECONDS_BETWEEN_PAUSES
-        saved_on: type[BaseException]  # the errors that leave the weights consistent, at each point
+        position, now = progress.schedule_position(agent.config), clock.now()
+        saved_on: type[BaseException] = BaseException  # the errors that leave the weights consistent, at each point
         try:
             with agent.acting():
                 while True:
-                    saved_on, started = BaseException, clock.now()
-                    collected = self._collect()
-                    now = clock.now()
+                    collected = self._collect(position)
                     self._collected += collected
-                    self._collecting_seconds += now - started
+                    self._collecting_seconds += clock.now() - now
                     saved_on = SimulatorError  # hindsight asks the simulator for rewards
                     with agent.lock:
-                        trained, episodes = self._update(collected)
+                        trained = self._update(position)
+                        episodes = self._count(collected)
+                        position = progress.schedule_position(agent.config)
+                        explored = agent.algorithm.explore(position)
                     saved_on = BaseException
                     self._switch_phase("")
                     progress.recent.extend(agent.curriculum_hook.after_update(episodes))
-                    if self.trials and self.trials.observe(episodes):
-                        return trained
-                    if progress.steps >= last_step or now > last_moment or self.stop_reason:
-                        return trained
+                    now, is_verdict_due = clock.now(), self.trials and self.trials.observe(episodes)
+                    if progress.steps >= last_step or now > last_moment or self.stop_reason or is_verdict_due:
+                        return {**trained, **explored}
         except BaseException as error:
             self._switch_phase("")
             if self.records and isinstance(error, saved_on):
@@ -252,36 +251,40 @@ class Loop:
             progress.seconds[progress.phase] += now - self._phase_began
         progress.phase, self._phase_began = phase, now
 
-    def _collect(self) -> int:
+    def _collect(self, position: float) -> int:
         """Fill the rollout, and wait for any update that overlaps it."""
-        agent, progress = self.agent, self.progress
+        agent, seconds = self.agent, self.progress.seconds
         self._switch_phase("acting")
         try:
-            return agent.collect(progress.schedule_position(agent.config))
+            return agent.collect(position)
         finally:
             self._switch_phase("update")
             agent.rounds.wait_for_update()
             env_seconds = agent.collector.pop_env_seconds()
-            progress.seconds["env"] += env_seconds
-            progress.seconds["acting"] -= env_seconds
+            seconds["env"] += env_seconds
+            seconds["acting"] -= env_seconds
 
-    def _update(self, collected: int) -> tuple[dict[str, float], list[Episode]]:
-        """Learn from the rollout, and count it."""
-        agent, progress, envs, is_undecided = self.agent, self.progress, self.agent.envs, self.agent.rounds.trial
-        trained = agent.update(progress.schedule_position(agent.config))
-        if is_undecided and not agent.rounds.trial:
+    def _update(self, position: float) -> Mapping[str, float]:
+        agent, was_undecided = self.agent, self.agent.rounds.trial
+        trained = agent.update(position)
+        if was_undecided and not agent.rounds.trial:
             self._record_overlap()
-        progress.steps = agent.policy.steps = progress.steps + collected
-        trained |= agent.algorithm.explore(progress.schedule_position(agent.config))
+        return trained
+
+    def _count(self, collected: int) -> list[Episode]:
+        """Add the rollout to the run's counters, and return the episodes that ended in it."""
+        agent, progress, envs = self.agent, self.progress, self.agent.envs
+        progress.steps += collected
+        vars(agent.policy)["steps"] = progress.steps  # a module is slow to set an attribute
         progress.updates += 1
-        progress.unlogged_reward += float(np.add.reduce(agent.rollout.rewards, None, where=agent.rollout.valid))
+        progress.unlogged_reward += agent.rounds.rollout.total_reward()
         progress.restarts += (restarts := envs.restarts) - self._restarts
         self._restarts = restarts
         if episodes := envs.pop_episodes():
             progress.episodes += len(episodes)
             if self.records:
                 self.records.logs.add_episodes(episodes, progress.elapsed)
-        return trained, episodes
+        return episodes
 
     def _record_overlap(self) -> None:
         """What `overlap=auto` has chosen rests on a timing, so a resume or a repetition must not choose again."""

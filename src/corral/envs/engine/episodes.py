@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ class EpisodeTracker:
         self._buffers = buffers
         self._whole_games = whole_games
         self._returns = np.zeros(count)
+        self._return_values: Any = self._returns.data
+        self._reward_values: Any = buffers.rewards.data
         self.steps = 0  # that every env has taken
         self._leads = [0] * count  # the steps that each has taken beyond those
         self._early: list[tuple[int, int, Episode]] = []  # a heap of those that ended after `steps`, by step and row
@@ -30,7 +33,10 @@ class EpisodeTracker:
         """Account for the step that is in the buffers."""
         buffers = self._buffers
         self.steps += 1
-        self._returns += buffers.rewards
+        if len(self._none) == 1:  # NumPy would take as long as a cheap env's step
+            self._return_values[0] += self._reward_values[0]
+        else:
+            self._returns += buffers.rewards
         # Bytes compare and search several times faster than small arrays do.
         terminated, truncated = buffers.terminated.tobytes(), buffers.truncated.tobytes()
         valid = buffers.valid.tobytes()

@@ -145,6 +145,8 @@ class SingleBlock(Block):
             return actions[0].tolist()  # type: ignore[no-any-return]
         if self.action_layout.nested:
             return map(self.action_layout.unflatten, zip(*(leaf.copy() for leaf in actions), strict=True))
+        if len(actions[0]) == 1:
+            return (actions[0][0].copy(),)
         copies = actions[0].copy()
         return map(copies.__getitem__, range(len(copies)))  # an array's own iterator ends by raising, slowly
 

@@ -31,7 +31,7 @@ from corral.nn.policy import Policy
 from corral.runs.config import Config
 from corral.runs.overlap.acting_copy import ActingCopy
 from corral.runs.overlap.learner_thread import LearnerThread
-from corral.runs.overlap.trial import Trial, Verdict
+from corral.runs.overlap.trial import OverlapTrial, OverlapVerdict
 
 # The first updates take turns with stepping under any setting. They move the policy most, and `auto` times them.
 _LEAST_UPDATES_IN_TURN, _LEAST_STEPS_IN_TURN = 4, 32
@@ -66,9 +66,9 @@ class Rounds:
         self.overlaps = True if config.ray_overlap else None if config.overlap == "auto" else config.overlap
         if self.overlaps and config.cuda_graphs and self._acting_device.type == "cuda":
             raise InputError("overlap cannot be used with cuda_graphs, which cannot be recorded while an update runs.")
-        self.trial: Trial | None = None
+        self.trial: OverlapTrial | None = None
         if self.overlaps is None and algorithm.suits_overlap and self._acting_device.type == "cpu":
-            self.trial = Trial(self.rollout.steps, self.rollout.envs, config.ray_workers if is_on_ray else 0)
+            self.trial = OverlapTrial(self.rollout.steps, self.rollout.envs, config.ray_workers if is_on_ray else 0)
         self.reason = ""  # for the verdict
         self.is_consistent = True  # false from a failure in the middle of an overlapped update, until the next one
         self.allows_head_start = True
@@ -137,7 +137,7 @@ class Rounds:
             if trial:
                 trial.after_update()
         if trial and (trial.envs_are_cheap or (trial.rounds and self._updates_in_turn >= self._first_overlapped)):
-            self.overlaps, self.reason = Verdict(False) if trial.envs_are_cheap else trial.verdict()
+            self.overlaps, self.reason = OverlapVerdict(False) if trial.envs_are_cheap else trial.verdict()
             self.trial = None
         return metrics
 

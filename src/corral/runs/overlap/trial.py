@@ -21,7 +21,7 @@ _LEAST_COMPUTING = 2e-3  # CPU seconds in one env's step; MuJoCo's and Atari's t
 _LEAST_SPEEDUP = 1.2  # below this, the time that is saved may not make up for acting with older weights
 
 
-class Usage(NamedTuple):
+class TimeSpent(NamedTuple):
     """Seconds, either of a stretch of time or since some fixed moment."""
 
     wall: float  # less the time for which the training thread queued for a core
@@ -29,14 +29,14 @@ class Usage(NamedTuple):
     queueing: float  # of the descendants
 
 
-class Round(NamedTuple):
-    collection: Usage
-    update: Usage
+class TimedRound(NamedTuple):
+    collection: TimeSpent
+    update: TimeSpent
     env_share: float  # of the collection's time
     tail: float = 0.0  # seconds of it in which envs wait for the last one, and could begin the next rollout
 
 
-class Verdict(NamedTuple):
+class OverlapVerdict(NamedTuple):
     pays: bool
     reason: str = ""
 
@@ -67,15 +67,15 @@ class _Stopwatch:
     def _read_own(self) -> tuple[float, float]:
         return time.perf_counter() - _queueing_seconds("thread-self"), time.process_time()
 
-    def lap(self) -> Usage:
+    def lap(self) -> TimeSpent:
         (wall, cpu), (others_cpu, queueing) = self._read_own(), self._read_descendants()
         others_cpu_since = max(others_cpu - self._descendants[0], 0)
-        usage = Usage(wall - self._own[0], cpu - self._own[1] + others_cpu_since, queueing - self._descendants[1])
+        usage = TimeSpent(wall - self._own[0], cpu - self._own[1] + others_cpu_since, queueing - self._descendants[1])
         self._descendants, self._own = (others_cpu, queueing), self._read_own()
         return usage
 
 
-class Trial:
+class OverlapTrial:
     """Call the three `after_` and `before_` methods in each round, until there is a verdict.
 
     Args:
@@ -86,7 +86,7 @@ class Trial:
 
     def __init__(self, steps: int, envs: int, remote_workers: int) -> None:
         self.steps, self.envs, self.remote_workers = steps, envs, remote_workers
-        self.rounds: list[Round] = []
+        self.rounds: list[TimedRound] = []
         self._least_env_seconds = math.inf
         self._is_learning = False
         self._stopwatch: _Stopwatch | None = None
@@ -109,10 +109,10 @@ class Trial:
     def after_update(self) -> None:
         """Only after one that took gradient steps."""
         if self._stopwatch:
-            self.rounds.append(Round(self._collection, self._stopwatch.lap(), self._env_share, self._tail))
+            self.rounds.append(TimedRound(self._collection, self._stopwatch.lap(), self._env_share, self._tail))
         self._is_learning = True
 
-    def verdict(self) -> Verdict:
+    def verdict(self) -> OverlapVerdict:
         collections, updates, env_shares, tails = zip(*self.rounds, strict=True)
         collection, update, env_share = _typical(collections), _typical(updates), statistics.median(env_shares)
         if self.remote_workers:  # whether those wait or compute cannot be seen from here, and makes no difference
@@ -125,13 +125,13 @@ class Trial:
         reason = f"a rollout takes {_duration(collection.wall)} and an update {_duration(update.wall)}"
         if tail > update.wall:
             reason += f", and envs wait {_duration(tail)} for the last"
-        return Verdict(is_slow and collection.wall + update.wall >= _LEAST_SPEEDUP * together, reason)
+        return OverlapVerdict(is_slow and collection.wall + update.wall >= _LEAST_SPEEDUP * together, reason)
 
 
-def _typical(laps: tuple[Usage, ...]) -> Usage:
+def _typical(laps: tuple[TimeSpent, ...]) -> TimeSpent:
     """The median time, with the usual shares of it. CPU time comes in ticks, which are too coarse for a median."""
-    totals, wall = Usage(*map(sum, zip(*laps, strict=True))), statistics.median(lap.wall for lap in laps)
-    return Usage(*(total * wall / max(totals.wall, 1e-9) for total in totals))
+    totals, wall = TimeSpent(*map(sum, zip(*laps, strict=True))), statistics.median(lap.wall for lap in laps)
+    return TimeSpent(*(total * wall / max(totals.wall, 1e-9) for total in totals))
 
 
 def _duration(seconds: float) -> str:
