@@ -5,6 +5,7 @@ after an update has pushed Python out of the caches. A sequence holds each kerne
 machine words, so it runs the very code that a plain call would, and nothing is compiled again.
 """
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -65,9 +66,6 @@ class CallSequence:
         self._parts = parts
         return parts
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "CallSequence":
-        raise TypeError("A sequence of calls holds addresses, and cannot be copied.")
-
 
 class _Table:
     def __init__(self, calls: list[tuple[Call, list[int]]]) -> None:
@@ -88,16 +86,22 @@ class _Table:
 
 def _words_of(call: Call) -> list[int] | None:
     """None unless the kernel takes exactly the words that Numba is expected to take. Then Python makes the call."""
-    signature = tuple(map(numba.typeof, call.arguments))
-    if signature not in call.kernel.overloads:
-        call.kernel.compile(signature)
-    compiled, arguments = call.kernel.overloads[signature], list(_flatten(call.arguments))
+    arguments = list(_flatten(call.arguments))
+    function, word_count = _compiled(call.kernel, tuple(map(numba.typeof, call.arguments)))
+    if word_count != len(arguments) or word_count > _MANY_WORDS:
+        return None
+    return [_ARGUMENTS + word_count, function, call.on_unusual is not None, call.usual, 0, 0, *arguments]
+
+
+@functools.cache
+def _compiled(kernel: Any, signature: tuple[Any, ...]) -> tuple[int, int | None]:
+    """The address of its code, and how many words that takes after its two outputs; None if it takes a float."""
+    kernel.compile(signature)
+    compiled = kernel.overloads[signature]
     expected = compiled.target_context.call_conv.get_function_type(compiled.signature.return_type, signature).args
     takes_words = all(isinstance(one, ir.PointerType | ir.IntType) for one in expected)
-    if not takes_words or len(expected) != 2 + len(arguments) or len(arguments) > _MANY_WORDS:
-        return None
     function = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
-    return [_ARGUMENTS + len(arguments), function, call.on_unusual is not None, call.usual, 0, 0, *arguments]
+    return function, len(expected) - 2 if takes_words else None
 
 
 def _flatten(value: Any) -> Iterator[int]:
