@@ -114,14 +114,16 @@ def test_a_worker_that_hangs_or_dies_costs_only_its_own_step(tmp_path):
 OVERLAP = {"overlap": True, "n_steps": 8, "n_epochs": 1, "learning_rate": 0.01, "total_steps": 320}
 
 
-@pytest.mark.parametrize("memory", [{}, {"memory": "gru", "memory_size": 4}], ids=["mlp", "gru"])
-def test_a_head_start_changes_no_bit(memory, use_threads):
+@pytest.mark.parametrize("case", ["memory", "images"])
+def test_a_head_start_changes_no_bit(case, use_threads):
+    build, settings = CASES[case]
+
     def run(env):
-        with trainer_for(env, frame_stack=2, **OVERLAP, **memory) as trainer:
+        with trainer_for(env, **OVERLAP, **settings) as trainer:
             trainer.learn(224).envs.get_attr("spec")  # a call stops the envs in the middle of a rollout
             return trainer.learn(96)._agent.rounds.describe(), weights(trainer), list(trainer.progress.recent)
 
-    _, expected_weights, expected_episodes = run(build := seeing(VECTOR))
+    _, expected_weights, expected_episodes = run(build)
     use_threads()
     plan, found_weights, episodes = run(lambda: Erratic(build()))
     assert "begin the next" in plan
@@ -204,6 +206,20 @@ def test_envs_that_share_a_process_begin_when_the_last_is_sent():
         envs.send(1)
         assert envs.receive().tolist() == [0, 1]
         assert (envs.buffers.observations[0] == 1).all()
+
+
+def test_an_episode_is_reported_once_every_env_has_come_as_far(use_threads):
+    use_threads()
+    with corral.make(Counter, 2) as envs:
+        envs.reset_in_place()
+        for _ in range(2):
+            envs.send(1)
+            envs.receive()
+        found = []
+        for _ in range(3):
+            envs.step_in_place()
+            found.append(sorted(episode[:3] for episode in envs.pop_episodes()))
+    assert found == [[], [], [(0, 3, 3), (1, 3, 3)]]
 
 
 def test_fast_envs_go_back_to_lock_step():

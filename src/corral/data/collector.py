@@ -2,6 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 
@@ -21,6 +23,7 @@ class Collector(ABC):
         """`generator` draws the exploration noise."""
         self.envs, self.policy, self.generator = envs, policy, generator
         self.env_seconds = 0.0
+        self.acting: Callable[[], AbstractContextManager[None]] = nullcontext  # sets the threads that `fill` has
         self.deadline = math.inf  # on the monotonic clock
         self.most_warm_up_steps = math.inf  # for each env; a short time budget allows fewer than usual
 

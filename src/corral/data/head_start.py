@@ -78,4 +78,5 @@ class HeadStart:
     def finish(self) -> None:
         """Between rollouts: take every env to the end of the head, so that timing does not decide where it stands."""
         self.in_head[:] = False
-        self.pace.fill(self.actor, self._noise)
+        with self.pace.collector.acting():  # other threads would round differently
+            self.pace.fill(self.actor, self._noise)

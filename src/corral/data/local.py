@@ -126,13 +126,8 @@ class LocalCollector(Collector):
         return True
 
     def _in_lock_step(self, rollout: Rollout, noises: Iterable[Array], after_steps: Hook) -> None:
-        envs, actor, recorder, writer, everyone = (
-            self.envs,
-            self.actor,
-            self.recorder,
-            self.recorder.writer,
-            self.all_envs,
-        )
+        envs, actor, everyone = self.envs, self.actor, self.all_envs
+        recorder, writer = self.recorder, self.recorder.writer
         recording, needs_attention = recorder.arguments(rollout)
         for step, noise in enumerate(noises):
             recorder.act(actor, everyone, noise)

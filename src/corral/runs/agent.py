@@ -1,5 +1,6 @@
 """Passes rollouts from a collector to an algorithm, with the right threads for each."""
 
+import functools
 import gc
 import math
 import threading
@@ -70,6 +71,7 @@ class Agent:
         self.update_threads = cores if heavy and self.algorithm.backend.fallback_reason and device.type == "cpu" else 1
         self.acting_threads = self.update_threads if inputs * count > _MANY_INPUTS else 1
         self.threads = CnnThreads(policy.network, config.kernels)
+        self.collector.acting = functools.partial(self.threads.using, self.acting_threads)
         self.in_episodes = False  # whether the envs are still in the state in which the collector left them
         self.fresh_starts = 0  # how often all envs were reset; each time takes new seeds
         self.curriculum_hook = CurriculumHook()
@@ -107,7 +109,7 @@ class Agent:
 
     def acting(self) -> AbstractContextManager[None]:
         """The threads for `collect`. Changing them takes longer than a cheap rollout, so one block may hold many."""
-        return self.threads.using(self.acting_threads)
+        return self.collector.acting()
 
     def begin_episodes(self) -> None:
         """Reset the envs if they need it. The first time, also give the normaliser statistics to start from."""

@@ -48,6 +48,8 @@ class EpisodeTracker:
             if valid[row]:
                 self._finish(row, metrics.get(row, {}) if metrics else {})
             row = ended.find(1, row + 1)
+        if self._early:
+            self._advance(0)
 
     def record_rows(self, rows: list[int], metrics: Mapping[int, dict[str, float]]) -> None:
         """The same for some rows. An episode waits for the slowest env, so that their order is that of lock-step."""
