@@ -37,12 +37,13 @@ def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
     most = min(_MOST_STEPS_EACH * count, _MOST_STEPS, _SHARE_OF_BUDGET * steps)
     rollout, goals = Rollout(policy, _CHUNK if seconds == math.inf else 1, count), _GoalCheck(scout)
     rewards, lengths, limits, timings = [], list[int](), list[int](), list[tuple[float, float, int]]()
-    played, terminates, deadline = 0, False, clock.now() + _SHARE_OF_BUDGET * seconds
+    played, terminates, deadline = 0, False, math.inf
     scout.collector.reset(derive_seeds(scout.config.seed, Stream.SURVEY, count))
     while True:
         started, cpu_started = clock.now(), _computing_seconds()
         scout.collector.fill(rollout)
         timings.append((clock.now() - started, _computing_seconds() - cpu_started, rollout.valid.size))
+        deadline = min(deadline, clock.now() + _SHARE_OF_BUDGET * seconds)  # from the end of the first step
         rewards.append(rollout.rewards[rollout.valid])
         terminates |= bool((rollout.terminated & rollout.valid).any())
         ended = [int(episode.length) for episode in envs.pop_episodes()]
@@ -122,12 +123,13 @@ class _GoalCheck:
 
 def describe_survey(survey: Survey) -> str:
     """A line for the plan."""
-    parts = [f"episodes of about {survey.episode_length:,.0f} steps"]
+    has_ended = survey.terminates or survey.episode_length >= survey.time_limit
+    parts = [f"episodes of {'about' if has_ended else 'at least'} {survey.episode_length:,.0f} steps"]
     parts.append(f"rewards from {survey.lowest_reward:.3g} to {survey.highest_reward:.3g}")
     if survey.lowest_reward < survey.highest_reward and survey.reward_rate < 0.5:
         parts[-1] += f", unusual in {survey.reward_rate:.1%} of steps"
     if survey.has_goals:
         parts.append("goals")
     if survey.step_seconds:
-        parts.append(f"{survey.step_seconds * 1e3:,.3g} ms a step")
+        parts.append(f"{survey.step_seconds * 1e3:,.2f} ms a step")
     return "; ".join(parts)
