@@ -158,10 +158,12 @@ def test_a_slow_simulator_learns_within_its_budget(simulated_clock, command, tmp
         ("CartPole-v1", "algo=ppo: it has a tuned preset"),
         ("tests.envs:Counter --set n_epochs=1", None),
         ("tests.envs:Counter --algo a2c", None),
+        ("tests.envs:Counter --config found.yaml", None),
     ],
 )
 def test_the_command_uses_auto_unless_an_algorithm_or_one_of_its_settings_is_given(propose, command, arguments, line):
     propose(dqn=off_policy(0.7))
+    Path("found.yaml").write_text("config_version: 2\ngamma: 0.9\n")  # as a search writes it
     status, out, _ = command("train", *arguments.split(), "--steps", 1, "--set", "eval_every=0", "--set", "n_envs=1")
     assert status == 0
     assert line in out if line else "algo=" not in out

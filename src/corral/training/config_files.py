@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.algorithms.registry import DEFAULT_ALGORITHM
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
 from corral.core.yaml_files import read_yaml
@@ -63,6 +64,8 @@ def read_with_arguments(
         check_trusted(settings, kept, folder.path, replaced)
         _check_only_settings(settings, folder.path)
     filled |= replaced
+    if "config_version" in data:  # Corral wrote it, as for a search of the default algorithm, which `auto` would undo
+        filled.setdefault("algo", DEFAULT_ALGORITHM)
     if isinstance(filled.get("env_kwargs"), dict):  # those that they replace were not checked
         filled["env_kwargs"] = filled["env_kwargs"] | rest
     check_saved(filled)

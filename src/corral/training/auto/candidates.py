@@ -17,8 +17,8 @@ from corral.runs.storage.stored_config import to_data
 
 
 def belongs_to_an_algorithm(name: str) -> bool:
-    """Whether only some algorithms have this setting. All have `n_steps`, but not with one meaning."""
-    return name == "n_steps" or (name in LEARNER_SETTINGS and name not in AlgorithmSettings.model_fields)
+    """Whether only some algorithms have this setting, or it does not mean the same to all."""
+    return name in ("n_steps", "ent_coef") or (name in LEARNER_SETTINGS and name not in AlgorithmSettings.model_fields)
 
 
 def algorithms_for(given: Mapping[str, Any]) -> list[str]:
