@@ -57,6 +57,24 @@ def test_an_evaluation_that_turns_out_too_long_is_abandoned(simulated_clock):
     assert trainer.steps > 1400
 
 
+def test_no_evaluation_starts_if_its_envs_would_take_too_long_to_open(simulated_clock, tmp_path):
+    with trainer_for(Costly, env_kwargs={"build_seconds": 200}, eval_every=None, out=tmp_path) as trainer:
+        before = simulated_clock.seconds
+        trainer.learn(time=1000)
+    assert simulated_clock.seconds - before == pytest.approx(1000, rel=0.06)
+    assert trainer.steps > 800
+
+
+def test_a_greedy_policy_that_never_arrives_is_scored_without_using_up_the_budget(simulated_clock, tmp_path):
+    class Stall(corral.Callback):
+        def on_evaluation(self, trainer, result):
+            trainer._evaluator.envs.set_attr("limit", 10**9)
+
+    with trainer_for(Costly, eval_every=None, eval_episodes=4, out=tmp_path, callbacks=[Stall()]) as trainer:
+        trainer.learn(time=3000)
+    assert column(tmp_path, "eval/mean_ep_length")[:5] == [3, 12, 12, 12, 12]
+
+
 def test_the_command_counts_its_start_up_and_a_resume_goes_on(simulated_clock, command, tmp_path):
     slow_start = "tests.runs.clocked:Costly", "--env-arg", "build_seconds=50"
     assert command("train", *slow_start, "--time", "30m", "--out", "run", *SMALL)[0] == 0

@@ -90,7 +90,7 @@ def start_run(
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
     count = count or parsed.total_steps or (None if parsed.total_time else default_steps(Config.parse(values)))
     limits = parsed.time_limit, None if count else parsed.total_time
-    budget = TimeBudget(min(filter(None, limits), default=math.inf), started, is_cap=count is not None)
+    budget = TimeBudget.of_command(min(filter(None, limits), default=math.inf), started, is_cap=count is not None)
     has_chosen_horizon = parsed.total_steps not in (None, count)  # otherwise a later call may stretch it
     values["total_steps"] = parsed.total_steps or count
     with nullcontext(out) if out else unused_folder(str(parsed.env)) as folder:

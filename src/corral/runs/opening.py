@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from corral.core import clock
 from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
 from corral.envs.adapters.env_pool import level_range_for
@@ -51,6 +52,13 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
             options["wrappers"] = [*as_list(options.get("wrappers")), without_normalizers]
     if action_mask == "env":
         options["wrappers"] = [*options.get("wrappers", ()), ExposeActionMask]
+    started = clock.now()
+    envs = _make_with_count(options, default_count)
+    envs.opening_seconds = clock.now() - started
+    return envs
+
+
+def _make_with_count(options: Mapping[str, Any], default_count: int) -> Envs:
     if options.get("n_envs") or has_own_count(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
         return make(**options)
     try:

@@ -1,5 +1,6 @@
 """How far a run has come. A checkpoint stores it whole."""
 
+import math
 import statistics
 import time
 from collections import deque
@@ -65,6 +66,10 @@ class Progress:
     def seconds_left(self) -> float | None:
         """Of the time budget, if the run has one."""
         return None if self.goal_seconds is None else max(self.goal_seconds - self.clock_seconds, 0.0)
+
+    def length(self, config: Config) -> int:
+        """The steps that default intervals divide. Further `learn` calls may go far past the horizon."""
+        return max(config.total_steps or 0, self.goal)
 
     def schedule_position(self, config: Config) -> float:
         """How far the schedules have run, from 0 to 1: by the clock, or by steps."""
@@ -149,6 +154,11 @@ def evaluation_metrics(result: Evaluation) -> dict[str, float]:
 def _of_env(group: str, metrics: dict[str, float]) -> dict[str, float]:
     """An env's own metrics under that group. One that has the name of a column of Corral's gets the prefix `env_`."""
     return {f"{group}/{'env_' if name in _OUR_NAMES[group] else ''}{name}": value for name, value in metrics.items()}
+
+
+def next_due(every: int | None, last: int) -> float:
+    """The first step count for which `is_due` holds."""
+    return (last // every + 1) * every if every else math.inf
 
 
 def is_due(every: int, last: int, now: int) -> bool:

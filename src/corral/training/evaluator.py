@@ -47,6 +47,7 @@ class Evaluator:
         self._borrows = borrows_envs(config)
         self.envs: Envs | None = None
         self.max_episode_steps = MAX_EPISODE_STEPS
+        self.opening_seconds = 0.0  # that its envs have taken to open, in all
         self._episodes_at_once = config.eval_episodes
         is_other_env = config.eval_env is not None or bool(config.eval_env_kwargs)
         self._may_fall_back = not (self._borrows or is_other_env)  # until its own envs have taken a step
@@ -68,6 +69,11 @@ class Evaluator:
                 self._fall_back(error)
         return self._borrows
 
+    @property
+    def seconds_to_open(self) -> float:
+        """What the next evaluation must spend on that, going by the training envs."""
+        return 0.0 if self._borrows or self.envs is not None else self.agent.envs.opening_seconds
+
     def _fall_back(self, error: CorralError) -> None:
         with suppress(Exception):
             self.close()
@@ -82,6 +88,7 @@ class Evaluator:
             is_same = config.eval_env is None or _is_light(options["env"])
             count = min(count, _most_copies(options["env"], self.agent.envs) if is_same else self.agent.envs.num_envs)
             self.envs = open_envs({**options, "seed": config.seed}, config.action_mask, count)
+            self.opening_seconds += self.envs.opening_seconds
         return self.envs
 
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:

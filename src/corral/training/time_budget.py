@@ -10,7 +10,8 @@ _OVERRUN = 0.04  # the share by which work under way may exceed a budget
 _EVALUATIONS = 10  # at most, by default
 _EVALUATION_SHARE = 0.1  # of the time, for all default evaluations
 _LONGEST_EVALUATION = 0.15  # the share for any one of them
-_LONGEST_VERDICT = 0.05
+_LONGEST_VERDICT = 0.08  # and for one by which `algo=auto` would start a trial
+_SECONDS_AROUND_A_COMMAND = 1.0
 _MARGIN = 1.2  # on the expected length of the last evaluation
 
 
@@ -26,6 +27,11 @@ class TimeBudget:
     def __init__(self, seconds: float = math.inf, started: float | None = None, is_cap: bool = False) -> None:
         self.seconds, self.is_cap = seconds, is_cap
         self.started = clock.now() if started is None else started
+
+    @classmethod
+    def of_command(cls, seconds: float, started: float, is_cap: bool = False) -> "TimeBudget":
+        """With room for what a command cannot time: Python's own start, the report, and the end of the process."""
+        return cls(seconds, started - min(_SECONDS_AROUND_A_COMMAND, _OVERRUN * seconds), is_cap)
 
     @property
     def left(self) -> float:
@@ -44,6 +50,10 @@ class TimeBudget:
     @property
     def longest_evaluation(self) -> float:
         return _LONGEST_EVALUATION * self.seconds
+
+    @property
+    def usual_evaluation(self) -> float:
+        return _EVALUATION_SHARE / _EVALUATIONS * self.seconds
 
     def left_for_training(self, evaluation_seconds: float, saving_seconds: float) -> float:
         """What remains beside the last save and the last evaluation, if that is affordable at all."""

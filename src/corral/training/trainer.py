@@ -48,6 +48,7 @@ from corral.training.auto.trials import Trials
 from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
+from corral.training.periodic_evaluation import PeriodicEvaluation
 from corral.training.run_callbacks import built_in_callbacks, checked_callbacks, overrides
 from corral.training.time_budget import TimeBudget
 
@@ -220,7 +221,8 @@ class Trainer:
             self._watchdog.way_on = functools.partial(way_on, self.config, self._records)
         self._is_busy = False
         has_listeners = any(not isinstance(callback, Display) for callback in self._callbacks)
-        self._loop = Loop(self._agent, self._evaluator, self.progress, self._records, self._emit, has_listeners)
+        evaluations = PeriodicEvaluation(self._evaluator, self.progress, self._records, has_listeners)
+        self._loop = Loop(self._agent, evaluations, self.progress, self._records, self._emit)
         self._loop.pauses_after_each_update = self._watches_updates
 
     def _use_agent(self, agent: Agent) -> None:

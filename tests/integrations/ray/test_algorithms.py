@@ -12,7 +12,7 @@ import torch
 import corral
 from corral.core.errors import SimulatorError
 from corral.runs.faults import watchdog
-from corral.training import loop
+from corral.training import time_budget
 from tests.conftest import REPOSITORY
 from tests.envs import Counter
 from tests.tasks import Sampler, trainer_for, weights
@@ -58,7 +58,7 @@ def test_the_time_limit_ends_a_slow_rollout_quietly_and_a_hang_with_an_error(tmp
             time.sleep(self.pause)
             return super().step(action)
 
-    monkeypatch.setattr(loop, "_SECONDS_TO_FINISH_A_ROLLOUT", 0)
+    monkeypatch.setattr(time_budget, "SECONDS_TO_FINISH", 0)
     with trainer_for(Pauses, n_envs=2, n_steps=256, time_limit=1, out=tmp_path / "run", **ON_RAY) as trainer:
         trainer.envs.set_attr("pause", 0.05)
         assert trainer.learn(512).steps == 0

@@ -53,11 +53,11 @@ def command(
             print("To go on, --set stop_reward=null or stop_plateau=null.")
         elif goal > trainer.steps and (total or left is None):
             print(f"Resuming at {trainer.steps:,} of {goal:,} steps.", flush=True)
-            cap = TimeBudget(seconds or config.time_limit or math.inf, started, is_cap=True)
+            cap = TimeBudget.of_command(seconds or config.time_limit or math.inf, started, is_cap=True)
             trainer.learn(goal - trainer.steps, time=cap)
         elif not total and (seconds := seconds or left):
             print(f"Resuming at {trainer.steps:,} steps, for {seconds:,.0f} s.", flush=True)
-            if trainer.learn(time=TimeBudget(seconds, started)).was_too_short:
+            if trainer.learn(time=TimeBudget.of_command(seconds, started)).was_too_short:
                 raise typer.Exit(1)
         else:
             print(f"The run is complete at {trainer.steps:,} steps. To go on, give --time, or --steps a larger total.")

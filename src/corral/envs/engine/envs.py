@@ -37,6 +37,7 @@ class Envs(VectorEnv):
         self.engine = engine
         self.name = engine.name
         self.arguments: dict[str, Any] | None = owner.arguments if owner else None  # those of `make`
+        self.opening_seconds = 0.0  # where a run has opened them
         self.num_envs = engine.count
         self.buffers = engine.buffers
         set_spaces(self, description.observation_space, description.action_space)
