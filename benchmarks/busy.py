@@ -65,7 +65,7 @@ def main() -> None:
     from corral.core.cores import available_cores
 
     parser = argparse.ArgumentParser()
-    parser.add_argument("cases", nargs="*", default=["cartpole", "sac", "racer", "mountaincar"], help=", ".join(CASES))
+    parser.add_argument("cases", nargs="*", default=list(CASES), help=", ".join(CASES))
     parser.add_argument("--rounds", type=int, default=3)
     arguments, cores, processes = parser.parse_args(), available_cores(), []
     command = [sys.executable, "-c", "from benchmarks.busy import serve; serve()"]

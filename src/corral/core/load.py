@@ -19,7 +19,7 @@ from corral.core.processes.descendants import descendant_ids
 
 _INTERVAL = 0.2  # seconds between readings; the system counts CPU time in hundredths of a second
 _INTERVAL_PER_COST = 200  # so that readings take at most half a percent of the time
-_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 10.0  # between two readings that tell the present load
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.1, 30.0  # between two readings that tell the present load
 _TOLERATED = 0.4  # of a core, which others may use without its counting as taken
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
