@@ -9,19 +9,19 @@ import torch
 
 from corral.core import load, openmp
 from corral.core.cores import torch_threads
-from corral.core.load import LoadMeter, Reading, Usage, cgroup_usages, cores_left, spare_cores, take_reading
+from corral.core.load import CoreUsage, LoadMeter, Reading, cgroup_usages, cores_left, spare_cores, take_reading
 from tests.core.test_cores import write
 
 
 def test_only_what_other_programs_use_is_taken():
-    before = Reading(10.0, {"machine": Usage(8, 100.0)}, {1: 5.0, 2: 1.0, 3: 9.0})
-    after = Reading(12.0, {"machine": Usage(8, 112.0)}, {1: 7.0, 2: 3.0, 4: 2.0})  # 3 has ended, and 4 is new
+    before = Reading(10.0, {"machine": CoreUsage(8, 100.0)}, {1: 5.0, 2: 1.0, 3: 9.0})
+    after = Reading(12.0, {"machine": CoreUsage(8, 112.0)}, {1: 7.0, 2: 3.0, 4: 2.0})  # 3 has ended, and 4 is new
     assert cores_left(before, after) == 5
 
 
 def test_the_tightest_of_the_machine_and_the_quotas_counts():
-    before = Reading(0.0, {"machine": Usage(64, 0.0), "container": Usage(4, 0.0)}, {1: 0.0})
-    after = Reading(1.0, {"machine": Usage(64, 20.0), "container": Usage(4, 4.0)}, {1: 1.0})
+    before = Reading(0.0, {"machine": CoreUsage(64, 0.0), "container": CoreUsage(4, 0.0)}, {1: 0.0})
+    after = Reading(1.0, {"machine": CoreUsage(64, 20.0), "container": CoreUsage(4, 4.0)}, {1: 1.0})
     assert cores_left(before, after) == 1
     assert cores_left(before, after._replace(shared={})) == math.inf
 
@@ -32,19 +32,19 @@ def test_the_usage_of_cgroups_with_a_quota_is_read(tmp_path):
     old = {"cpu.cfs_quota_us": "400000\n", "cpu.cfs_period_us": "100000\n", "cpuacct.usage": "5000000000\n"}
     for name, text in (files | {f"cpu,cpuacct/old/{name}": text for name, text in old.items()}).items():
         write(tmp_path / name, text)
-    assert sorted(cgroup_usages(tmp_path, tmp_path / "self").values()) == [Usage(2, 3.0), Usage(4, 5.0)]
+    assert sorted(cgroup_usages(tmp_path, tmp_path / "self").values()) == [CoreUsage(2, 3.0), CoreUsage(4, 5.0)]
 
 
 def test_the_answer_follows_the_load_as_it_comes_and_goes(monkeypatch):
     used = [0.0, 0.3, 2.3, 6.3, 6.3]  # on four cores, a second apart
-    readings = (Reading(second - 1e9, {"machine": Usage(4, total)}, {}) for second, total in enumerate(used))
+    readings = (Reading(second - 1e9, {"machine": CoreUsage(4, total)}, {}) for second, total in enumerate(used))
     monkeypatch.setattr(load, "take_reading", lambda: next(readings))
     monkeypatch.setattr(load, "meter", LoadMeter())
     assert [spare_cores(16) for _ in used[1:]] == [4, 2, 1, 4]
 
 
 def test_a_lasting_decision_does_not_rest_on_the_mean_of_an_hour(monkeypatch):
-    readings = (Reading(at - 1e9, {"machine": Usage(4, used)}, {}) for at, used in ((0, 0), (3600, 9), (3601, 12)))
+    readings = (Reading(at - 1e9, {"machine": CoreUsage(4, used)}, {}) for at, used in ((0, 0), (3600, 9), (3601, 12)))
     monkeypatch.setattr(load, "take_reading", lambda: next(readings))
     monkeypatch.setattr(load, "meter", LoadMeter())
     assert spare_cores(4, must_be_recent=True) == 1

@@ -24,7 +24,7 @@ _TOLERATED = 0.4  # of a core, which others may use without its counting as take
 _SCHEDULER_STATISTICS = Path("/proc/thread-self/schedstat")
 
 
-class Usage(NamedTuple):
+class CoreUsage(NamedTuple):
     """Some cores that this process shares with others, and the CPU seconds that all have used on them so far."""
 
     cores: float
@@ -33,7 +33,7 @@ class Usage(NamedTuple):
 
 class Reading(NamedTuple):
     time: float
-    shared: dict[str, Usage]  # the cores in the affinity mask, and each cgroup that has a quota
+    shared: dict[str, CoreUsage]  # the cores in the affinity mask, and each cgroup that has a quota
     own: dict[int, float]  # the CPU seconds of this process and of each descendant, by process id
 
 
@@ -56,7 +56,7 @@ def take_reading() -> Reading:
     return Reading(time.monotonic(), _machine_usage() | cgroup_usages(), own)
 
 
-def _machine_usage() -> dict[str, Usage]:
+def _machine_usage() -> dict[str, CoreUsage]:
     """Work under `nice` counts too, since Linux shares the cores evenly between sessions whatever their niceness."""
     if hasattr(os, "nice") and os.nice(0) < 0:  # this process has been told to go ahead of the others
         return {}
@@ -68,19 +68,19 @@ def _machine_usage() -> dict[str, Usage]:
     mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
     ours = [times[core] for core in mask] if max(mask) < len(times) else times
     seconds = sum(core.user + core.system + getattr(core, "nice", 0.0) for core in ours)
-    return {f"cores {sorted(mask)}": Usage(len(ours), seconds)}
+    return {f"cores {sorted(mask)}": CoreUsage(len(ours), seconds)}
 
 
-def cgroup_usages(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> dict[str, Usage]:
+def cgroup_usages(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> dict[str, CoreUsage]:
     """In a container, programs compete for its quota even where the machine has idle cores."""
     usages = {}
     for folder in cgroup_folders("cpu", root, membership):
         if quota := cgroup_quota(folder):
             words = read_or_empty(folder / "cpu.stat").split()
             if "usage_usec" in words:
-                usages[str(folder)] = Usage(quota, int(words[words.index("usage_usec") + 1]) / 1e6)
+                usages[str(folder)] = CoreUsage(quota, int(words[words.index("usage_usec") + 1]) / 1e6)
             elif nanoseconds := read_or_empty(folder / "cpuacct.usage"):  # version 1
-                usages[str(folder)] = Usage(quota, int(nanoseconds) / 1e9)
+                usages[str(folder)] = CoreUsage(quota, int(nanoseconds) / 1e9)
     return usages
 
 

@@ -11,7 +11,7 @@ from corral.envs.engine.block import Block
 from corral.envs.engine.buffers import StepBuffers, select_rows
 from corral.envs.engine.building import build_env, reach_of_copy
 from corral.envs.engine.faults import close_simulator, fault_from
-from corral.envs.engine.moving import Parcel
+from corral.envs.engine.moving import PackedEnvs
 from corral.envs.engine.probe import Spare, StepCost, measure_step
 from corral.envs.engine.reset_rules import can_hold, has_filler_steps, plan_lines
 from corral.envs.engine.sharing import Sharing, compare_copies
@@ -108,12 +108,12 @@ class Host:
             self.block = BatchedBlock(self.source, description, rows, own, self._take_first())
 
     def take_in(
-        self, description: Description, buffers: StepBuffers, rows: range, parcel: Parcel
+        self, description: Description, buffers: StepBuffers, rows: range, packed: PackedEnvs
     ) -> SingleBlock | None:
         """A second block in this process, with a worker's envs. None if they cannot be unpacked."""
         assert isinstance(self.block, SingleBlock)
         block = SingleBlock(self.source, description, rows, select_rows(buffers, rows), self.cursor)
-        return block if block.unpack(parcel, sibling=self.block) else None
+        return block if block.unpack(packed, sibling=self.block) else None
 
     def close(self) -> None:
         owned = [self._first, self.block]

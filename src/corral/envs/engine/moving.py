@@ -26,7 +26,7 @@ _FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, type(np.random.defa
 _CUSTOM = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__del__")
 
 
-class Parcel(NamedTuple):
+class PackedEnvs(NamedTuple):
     """The envs of one block, on their way to another process."""
 
     envs: list[bytes]

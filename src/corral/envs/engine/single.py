@@ -20,7 +20,7 @@ from corral.envs.engine.building import build_env, generators_for, reach_of_copy
 from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.infos import batch_infos, episode_metrics, pack_infos, snapshot
-from corral.envs.engine.moving import Parcel, pack_env, unpack_envs
+from corral.envs.engine.moving import PackedEnvs, pack_env, unpack_envs
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
 from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.values import as_array, checked_leaves, unfit_value
@@ -292,26 +292,26 @@ class SingleBlock(Block):
         for index, generators in zip(self.rows, self._generators, strict=True):
             generators.set_state(f"env{index}", state)
 
-    def pack(self) -> Parcel | None:
+    def pack(self) -> PackedEnvs | None:
         """All that another process needs to go on with these envs, or None if it cannot be copied exactly."""
         state: State = {}
         for index, generators in zip(self.rows, self._generators, strict=True):
             state |= generators.get_state(f"env{index}")
         try:
-            return Parcel(list(map(pack_env, self._envs)), self._elapsed, state)
+            return PackedEnvs(list(map(pack_env, self._envs)), self._elapsed, state)
         except Exception:
             return None
 
-    def unpack(self, parcel: Parcel, sibling: "SingleBlock | None" = None) -> bool:
-        """Go on with the envs of a parcel, and say whether that worked. An empty block needs one that has envs."""
+    def unpack(self, packed: PackedEnvs, sibling: "SingleBlock | None" = None) -> bool:
+        """Go on with these envs, and say whether that worked. An empty block needs one that has envs."""
         try:
-            envs = unpack_envs(parcel.envs, (sibling or self)._envs[0])
+            envs = unpack_envs(packed.envs, (sibling or self)._envs[0])
         except Exception:
             return False
-        self._envs, self._generators, self._elapsed = envs, [], list(parcel.elapsed)
+        self._envs, self._generators, self._elapsed = envs, [], list(packed.elapsed)
         self.populate(None)
         for index, generators in zip(self.rows, self._generators, strict=True):
-            generators.set_state(f"env{index}", parcel.generators)
+            generators.set_state(f"env{index}", packed.generators)
         return True
 
     def close(self) -> None:

@@ -19,7 +19,7 @@ from corral.core.processes.groups import after_fork
 from corral.envs.engine.block import RESETTING
 from corral.envs.engine.channel import MAY_SPIN, STEP, STEP_WITH_INFO, Channel
 from corral.envs.engine.faults import FaultError, name_envs
-from corral.envs.engine.moving import Parcel
+from corral.envs.engine.moving import PackedEnvs
 from corral.envs.engine.single import SingleBlock
 
 _MAIN = "corral.envs.engine.worker_main:main"
@@ -69,7 +69,7 @@ class Worker:
         self._waited = 0.0
         self.process: ChildProcess
         self.should_rest = False
-        self.take_in: Callable[[range, Parcel], SingleBlock | None] | None = None  # None where the envs cannot move
+        self.take_in: Callable[[range, PackedEnvs], SingleBlock | None] | None = None  # None where the envs cannot move
         self.stand_in: SingleBlock | None = None  # has the envs while the process rests
         self._message = STEP  # the latest, for the stand-in
 
@@ -115,14 +115,14 @@ class Worker:
         else:
             self._send(body, call)
 
-    def _move_envs(self, take_in: Callable[[range, Parcel], SingleBlock | None]) -> None:
+    def _move_envs(self, take_in: Callable[[range, PackedEnvs], SingleBlock | None]) -> None:
         """The envs are copied, and `stand_in` changes last, so an interruption leaves them whole in one place."""
         try:
             if self.stand_in is None:
-                parcel = self.ask("pack")
-                self.stand_in = parcel and take_in(self.rows, parcel)
-            elif parcel := self.stand_in.pack():
-                self._send(pickle.dumps(("unpack", (parcel,))), "unpack()")
+                packed = self.ask("pack")
+                self.stand_in = packed and take_in(self.rows, packed)
+            elif packed := self.stand_in.pack():
+                self._send(pickle.dumps(("unpack", (packed,))), "unpack()")
                 if self._receive():
                     self.stand_in = None
         except FaultError:  # the process is gone. If the envs went with it, `receive` says so.
