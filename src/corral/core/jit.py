@@ -7,10 +7,11 @@ import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import codegen, compiler, event
 
 from corral.core.kernel_cache import KernelCache
 from corral.core.notices import notice
@@ -65,8 +66,27 @@ def inline(function: Function) -> Function:
     return _callee(function, forceinline=True)
 
 
+class _CalleeLibrary(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Stays LLVM IR. Numba would optimise it and make machine code, and then do both again in each caller above it."""
+
+    codegen = SimpleNamespace(set_env=lambda name, environment: None)  # it has no address to hold one at
+
+    def _optimize_final_module(self) -> None:
+        pass
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+class _CalleeCompiler(compiler.Compiler):  # type: ignore[misc]
+    def compile_extra(self, function: Any) -> Any:
+        self.state.library = _CalleeLibrary(self.state.targetctx.codegen(), function.__qualname__)
+        return super().compile_extra(function)
+
+
 def _callee(function: Function, **options: Any) -> Function:
-    dispatcher = numba.njit(no_cpython_wrapper=True, _nrt=False, **_OPTIONS, **options)(function)
+    options |= {"no_cpython_wrapper": True, "_nrt": False, "pipeline_class": _CalleeCompiler}
+    dispatcher = numba.njit(**_OPTIONS, **options)(function)
     resolve = dispatcher.get_call_template
     # Numba would compile the function again for each constant that it is called with.
     dispatcher.get_call_template = lambda types, named: resolve(tuple(map(numba.types.unliteral, types)), named)
