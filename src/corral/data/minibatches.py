@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,7 +44,8 @@ def input_table(preprocessor: Preprocessor, rows: int) -> Tensor:
     """For that many observations, as `kernels.acting.encode` writes them: stacked and normalised, key after key."""
     if preprocessor.images:
         raise UnsupportedError("it sees images")
-    return torch.zeros(rows, preprocessor.stack * preprocessor.columns)
+    # NumPy asks for huge pages, with which reading rows at random misses the TLB far less often.
+    return torch.from_numpy(np.zeros((rows, preprocessor.stack * preprocessor.columns), np.float32))
 
 
 def inputs_by_key(preprocessor: Preprocessor, rows: Tensor) -> dict[str, Tensor]:

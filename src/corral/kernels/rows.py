@@ -3,21 +3,24 @@
 A *group* is `size` neighbouring values. Indices are stored as floats.
 """
 
-from numba import float32
+from numba import float32, float64
 
 from corral.core.jit import subroutine
 from corral.core.spaces import Array
+from corral.kernels.elementwise import in_place
 from corral.kernels.matrices import prefetch
 from corral.kernels.memory import floats_at
 
 _SHORT = 8  # a row with fewer values than this is not worth a vector loop
 
+_fill = in_place(lambda _, value: (value,), arrays=1, numbers=1)
+_copy = in_place(lambda _, source: (source,), arrays=2, numbers=0)
+_add = in_place(lambda target, source: (target + source,), arrays=2, numbers=0)
+
 
 @subroutine
 def fill_zeros(out: int, count: int) -> None:
-    target = floats_at(out, count)
-    for i in range(count):
-        target[i] = 0
+    _fill(count, (out,), (0.0,))
 
 
 @subroutine
@@ -26,30 +29,26 @@ def copy_columns(out: int, out_width: int, source: int, width: int, length: int,
     if length < _SHORT or step > 1 or step < 0:
         for j in range(length):
             for row in range(rows):
-                floats_at(out + 4 * (row * out_width + j), 1)[0] = floats_at(source + 4 * (row * width + j * step), 1)[
-                    0
-                ]
+                value = floats_at(source + 4 * (row * width + j * step), 1)[0]
+                floats_at(out + 4 * (row * out_width + j), 1)[0] = value
         return
     for row in range(rows):
-        target, values = floats_at(out + 4 * row * out_width, length), floats_at(source + 4 * row * width, length)
+        target, values = out + 4 * row * out_width, source + 4 * row * width
         if step:
-            for j in range(length):
-                target[j] = values[j]
+            _copy(length, (target, values), ())
         else:
-            value = values[0]
-            for j in range(length):
-                target[j] = value
+            _fill(length, (target,), (float64(floats_at(values, 1)[0]),))
 
 
 @subroutine
 def load_columns(out: int, out_width: int, table: int, width: int, length: int, rows: int, indices: Array) -> None:
     """out[row, j] = table[indices[row], j]. Shuffled rows miss the cache, so those after `rows` are asked for early."""
     for row in range(rows):
-        target = floats_at(out + 4 * row * out_width, length)
-        values = floats_at(table + 4 * indices[row] * width, length)
-        target[0] = values[0]
-        for j in range(1, length):
-            target[j] = values[j]
+        target, values = out + 4 * row * out_width, table + 4 * indices[row] * width
+        if length == 1:
+            floats_at(target, 1)[0] = floats_at(values, 1)[0]
+        else:
+            _copy(length, (target, values), ())
         ahead = floats_at(table + 4 * indices[min(rows + row, len(indices) - 1)] * width, length)
         for j in range(0, length - 1, 16):
             prefetch(ahead, j)
@@ -66,12 +65,11 @@ def add_columns(out: int, out_width: int, source: int, width: int, length: int, 
                 floats_at(out + 4 * (row * out_width + j * step), 1)[0] += value
         return
     for row in range(rows):
-        target, values = floats_at(out + 4 * row * out_width, length), floats_at(source + 4 * row * width, length)
+        target, values = out + 4 * row * out_width, source + 4 * row * width
         if step:
-            for j in range(length):
-                target[j] += values[j]
+            _add(length, (target, values), ())
         else:
-            target[0] += total(values)
+            floats_at(target, 1)[0] += total(floats_at(values, length))
 
 
 @subroutine

@@ -146,15 +146,6 @@ def _observe(
         write_pose_features(seen[index], car, area, points, rules)
 
 
-@inline
-def _fetch_add(job: Array, slot: int, amount: int) -> int:
-    """Add atomically, and return what was there."""
-    before: int = atomics.load(job, slot)
-    while not atomics.swap_if(job, slot, before, before + amount):
-        before = atomics.load(job, slot)
-    return before
-
-
 @kernel
 def run(
     job: Array,
@@ -187,7 +178,7 @@ def run(
     """
     rules, count, stepping = all_rules[0], len(rewards), not job[IS_RESET]
     while True:
-        first = WIDTH * _fetch_add(job, BLOCKS_TAKEN, 1)
+        first = WIDTH * atomics.add(job, BLOCKS_TAKEN, 1)
         if first >= count:
             break
         last, endings = min(first + WIDTH, count), 0
@@ -216,8 +207,8 @@ def run(
                     _restart(car, choices[index], areas, points, starts, rules)
                     _observe(observations, cars, index, index + 1, rules, areas, squares, points, directions, fans)
         if endings:
-            _fetch_add(job, EPISODES_ENDED, endings)
-        _fetch_add(job, BLOCKS_DONE, 1)
+            atomics.add(job, EPISODES_ENDED, endings)
+        atomics.add(job, BLOCKS_DONE, 1)
     atomics.wait_for(job, BLOCKS_DONE, (count + WIDTH - 1) // WIDTH, 1000)
     ended_in_all: int = atomics.load(job, EPISODES_ENDED)
     return ended_in_all
