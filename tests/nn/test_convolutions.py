@@ -87,8 +87,8 @@ def test_any_layer_list_gives_pytorchs_outputs_and_gradients(convolutions, width
 def test_the_number_of_threads_changes_no_bit(monkeypatch):
     monkeypatch.setattr(passes, "_SHARD_VALUES", 5 * 3 * 24 * 24)
     network, images = built(layers.small, (3, 24, 24), 50)
-    one, three = (with_gradients(network, outputs_of(network, images, threads=count)) for count in (1, 3))
-    assert all(map(torch.equal, one, three))
+    one, *more = (with_gradients(network, outputs_of(network, images, threads=count)) for count in (1, 2, 3, 8, 16))
+    assert all(all(map(torch.equal, one, other)) for other in more)
 
 
 def test_a_second_pass_does_not_disturb_the_first():
@@ -109,7 +109,6 @@ def test_a_nan_is_not_skipped():
     ("entries", "options"),
     [
         ([{"conv": 16}], {"kernels": False}),
-        ([{"conv": 16}], {"threads": passes.MOST_THREADS + 1}),
         ([{"conv": 16}, {"pool": 2}], {}),
         ([{"conv": 16}, {"linear": 10}], {}),
         ([{"linear": 16}], {}),

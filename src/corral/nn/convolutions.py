@@ -17,9 +17,10 @@ from corral.core.openmp import spinning_only_if_spare
 from corral.kernels.convolution.geometry import Geometry
 from corral.kernels.convolution.layers import Convolution, Linear
 from corral.kernels.convolution.memory import release_spares
-from corral.kernels.convolution.passes import MOST_THREADS, Pass
+from corral.kernels.convolution.passes import Pass
 from corral.kernels.convolution.tile import STRIP
 from corral.kernels.tile import LANES
+from corral.kernels.update import MOST_THREADS
 
 kernel_threads = ContextVar("kernel_threads", default=0)  # with none, PyTorch does the work
 _MANY_PARAMETERS = 500_000  # outside the CNNs, from which PyTorch keeps its threads for them
@@ -99,16 +100,12 @@ class CnnThreads:
         self.rest_is_large = _size(network) - sum(map(_size, cnns)) > _MANY_PARAMETERS
         weakref.finalize(self, release_spares)
 
-    def go_to_kernels(self, threads: int) -> bool:
-        return self.enabled and threads <= MOST_THREADS
-
     @contextmanager
     def using(self, threads: int) -> Iterator[None]:
-        taken = self.go_to_kernels(threads)
-        token = kernel_threads.set(threads if taken else 0)
+        token = kernel_threads.set(min(threads, MOST_THREADS) if self.enabled else 0)
         try:
             # PyTorch's idle threads would spin on the cores that the kernels need.
-            count = 1 if taken and not self.rest_is_large else threads
+            count = 1 if self.enabled and not self.rest_is_large else threads
             with torch_threads(count), spinning_only_if_spare(count):
                 yield
         finally:

@@ -16,7 +16,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
     fallback_reason, fused = agent.algorithm.backend.fallback_reason, agent.algorithm.backend.fused
     threads = fused.threads if fused else agent.update_threads
     path, *why = devices.describe_path(policy, config, threads, gpu_is_idle, fallback_reason)
-    if agent.threads.go_to_kernels(agent.update_threads):
+    if agent.threads.enabled:
         why.insert(0, "its CNN runs in Numba kernels")
     first, *more = agent.algorithm.describe()
     limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))

@@ -18,7 +18,8 @@ from corral.kernels.convolution.tile import STRIP
 _WEIGHTS, _POSITIONS, _DENSE = 640, 96, 256
 # So few rows do not repay a copy of the weights, which they pass through in thin slices.
 _FEW_ROWS, _THIN = 32, 32
-_COLUMNS_IN_A_JOB = 128
+# A job takes neighbouring parts of the columns together where each thread still gets one. No sum crosses a part.
+_COLUMNS_IN_A_PART, _PARTS_IN_A_JOB = 32, 4
 
 
 class Convolution:
@@ -71,14 +72,15 @@ class Linear:
 
     def _product(self, a: Matrix, b: Array, start: Array, floor: float = -math.inf) -> Array:
         result = empty(len(a.rows), len(start))
-        out = plain(result)
+        out, parts = plain(result), len(start) // _COLUMNS_IN_A_PART
+        width = _COLUMNS_IN_A_PART * min(max(parts // self.threads, 1), _PARTS_IN_A_JOB)
 
         def fill(left: int) -> None:
-            columns = slice(left, left + _COLUMNS_IN_A_JOB)
+            columns = slice(left, left + width)
             multiply(out.only(columns), a, plain(b[:, columns]), _DENSE, start[columns], floor)
 
         if len(result) <= _FEW_ROWS and b.flags.c_contiguous:
             multiply(out, a, plain(b), _THIN, start, floor)
         else:
-            share(fill, range(0, len(start), _COLUMNS_IN_A_JOB), self.threads)
+            share(fill, range(0, len(start), width), self.threads)
         return result

@@ -9,9 +9,9 @@ from corral.kernels.convolution.layers import Convolution, Linear
 from corral.kernels.convolution.memory import empty
 from corral.kernels.convolution.products import transpose_each
 from corral.kernels.convolution.threads import share
+from corral.kernels.update import MOST_THREADS
 
-MOST_THREADS = 4  # a linear layer of 512 makes no more jobs; with more cores, PyTorch does the work
-_SHARD_VALUES = 16 * 84 * 84 * 4  # of the images that pass the convolutions together
+_SHARD_VALUES = 16 * 84 * 84 * 4  # at most, of the images that pass the convolutions together
 
 
 class Pass:
@@ -50,9 +50,11 @@ class Pass:
 
 
 def shards(images: Array) -> list[slice]:
-    """All of a small batch, or else parts that come out even among the threads."""
+    """All of a small batch, or else a multiple of four parts. They are halved where that gives more threads work."""
     count = math.ceil(images.size / _SHARD_VALUES)
-    count = min(count + -count % MOST_THREADS, len(images)) if count > 1 else 1
+    if count > 1:
+        count = max(count, min(2 * count, MOST_THREADS))
+        count = min(count + -count % 4, len(images))
     return [slice(*ends) for ends in pairwise(len(images) * index // count for index in range(count + 1))]
 
 
