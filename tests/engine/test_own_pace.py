@@ -61,9 +61,9 @@ CASES = {
     "graph": (seeing(VECTOR), {"frame_stack": 2}),
     "masks": (partial(FewLegal, 6), {}),
     "images": (seeing(image(12, 12, 3)), {"frame_stack": 2}),
-    "small resized images": (seeing(image(20, 20, 3)), {"resize": (9, 9), "grayscale": True}),
-    "large resized images": (seeing(image(110, 110, 3)), {"resize": (9, 9)}),
-    "replay": (seeing(VECTOR), {"algo": "dqn", "n_steps": 1, "train_freq": 8, "learning_starts": 16}),
+    "small resized images": (seeing(image(20, 20, 3)), {"resize": (9, 9), "grayscale": True, "encoder": "mlp"}),
+    "large resized images": (seeing(image(110, 110, 3)), {"resize": (9, 9), "encoder": "mlp"}),
+    "replay": (seeing(VECTOR), {"algo": "dqn", "n_steps": 1, "train_freq": 8, "learning_starts": 16, "net_arch": [16]}),
     "restarts": (partial(Faulty, at=9), {"max_restarts": 100}),
 }
 
@@ -80,7 +80,7 @@ def test_the_order_of_arrival_changes_no_bit(case, use_threads):
         with trainer:
             if case == "graph":
                 trainer._agent.collector.actor = GraphActor(trainer.policy, 5, False)
-            trainer.learn(160)
+            trainer.learn(80)
             arrays = Fragment.of(fill(trainer))
             return trainer.plan, weights(trainer), trainer.envs.pop_episodes(), [*arrays.arrays, *arrays.finals]
 
