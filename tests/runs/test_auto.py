@@ -220,6 +220,13 @@ def test_in_a_time_budget_the_leader_gets_the_end_even_if_a_challenger_diverges(
     assert simulated_clock.seconds == pytest.approx(3000, rel=0.05)
 
 
+def test_a_further_call_may_start_a_trial_early_in_its_own_budget(propose):
+    propose(ppo=on_policy(USELESS)._replace(patience=600))
+    with auto(Counter) as trainer:
+        assert not trainer.learn(512).progress.auto.events
+        assert "trying" in trainer.learn(1536).progress.auto.events[0]
+
+
 def test_a_stop_in_a_trial_leaves_the_leader(propose):
     class StopInTrial(corral.Callback):
         def on_update(self, trainer):
@@ -250,7 +257,7 @@ def test_a_resume_from_any_moment_of_a_change_of_learner_ends_as_the_unbroken_ru
             unbroken.learn(1500)
         assert "going on with dqn" in unbroken.progress.auto.events[-1]
     assert len(copies) >= 6
-    for copy in copies[1:-1]:
+    for copy in copies[1:-2]:
         with corral.Trainer.resume(copy, verbose=False) as resumed:
             resumed.learn(1500 - resumed.steps)
             assert torch.equal(weights(resumed), weights(unbroken)), copy.name

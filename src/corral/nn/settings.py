@@ -18,7 +18,7 @@ WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False}
 
 class PolicySettings(Settings):
     algo: Any = None
-    """The name of [an algorithm](algorithms.md), or your own as `file.py:Class` or as the class itself."""
+    """The name of [an algorithm](algorithms.md), [`auto`](auto.md), or your own as `file.py:Class` or a class."""
     net_arch: Widths | dict[Literal["pi", "vf", "qf"], Widths] = [64, 64]
     """Hidden widths of the actor and of the critic, or `{pi: [...], vf: [...]}`; `qf` stands for `vf`."""
     activation: Literal["tanh", "relu", "gelu", "elu", "silu"] = "tanh"

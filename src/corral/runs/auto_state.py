@@ -34,7 +34,8 @@ class AutoState:
     leader: Candidate | None = None  # set aside while the learner is on trial
     leader_step: int = 0  # the run's step at that moment, which names its file
     tried: list[str] = field(default_factory=list)  # the candidates' names
-    next_point: float = 0.0  # the learner's share of the budget from which its curve takes the next point
+    budget: float = 0.0  # in seconds or steps
+    next_point: float = 0.0  # the learner's share of that from which its curve takes the next point
     next_verdict: float = 0.0  # and from which it may be judged again
     events: list[str] = field(default_factory=list)  # a line for each change of learner
 
@@ -52,5 +53,5 @@ class AutoState:
 
     def without_stand_in(self, settings: dict[str, Any]) -> dict[str, Any]:
         """The settings for `config.yaml` until a learner is chosen."""
-        undecided = {"n_envs", *LEARNER_SETTINGS} - {*self.given, *WHEN_NOT_STORED}
+        undecided = {"n_envs", "preset", *LEARNER_SETTINGS} - {*self.given, *WHEN_NOT_STORED}
         return {name: value for name, value in settings.items() if name not in undecided} | {"algo": AUTO}

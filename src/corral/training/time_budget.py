@@ -4,6 +4,12 @@ import math
 import time
 
 from corral.core import clock
+from corral.core.errors import InputError
+from corral.core.notices import notice
+from corral.core.settings import parse_seconds
+from corral.runs.agent import Agent
+from corral.runs.config import Config
+from corral.runs.progress import Progress
 
 SECONDS_TO_FINISH = 5.0  # for a rollout that is under way at a signal or at the time limit
 _OVERRUN = 0.04  # the share by which work under way may exceed a budget
@@ -12,6 +18,7 @@ _EVALUATION_SHARE = 0.1  # of the time, for all default evaluations
 _LONGEST_EVALUATION = 0.15  # the share for any one of them
 _LONGEST_VERDICT = 0.08  # and for one by which `algo=auto` would start a trial
 _SECONDS_AROUND_A_COMMAND = 1.0
+_FEW_ROLLOUTS = 10
 _MARGIN = 1.2  # on the expected length of the last evaluation
 
 
@@ -68,3 +75,27 @@ class TimeBudget:
         """Whether one is due in mid-run, by the seconds since the last and those that it is expected to take."""
         interval = max(self.seconds / _EVALUATIONS, evaluation_seconds / _EVALUATION_SHARE)
         return since_last >= interval and self.left > interval / 2
+
+
+def budget_for(steps: int | float | None, duration: float | str | TimeBudget | None, config: Config) -> TimeBudget:
+    """From the arguments of `Trainer.learn`, which it checks."""
+    if isinstance(steps, str):
+        raise InputError(f"learn takes a number of steps, not {steps!r}. For a time, write learn(time={steps!r}).")
+    if steps is not None and not 0 <= steps < math.inf:
+        raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
+    if steps is None and duration is None and (duration := config.total_time) is None:
+        raise InputError('Tell learn how long to train, as in learn(100_000) or learn(time="5m").')
+    if isinstance(duration, TimeBudget):
+        return duration
+    seconds = math.inf if duration is None else parse_seconds(duration, "time")
+    return TimeBudget(min(seconds, config.time_limit or math.inf), is_cap=steps is not None)
+
+
+def say_if_too_short(agent: Agent, progress: Progress) -> None:
+    """For a `learn` call that the time has ended."""
+    rollout = agent.rollout.valid.size
+    if not agent.algorithm.gradient_steps:
+        needed = agent.algorithm.idle_steps() + rollout
+        notice(f"The time was too short to learn anything: the first update needs up to {needed:,} more steps.")
+    elif progress.updates < _FEW_ROLLOUTS:
+        notice(f"The time was too short to learn much: it allowed {progress.updates} rollout(s) of {rollout:,} steps.")

@@ -13,7 +13,6 @@ from corral.core.cores import single_threaded_blas
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
-from corral.core.settings import parse_seconds
 from corral.data.experience import Experience
 from corral.envs.engine.attributes import require_attributes
 from corral.envs.engine.envs import Envs
@@ -50,10 +49,9 @@ from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
 from corral.training.periodic_evaluation import PeriodicEvaluation
 from corral.training.run_callbacks import built_in_callbacks, checked_callbacks, overrides
-from corral.training.time_budget import TimeBudget
+from corral.training.time_budget import TimeBudget, budget_for, say_if_too_short
 
 _SECONDS_TO_CLOSE = 5  # for a simulator that was stuck
-_FEW_UPDATES = 10
 
 
 class Trainer:
@@ -298,7 +296,7 @@ class Trainer:
                 schedules follow the clock. With them it is a cap.
         """
         self._check_open()
-        budget = self._budget_for(steps, time)
+        budget = budget_for(steps, time, self.config)
         self.was_too_short = False
         if steps != 0:
             self._prepare_auto(math.inf if steps is None else steps, budget)
@@ -323,29 +321,9 @@ class Trainer:
             require_attributes(self._agent.envs.engine)
             self._loop.run(self._watchdog)
         if self.stop_reason == ("time limit" if budget.is_cap else None):
-            self._say_if_too_short()
+            self.was_too_short = not self._agent.algorithm.gradient_steps
+            say_if_too_short(self._agent, self.progress)
         return self
-
-    def _budget_for(self, steps: int | float | None, time: float | str | TimeBudget | None) -> TimeBudget:
-        if isinstance(steps, str):
-            raise InputError(f"learn takes a number of steps, not {steps!r}. For a time, write learn(time={steps!r}).")
-        if steps is not None and not 0 <= steps < math.inf:
-            raise InputError(f"learn takes a number of steps that is not negative, not {steps!r}.")
-        if steps is None and time is None and (time := self.config.total_time) is None:
-            raise InputError('Tell learn how long to train, as in learn(100_000) or learn(time="5m").')
-        if isinstance(time, TimeBudget):
-            return time
-        seconds = math.inf if time is None else parse_seconds(time, "time")
-        return TimeBudget(min(seconds, self.config.time_limit or math.inf), is_cap=steps is not None)
-
-    def _say_if_too_short(self) -> None:
-        rollout, updates = self._agent.rollout.valid.size, self.progress.updates
-        self.was_too_short = not self._agent.algorithm.gradient_steps
-        if self.was_too_short:
-            needed = max(self._agent.algorithm.idle_steps() + self.steps, rollout)
-            notice(f"The time was too short to learn anything: the first update comes after {needed:,} steps.")
-        elif updates < _FEW_UPDATES:
-            notice(f"The time was too short to learn much: it allowed {updates} rollout(s) of {rollout:,} steps.")
 
     def _stretch_horizon(self) -> None:
         """Record in the config how far the schedules run, in steps or in time."""

@@ -96,7 +96,7 @@ class FirstChoice:
         if self._given.collector != "local":
             return "Ray's workers are built for one learner"
         family = presets.family_of(self._scouting)
-        if family.name and steps >= family.least_steps:
+        if family.name and (steps >= family.least_steps or self.values.get("preset")):
             return "it has a tuned preset for this env"
         return None
 

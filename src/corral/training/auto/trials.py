@@ -85,6 +85,8 @@ class Trials:
     def observe(self, episodes: Sequence[Episode]) -> bool:
         """Add the episodes to the learner's curve, and return whether a verdict on it is due."""
         state, learner, (had, left) = self.state, self._learner, self._shares()
+        if (budget := self.progress.goal_seconds or self.agent.config.total_steps or 0) != state.budget:
+            state.budget, state.next_point, state.next_verdict = budget, 0.0, 0.0  # a further call has stretched it
         if episodes:
             learner.curve.add(float(episode.total_reward) for episode in episodes)
         has_new_point = had >= state.next_point and learner.curve.close_point(self._own_steps)
