@@ -87,8 +87,8 @@ def briefly(readers_files, tmp_path, monkeypatch):
             small |= {"round_steps": 1, "max_round_steps": 8, "levels_at_once": 1, "eval_episodes": 2}
         start(self, env, algo, **TINY | settings | small)
 
-    def hurry(self):
-        step(self)
+    def hurry(self, **options):
+        step(self, **options)
         self.steps += MAX_EPISODE_STEPS // 3
 
     monkeypatch.setattr(corral.Trainer, "__init__", start_small)

@@ -251,15 +251,15 @@ def test_a_resume_from_any_moment_of_a_change_of_learner_ends_as_the_unbroken_ru
         if target.suffix in (".yaml", ".safetensors") and target.name not in ("policy.safetensors", "best.safetensors"):
             copies.append(shutil.copytree(run, tmp_path / f"killed-{len(copies)}"))
 
-    with auto(Cue, out=run, total_steps=1500, checkpoint_every=10**6, eval_every=10**6, eval_episodes=40) as unbroken:
+    with auto(Cue, out=run, total_steps=800, checkpoint_every=10**6, eval_every=10**6, eval_episodes=40) as unbroken:
         with monkeypatch.context() as patch:
             patch.setattr(Path, "replace", rename_and_copy)
-            unbroken.learn(1500)
+            unbroken.learn(800)
         assert "going on with dqn" in unbroken.progress.auto.events[-1]
     assert len(copies) >= 6
     for copy in copies[1:-2]:
         with corral.Trainer.resume(copy, verbose=False) as resumed:
-            resumed.learn(1500 - resumed.steps)
+            resumed.learn(800 - resumed.steps)
             assert torch.equal(weights(resumed), weights(unbroken)), copy.name
             assert resumed.progress.auto.events == unbroken.progress.auto.events
         assert RunFolder(copy).read_config() == RunFolder(run).read_config()

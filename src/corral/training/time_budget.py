@@ -94,8 +94,9 @@ def budget_for(steps: int | float | None, duration: float | str | TimeBudget | N
 def say_if_too_short(agent: Agent, progress: Progress) -> None:
     """For a `learn` call that the time has ended."""
     rollout = agent.rollout.valid.size
+    advice = "" if progress.auto else " With algo=auto, the settings would follow the time."
     if not agent.algorithm.gradient_steps:
         needed = agent.algorithm.idle_steps() + rollout
-        notice(f"The time was too short to learn anything: the first update needs up to {needed:,} more steps.")
+        notice(f"The time was too short to learn anything: an update needs up to {needed:,} more steps.{advice}")
     elif progress.updates < _FEW_ROLLOUTS:
-        notice(f"The time was too short to learn much: it allowed {progress.updates} rollout(s) of {rollout:,} steps.")
+        notice(f"The time was too short to learn much: {progress.updates} rollout(s) of {rollout:,} steps.{advice}")
