@@ -1,12 +1,16 @@
 """Checkpoints write only the new frames of a replay, and share the others."""
 
+import shutil
+
 import numpy as np
 import pytest
 
 import corral
+from corral.core.errors import StorageError
 from corral.data.replay_state import frames_between
+from corral.nn import tensor_files
 from corral.runs.storage import checkpoints, replay_files
-from tests.tasks import BitFlipping, replaying
+from tests.tasks import BitFlipping, replaying, weights
 
 
 @pytest.fixture(autouse=True)
@@ -86,3 +90,37 @@ def test_a_checkpoint_cannot_name_a_file_elsewhere(tmp_path):
     checkpoints.write_file(path, checkpoints.Checkpoint({}, {"replay": {"counters": np.zeros(3)}}, ["../../other"]))
     with pytest.raises(corral.InputError, match="as a part of its replay"):
         checkpoints.read_newest(tmp_path)
+
+
+def test_a_lost_replay_folder_costs_no_training_and_learning_waits_for_new_steps(tmp_path):
+    with replaying("CartPole-v1", "dqn", out=tmp_path, checkpoint_every=200, learning_starts=100) as trainer:
+        trained_weights, updates = weights(trainer.learn(400)), trainer._agent.algorithm.updates
+    assert checkpoints.oldest_first(tmp_path / "checkpoints")[0].name == "step-000000000000.safetensors"
+    shutil.rmtree(tmp_path / "checkpoints" / "replay")
+    with corral.Trainer.resume(tmp_path, verbose=False) as trainer:
+        assert trainer.steps == 400
+        assert weights(trainer).equal(trained_weights)
+        assert trainer.learn(64)._agent.algorithm.updates == updates
+        assert trainer.learn(64)._agent.algorithm.updates > updates
+
+
+@pytest.mark.parametrize("room", [0, 1, 2])
+def test_a_checkpoint_that_fills_the_disk_leaves_no_files_behind(room, tmp_path, monkeypatch):
+    write, written = tensor_files.write_atomically, []
+
+    def fill_up(path, *parts):
+        if len(written) == room:
+            raise StorageError("No space left on device")
+        written.append(write(path, *parts))
+
+    with replaying("CartPole-v1", "dqn", out=tmp_path, checkpoint_every=10**6, learning_starts=10**6) as trainer:
+        before, on_disk = held(trainer.learn(100)), files(tmp_path)
+        monkeypatch.setattr(tensor_files, "write_atomically", fill_up)
+        with pytest.raises(StorageError):
+            trainer.learn(200)  # two more files, and then the checkpoint
+        assert files(tmp_path) == on_disk
+        assert len(checkpoints.read_newest(tmp_path / "checkpoints").replay_files) == len(on_disk)
+        monkeypatch.setattr(tensor_files, "write_atomically", write)
+        after = held(trainer.learn(8))
+    with corral.Trainer.resume(tmp_path, verbose=False) as trainer:
+        assert held(trainer) == after != before

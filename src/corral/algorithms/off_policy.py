@@ -240,7 +240,8 @@ class OffPolicy(Algorithm):
         self._exploration_rate = None
         if "replay" in groups:
             self.replay.restore(groups["replay"])
-            self.replay_steps = header["replay_steps"]
+            # Where a replay file was lost, learning waits until `learning_starts` steps are there again.
+            self.replay_steps = header["replay_steps"] if self.replay.is_full else len(self.replay)
             if "largest_rewards" not in groups["rewards"]:  # format 1
                 self.reward_scaler.observe_sizes(self.replay.ring.rewards)
 

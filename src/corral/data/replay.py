@@ -82,6 +82,10 @@ class Replay:
         """The steps that it holds."""
         return sum(int(np.count_nonzero(self.ring.following[slots] != NONE)) for _, slots in self._pieces())
 
+    @property
+    def is_full(self) -> bool:
+        return bool(self.ring.counters[WRITTEN] - self.ring.counters[OLDEST] == self.capacity)
+
     def add(self, rollout: Rollout) -> None:
         if rollout is not self._rollout:
             self._rollout, self._add = rollout, CallSequence(self._adding(rollout))

@@ -26,6 +26,10 @@ REPLAY_FOLDER = "replay"
 _AS_NPY = ".npy"
 
 
+class _LostFramesError(DamagedFileError):
+    """The checkpoint is sound, and one of its replay files is not."""
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     header: dict[str, Any]
@@ -54,26 +58,29 @@ def _to_npy(array: Array) -> Array:
     return np.frombuffer(file.getvalue(), np.uint8)
 
 
-def sharing_replay(folder: Path, checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint without the frames that replay files hold. Those that are new are written to such files."""
-    if "replay" not in checkpoint.groups:
-        return Checkpoint(checkpoint.header, checkpoint.groups)
-    names, rest = replay_files.write_new(folder / REPLAY_FOLDER, checkpoint.groups["replay"], checkpoint.replay_files)
-    return Checkpoint(checkpoint.header, checkpoint.groups | {"replay": rest}, names)
+def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int) -> tuple[Path, list[str]]:
+    """Returns its path, and the replay files that it needs. Those that `checkpoint` names are not written again."""
+    path, groups, names = folder / f"step-{steps:012d}.safetensors", dict(checkpoint.groups), list[str]()
+    needed = checkpoint.replay_files
+    try:
+        if "replay" in groups:
+            names, groups["replay"] = replay_files.write_new(folder / REPLAY_FOLDER, groups["replay"], needed)
+        write_file(path, Checkpoint(checkpoint.header, groups, names))
+        needed = names
+        for old in oldest_first(folder)[:-keep]:
+            old.unlink()
+    finally:  # or the files of a checkpoint that filled the disk would keep it full
+        _remove_unused_replay_files(folder, set(needed))
+    return path, names
 
 
-def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int) -> Path:
-    path = folder / f"step-{steps:012d}.safetensors"
-    write_file(path, checkpoint)
-    for old in oldest_first(folder)[:-keep]:
-        old.unlink()
-    if (folder / REPLAY_FOLDER).exists():
-        needed = set(checkpoint.replay_files)
-        for kept in oldest_first(folder):
-            with suppress(InputError):  # a damaged checkpoint needs none
-                needed.update(_replay_files_of(read_tensors(kept, "checkpoint", VERSION, header_only=True)[0]))
-        replay_files.remove_all_but(folder / REPLAY_FOLDER, needed)
-    return path
+def _remove_unused_replay_files(folder: Path, needed: set[str]) -> None:
+    with suppress(InputError, OSError):  # if a checkpoint cannot be opened just now, the next one tries again
+        if (folder / REPLAY_FOLDER).exists():
+            for kept in oldest_first(folder):
+                with suppress(DamagedFileError):  # a damaged checkpoint needs none
+                    needed.update(_replay_files_of(read_tensors(kept, "checkpoint", VERSION, header_only=True)[0]))
+            replay_files.remove_all_but(folder / REPLAY_FOLDER, needed)
 
 
 def _replay_files_of(header: Mapping[str, Any]) -> list[str]:
@@ -84,7 +91,7 @@ def _replay_files_of(header: Mapping[str, Any]) -> list[str]:
 def read_newest(folder: Path) -> Checkpoint | None:
     """The newest sound checkpoint, or None if none was written. Damaged ones after it are set aside.
 
-    If all share a damaged replay file, the newest is used without the frames up to there.
+    If it needs a damaged replay file, and no older one has sound ones, it is used without the frames up to there.
     """
     paths, errors = oldest_first(folder)[::-1], []
     for may_lose_frames, (age, path) in itertools.product((False, True), enumerate(paths)):
@@ -93,6 +100,8 @@ def read_newest(folder: Path) -> Checkpoint | None:
         except DamagedFileError as error:
             errors.append(error)
             continue
+        if not checkpoint.replay_files and any(isinstance(error, _LostFramesError) for error in errors):
+            continue  # it is from the start of the run, and going back there would lose the training as well
         for bad in paths[:age]:
             notice(f"The checkpoint {bad.name} is damaged. Falling back to {path.name}.")
             bad.replace(bad.with_suffix(".damaged"))
@@ -108,7 +117,7 @@ def read_file(path: Path, may_lose_frames: bool = False) -> Checkpoint:
     if names and "replay" in groups:
         groups["replay"], error = replay_files.read(path.parent / REPLAY_FOLDER, groups["replay"], names)
         if error and not may_lose_frames:
-            raise error
+            raise _LostFramesError(str(error))
         if error:
             notice(f"{error} The run goes on without the replay's steps up to there.")
     return Checkpoint(header, groups, names)

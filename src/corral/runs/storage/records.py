@@ -84,9 +84,9 @@ class Records:
 
     def _write(self, header: dict[str, Any], groups: Groups) -> Path:
         folder, agent = self.folder.checkpoints, self.agent
-        checkpoint = checkpoints.sharing_replay(folder, Checkpoint(header, groups, agent.replay_files))
-        agent.replay_files = checkpoint.replay_files
-        return checkpoints.write_checkpoint(folder, self.progress.steps, checkpoint, agent.config.keep_checkpoints)
+        checkpoint, keep = Checkpoint(header, groups, agent.replay_files), agent.config.keep_checkpoints
+        path, agent.replay_files = checkpoints.write_checkpoint(folder, self.progress.steps, checkpoint, keep)
+        return path
 
     def save_if_due(self) -> None:
         """Called after each update."""
