@@ -103,10 +103,6 @@ def test_weight_decay_equals_adamws_on_the_weight_matrices(fused_step):
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"memory": "lstm", "memory_size": 16}, {"memory": "gru", "critic_memory": "shared", "sequence_length": 8}],
-)
 def sb3_name(name):
     renames = {
         "actor.": "mlp_extractor.policy_net.",

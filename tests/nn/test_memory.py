@@ -49,6 +49,23 @@ def test_every_path_equals_a_loop_over_pytorchs_cells(path, kind, reset_rate):
     torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("use", ["a learned first state", "learned resets", "a penalty on the gradient"])
+def test_unusual_gradients_equal_those_of_pytorchs_cells(kind, use):
+    torch.manual_seed(0)
+    memory, inputs = Memory(kind, 5, 7), torch.randn(6, 3, 5, requires_grad=True)
+    state = torch.randn(3, memory.state_size, requires_grad=use == "a learned first state")
+    keep = (torch.rand(6, 3) > 0.2).float().requires_grad_(use == "learned resets")
+    learned = [tensor for tensor in (inputs, state, keep, *memory.parameters()) if tensor.requires_grad]
+    results = []
+    for run in (Memory.forward, step_by_step):
+        loss = run(memory, inputs, state, keep).square().sum()
+        if use == "a penalty on the gradient":
+            loss = torch.autograd.grad(loss, inputs, create_graph=True)[0].square().sum()
+        results.append(torch.autograd.grad(loss, learned, materialize_grads=True))
+    torch.testing.assert_close(*results, atol=1e-5, rtol=1e-4)
+
+
 class Sequences(DataSource):
     """One minibatch of tensors of (steps, sequences, columns)."""
 

@@ -29,6 +29,8 @@ def trace_scan(tracer: Tracer, fresh: Tensor, weight: Tensor, bias: Tensor, stat
     with tracer.noting_refusals():
         if keep.shape != (graph.sequence_length, len(state)) or keep.numel() != tracer.rows:
             raise UnsupportedError("its memory runs over other sequences than the minibatch's")
+        if state.shape[1:] != (size * (2 if len(weight) == LSTM_GATES * size else 1),):
+            raise UnsupportedError("its memory gets a state of another shape")
         if (kept := _rows(tracer, keep.flatten())).differentiable:
             raise UnsupportedError("it learns where its memory is reset")
         recurrence = Recurrence(len(weight) // size, size, len(keep), *_table_of(tracer, state))

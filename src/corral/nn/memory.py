@@ -1,11 +1,12 @@
 """LSTM and GRU layers that reset in mid-sequence and never step through time in Python.
 
-`step` defines the maths. A sequence runs through the kernels' scan on the CPU, as does a compiled step.
+`_step` defines the maths. A sequence runs through the kernels' scan on the CPU, as does a compiled step.
 Elsewhere it runs through PyTorch's fused layer. Tests hold them all equal.
 """
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
@@ -37,18 +38,7 @@ class Memory(nn.Module):
         if (tracer := Tracer.running()) and not torch.is_grad_enabled():
             parts = trace_step(tracer, self.input(inputs), self.hidden.weight, self.hidden.bias, state)
             return parts[0], torch.cat(parts, dim=1)
-        hidden, size = state[:, : self.size], self.size
-        fresh, recalled = self.input(inputs), self.hidden(hidden)
-        if self.kind == "lstm":
-            gates = fresh + recalled
-            write, forget, _, read = gates.sigmoid().chunk(4, dim=1)
-            cell = forget * state[:, size:] + write * gates[:, 2 * size : 3 * size].tanh()
-            hidden = read * cell.tanh()
-            return hidden, torch.cat([hidden, cell], dim=1)
-        reset, hold = (fresh[:, : 2 * size] + recalled[:, : 2 * size]).sigmoid().chunk(2, dim=1)
-        candidate = (fresh[:, 2 * size :] + reset * recalled[:, 2 * size :]).tanh()
-        hidden = candidate + hold * (hidden - candidate)
-        return hidden, hidden
+        return _step(self.input(inputs), self.hidden(state[:, : self.size]), state, self.size)
 
     def forward(self, inputs: Tensor, state: Tensor, keep: Tensor) -> Tensor:
         """The outputs for (steps, sequences, features). `keep` is 0 where an episode starts, else 1."""
@@ -89,11 +79,41 @@ class Memory(nn.Module):
         return outputs.gather(0, slots[:, :, None].expand(-1, -1, self.size))
 
 
+def _step(fresh: Tensor, recalled: Tensor, state: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The output and the new state, from the input's and the hidden state's parts of the gates."""
+    if fresh.shape[1] == LSTM_GATES * size:
+        gates = fresh + recalled
+        write, forget, _, read = gates.sigmoid().chunk(4, dim=1)
+        cell = forget * state[:, size:] + write * gates[:, 2 * size : 3 * size].tanh()
+        hidden = read * cell.tanh()
+        return hidden, torch.cat([hidden, cell], dim=1)
+    reset, hold = (fresh[:, : 2 * size] + recalled[:, : 2 * size]).sigmoid().chunk(2, dim=1)
+    candidate = (fresh[:, 2 * size :] + reset * recalled[:, 2 * size :]).tanh()
+    hidden = candidate + hold * (state - candidate)
+    return hidden, hidden
+
+
+def _gradients_step_by_step(operands: Sequence[Tensor], upstream: Tensor) -> tuple[Tensor | None, ...]:
+    """What the kernels lack: the gradients of the first state and of `keep`, and gradients with a gradient."""
+    creates_graph, outputs = torch.is_grad_enabled(), []
+    with torch.enable_grad():
+        # Views, so that where one operand was computed from another, that path is not counted twice.
+        fresh, weight, bias, state, keep = operands = [operand.view_as(operand) for operand in operands]
+        for own, kept in zip(fresh.unflatten(0, keep.shape), keep, strict=True):
+            state, size = state * kept[:, None], weight.shape[1]
+            output, state = _step(own, nn.functional.linear(state[:, :size], weight, bias), state, size)
+            outputs.append(output)
+        learned = [operand for operand in operands if operand.requires_grad]
+        found = iter(torch.autograd.grad(torch.cat(outputs), learned, upstream, create_graph=creates_graph))
+    return tuple(next(found) if operand.requires_grad else None for operand in operands)
+
+
 class _Scan(torch.autograd.Function):
     """The recurrence for a loss that is not compiled. It takes the arguments of `trace_scan`."""
 
     @staticmethod
     def forward(context: Any, fresh: Tensor, weight: Tensor, bias: Tensor, state: Tensor, keep: Tensor) -> Tensor:
+        operands = fresh, weight, bias, state, keep
         fresh, flipped, bias, state, keep = (part.float().contiguous() for part in (fresh, weight.T, bias, state, keep))
         (steps, sequences), (width, size) = keep.shape, weight.shape
         if len(fresh) != keep.numel() or state.shape != (sequences, 2 * size if width == 4 * size else size):
@@ -102,7 +122,7 @@ class _Scan(torch.autograd.Function):
             )
         gates, (before, saved, hidden) = torch.empty_like(fresh), (fresh.new_empty(len(fresh), size) for _ in range(3))
         context.sizes = width // size, size, steps, sequences, 1
-        context.save_for_backward(weight, keep, gates, before, saved)
+        context.save_for_backward(*operands, gates, before, saved)
         scratch, cells = fresh.new_empty(sequences, width), fresh.new_empty(sequences, size)
         addresses = _addresses(flipped, keep, gates, before, saved, fresh, hidden, scratch, bias, state)
         scan = Scan(*context.sizes, *addresses)._replace(states_width=state.shape[1], cells=cells.data_ptr())
@@ -111,8 +131,11 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        weight, keep, gates, before, saved = context.saved_tensors
-        weight, d_hidden, d_fresh = weight.float().contiguous(), upstream[0].contiguous(), torch.empty_like(gates)
+        *operands, gates, before, saved = context.saved_tensors
+        if torch.is_grad_enabled() or any(context.needs_input_grad[3:]):
+            return _gradients_step_by_step(operands, upstream[0])
+        weight, keep, d_hidden = (part.float().contiguous() for part in (operands[1], operands[4], upstream[0]))
+        d_fresh = torch.empty_like(gates)
         d_recalled = d_fresh if context.sizes[0] == LSTM_GATES else torch.empty_like(gates)
         scratch = gates.new_empty(keep.shape[1], len(weight))
         addresses = _addresses(weight, keep, gates, before, saved, d_fresh, d_hidden, scratch)
