@@ -318,3 +318,18 @@ def test_a_term_on_a_memory_is_compiled_faithfully_or_left_to_autograd(case):
     term, reason = TERMS_ON_MEMORY[case]
     found = path_after_equal_runs(with_term(term), memory="lstm", memory_size=8, sequence_length=8)
     assert reason in found if reason else found is None
+
+
+@pytest.mark.parametrize("memory", [{}, {"memory": "gru", "memory_size": 8, "sequence_length": 8}], ids=["mlp", "gru"])
+def test_a_plain_mean_sees_the_same_padding_on_both_paths(memory):
+    algo = with_term(lambda self, batch, values: (values - batch.returns).mean().square())
+    assert path_after_equal_runs(algo, batch_size=56, **memory) is None
+
+
+def test_a_penalty_on_a_gradient_through_a_memory_is_left_to_autograd():
+    def slope(self, batch, values):
+        inputs = {key: value.clone().requires_grad_() for key, value in batch.observations.items()}
+        values = self.evaluate(batch._replace(observations=inputs))[1]
+        return torch.autograd.grad(values.sum(), list(inputs.values()), create_graph=True)[0].square().sum(1)
+
+    assert path_after_equal_runs(with_term(slope), memory="gru", memory_size=8, sequence_length=8)

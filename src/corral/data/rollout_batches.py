@@ -59,9 +59,9 @@ class RolloutSource(DataSource):
         self.sequences_per_batch = min(max(batch_size // length, 1), self.sequences)
         self.batch_size = self.sequences_per_batch * length
         self.batches_per_epoch = -(-self.sequences // self.sequences_per_batch)
-        # One more row than steps: the padding of an epoch's last minibatch, which weighs nothing.
-        self._targets = np.zeros((self.rows + 1, ACTION + rollout.actions.shape[2]), np.float32)
-        self.targets = self._targets[:-1].reshape(rollout.steps, rollout.envs, -1)
+        # The tables end with the padding of an epoch's last minibatch: the first sequence again, with no weight.
+        self._targets = np.zeros((self.rows + length, ACTION + rollout.actions.shape[2]), np.float32)
+        self.targets = self._targets[: self.rows].reshape(rollout.steps, rollout.envs, -1)
         self.order = np.zeros((0, self.sequences_per_batch), np.int64)
 
     def shuffle(
@@ -121,27 +121,33 @@ class RolloutSource(DataSource):
             yield _batch(gather(rows), mask, targets.flatten(0, 1), states[sequences], keep[grid])
 
     def tables(self) -> dict[str, Tensor]:
-        self._inputs = input_table(self.policy.preprocessor, self.rows + 1)
-        self._masks = torch.ones(self.rows + 1, self.rollout.masks.shape[2])
+        rows = len(self._targets)
+        self._inputs = input_table(self.policy.preprocessor, rows)
+        self._masks = torch.ones(rows, self.rollout.masks.shape[2])
         tables = {"inputs": self._inputs, "masks": self._masks, "targets": torch.from_numpy(self._targets)}
         if state_size := self.policy.network.state_size:
             # Only the rows that start a sequence are written or read, so most of its pages take no memory.
-            self._states = np.zeros((self.rows + 1, state_size), np.float32)
-            self._keep = np.zeros(self.rows + 1, np.float32)
+            self._states = np.zeros((rows, state_size), np.float32)
+            self._keep = np.zeros(rows, np.float32)
             tables |= {"states": torch.from_numpy(self._states), "keep": torch.from_numpy(self._keep)}
+        self._tables = [table.numpy() for table in tables.values()]
         return tables
 
     def fill_tables(self) -> Array:
         rollout, encoding = self.rollout, kernel_encoder(self.policy.preprocessor)()
-        encode_rollout(self._inputs.numpy()[:-1], rollout.frames[0], rollout.ages, *encoding)
+        real, length, order = self.rows, self.sequence_length, self.order
+        encode_rollout(self._inputs.numpy()[:real], rollout.frames[0], rollout.ages, *encoding)
         if rollout.masks.size:
-            self._masks.numpy()[:-1] = rollout.current(rollout.masks).reshape(self.rows, -1)
-        if not rollout.states.size:
-            return self.order
-        self._states[:-1].reshape(rollout.steps, rollout.envs, -1)[:: self.sequence_length] = rollout.states
-        self._keep[:-1] = rollout.ages[:-1].ravel() > 0
-        rows = self._first_rows(self.order)[..., None] + np.arange(self.sequence_length) * rollout.envs
-        return np.minimum(rows, self.rows).reshape(len(self.order), -1)  # a padding sequence repeats the spare row
+            self._masks.numpy()[:real] = rollout.current(rollout.masks).reshape(real, -1)
+        if rollout.states.size:
+            self._states[:real].reshape(rollout.steps, rollout.envs, -1)[::length] = rollout.states
+            self._keep[:real] = rollout.ages[:-1].ravel() > 0
+            firsts, steps = self._first_rows(order)[..., None], np.arange(length)
+            order = (firsts + steps * np.where(firsts < real, rollout.envs, 1)).reshape(len(order), -1)
+        for table in self._tables:
+            table[real:] = table[: length * rollout.envs : rollout.envs]
+        self._targets[real:, WEIGHT] = 0
+        return order
 
     def unpack(self, rows: dict[str, Tensor]) -> RolloutBatch:
         mask = rows["masks"] != 0 if self.rollout.masks.size else None
