@@ -144,8 +144,9 @@ def test_every_row_equals_a_plain_record(outcomes, envs, stack, n_steps, data):
             assert len(replay) == len(steps)
 
 
-@given(st.lists(OUTCOMES, min_size=60, max_size=90), st.integers(1, 3), st.integers(12, 99), st.integers(0, 2))
+@given(st.lists(OUTCOMES, min_size=60, max_size=90), st.integers(1, 6), st.integers(12, 99), st.integers(0, 2))
 def test_goals_are_drawn_evenly_from_the_frames_that_links_lead_to(outcomes, envs, capacity, strategy):
+    capacity = max(capacity, 4 * envs)
     policy = build_policy(spaces.Box(0, 1, (1,)), spaces.Box(0, 1, (1,)), {"algo": "sac"})
     replay, index, indexed = Replay(policy, capacity, envs, 0, True), np.zeros((2, capacity), np.int64), 0
     ring, add = replay.ring, replay.add

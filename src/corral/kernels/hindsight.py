@@ -1,7 +1,8 @@
 """Draws goals from the episodes in replay, at a cost that does not depend on their length.
 
 The frames of all envs are interleaved, so an episode's frames are about one in `n_envs` of those between its first and
-its last. A goal is drawn from that range until it belongs to the episode.
+its last. A goal is drawn from that range until it belongs to the episode. Where there are more envs than steps to
+choose from, it costs less to follow the episode's links.
 """
 
 from corral.core.jit import inline, lean_kernel
@@ -35,6 +36,17 @@ def _was_reached(ring: Ring, serial: int) -> bool:
     return before >= ring.counters[OLDEST] and ring.following[before % len(ring.previous)] == serial
 
 
+@inline
+def _draw_along_links(ring: Ring, low: int, last: int) -> int:
+    """One of the frames from `low` on that `last`'s episode reached."""
+    serial, count = last, 0
+    while serial >= low and _was_reached(ring, serial):
+        serial, count = ring.previous[serial % len(ring.previous)], count + 1
+    for _ in range(random_below(ring, count)):
+        last = ring.previous[last % len(ring.previous)]
+    return last
+
+
 @lean_kernel
 def draw_goals(
     ring_arrays: tuple[Array, Array, Array, Array, Array, Array],
@@ -65,13 +77,18 @@ def draw_goals(
 
     for row in range(len(slots)):
         serial, episode = oldest + (slots[row] - oldest) % capacity, episodes[slots[row]]
-        goal = last = _last_frame(ring, shortcuts, serial)
+        last = _last_frame(ring, shortcuts, serial)
         low = max(episode, oldest) if strategy == EPISODE else serial + 1
         if last < low or not _was_reached(ring, last):
             goals[row] = NONE
             continue
-        while strategy != FINAL:
+        spacing = last - ring.previous[last % capacity]  # about `n_envs`
+        if strategy == FINAL:
+            goal = last
+        elif last - low < spacing * spacing:
+            goal = _draw_along_links(ring, low, last)
+        else:
             goal = low + random_below(ring, last + 1 - low)
-            if episodes[goal % capacity] == episode and _was_reached(ring, goal):
-                break
+            while episodes[goal % capacity] != episode or not _was_reached(ring, goal):
+                goal = low + random_below(ring, last + 1 - low)
         goals[row] = goal % capacity
