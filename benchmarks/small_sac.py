@@ -16,8 +16,14 @@ import time
 from benchmarks.measure import HERE, alternate, print_table
 from benchmarks.workloads import WORKLOADS, corral_trainer
 
-STEPS = 1000  # in one sample
-AS_RLTOOLS = {"net_arch": [64, 64], "batch_size": 100, "learning_rate": 1e-3, "ent_coef": "auto_0.5"}
+STEPS, ROUNDS = 500, 19  # with the first sample, which warms up, a run of 10,000 steps
+AS_RLTOOLS = {
+    "net_arch": [64, 64],
+    "batch_size": 100,
+    "learning_rate": 1e-3,
+    "ent_coef": "auto_0.5",
+    "total_steps": 10_000,
+}
 
 
 def corral_rate(trainer) -> float:
@@ -34,7 +40,7 @@ def rltools_rate(process: subprocess.Popen) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("rltools_python", help="an interpreter that has rltools[mkl] and gymnasium")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     options = parser.parse_args()
     os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])  # the peer inherits it
     command, pipe = [options.rltools_python, "-m", "benchmarks.small_sac_rltools"], subprocess.PIPE

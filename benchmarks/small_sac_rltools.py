@@ -1,5 +1,6 @@
 """RLtools' side of `benchmarks.small_sac`. It runs in RLtools' own environment, and times one sample for each line."""
 
+import os
 import sys
 import time
 
@@ -15,7 +16,8 @@ def pendulum():
 
 
 def main():
-    answers, sys.stdout = sys.stdout, sys.stderr
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # its C++ code prints too
     from rltools import SAC
 
     # Its defaults are the workload: two hidden layers of 64, batches of 100, and an update for each step.

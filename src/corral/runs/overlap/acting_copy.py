@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from corral.compiler.guards import is_users
 from corral.core.spaces import Array
+from corral.nn.critics import Critics
 from corral.nn.policy import Policy
 
 
@@ -25,7 +26,10 @@ class ActingCopy:
         self._arrays: list[tuple[Array, Array]] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._users_modules: list[tuple[nn.Module, nn.Module, dict[str, Any]]] = []
+        unused = _unused_in_acting(original)
         for own, source in zip(self.policy.modules(), original.modules(), strict=True):
+            if source in unused:
+                continue
             if is_users(source):  # its code may replace a tensor, so those are looked up each time
                 self._users_modules.append((own, source, _plain_values(source)))
                 continue
@@ -49,6 +53,13 @@ class ActingCopy:
             for name, tensor in _tensors(source).items():
                 if isinstance(target := getattr(own, name, None), Tensor) and target.shape == tensor.shape:
                     target.detach().copy_(tensor.detach())
+
+
+def _unused_in_acting(policy: Policy) -> set[nn.Module]:
+    """A built-in network's Q critics. They hold most of its weights, and the envs wait while those are copied."""
+    if is_users(policy.network):
+        return set()
+    return {part for module in policy.modules() if isinstance(module, Critics) for part in module.modules()}
 
 
 def _tensors(module: nn.Module) -> dict[str, Tensor]:
