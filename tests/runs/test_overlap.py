@@ -11,6 +11,7 @@ import torch
 import corral
 from corral.algorithms import DQN, PPO
 from corral.core.errors import SimulatorError
+from corral.envs.engine import generators
 from corral.runs.faults import signals
 from corral.runs.overlap import rounds, trial
 from corral.runs.overlap.trial import OverlapTrial, TimedRound, TimeSpent
@@ -125,6 +126,22 @@ def test_hindsight_asks_the_simulator_on_the_training_thread(tmp_path):
         assert trainer.learn(128)._agent.algorithm.gradient_steps == 2 * 7
     with corral.Trainer.resume(tmp_path, verbose=False) as resumed:
         assert resumed.learn(16)._agent.algorithm.gradient_steps == 2 * 8
+
+
+class DrawingFromTorch(RandomWalk):
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, torch.rand(1).item(), *rest
+
+
+def test_an_env_that_draws_from_pytorchs_generator_waits_for_a_long_update(monkeypatch):
+    def rewards():
+        with overlapping(DrawingFromTorch, kernels=False) as trainer:
+            return trainer.learn(128)._agent.rollout.rewards.tolist()
+
+    patient = rewards()
+    monkeypatch.setattr(generators, "_LOCK_SECONDS", 1e-4)
+    assert rewards() == patient
 
 
 def test_what_a_callback_does_to_the_network_reaches_the_next_rollout():

@@ -11,6 +11,7 @@ from corral.core.errors import InputError
 
 CORES_VARIABLE = "CORRAL_CORES"
 TORCH_GENERATOR_LOCK = threading.RLock()  # held by whoever seeds or restores PyTorch's global generator
+TORCH_GENERATOR_USERS: list[int] = []  # threads in which a learner holds or wants it; those never wait for an env
 CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 

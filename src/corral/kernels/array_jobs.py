@@ -37,7 +37,7 @@ def assignment(target: Array, source: Array) -> list[Job]:
     """Jobs that do `target[...] = source`, for arrays of one shape that do not overlap."""
     if not target.size:
         return []
-    if target.nbytes < _LARGE:
+    if target.nbytes < _LARGE and not target.dtype.hasobject:
         if target.dtype == source.dtype and target.flags.c_contiguous and source.flags.c_contiguous:
             return [Call(_copy_bytes, (as_bytes(target), as_bytes(source)))]
         if target.ndim == 2 and {target.dtype, source.dtype} <= _CONVERTIBLE:

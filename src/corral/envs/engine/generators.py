@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from corral.core.cores import TORCH_GENERATOR_LOCK
+from corral.core.cores import TORCH_GENERATOR_LOCK, TORCH_GENERATOR_USERS
 from corral.core.spaces import Array
 from corral.envs.engine.packing import pack, unpack
 from corral.envs.engine.reach import Reach
@@ -64,10 +64,17 @@ class PrivateGenerators:
     def __bool__(self) -> bool:
         return bool(self._generators)
 
+    def _take_torchs_generator(self) -> bool:
+        """An update that overlaps stepping may hold it for long, and is always worth the wait."""
+        while not TORCH_GENERATOR_LOCK.acquire(True, self._patience or (0.01 if TORCH_GENERATOR_USERS else 0)):
+            if not TORCH_GENERATOR_USERS:
+                return TORCH_GENERATOR_LOCK.acquire(False)
+        return True
+
     def __enter__(self) -> None:
         if not self._generators:
             return
-        if self._uses_torch and not TORCH_GENERATOR_LOCK.acquire(True, self._patience):
+        if self._uses_torch and not self._take_torchs_generator():
             self._patience = 0
         elif _LOCK.acquire(True, self._patience):
             self._outside = [*map(call, self._getters)]

@@ -27,6 +27,8 @@ from corral.data.head_start import HeadStart
 from corral.data.local import LocalCollector
 from corral.data.rollout import Frames, Rollout
 from corral.data.step_infos import join_infos, split_infos
+from corral.kernels.array_jobs import assignment
+from corral.kernels.sequences import CallSequence
 from corral.nn.policy import Policy
 from corral.runs.config import Config
 from corral.runs.overlap.acting_copy import ActingCopy
@@ -118,8 +120,7 @@ class Rounds:
         if not learns:
             self.algorithm.break_episodes()
         elif self._acting:
-            for target, source in self._handover:
-                target[...] = source
+            self._hand_over()
             self._is_pending = True
             if isinstance(self.collector, LocalCollector):
                 self.collector.begin_next_rollout()
@@ -144,7 +145,7 @@ class Rounds:
     def _start_overlapping(self) -> None:
         self.rollout = copy.deepcopy(self.algorithm.rollout)
         pairs = _arrays(self.algorithm.rollout).values(), _arrays(self.rollout).values()
-        self._handover = list(zip(*pairs, strict=True))
+        self._hand_over = CallSequence(job for pair in zip(*pairs, strict=True) for job in assignment(*pair))
         self._acting = ActingCopy(self.algorithm.policy, self._acting_device)
         self.act_with(self._acting.policy)
         self._give_head_start()
