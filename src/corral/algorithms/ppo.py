@@ -87,48 +87,20 @@ class PPO(OnPolicy):
     def propose(cls, survey: Survey) -> Proposal | None:
         steps = survey.affordable_steps(learning_seconds=2e-5)
         n_envs = survey.n_envs or (64 if survey.is_batched else 16 if steps > 20_000 else 4)
-        rollout = min(max(steps / 300, 256), 8192)
-        n_steps = 2 ** round(math.log2(max(rollout / n_envs, 16)))
+        n_steps = 2 ** round(math.log2(max(min(max(steps / 300, 256), 8192) / n_envs, 16)))
+        horizon = recipes.discount(survey, steps, share=1, longest=200 if survey.continuous_actions else 1000)
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),
             Choice("rollouts that leave room for some hundred updates", n_steps=n_steps),
-            recipes.discount(survey, steps, share=1),
+            horizon,
             *recipes.flat_grids(survey),
         ]
-        remedies = [recipes.frame_stack(survey), *recipes.longer_horizon(survey, gae_lambda=0.98)]
-        patience = round(min(steps / 5, 150_000))
+        if survey.terminates and horizon.settings["gamma"] > 0.995:
+            choices.append(Choice("credit that reaches back from the end of a long episode", gae_lambda=0.98))
+        if not recipes.sees_pictures(survey):  # those keep the defaults for images
+            choices += [*_updates(survey, n_envs * n_steps), *_exploration(survey)]
         reason = "it learns the most in a second where steps are cheap"
-        if recipes.sees_pictures(survey):  # its defaults for images hold
-            return Proposal(0.5, reason, choices, remedies, patience)
-
-        row_seconds = 2e-8 * (survey.inputs + 64)  # in one epoch
-        epochs = min(max(round((survey.step_seconds or 3e-5) / row_seconds), 3), 10)
-        batch_size = min(max(n_envs * n_steps // 8, 64), 256 if steps < 3e6 else 512)
-        choices += [
-            Choice("updates that cost at most as much as the simulator", n_epochs=epochs, batch_size=batch_size),
-            Choice("large steps at first, and small ones to finish", learning_rate=[round(0.01 / epochs, 4), 3e-5]),
-        ]
-        if survey.discrete_actions:
-            choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
-        lasting_noise = Choice("wide, lasting noise, which explores further", noise_correlation=0.8, log_std_init=0.0)
-        if recipes.has_few_motors(survey):
-            choices.append(lasting_noise)
-        elif survey.continuous_actions:
-            remedies.append(Remedy(lasting_noise, 0.6, 0.0))
-        if survey.reward_rate < 0.5:
-            choices.append(
-                Choice("most steps pay the same, so new observations pay too at first", novelty=[0.03, 0, 0])
-            )
-        memory = Choice(
-            "a memory, in case the observation hides something",
-            memory="gru",
-            memory_size=64,
-            critic_memory="shared",
-            net_arch=[64],
-            sequence_length=min(n_steps, 32),
-        )
-        remedies.append(Remedy(Choice("a strong bonus for new observations", novelty=[0.2, 0.1, 0, 0]), 0.7, 0.0))
-        return Proposal(0.5, reason, choices, [*remedies, Remedy(memory, 0.8, 0.3)], patience)
+        return Proposal(0.5, reason, choices, _remedies(survey, n_steps), patience=round(min(steps / 5, 150_000)))
 
     # Falling schedules end above zero, so that learning goes on when `learn` is called again.
     _RACING = {
@@ -212,3 +184,39 @@ class PPO(OnPolicy):
         ),
     }
     search_space = {**OnPolicy.search_space, "clip_range": [0.1, 0.2, 0.3]}
+
+
+# The parts of PPO's proposal.
+
+_LASTING_NOISE = Choice("wide, lasting noise, which explores further", noise_correlation=0.8, log_std_init=0.0)
+
+
+def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
+    row_seconds = 2e-8 * (survey.inputs + 64)  # about what one row takes in one epoch
+    epochs = min(max(round((survey.step_seconds or 3e-5) / row_seconds), 3), 10)
+    batch_size = min(max(rollout_steps // 8, 64), 256 if rollout_steps < 8192 else 512)
+    return [
+        Choice("updates that cost at most as much as the simulator", n_epochs=epochs, batch_size=batch_size),
+        Choice("large steps at first, and small ones to finish", learning_rate=[round(0.01 / epochs, 4), 3e-5]),
+    ]
+
+
+def _exploration(survey: Survey) -> list[Choice]:
+    choices = [_LASTING_NOISE] if recipes.has_few_motors(survey) else []
+    if survey.discrete_actions:
+        choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
+    # Where random play already scores, the bonus only distracts.
+    if survey.reward_rate < (0.01 if survey.lowest_reward >= 0 else 0.5):
+        choices.append(Choice("most steps pay the same, so new observations pay too at first", novelty=[0.03, 0, 0]))
+    return choices
+
+
+def _remedies(survey: Survey, n_steps: int) -> list[Remedy]:
+    remedies = [recipes.frame_stack(survey), *recipes.longer_horizon(survey, gae_lambda=0.98)]
+    if survey.continuous_actions:
+        remedies.append(Remedy(_LASTING_NOISE, 0.6, 0.0))
+    memory = {"memory": "gru", "critic_memory": "shared", "sequence_length": min(n_steps, 32)}
+    if not recipes.sees_pictures(survey):
+        memory |= {"memory_size": 64, "net_arch": [64]}
+        remedies.append(Remedy(Choice("a strong bonus for new observations", novelty=[0.2, 0.1, 0, 0]), 0.7, 0.0))
+    return [*remedies, Remedy(Choice("a memory, in case the observation hides something", **memory), 0.8, 0.3)]

@@ -30,25 +30,26 @@ def longest_episode(survey: Survey) -> float:
     return survey.episode_length if survey.time_limit == math.inf and not survey.terminates else survey.time_limit
 
 
-def discount(survey: Survey, steps: float, share: float) -> Choice:
-    """The discount whose horizon, 1 / (1 - gamma), is a share of an episode, and 10 to 200 steps.
+def discount(survey: Survey, steps: float, share: float, longest: int = 200) -> Choice:
+    """The discount whose horizon, 1 / (1 - gamma), is a share of an episode, and at least 10 steps.
 
     Args:
         survey: The task.
         steps: The env steps that the budget allows. A few cannot teach a long horizon.
         share: Of the longest episode.
+        longest: The limit of the horizon, except for a body with few motors that cannot fail.
     """
     episode = longest_episode(survey)
     if has_few_motors(survey) and not survey.terminates:
         horizon = min(episode, 1000, 10 * steps / _STEPS_TO_LEARN_A_HORIZON)
     else:
-        horizon = min(100 if episode == math.inf else share * episode, 200, steps / _STEPS_TO_LEARN_A_HORIZON)
+        horizon = min(100 if episode == math.inf else share * episode, longest, steps / _STEPS_TO_LEARN_A_HORIZON)
     horizon = max(round(horizon), 10)
     return Choice(f"a horizon of {horizon:,} steps suits the episodes and the budget", gamma=round(1 - 1 / horizon, 4))
 
 
 def longer_horizon(survey: Survey, **more: float) -> list[Remedy]:
-    if longest_episode(survey) <= 200:
+    if (survey.episode_length if survey.time_limit == math.inf else survey.time_limit) <= 200:
         return []
     return [Remedy(Choice("a longer horizon, in case a quick gain costs more later", gamma=0.999, **more), 0.1, 0.25)]
 
