@@ -205,7 +205,7 @@ def scaling(name: str, rounds: int) -> tuple[str, ...]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=["sac", "td3", "small-racer", "large-racer", "pixel"])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if len(MEASURED) < 2:
         parser.error("this needs two cores")

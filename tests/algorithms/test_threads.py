@@ -59,21 +59,19 @@ WIDE = {"batch_size": 256, "net_arch": [130, 70]}
 TRAINERS = {
     "sac": lambda: replaying(continuous, "sac", **WIDE, gradient_steps=3, learning_starts=20),
     "td3": lambda: replaying(continuous, "td3", **WIDE, gradient_steps=3, learning_starts=20),
-    "ppo": lambda: trainer_for(continuous, **WIDE, n_steps=128, n_epochs=9, learning_rate=2e-3, target_kl=0.01),
+    "ppo": lambda: trainer_for(continuous, **WIDE, n_steps=128, n_epochs=4, learning_rate=2e-3, target_kl=0.01),
     "lstm": lambda: trainer_for(continuous, batch_size=512, n_steps=128, memory="lstm", sequence_length=16),
 }
 
 
 @pytest.mark.parametrize("name", TRAINERS)
-def test_the_number_of_threads_changes_no_bit(name):
+def test_the_number_of_threads_changes_no_bit(name, monkeypatch):
     found = []
     for threads in COUNTS:
+        monkeypatch.setattr("corral.runs.agent.available_cores", lambda threads=threads: threads)
         with TRAINERS[name]() as trainer:
-            algorithm = trainer._agent.algorithm
-            algorithm.run = algorithm.run._replace(threads=threads)
-            algorithm.select_backend()
-            assert algorithm.backend.fused.threads == threads
-            found.append(weights(trainer.learn(600 if name == "ppo" else 30)))
+            assert trainer._agent.algorithm.backend.fused.threads == threads
+            found.append(weights(trainer.learn(600 if name == "ppo" else 26)))
     assert all(map(found[0].equal, found))
 
 

@@ -11,7 +11,7 @@ from corral.kernels.memory import CACHE_LINE_FLOATS, padded
 from corral.kernels.update import MOST_THREADS
 
 # Work is counted in multiply-adds. Below these, handing it to another core costs more than it saves.
-WORTH_A_SHARD, WORTH_A_TASK = 10**6, 4 * 10**5
+WORTH_A_SHARD, WORTH_A_TASK = 2 * 10**6, 4 * 10**5
 MEMORY_PASS = 20  # what it costs to read and write one value that is not in the nearest cache
 
 _FEWEST_ROWS, _FEWEST_ROWS_OF_SEQUENCES = 16, 64  # in a shard

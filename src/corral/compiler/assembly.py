@@ -60,7 +60,10 @@ class Assembler:
         self.addresses = dict(given or {})
         self._free: dict[int, list[int]] = defaultdict(list)  # buffers for per-row nodes, by width
         length = graph.sequence_length
-        self.chunk = CHUNK if length == 1 else min(length * max(CHUNK // length, _SEQUENCES_IN_A_CHUNK), rows)
+        if length > 1:
+            self.chunk = min(length * max(CHUNK // length, _SEQUENCES_IN_A_CHUNK), rows)
+        else:
+            self.chunk = CHUNK if rows >= 2 * CHUNK else padded(rows)  # a short second chunk costs more than it saves
 
     def compute_uniform(self, nodes: list[Node]) -> list[int]:
         """Emit all that these uniform nodes need, with a pass over the whole minibatch for each depth of reductions."""

@@ -115,9 +115,11 @@ def multiply_and_end(
 
 @subroutine
 def _multiply_block(matrices: tuple[Strided, ...], height: int, width: int, depth: int, ending: int) -> None:
-    # Half of what leaves a ReLU is zero, and more of what goes back through one. Wide products skip that.
+    # Half of what leaves a ReLU is zero, and more of what goes back through one. Products skip that where it
+    # pays to look.
     a, kept, counts = matrices[2], _kept_columns(), longs_at(_kept_counts(), 0)
-    sifts = a[2] == 4 and width >= _WORTH_SIFTING and depth >= 16 and height <= _SIFTED_TILES * tile.WIDE_ROWS
+    pays = width >= (tile.WIDE_COLUMNS if ending > tile.RELU else _WORTH_SIFTING)
+    sifts = pays and a[2] == 4 and depth >= 16 and height <= _SIFTED_TILES * tile.WIDE_ROWS
     tall = height - tile.SHORT_ROWS  # the rows from here on fit in a short tile
     for top in range(0, tall if sifts else 0, tile.WIDE_ROWS):
         counts[top // tile.WIDE_ROWS] = tile.sift(kept + top // tile.WIDE_ROWS * _KEPT, a, top, height, depth)

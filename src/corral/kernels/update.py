@@ -8,8 +8,9 @@ Data passes between threads in two ways only, each a release that is paired with
 the caller *posts* a stage after all earlier ones are complete, and a helper *counts* its tasks after it has run them.
 """
 
+import functools
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -155,7 +156,12 @@ class UpdateRunner:
     def __init__(self, program: UpdateProgram) -> None:
         self.program = program
         self._flags = np.zeros(_CLAIMED + len(program.tasks) * _LINE, np.int64)
-        self._arguments = self._flags, interpreter_address(), *program
+        # With a cold cache, this compiles the kernel while another process is still at work on the interpreter.
+        train_minibatches(0, _NO_ROWS, 0, self._flags, 0, *program)
+
+    @functools.cached_property
+    def _arguments(self) -> tuple[Any, ...]:
+        return self._flags, interpreter_address(), *self.program
 
     def run(self, order: Array, done: int, threads: int) -> tuple[int, int]:
         """`train_minibatches` on up to that many threads. The program must have a copy of its code for each."""
