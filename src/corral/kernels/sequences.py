@@ -7,7 +7,8 @@ machine words, so it runs the very code that a plain call would, and nothing is 
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numba
 import numpy as np
@@ -24,7 +25,8 @@ _SIZE, _FUNCTION, _IS_CHECKED, _USUAL, _RESULT, _EXCEPTION, _ARGUMENTS = range(7
 _FEW_WORDS, _MANY_WORDS = 48, 224
 
 
-class Call(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Call:
     """A call of a lean kernel, which returns an integer, a boolean or nothing."""
 
     kernel: Any
