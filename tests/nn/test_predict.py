@@ -203,11 +203,12 @@ def test_weights_that_move_before_each_call_are_not_compiled_each_time(monkeypat
 
 
 def test_with_a_cold_cache_pytorch_answers_until_another_process_has_compiled(monkeypatch):
-    assert predicting.is_interpreter_at_hand()
+    on_kernels(policy_for(), SEEN)
+    assert predicting.are_kernels_at_hand()
     policy, events = policy_for(), []
     monkeypatch.setattr(compiled_policy, "_PAUSE", 2)
     monkeypatch.setattr(predicting, "is_interpreter_at_hand", lambda: "compiling" in events)
-    monkeypatch.setattr(interpreter, "start_compiling", lambda: events.append("compiling"))
+    monkeypatch.setattr(predicting, "start_compiling", lambda: events.append("compiling"))
     monkeypatch.setattr(type(policy), "predict_in_torch", lambda *_: events.append("torch"))
     for _ in range(20):
         policy.predict(SEEN)

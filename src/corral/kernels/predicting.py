@@ -1,28 +1,23 @@
 """`Policy.predict` in one call: from raw observations, through a compiled network, to actions in the env's units."""
 
+import inspect
 from typing import Any
 
 import numpy as np
-from numba import int64
+from numba import int64, typeof
 
 from corral.core.jit import is_finite, lean_kernel, subroutine
+from corral.core.precompile import compile_ahead
 from corral.core.spaces import Array
 from corral.kernels.acting import Encoding, encode
 from corral.kernels.interpreter import ONCE, interpret, run_blocks
+from corral.kernels.interpreter import start_compiling as start_compiling_interpreter
 from corral.kernels.matrices import clamp, window
 
 # Each number of a raw observation has a row in `rules`: its kind, its column in a frame or in the mask, the lowest
 # value of a one-hot number, and how many values that has.
 REAL, WIDE, WHOLE, ONE_HOT, MASK = range(5)
 _LARGEST_EXACT = 2.0**53  # float64 may have rounded a larger integer
-
-
-def is_interpreter_at_hand() -> bool:
-    """Whether it is in this process or in the cache, and so needs no compilation."""
-    kernel: Any = interpret
-    return bool(kernel.signatures) or kernel._cache.has(
-        (int64,) * kernel.py_func.__code__.co_argcount, kernel.targetctx
-    )
 
 
 @subroutine
@@ -139,3 +134,32 @@ def predict_rows(
             for j in range(size):
                 memory[row, j] = output[width + j]
     return True
+
+
+def _example_arguments() -> tuple[Any, ...]:
+    """Of the types that `predict_rows` takes."""
+    longs, floats, doubles = (
+        [np.zeros([1] * axes, dtype) for axes in range(4)] for dtype in (np.int64, np.float32, np.float64)
+    )
+    program = 0, longs[2], longs[2], longs[1], floats[2], floats[2]
+    constants = longs[2], longs[1], *[doubles[1]] * 4, floats[2], longs[1], doubles[2], False
+    return *program, *constants, doubles[2], floats[2], floats[3], longs[1], floats[2], doubles[2]
+
+
+def _is_at_hand(kernel: Any, signature: tuple[Any, ...]) -> bool:
+    """Whether it is in this process or in the cache, and so needs no compilation."""
+    return signature in kernel.signatures or kernel._cache.has(signature, kernel.targetctx)
+
+
+def is_interpreter_at_hand() -> bool:
+    return _is_at_hand(interpret, (int64,) * len(inspect.signature(interpret).parameters))
+
+
+def are_kernels_at_hand() -> bool:
+    return is_interpreter_at_hand() and _is_at_hand(predict_rows, tuple(map(typeof, _example_arguments())))
+
+
+def start_compiling() -> None:
+    """Fill the cache in other processes, with all that `predict` needs."""
+    start_compiling_interpreter()
+    compile_ahead(predict_rows, _example_arguments())

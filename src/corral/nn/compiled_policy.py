@@ -225,10 +225,11 @@ class PolicyPrograms:
         if policy.preprocessor.images or not policy.preprocessor.recency.is_cpu or runs_users_code(policy):
             self._pause = _PAUSE
             return None
-        if not (waits or predicting.is_interpreter_at_hand()):
-            # Compiling it takes as long as 100,000 calls do. If the calls go on, another process does that meanwhile.
+        # The first call may wait for the small kernel, but not for the interpreter, which takes as long to compile as
+        # 100,000 calls do. Later calls may be in a control loop, so they wait for neither.
+        if not (waits or (predicting.are_kernels_at_hand() if self._was_cold else predicting.is_interpreter_at_hand())):
             if self._was_cold:
-                interpreter.start_compiling()
+                predicting.start_compiling()
             self._was_cold, self._pause = True, _PAUSE
             return None
         try:

@@ -46,7 +46,7 @@ def current_call(thread: int, name: str) -> Call | None:
     if entry is None:
         return None
     method = entry.f_code.co_name.removesuffix("_in_place").removesuffix("_extras")
-    method = "step" if method in ("send", "receive") else method
+    method = "step" if method in ("send", "receive", "step_except") else method
     if method == "__init__":
         if simulator is None or spare is None:  # a constructor may reset its own env
             return Call(entry, name, _CONSTRUCTOR)
