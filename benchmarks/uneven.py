@@ -43,7 +43,7 @@ def in_lock_step(steps: int = 100) -> float:
 
 def learning(steps: int, **settings: object) -> float:
     with corral.Trainer(Uneven, n_envs=ENVS, eval_every=0, verbose=False, **settings) as trainer:
-        trainer.collect(ENVS)  # the workers boot, the kernels load and the normaliser warms up
+        trainer.collect(ENVS)  # the workers boot and the normaliser warms up
         started = time.perf_counter()
         return trainer.learn(steps).steps / (time.perf_counter() - started)
 
@@ -54,6 +54,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--n-steps", type=int, default=128)
     arguments = parser.parse_args()
+    learning(1, n_steps=16)  # compiles the kernels
     ppo = functools.partial(learning, arguments.steps, n_steps=arguments.n_steps)
     contenders = {
         "never waiting, without learning": never_waiting,
