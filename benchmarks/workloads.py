@@ -43,13 +43,13 @@ class Workload:
 WORKLOADS = {
     "small-cartpole": Workload("small-batch PPO, CartPole", "CartPole-v1", 16, SMALL, {"corral": 10}, sbx=True),
     "large-cartpole": Workload("large-batch PPO, CartPole", "CartPole-v1", 16, LARGE, {"corral": 3}, 12),
-    "small-racer": Workload("small-batch PPO", "Rustoracer", 16, SMALL, {"corral": 8, "racer": 20}, sbx=True),
+    "small-racer": Workload("small-batch PPO", "Rustoracer", 16, SMALL, {"corral": 8, "racer": 30}, sbx=True),
     "large-racer": Workload("large-batch PPO", "Rustoracer", 256, LARGE_RACER, {"racer": 4}, 2, normalize=True),
     "recurrent": Workload("recurrent PPO, CartPole", "CartPole-v1", 8, MEDIUM, {"corral": 20}, 3, lstm=64),
     "pixel": Workload("pixel PPO, Pong", PONG, 8, MEDIUM, {"corral": 2}, net_arch=[]),
     "pixel-lstm": Workload("CNN with LSTM, Pong", PONG, 8, MEDIUM, {"corral": 2}, lstm=256, net_arch=[]),
     "dqn": Workload("DQN, CartPole", "CartPole-v1", 1, {}, {"corral": 15}, 10_000, sbx=True, algo="dqn"),
-    "sac": Workload("SAC, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 500, True, algo="sac", net_arch=[256, 256]),
+    "sac": Workload("SAC, Pendulum", "Pendulum-v1", 1, {}, {"corral": 3.5}, 500, True, algo="sac", net_arch=[256, 256]),
     "td3": Workload("TD3, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 500, True, algo="td3", net_arch=[400, 300]),
     "tqc": Workload("TQC, Pendulum", "Pendulum-v1", 1, {}, {"corral": 2}, 400, True, algo="tqc", net_arch=[256, 256]),
     "extra-loss": Workload(

@@ -109,8 +109,8 @@ class ReplaySource(DataSource):
         inputs, masks = input_table(self.policy.preprocessor, drawn.envs), torch.zeros(drawn.masks[-1].shape)
         self._masks, preprocessor = masks.numpy(), self.policy.preprocessor
         encode = Call(encode_rollout, (inputs.numpy(), drawn.frames[0], drawn.ages, *kernel_encoder(preprocessor)()))
-        jobs = *preprocessor.normalization_jobs(), encode, *assignment(self._masks, drawn.masks[-1])
-        self._fill_tables = CallSequence(jobs)
+        copy_masks = assignment(self._masks, drawn.masks[-1])
+        self._fill_tables = CallSequence([*preprocessor.normalization_jobs(), encode, *copy_masks])
         tables = {name: torch.from_numpy(getattr(drawn, name)) for name in ("actions", "rewards", "discounts")}
         for name, both in {"observations": inputs, "mask": masks, "noise": torch.from_numpy(self.noise)}.items():
             tables[name], tables[f"next_{name}"] = both.view(2, drawn.rows, both.shape[-1])
