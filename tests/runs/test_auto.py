@@ -10,6 +10,7 @@ import torch
 from gymnasium import spaces
 
 import corral
+from corral.algorithms import recipes
 from corral.algorithms.proposals import Choice, Proposal, Remedy
 from corral.algorithms.registry import ALGORITHMS
 from corral.core.errors import InputError, TrainingError
@@ -20,7 +21,7 @@ from corral.runs.storage.logs import read_progress
 from corral.runs.storage.policy_file import read_header
 from tests.envs import Counter, RandomWalk
 from tests.runs.clocked import Costly
-from tests.tasks import BitFlipping, Sampler, weights
+from tests.tasks import BitFlipping, Flatten, Sampler, weights
 
 STEPS = 4096
 TINY = {"n_steps": 16, "batch_size": 64, "n_epochs": 4, "net_arch": [16], "learning_rate": [2e-2, 1e-2]}
@@ -275,3 +276,82 @@ def test_a_checkpoint_cannot_name_code_for_a_learner(propose, tmp_path):
     checkpoints.write_file(path, state)
     with pytest.raises(InputError, match="would not choose"):
         corral.Trainer.resume(tmp_path)
+
+
+def sampler(observations=None, actions=None):
+    return lambda: Sampler(observations or spaces.Box(-1, 1, (3,)), actions or spaces.Box(-1, 1, (1,)))
+
+
+GRID = sampler(spaces.Box(0, 255, (10, 10, 3), np.uint8), spaces.Discrete(2))
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "holds"),
+    [
+        (sampler(), {"buffer_size": 99}, lambda config: config.algo == "sac"),
+        (sampler(), {"use_sde": True}, lambda config: config.algo == "sac" and not config.noise_correlation),
+        (sampler(), {"n_epochs": 1, "batch_size": 1000}, lambda config: config.n_envs * config.n_steps >= 1000),
+        (GRID, {"grayscale": True, "n_epochs": 1}, lambda config: config.image_layout == "auto"),
+        (GRID, {"encoder": Flatten, "n_epochs": 1}, lambda config: config.image_layout == "auto"),
+    ],
+    ids=["replay", "noise", "batch", "grey", "encoder"],
+)
+def test_a_proposal_makes_room_for_the_users_settings(env, settings, holds):
+    with auto(env, total_steps=100, kernels=False, **settings) as trainer:
+        assert holds(trainer.config)
+        assert "takes the given settings" not in trainer.plan
+
+
+def test_a_survey_in_which_no_episode_ends_does_not_shorten_the_horizon():
+    short = replace(survey_of(Cue), terminates=False, episode_length=16)
+    assert recipes.discount(short, 1e7, share=0.2).settings == {"gamma": 0.99}
+
+
+def test_a_batched_simulator_that_can_be_built_only_once_keeps_its_first_batch(propose):
+    built = []
+
+    def build(num_envs):
+        if built:
+            raise RuntimeError("It is running already.")
+        built.append(num_envs)
+        return gymnasium.vector.SyncVectorEnv([Counter] * num_envs)
+
+    propose(ppo=on_policy())
+    with auto(build, total_steps=256) as trainer:
+        assert [trainer.learn(256).envs.num_envs] == built == [16]
+        assert "n_envs=" not in trainer.plan
+
+
+@pytest.fixture
+def in_trial(propose, tmp_path):
+    """Leaves a run that was interrupted while DQN was on trial, and gives the weights of its leader."""
+
+    class Interrupt(corral.Callback):
+        def on_update(self, trainer):
+            if trainer.config.algo == "dqn":
+                raise KeyboardInterrupt
+            self.leader = weights(trainer)
+
+    propose(ppo=on_policy(), dqn=off_policy(0.2))
+    with auto(Counter, out=tmp_path, callbacks=[callback := Interrupt()]) as trainer, pytest.raises(KeyboardInterrupt):
+        trainer.learn(STEPS)
+    return callback.leader
+
+
+@pytest.mark.parametrize("change", [{"n_epochs": 3}, {"env_kwargs": {"limit": 5}}], ids=str)
+def test_a_resume_with_a_change_goes_on_with_the_leader(in_trial, tmp_path, change):
+    with corral.Trainer.resume(tmp_path, verbose=False, **change) as resumed:
+        assert torch.equal(weights(resumed), in_trial)
+        resumed.learn(64)
+    with corral.Trainer.resume(tmp_path, verbose=False) as again:
+        assert (change | {"algo": "ppo"}).items() <= dict(again.config).items()
+    assert not list(tmp_path.glob("checkpoints/leader-*"))
+
+
+def test_a_resume_says_so_if_it_cannot_follow_a_setting(in_trial, tmp_path, caplog):
+    with pytest.raises(InputError, match="buffer_size=99 is for algo=dqn"):
+        corral.Trainer.resume(tmp_path, buffer_size=99)
+    folder = RunFolder(tmp_path)
+    folder.write_config(folder.read_config() | {"gamma": 0.5})
+    corral.Trainer.resume(tmp_path).close()
+    assert "replace those in config.yaml for gamma. " in caplog.text

@@ -88,6 +88,8 @@ class PPO(OnPolicy):
         steps = survey.affordable_steps(learning_seconds=2e-5)
         n_envs = survey.n_envs or (64 if survey.is_batched else 16 if steps > 20_000 else 4)
         n_steps = 2 ** round(math.log2(max(min(max(steps / 300, 256), 8192) / n_envs, 16)))
+        while n_steps * n_envs < (survey.batch_size or 0):
+            n_steps *= 2
         horizon = recipes.discount(survey, steps, share=1, longest=200 if survey.continuous_actions else 1000)
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),

@@ -46,6 +46,11 @@ class Survey:
     parallel_steps: int = 1
     """How many envs can step at once at that pace: the cores, or more if the simulator mostly waits."""
 
+    batch_size: int | None = None
+    """The user's own, if any."""
+    keeps_images: bool = False
+    """Whether the user's settings treat images as such, so that none may be flattened."""
+
     def affordable_steps(self, learning_seconds: float = 0.0, n_envs: int = 16) -> float:
         """The env steps that fit into the budget.
 

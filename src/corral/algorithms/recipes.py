@@ -6,12 +6,13 @@ from corral.algorithms.proposals import Choice, Remedy, Survey
 
 _LARGEST_GRID = 2048  # values in an observation
 _FEW_MOTORS = 2
+_USUAL_HORIZON = 100  # where the length of episodes is unknown
 _STEPS_TO_LEARN_A_HORIZON = 300  # env steps for each step of the horizon
 
 
 def sees_pictures(survey: Survey) -> bool:
     """Whether the observation needs a CNN, and is no small grid."""
-    return survey.has_images and survey.inputs > _LARGEST_GRID
+    return survey.has_images and (survey.keeps_images or survey.inputs > _LARGEST_GRID)
 
 
 def flat_grids(survey: Survey) -> list[Choice]:
@@ -25,11 +26,6 @@ def has_few_motors(survey: Survey) -> bool:
     return 0 < survey.continuous_actions <= _FEW_MOTORS
 
 
-def longest_episode(survey: Survey) -> float:
-    """In steps, or infinity where an untrained policy's early ends hide it."""
-    return survey.episode_length if survey.time_limit == math.inf and not survey.terminates else survey.time_limit
-
-
 def discount(survey: Survey, steps: float, share: float, longest: int = 200) -> Choice:
     """The discount whose horizon, 1 / (1 - gamma), is a share of an episode, and at least 10 steps.
 
@@ -39,11 +35,16 @@ def discount(survey: Survey, steps: float, share: float, longest: int = 200) -> 
         share: Of the longest episode.
         longest: The limit of the horizon, except for a body with few motors that cannot fail.
     """
-    episode = longest_episode(survey)
-    if has_few_motors(survey) and not survey.terminates:
-        horizon = min(episode, 1000, 10 * steps / _STEPS_TO_LEARN_A_HORIZON)
+    lasts = has_few_motors(survey) and not survey.terminates
+    share = 1 if lasts else share
+    if survey.time_limit < math.inf:
+        horizon = share * survey.time_limit
+    else:  # an untrained policy's early ends hide the length, and without any the survey gives only a lower bound
+        horizon = max(0 if survey.terminates else share * survey.episode_length, _USUAL_HORIZON)
+    if lasts:
+        horizon = min(horizon, 1000, 10 * steps / _STEPS_TO_LEARN_A_HORIZON)
     else:
-        horizon = min(100 if episode == math.inf else share * episode, longest, steps / _STEPS_TO_LEARN_A_HORIZON)
+        horizon = min(horizon, longest, steps / _STEPS_TO_LEARN_A_HORIZON)
     horizon = max(round(horizon), 10)
     return Choice(f"a horizon of {horizon:,} steps suits the episodes and the budget", gamma=round(1 - 1 / horizon, 4))
 

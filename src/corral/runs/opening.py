@@ -6,6 +6,7 @@ from typing import Any
 from corral.core import clock
 from corral.core.credentials import hidden, revealed
 from corral.core.errors import InputError, suggestion
+from corral.envs.adapters.contract import Request
 from corral.envs.adapters.env_pool import level_range_for
 from corral.envs.adapters.remote_names import is_server
 from corral.envs.engine.envs import Envs
@@ -13,7 +14,7 @@ from corral.envs.engine.options import EnvCountError
 from corral.envs.make import make
 from corral.envs.masks import ExposeActionMask
 from corral.envs.normalizers import check_no_normalizer, without_normalizers
-from corral.envs.resolve import as_list, is_instance
+from corral.envs.resolve import as_list, is_instance, name_of, resolve
 from corral.nn.encoders import named
 from corral.nn.policy import Policy
 from corral.runs.config import Config, EnvSettings
@@ -70,6 +71,12 @@ def _make_with_count(options: Mapping[str, Any], default_count: int) -> Envs:
 def has_own_count(env: Any) -> bool:
     """A live env, or a list with an entry for each env. There may be no second set of either."""
     return isinstance(env, list | tuple) or is_instance(env)
+
+
+def takes_a_count(config: Config) -> bool:
+    """Whether the env, which has no count of its own, is known to be batched before it is built."""
+    request = Request(name_of(config.env), 1, None, config.env_kwargs, None, False)
+    return resolve(config.env, request, (), config.vector_entry_point, None).batched
 
 
 def borrows_envs(config: Config) -> bool:

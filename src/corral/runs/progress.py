@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from corral.envs.engine.buffers import Episode
-from corral.runs.auto_state import AutoState
+from corral.runs.auto_state import AutoState, Candidate
 from corral.runs.config import Config
 from corral.runs.evaluation import Evaluation, mean_metrics
 
@@ -98,6 +98,13 @@ class Progress:
         if self.steps > self.logged_at:
             self.reward_per_step = self.unlogged_reward / (self.steps - self.logged_at)
         self.logged_at, self.unlogged_reward = self.steps, 0.0
+
+    def switch_learner(self, learner: Candidate) -> None:
+        """Its schedules leave out what the others have had, and so end with the budget."""
+        assert self.auto
+        self.auto.learner, self.auto.next_point, self.auto.next_verdict = learner, 0.0, 0.0
+        self.other_steps, self.other_seconds = self.steps - learner.steps, self.clock_seconds - learner.seconds
+        self.recent.clear()
 
     def forget_scores(self) -> None:
         self.best, self.evaluations_since_best = None, 0

@@ -41,8 +41,8 @@ from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
 from corral.training import folder_claim
 from corral.training.assembly import load_parent, new_agent, open_training_envs, record_recipe
-from corral.training.auto.candidates import resumed_config
 from corral.training.auto.first_choice import FirstChoice
+from corral.training.auto.resuming import resumed_learner
 from corral.training.auto.trials import Trials
 from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
@@ -135,8 +135,8 @@ class Trainer:
         given = resuming.read_settings(folder, self._take_settings(changes, folder, trust), trust)
         with ExitStack() as resources, self._watch_over(given):
             folder_claim.claim(folder, self, resources)
-            checkpoint = resuming.read_checkpoint(folder)
-            given = resumed_config(given, checkpoint, settings) if checkpoint else given
+            if checkpoint := resuming.read_checkpoint(folder):
+                given, checkpoint = resumed_learner(given, checkpoint, settings, folder)
             parent = None if checkpoint else load_parent(given, trust)
             self._assemble(given, parent, folder, callbacks, verbose, resources)
             if checkpoint:
@@ -244,7 +244,7 @@ class Trainer:
         if self._first_choice and self._first_choice.is_pending:
             with self._watchdog.watching(budget.left):
                 self._use_agent(self._first_choice.choose(steps, budget.seconds, self._agent))
-        if self.progress.auto and self.progress.auto.survey and not self._loop.trials:
+        if (auto := self.progress.auto) and (auto.survey or auto.events) and not self._loop.trials:
             self._loop.trials = Trials(lambda: self._agent, self.progress, self._records, self._use_agent)
 
     @property

@@ -24,13 +24,13 @@ class SetAside:
         if self._folder:
             checkpoints.write_file(self._folder / _name(step), self._state)
 
-    def read(self, step: int) -> bool:
-        """On a resume. Returns whether the file is there and sound."""
+    def read(self, step: int) -> Checkpoint | None:
+        """On a resume. None unless the file is there and sound."""
         try:
             self._state = checkpoints.read_file(self._folder / _name(step)) if self._folder else None
         except (InputError, OSError):
-            return False
-        return self._state is not None
+            return None
+        return self._state
 
     def restore(self, agent: Agent) -> None:
         assert self._state

@@ -8,12 +8,13 @@ from corral.algorithms.proposals import Choice, Proposal, Survey
 from corral.algorithms.registry import ALGORITHMS, DEFAULT_ALGORITHM, LEARNER_SETTINGS
 from corral.algorithms.settings import AlgorithmSettings
 from corral.core.errors import InputError
-from corral.nn.encoders import code_named_by
+from corral.nn.encoders import code_named_by, named
 from corral.runs.auto_state import AutoState, Candidate
 from corral.runs.config import Config
 from corral.runs.learning_curve import Trend
-from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.stored_config import to_data
+
+_IMAGE_SETTINGS = ("encoder", "encoder_kwargs", "image_layout", "resize", "grayscale", "normalize_images")
 
 
 def belongs_to_an_algorithm(name: str) -> bool:
@@ -34,7 +35,23 @@ def algorithms_for(given: Mapping[str, Any]) -> list[str]:
     return [algo for algo in ordered if all(heeds(algo, name) for name in names)]
 
 
+def _is_on(name: str, given: Mapping[str, Any]) -> bool:
+    return name in given and given[name] != Config.model_fields[name].default
+
+
+def _settled_by(given: Mapping[str, Any]) -> set[str]:
+    """The user's settings, and those that would clash with them."""
+    settled = set(given)
+    if _is_on("use_sde", given):
+        settled |= {"noise_correlation", "log_std_init"}
+    if code_named_by(named(given.get("encoder"))):  # it was written for the observations as they are
+        settled.add("frame_stack")
+    return settled
+
+
 def _proposals(survey: Survey, given: Mapping[str, Any]) -> dict[str, Proposal]:
+    keeps_images = any(_is_on(name, given) for name in _IMAGE_SETTINGS) and given.get("encoder") != "mlp"
+    survey = replace(survey, batch_size=given.get("batch_size"), keeps_images=keeps_images)
     own = (algo for algo in algorithms_for(given) if "propose" in vars(ALGORITHMS[algo]))
     return {algo: proposal for algo in own if (proposal := ALGORITHMS[algo].propose(survey)) and proposal.merit > 0}
 
@@ -58,13 +75,10 @@ def plain_candidate(algo: str, reason: str, patience: int = 0) -> Candidate:
 
 
 def first_candidates(survey: Survey, given: Mapping[str, Any]) -> list[Candidate]:
-    """In order of merit. The last one has nothing but the user's settings, in case those rule out all proposals."""
-    settled = {*given, *(["n_envs"] if survey.n_envs else [])}
+    """In order of merit."""
+    settled = {*_settled_by(given), *(["n_envs"] if survey.n_envs else [])}
     ranked = sorted(_proposals(survey, given).items(), key=lambda pair: -pair[1].merit)
-    proposed = [
-        _extended(plain_candidate(algo, one.reason, one.patience), one.choices, settled) for algo, one in ranked
-    ]
-    return [*proposed, *(plain_candidate(algo, "it takes the given settings") for algo in algorithms_for(given)[:1])]
+    return [_extended(plain_candidate(algo, one.reason, one.patience), one.choices, settled) for algo, one in ranked]
 
 
 def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Config) -> list[Candidate]:
@@ -74,7 +88,7 @@ def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Confi
     """
     assert state.survey
     given = {name: getattr(config, name) for name in state.given if name in Config.model_fields}
-    settled = {*given, "action_mask", *(Config.model_fields.keys() - LEARNER_SETTINGS)}
+    settled = {*_settled_by(given), "action_mask", *(Config.model_fields.keys() - LEARNER_SETTINGS)}
     found: list[tuple[float, Candidate]] = []
     for algo, proposal in _proposals(replace(state.survey, n_envs=config.n_envs), given).items():
         if algo != leader.chosen["algo"]:
@@ -102,22 +116,8 @@ def config_of(candidate: Candidate, config: Config, given: Collection[str]) -> C
     own = {name: value for name, value in own.items() if name in LEARNER_SETTINGS and name not in given}
     if candidate.chosen.get("algo") not in ALGORITHMS or code_named_by(own.get("encoder")):
         raise InputError("The checkpoint is damaged: it names a learner that algo=auto would not choose.")
-    algorithm = ALGORITHMS[candidate.chosen["algo"]]
-    kept = {
-        name: value
-        for name, value in config.given().items()
-        if name not in LEARNER_SETTINGS or (name in given and algorithm.uses(name, value))
-    }
+    kept = {name: value for name, value in config.given().items() if name not in LEARNER_SETTINGS or name in given}
     return Config.parse(own | kept | {"algo": candidate.chosen["algo"]})
-
-
-def resumed_config(stored: Config, checkpoint: Checkpoint, changed: Collection[str]) -> Config:
-    """The config for the checkpoint's learner. After a kill, `config.yaml` may already be that of the next one."""
-    progress = checkpoint.header["progress"]
-    if not ((state := AutoState.from_data(progress.get("auto"))) and state.learner):
-        return stored
-    progress["auto"]["given"] = given = sorted({*state.given, *changed})
-    return config_of(state.learner, stored, given)
 
 
 def record_settings(candidate: Candidate, config: Config, given: Collection[str]) -> None:

@@ -1,18 +1,22 @@
 """Chooses the learner with which a run starts, and opens the envs for it."""
 
 import math
+from contextlib import suppress
 from dataclasses import replace
 
 import torch
 
-from corral.core.errors import InputError
+from corral.algorithms.proposals import Survey
+from corral.algorithms.registry import ALGORITHMS
+from corral.core.errors import InputError, SimulatorError
 from corral.envs.adapters.remote_names import is_remote
 from corral.envs.engine.envs import Envs
+from corral.nn.actions import ActionCoding
 from corral.runs import presets
 from corral.runs.agent import Agent
 from corral.runs.auto_state import AutoState, Candidate
 from corral.runs.config import Config
-from corral.runs.opening import has_own_count
+from corral.runs.opening import has_own_count, takes_a_count
 from corral.training.assembly import new_agent, open_training_envs
 from corral.training.auto.candidates import algorithms_for, first_candidates, plain_candidate, record_settings
 from corral.training.auto.survey import describe_survey, survey_simulator
@@ -38,7 +42,7 @@ class FirstChoice:
         )
         if not (algorithms := algorithms_for(self.values)):
             raise InputError("No algorithm takes all of these settings. Name one with algo, to see which it refuses.")
-        self._scouting = Config.parse(self.values | {"algo": algorithms[0]})
+        self._algorithms, self._scouting = algorithms, Config.parse(self.values | {"algo": algorithms[0]})
 
     @property
     def may_reopen_envs(self) -> bool:
@@ -51,42 +55,52 @@ class FirstChoice:
     def start(self) -> Agent:
         """The learner if the settings say enough about the budget, and otherwise the scout."""
         given, limit = self._given, self._given.time_limit or math.inf
+        depends_on_actions = self._scouting.algorithm.actions != "any"  # which algorithm's preset would apply
+        scout = self.scout() if depends_on_actions and given.collector == "local" else None
         if given.total_steps:
-            return self.choose(given.total_steps, limit)
+            return self.choose(given.total_steps, limit, scout)
         if given.total_time or self._settled_reason(0):
-            return self.choose(math.inf, min(given.total_time or math.inf, limit))
-        return self.scout()
+            return self.choose(math.inf, min(given.total_time or math.inf, limit), scout)
+        return scout or self.scout()
 
     def scout(self, keeps_envs: bool = False) -> Agent:
         """One env is quick to open, and shows whole episodes soonest. With `keeps_envs` it gets the usual number."""
-        envs = self._open(self._scouting, None if self._is_count_settled or keeps_envs else 1)
-        self._is_count_settled |= keeps_envs
-        if envs.num_envs == 1 and envs.engine.description.batch_size and not self._is_count_settled:
-            envs = self._open(self._scouting, None)  # a batch of one says little about the cost of a step
-            self._is_count_settled = envs.num_envs == 1
-        elif envs.num_envs > 1:
-            self._is_count_settled = True
+        # A batch of one would say little about the cost of a step.
+        is_usual = self._is_count_settled or keeps_envs or takes_a_count(self._given)
+        count = presets.default_env_count(self._scouting) if is_usual else 1
+        envs = self._open(self._scouting, count)
+        has_own_number = envs.num_envs != count or (count == 1 and envs.engine.description.batch_size is not None)
+        self._is_count_settled |= keeps_envs or has_own_number
+        for algo in self._algorithms:
+            with suppress(InputError):  # it takes other actions
+                ActionCoding(envs.single_action_space, self._given, ALGORITHMS[algo].actions)
+                self._scouting = Config.parse(self.values | {"algo": algo})
+                break
         return new_agent(self._scouting, envs, self._device)
 
     def choose(self, steps: float, seconds: float, scout: Agent | None = None) -> Agent:
         """The agent for that budget, in which either part may be infinite."""
         if reason := self._settled_reason(steps):
             return self._build(plain_candidate(self._scouting.algo, reason))
-        scout = scout or self.scout()
-        survey = survey_simulator(scout, steps, seconds)
-        survey = replace(survey, n_envs=scout.envs.num_envs if self._is_count_settled else None)
-        *preferred, last = first_candidates(survey, self.values)
-        for candidate in preferred:
-            try:
-                agent = self._build(candidate, preset=False)
-                break
-            except InputError:  # it does not suit the actions, the memory or the user's settings
-                continue
-        else:
-            agent = self._build(candidate := last, preset=False)
+        survey = survey_simulator(scout or self.scout(), steps, seconds)
+        was_settled = self._is_count_settled
+        agent = self._follow_proposals(survey)
+        if self._is_count_settled != was_settled:  # they were made for a number of envs that would not start
+            agent = self._follow_proposals(survey)
         if survey.step_seconds:
             affordable = survey.affordable_steps(n_envs=agent.envs.num_envs) / agent.envs.num_envs
             agent.collector.most_warm_up_steps = max(_SHARE_FOR_WARM_UP * affordable, _LEAST_WARM_UP_STEPS)
+        return agent
+
+    def _follow_proposals(self, survey: Survey) -> Agent:
+        survey = replace(survey, n_envs=self._envs.num_envs if self._envs and self._is_count_settled else None)
+        for candidate in first_candidates(survey, self.values):
+            with suppress(InputError):  # it does not suit the actions, the memory or the user's settings
+                agent = self._build(candidate, preset=False)
+                break
+        else:
+            candidate = plain_candidate(self._scouting.algo, "it takes the given settings")
+            agent = self._build(candidate, preset=False)
         candidate.reasons.insert(0, f"found {describe_survey(survey)}")
         self.state.survey = survey
         return agent
@@ -111,13 +125,20 @@ class FirstChoice:
         return agent
 
     def _open(self, config: Config, count: int | None) -> Envs:
-        """That many envs, or the default number. The earlier ones close first, as they may hold a port or a licence."""
-        if self._envs is not None and self._is_count_settled:
-            return self._envs
-        count = count or presets.default_env_count(config)
-        if self._envs is None or self._envs.num_envs != count:
-            self.close()
+        """That many envs, or the default number."""
+        count, former = count or presets.default_env_count(config), self._envs
+        if former is not None and (self._is_count_settled or former.num_envs == count):
+            return former
+        if former is None or former.engine.description.batch_size is None:
+            self.close()  # first, as they may hold a port or a licence
             self._envs = open_training_envs(config, count)
+            return self._envs
+        try:  # a batch is enough to train on, so it stays until another has started
+            self._envs = open_training_envs(config, count)
+        except SimulatorError:
+            self._is_count_settled = True
+            return former
+        former.close()
         return self._envs
 
     def close(self) -> None:

@@ -181,13 +181,8 @@ class Trials:
         return agent
 
     def _switch(self, candidate: Candidate, agent: Agent) -> None:
-        """Its schedules leave out what the others have had, and so end with the budget."""
-        state, progress = self.state, self.progress
-        state.learner, state.next_point, state.next_verdict = candidate, 0.0, 0.0
-        progress.other_steps = progress.steps - candidate.steps
-        progress.other_seconds = progress.clock_seconds - candidate.seconds
-        progress.recent.clear()
-        agent.fresh_starts, agent.policy.steps = self.agent.fresh_starts, progress.steps
+        self.progress.switch_learner(candidate)
+        agent.fresh_starts, agent.policy.steps = self.agent.fresh_starts, self.progress.steps
         self._use_agent(agent)
         if self.records:
             self.records.save()
