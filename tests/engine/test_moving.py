@@ -60,11 +60,19 @@ def two_views():
     return state, state[:2]
 
 
-@pytest.mark.parametrize(
-    "part",
-    [Rebuilt(), two_views(), {1, 9}, object(), np.eye(3)[:, 0]],
-    ids=["ezpickle", "views", "set", "sentinel", "strided"],
-)
+INEXACT = {
+    "ezpickle": Rebuilt(),
+    "views": two_views(),
+    "set": {1, 9},
+    "emptied set": set(),
+    "sentinel": object(),
+    "strided": np.eye(3)[:, 0],
+    "record": np.zeros(2, [("x", float)])[0],
+    "borrowed memory": np.frombuffer(bytearray(8)),
+}
+
+
+@pytest.mark.parametrize("part", INEXACT.values(), ids=INEXACT)
 def test_what_might_not_come_back_the_same_is_not_packed(part):
     env = RandomWalk()
     pack_env(env)

@@ -55,9 +55,13 @@ class _ExactPickler(pickle.Pickler):
         kind = type(value)
         if kind is np.ndarray:  # views of one array would come apart
             owner = value.base if isinstance(value.base, np.ndarray) else value
+            if not isinstance(owner.base, bytes | None):  # such as a bytearray's memory
+                return False
             return bool(value.flags.forc) and self._arrays.setdefault(id(owner), value) is value
-        if isinstance(value, set | frozenset):  # the order of their items may change
-            return not value
+        if isinstance(value, np.void):  # a record is a view of its array
+            return False
+        if isinstance(value, set | frozenset):  # their order depends on all that they have ever held
+            return False
         if kind in _PLAIN or isinstance(value, _EXACT + _FUNCTIONS):
             return True
         return kind is not object and all(getattr(kind, name, None) is getattr(object, name, None) for name in _CUSTOM)
