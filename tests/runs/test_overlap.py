@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import signal
 import threading
 import time
@@ -11,7 +12,7 @@ import torch
 import corral
 from corral.algorithms import DQN, PPO
 from corral.core.errors import SimulatorError
-from corral.envs.engine import generators
+from corral.envs.engine import generators, placement, planner
 from corral.runs.faults import signals
 from corral.runs.overlap import rounds, trial
 from corral.runs.overlap.trial import OverlapTrial, TimedRound, TimeSpent
@@ -156,6 +157,35 @@ def test_what_a_callback_does_to_the_network_reaches_the_next_rollout():
         assert trainer.learn(112)._agent.rollout.actions.all()
 
 
+class Unruly(torch.nn.Module):
+    """It keeps what cannot be copied, and reads attributes of several kinds."""
+
+    def __init__(self, space):
+        super().__init__()
+        self.layer, self.lock = torch.nn.Linear(2, 2), threading.Lock()
+        self.array, self.numbers, self.tensor = np.zeros(2, np.float32), {"shift": 0}, None
+
+    def forward(self, inputs):
+        self.latest = self.layer(inputs)
+        shift = torch.from_numpy(self.array) + self.numbers["shift"] + (0 if self.tensor is None else self.tensor)
+        return 0 * self.latest + shift
+
+
+def test_the_copy_that_acts_follows_a_users_encoder_and_shares_its_hooks():
+    class Recording:
+        def hook(self, module, inputs, output):
+            if torch.is_inference_mode_enabled():
+                self.acted_on = output[0].tolist()
+
+    with overlapping(RandomWalk, encoder=Unruly, n_epochs=1) as trainer:
+        [encoder] = [module for module in trainer.policy.modules() if isinstance(module, Unruly)]
+        encoder.register_forward_hook((recording := Recording()).hook)
+        trainer.learn(5 * 16)
+        encoder.array[1], encoder.numbers["shift"], encoder.tensor = 1, 10, torch.tensor(100.0)
+        trainer.learn(2 * 16)
+    assert recording.acted_on == [110, 111]
+
+
 def test_a_simulators_error_waits_for_the_update_and_saves_it(tmp_path):
     settings = {**SMALL_DQN, "env_kwargs": {"fails_at": 52}, "normalize": False, "out": tmp_path, "eval_every": 0}
     with overlapping(Clock, **settings) as trainer, pytest.raises(SimulatorError, match="broke"):
@@ -193,11 +223,16 @@ def test_a_half_done_update_is_never_saved(fault, error, tmp_path, monkeypatch):
     assert corral.load(tmp_path).steps == 80
 
 
-def verdict(collection, update, steps=1, envs=1, remote_workers=0):
+def timed_trial(collection, update, steps=1, envs=1, remote_workers=0, step_wait=0.0):
     """Each is milliseconds of wall time, of CPU time, and for which workers queued."""
-    timed = OverlapTrial(steps, envs, remote_workers)
+    timed = OverlapTrial(steps, envs, remote_workers, step_wait)
     timed.after_collection(collection[0] / 1000)
     timed.rounds = [TimedRound(*(TimeSpent(*np.divide(usage, 1000)) for usage in (collection, update)), 1.0)] * 3
+    return timed
+
+
+def verdict(*times, **counts):
+    timed = timed_trial(*times, **counts)
     return not timed.envs_are_cheap and timed.verdict().pays
 
 
@@ -212,6 +247,18 @@ def test_auto_wants_a_slow_simulator_an_idle_core_and_an_update_of_some_length(m
     assert not verdict((300, 300, 0), (300, 300, 0), steps=128, envs=256)  # many cheap envs
     assert not verdict((300, 0, 0), (300, 300, 0), steps=128, envs=256, remote_workers=2)
     assert not verdict((300, 30, 260), (300, 300, 0), steps=128, envs=16)  # starved workers
+    assert verdict((800, 450, 5000), (400, 400, 0), steps=128, envs=16, step_wait=2e-3)  # and ones that also wait
+    assert not timed_trial((50, 0.1, 0), (2, 4, 0)).verdict().is_close
+    assert timed_trial((50, 0.1, 0), (8, 8, 0)).verdict().is_close
+
+
+def test_auto_knows_how_long_a_spare_env_waited(monkeypatch):
+    def without_workers(*arguments):
+        return dataclasses.replace(placement.choose_placement(*arguments), workers=0, parent_steps=True)
+
+    monkeypatch.setattr(planner, "choose_placement", without_workers)
+    with corral.Trainer(Clock, "ppo", n_envs=2, env_kwargs={"seconds": 0.005}, verbose=False) as trainer:
+        assert trainer._agent.rounds.trial.step_wait > 0.002
 
 
 def test_autos_choice_is_recorded_and_gives_the_run_of_that_setting(tmp_path, monkeypatch, caplog):
@@ -220,6 +267,7 @@ def test_autos_choice_is_recorded_and_gives_the_run_of_that_setting(tmp_path, mo
     with corral.Trainer(Clock, env_kwargs={"seconds": 0.01}, normalize=False, out=tmp_path, **settings) as chosen:
         assert "lag of one update" in chosen.learn(12).plan
     assert "Overlap is now on" in caplog.text
+    assert "set overlap=true to repeat" in caplog.text
     with corral.Trainer(Clock, overlap=True, normalize=False, **settings) as given:
         assert torch.equal(weights(given.learn(12)), weights(chosen))
     with corral.Trainer.resume(tmp_path, verbose=False) as resumed:

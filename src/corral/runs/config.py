@@ -51,7 +51,7 @@ class RunSettings(Settings):
     preset: bool = True
     """For a well-known env, take tuned values for the settings that are not given."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Fixes the whole run on one machine."""
+    """Fixes the whole run on one machine. With a slow simulator, also set [`overlap`](overlap.md#how-auto-decides)."""
     total_steps: Count | None = Field(None, ge=1)
     """The horizon of schedules. By default the step at which the latest `learn` call ends."""
     total_time: Seconds | None = Field(None, gt=0)

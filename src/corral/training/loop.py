@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 from corral.core import clock
 from corral.core.errors import SimulatorError, TrainingError
-from corral.core.notices import notice
 from corral.data.collector import RolloutAbandonedError
 from corral.envs.engine.buffers import Episode
 from corral.runs.agent import Agent
@@ -265,8 +264,6 @@ class Loop:
         agent.config = agent.config.model_copy(update={"overlap": agent.rounds.overlaps})
         if self.records:
             self.records.write_config()
-        if agent.rounds.overlaps:
-            notice(f"Overlap is now {agent.rounds.describe()}.")
 
     @contextmanager
     def _saving_on(self, *failures: type[BaseException]) -> Iterator[None]:

@@ -59,6 +59,11 @@ class BaseEngine(ABC):
         """Whether all envs that were sent go on stepping while the calling thread does other things."""
         return False
 
+    @property
+    def step_wait(self) -> float:
+        """The seconds for which one env's step waits without computing, or 0 if that has not been measured."""
+        return 0.0
+
     def waiting_for(self) -> str:
         """Which env is at work, and in which call where that is known. Another thread may ask during a call."""
         return self.name

@@ -80,6 +80,10 @@ class Engine(BaseEngine):
         return self.blocks.local is None or self._threads is not None
 
     @property
+    def step_wait(self) -> float:
+        return self.blocks.placement.step_wait
+
+    @property
     def _threads(self) -> ThreadedBlock | None:
         """The block, if it gives every env a thread of this process."""
         local = self.blocks.local

@@ -24,6 +24,7 @@ class Placement:
     parent_steps: bool
     reason: str = ""
     needs_idle_cores: bool = False  # the shares are so small that on a busy machine the parent had better step them
+    step_wait: float = 0.0  # seconds of a step in which the env does not compute, if that is most of it
 
     def shares(self, count: int) -> list[range]:
         """The rows of each process, the parent's first. It starts soonest, so it takes any odd env."""
@@ -47,7 +48,7 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
     if cost.seconds > _MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
         to_fill_cores = math.ceil(2 * cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
         workers = waiting_workers(count, cores, to_fill_cores)
-        return Placement(workers, False, f"{reason}, mostly waiting")
+        return Placement(workers, False, f"{reason}, mostly waiting", step_wait=cost.seconds - cost.cpu_seconds)
     if_idle, if_busy = (
         max(1, min(count, cores, int(count * cost.seconds / share)))
         for share in (_MIN_BRIEF_SHARE_SECONDS if is_brief else _MIN_SHARE_SECONDS, _MIN_BUSY_SHARE_SECONDS)

@@ -3,6 +3,7 @@
 import copy
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -10,6 +11,9 @@ from corral.compiler.guards import is_users
 from corral.core.spaces import Array
 from corral.nn.critics import Critics
 from corral.nn.policy import Policy
+
+_MODULES_OWN = frozenset(vars(nn.Module()))  # the attributes that PyTorch gives every module
+_SCALARS = int, float, str, np.generic, type(None)
 
 
 class ActingCopy:
@@ -21,8 +25,8 @@ class ActingCopy:
     """
 
     def __init__(self, original: Policy, device: torch.device) -> None:
-        shared = original.settings, original.observation_space, original.action_space
-        self.policy: Policy = copy.deepcopy(original, {id(part): part for part in shared}).to(device).eval()
+        self.policy: Policy = copy.deepcopy(original, _stand_ins(original)).to(device).eval()
+        self._device = device
         self._arrays: list[tuple[Array, Array]] = []
         self._tensors: list[tuple[Tensor, Tensor]] = []
         self._users_modules: list[tuple[nn.Module, nn.Module, dict[str, Any]]] = []
@@ -31,7 +35,7 @@ class ActingCopy:
             if source in unused:
                 continue
             if is_users(source):  # its code may replace a tensor, so those are looked up each time
-                self._users_modules.append((own, source, _plain_values(source)))
+                self._users_modules.append((own, source, copy.deepcopy(_plain_values(source))))
                 continue
             for name, tensor in _tensors(source).items():
                 pair = getattr(own, name).detach(), tensor.detach()
@@ -48,11 +52,34 @@ class ActingCopy:
             tensor.copy_(source_tensor)
         for own, source, known in self._users_modules:
             for name, value in _plain_values(source).items():
-                if known.get(name) != value:
-                    known[name] = vars(own)[name] = value
+                if name not in known or not _are_equal(known[name], value):
+                    known[name] = copy.copy(value)
+                    _set_value(own, name, value)
             for name, tensor in _tensors(source).items():
-                if isinstance(target := getattr(own, name, None), Tensor) and target.shape == tensor.shape:
+                target = getattr(own, name, None)
+                if isinstance(target, Tensor) and target.shape == tensor.shape and not target.is_inference():
                     target.detach().copy_(tensor.detach())
+                elif not isinstance(target, nn.Parameter):
+                    setattr(own, name, tensor.detach().to(self._device, copy=True))
+
+
+def _stand_ins(policy: Policy) -> dict[int, Any]:
+    """What the copy gets in place of the parts that cannot or must not be copied, as the memo of `deepcopy`."""
+    modules = {id(module): module for module in policy.modules()}
+    shared: list[Any] = [policy.settings, policy.observation_space, policy.action_space]
+    results: dict[int, Any] = {}  # of a forward pass, which a module has kept with their history
+    for module in policy.modules():
+        results |= {id(tensor): tensor.detach().clone() for tensor in _tensors(module).values() if not tensor.is_leaf}
+        hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
+        shared += [hook for hook in hooks if id(getattr(hook, "__self__", None)) not in modules]
+    for module in filter(is_users, policy.modules()):
+        for name, value in vars(module).items():
+            if name not in _MODULES_OWN:
+                try:
+                    copy.deepcopy(value, modules | results)
+                except Exception:  # it holds a lock or a file, say
+                    shared.append(value)
+    return results | {id(part): part for part in shared}
 
 
 def _unused_in_acting(policy: Policy) -> set[nn.Module]:
@@ -68,7 +95,27 @@ def _tensors(module: nn.Module) -> dict[str, Tensor]:
 
 
 def _plain_values(module: nn.Module) -> dict[str, Any]:
-    members = vars(module).items()
-    return {
-        name: value for name, value in members if isinstance(value, int | float | str | None) and name != "training"
-    }
+    return {name: value for name, value in vars(module).items() if name not in _MODULES_OWN and _is_plain(value)}
+
+
+def _is_plain(value: Any) -> bool:
+    """Whether it is a number, a text, an array, or a container of numbers and texts."""
+    if isinstance(value, list | tuple | dict):
+        return all(isinstance(item, _SCALARS) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, _SCALARS) or (isinstance(value, np.ndarray) and value.dtype != object)
+
+
+def _set_value(module: nn.Module, name: str, value: Any) -> None:
+    """An array changes in place if it can, since a tensor or a compiled program may read its memory."""
+    target: Any = vars(module).get(name)
+    are_arrays = isinstance(target, np.ndarray) and isinstance(value, np.ndarray)
+    if are_arrays and (target.shape, target.dtype) == (value.shape, value.dtype):
+        target[...] = value
+    else:
+        vars(module)[name] = copy.copy(value)
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    if type(one) is not type(other):
+        return False
+    return bool(np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other)

@@ -19,6 +19,7 @@ import torch
 
 from corral.algorithms.base import Algorithm, Groups, Metrics
 from corral.core.errors import InputError, SimulatorError
+from corral.core.notices import notice
 from corral.core.spaces import Array
 from corral.data import pacing
 from corral.data.actors import choose_actor
@@ -70,7 +71,8 @@ class Rounds:
             raise InputError("overlap cannot be used with cuda_graphs, which cannot be recorded while an update runs.")
         self.trial: OverlapTrial | None = None
         if self.overlaps is None and algorithm.suits_overlap and self._acting_device.type == "cpu":
-            self.trial = OverlapTrial(self.rollout.steps, self.rollout.envs, config.ray_workers if is_on_ray else 0)
+            remote_workers, step_wait = config.ray_workers if is_on_ray else 0, collector.envs.engine.step_wait
+            self.trial = OverlapTrial(self.rollout.steps, self.rollout.envs, remote_workers, step_wait)
         self.reason = ""  # for the verdict
         self.is_consistent = True  # false from a failure in the middle of an overlapped update, until the next one
         self.allows_head_start = True
@@ -138,9 +140,16 @@ class Rounds:
             if trial:
                 trial.after_update()
         if trial and (trial.envs_are_cheap or (trial.rounds and self._updates_in_turn >= self._first_overlapped)):
-            self.overlaps, self.reason = OverlapVerdict(False) if trial.envs_are_cheap else trial.verdict()
-            self.trial = None
+            self._follow(OverlapVerdict(False) if trial.envs_are_cheap else trial.verdict())
         return metrics
+
+    def _follow(self, verdict: OverlapVerdict) -> None:
+        """Where the clock might choose otherwise in another run, the user must know that the seed is not enough."""
+        self.overlaps, self.reason, self.trial = verdict.pays, verdict.reason, None
+        if verdict.pays or verdict.is_close:
+            choice = f"is now {self.describe()}" if verdict.pays else f"stays off, narrowly: {verdict.reason}"
+            setting = f"overlap={str(verdict.pays).lower()}"
+            notice(f"Overlap {choice}. That rests on timings, so set {setting} to repeat this run from its seed.")
 
     def _start_overlapping(self) -> None:
         self.rollout = copy.deepcopy(self.algorithm.rollout)

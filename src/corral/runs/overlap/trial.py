@@ -19,6 +19,7 @@ from corral.core.processes.descendants import descendant_ids
 _LEAST_WAIT = 0.5e-3  # seconds of a step in which nothing computes
 _LEAST_COMPUTING = 2e-3  # CPU seconds in one env's step; MuJoCo's and Atari's take under half of this
 _LEAST_SPEEDUP = 1.2  # below this, the time that is saved may not make up for acting with older weights
+_CLOSE_SPEEDUP = 1.1  # from here, an update that takes twice as long, as it may under load, would tip the choice
 
 
 class TimeSpent(NamedTuple):
@@ -39,6 +40,7 @@ class TimedRound(NamedTuple):
 class OverlapVerdict(NamedTuple):
     pays: bool
     reason: str = ""
+    is_close: bool = False  # whether it nearly pays
 
 
 def _queueing_seconds(task: int | str) -> float:
@@ -82,10 +84,11 @@ class OverlapTrial:
         steps: That each env takes in a rollout.
         envs: How many envs there are.
         remote_workers: How many workers on other machines share them, or 0 if they step on this one.
+        step_wait: The seconds for which a spare env's step waited without computing, or 0 if none was timed.
     """
 
-    def __init__(self, steps: int, envs: int, remote_workers: int) -> None:
-        self.steps, self.envs, self.remote_workers = steps, envs, remote_workers
+    def __init__(self, steps: int, envs: int, remote_workers: int, step_wait: float) -> None:
+        self.steps, self.envs, self.remote_workers, self.step_wait = steps, envs, remote_workers, step_wait
         self.rounds: list[TimedRound] = []
         self._least_env_seconds = math.inf
         self._is_learning = False
@@ -119,13 +122,16 @@ class OverlapTrial:
             waiting, computing = 0.0, self._least_env_seconds * self.remote_workers
         else:
             waiting, computing = collection.wall - collection.cpu - collection.queueing, env_share * collection.cpu
+        # Many workers that queue for a core at once add up to more than the rollout took, and so hide their waits.
+        waiting = max(waiting, self.step_wait * self.steps)
         is_slow = waiting >= _LEAST_WAIT * self.steps or computing >= _LEAST_COMPUTING * self.steps * self.envs
         tail = min(statistics.mean(tails), collection.wall)
         together = max(collection.wall - tail, update.wall, (collection.cpu + update.cpu) / available_cores())
         reason = f"a rollout takes {_duration(collection.wall)} and an update {_duration(update.wall)}"
         if tail > update.wall:
             reason += f", and envs wait {_duration(tail)} for the last"
-        return OverlapVerdict(is_slow and collection.wall + update.wall >= _LEAST_SPEEDUP * together, reason)
+        speedup = (collection.wall + update.wall) / together if is_slow else 0.0
+        return OverlapVerdict(speedup >= _LEAST_SPEEDUP, reason, _CLOSE_SPEEDUP <= speedup < _LEAST_SPEEDUP)
 
 
 def _typical(laps: tuple[TimeSpent, ...]) -> TimeSpent:
