@@ -218,6 +218,9 @@ class Algorithm(Declaration, ABC):
         """Set how the policy explores from here on. Returns what to log."""
         return {}
 
+    def keep_exploration(self) -> None:
+        """Set again what `explore` set last, which weights that the user has loaded may have overwritten."""
+
     def hold_noise(self, generator: np.random.Generator) -> None:
         """Called with the exploration generator before each rollout, for noise that must last longer than one."""
 
@@ -227,6 +230,15 @@ class Algorithm(Declaration, ABC):
 
     def break_episodes(self) -> None:
         """The envs have taken steps that this algorithm will not see."""
+
+    def reclaim_parameters(self) -> None:
+        """Go on training parameters that got new data, and those of the network that took the place of another."""
+        in_use = set(self._all_modules().parameters())
+        taken = {parameter for one in self.optimizers.values() for parameter in one.parameters.values()}
+        new = {key: parameter for key, parameter in self.network.named_parameters() if parameter not in taken}
+        for optimizer in self.optimizers.values():
+            own = optimizer.parameters.items()
+            optimizer.claim({key: old if old in in_use else new.get(key, old) for key, old in own})
 
     def select_backend(self) -> None:
         """Compile the losses for the network as it is now, or find out why that cannot be done."""

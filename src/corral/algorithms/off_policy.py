@@ -119,13 +119,16 @@ class OffPolicy(Algorithm):
         if usual < 0:
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
         self.source = ReplaySource(policy, self.replay, self.hindsight, settings.batch_size, usual or 1, self.generator)
-        self._observe = CallSequence(self._observing())
         self._draw_options = DrawOptions(settings.n_steps, settings.gamma, 1.0, math.inf)
         self.episodic = EpisodicUpdates()
         self.steps = 0
         self.replay_steps = 0  # fewer after a resume without the replay
         self._exploration_rate: float | None = None
         self._results: deque[list[UpdateResult]] = deque(maxlen=_REMEMBERED_UPDATES)
+
+    def select_backend(self) -> None:
+        self._observe = CallSequence(self._observing())  # it holds the addresses of the policy's statistics
+        super().select_backend()
 
     def update(self, progress: float) -> Metrics:
         settings, source, steps = self.settings, self.source, self._store_rollout()
@@ -199,8 +202,12 @@ class OffPolicy(Algorithm):
         rate = self.exploration_rate(progress)
         if (in_force := 1.0 if self.acts_at_random else rate or 0.0) != self._exploration_rate:
             self._exploration_rate = in_force
-            self.network.exploration_rate.fill_(in_force)
+            self.keep_exploration()
         return {} if rate is None else {"rollout/exploration_rate": rate}
+
+    def keep_exploration(self) -> None:
+        if self._exploration_rate is not None:
+            self.network.exploration_rate.fill_(self._exploration_rate)
 
     def hold_noise(self, generator: np.random.Generator) -> None:
         if self.settings.use_sde and not (isinstance(self.settings.train_freq, int) or self.acts_at_random):

@@ -100,6 +100,12 @@ def algorithm_for_acting(algo: Any) -> Any:
     return canonical(algo)
 
 
+class _WithNetworkSettings(PolicySettings):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Its subclasses are made at run time, so pickle could not find them by name."""
+        return policy_settings, (dict(self),)
+
+
 @functools.cache
 def policy_settings_class(algorithm: type[Algorithm]) -> type[PolicySettings]:
     """The shared settings of a policy, and those that this algorithm's network adds."""
@@ -107,7 +113,7 @@ def policy_settings_class(algorithm: type[Algorithm]) -> type[PolicySettings]:
     for name in set(algorithm.network_settings) - fields.keys():
         raise InputError(f"{algorithm.__name__}.network_settings names {name!r}, which is not in its Settings.")
     own: dict[str, Any] = {name: (fields[name].annotation, fields[name]) for name in algorithm.network_settings}
-    return create_model("PolicySettings", __base__=PolicySettings, **own) if own else PolicySettings
+    return create_model("PolicySettings", __base__=_WithNetworkSettings, **own) if own else PolicySettings
 
 
 def policy_settings(values: Mapping[str, Any]) -> PolicySettings:

@@ -56,19 +56,28 @@ class Optimizer:
         )
         self.steps, self.learning_rate = self.scalars[optimizers.STEPS], self.scalars[optimizers.LEARNING_RATE]
         self._rate: float | None = None
-        for key, view in self._split(self.values).items():
-            self.parameters[key].data = view.copy_(self.parameters[key].data)
+        self._layouts = {key: (parameter.shape, parameter.stride()) for key, parameter in parameters.items()}
+        self.claim(parameters)
         self.prepare()
+
+    def claim(self, parameters: Mapping[str, nn.Parameter]) -> None:
+        """Step these parameters under these names, where they fit, and move their values into the flat vector."""
+        values = {key: parameter.detach().clone() for key, parameter in parameters.items()}  # some may lie in it now
+        for key, parameter in parameters.items():
+            view = self._view(self.values, key)
+            if (parameter.shape, parameter.dtype, parameter.device) == (view.shape, view.dtype, view.device):
+                parameter.data = view.copy_(values[key])
+                self.parameters[key] = parameter
 
     def _zeros(self) -> Tensor:
         return torch.zeros(self.size, device=self.device)  # PyTorch aligns it to a cache line
 
     def _split(self, vector: Tensor) -> dict[str, Tensor]:
         """Views of a flat vector, by parameter name."""
-        return {
-            key: vector.as_strided(parameter.shape, parameter.stride(), self.spans[key].start)
-            for key, parameter in self.parameters.items()
-        }
+        return {key: self._view(vector, key) for key in self.parameters}
+
+    def _view(self, vector: Tensor, key: str) -> Tensor:
+        return vector.as_strided(*self._layouts[key], self.spans[key].start)
 
     def prepare(self) -> None:
         """Follow what the user may have done to the parameters: `zero_grad()` detaches them, and some may be frozen."""

@@ -17,10 +17,18 @@ _CONTAINERS = ("_buffers", "_parameters", "_modules")  # where a module keeps th
 _UNWATCHED = vars(nn.Module()).keys() - set(_HOOKS)  # PyTorch's own bookkeeping
 
 
-def structure_of(network: nn.Module) -> list[Any]:
-    """Changes when a module is added, replaced or hooked, or a parameter is frozen."""
-    modules = [(module, [len(getattr(module, hooks)) for hooks in _HOOKS]) for module in network.modules()]
-    return [*modules, *((id(parameter), parameter.requires_grad) for parameter in network.parameters())]
+def structure_of(root: nn.Module) -> list[Any]:
+    """Changes when a module is added, replaced or hooked, or a tensor is frozen, replaced or moved in memory.
+
+    The buffers of a user's module are left to `TraceGuard`, since its code may replace them in every call.
+    """
+    found: list[Any] = []
+    for module in root.modules():
+        found.append((module, [len(getattr(module, hooks)) for hooks in _HOOKS]))
+        for tensor in (*module._parameters.values(), *(() if is_users(module) else module._buffers.values())):
+            if tensor is not None:
+                found.append((id(tensor), tensor.requires_grad, tensor.layout == torch.strided and tensor.data_ptr()))
+    return found
 
 
 def is_users(thing: object) -> bool:

@@ -29,7 +29,7 @@ class FrameWriter:
         self.images = [(image, by_path[image.leaf.path]) for image in preprocessor.images]
         self.mask = rows(preprocessor.mask_leaf) if preprocessor.mask_leaf else None
         self.device = preprocessor.recency.device
-        self.origins = {vector: preprocessor.origins[vector.columns] for vector in preprocessor.wide_vectors}
+        self.preprocessor, self.wide_vectors = preprocessor, preprocessor.wide_vectors
         # Floats in the vector frame are checked by a kernel; anything else that can be wrong, here.
         self.has_more_to_check = any(vector.one_hot for vector, _ in self.vectors) or any(
             buffer.dtype.kind == "f" for _, buffer in self.images
@@ -42,9 +42,9 @@ class FrameWriter:
                 indices = np.clip(values[envs] + vector.hot_offsets, 0, vector.width - 1).astype(int)
                 frames: Array = np.zeros((len(indices), vector.width), np.float32)
                 np.put_along_axis(frames, indices, 1, 1)
-            elif vector in self.origins:
+            elif vector in self.wide_vectors:
                 frames = np.empty(values[envs].shape, np.float32)
-                write_distances(frames, values[envs], self.origins[vector].cpu().numpy())
+                write_distances(frames, values[envs], self.preprocessor.origins.cpu().numpy()[vector.columns])
             else:
                 frames = values if envs is EVERY_ENV else values[envs]
             rollout.frames[0][slots, envs, vector.columns] = frames
@@ -78,7 +78,7 @@ class FrameWriter:
                 for env in vector.outside(values):
                     yield env, vector.leaf, f"a value outside {describe(vector.leaf.space)}"
             else:
-                yield from _not_finite(vector.leaf, values, np.inf if vector in self.origins else FLOAT32_MAX)
+                yield from _not_finite(vector.leaf, values, np.inf if vector in self.wide_vectors else FLOAT32_MAX)
         for image, values in self.images:
             yield from _not_finite(image.leaf, values, FLOAT32_MAX)
 

@@ -82,7 +82,7 @@ class PreparedSteps:
 
     def _recording(self, step: int) -> list[Job]:
         rollout, writer, envs, slot = self.rollout, self.recorder.writer, self.actor.all_envs, step + self.rollout.stack
-        if writer.origins or writer.mask is not None:
+        if writer.wide_vectors or writer.mask is not None:
             jobs: list[Job] = [functools.partial(writer.write, rollout, slot)]
         else:
             frame = rollout.frames[0][slot]

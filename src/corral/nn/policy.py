@@ -1,6 +1,9 @@
 """A policy: from an env's raw observations to its actions, with all preprocessing and state inside."""
 
+import copy
+import pickle
 from collections.abc import Mapping
+from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
@@ -194,3 +197,16 @@ class Policy(nn.Module):
         if not fits or any(np.shape(state[name]) != value.shape for name, value in blank.items()):
             raise InputError(f"The state is not one that this policy returned for {rows} observation(s).")
         return {name: torch.tensor(state[name], dtype=value.dtype, device=self.device) for name, value in blank.items()}
+
+
+def _for_another_process(policy: Policy) -> Any:
+    """Send a copy, unless the user has shared its memory.
+
+    PyTorch would move the tensors into shared memory, from a queue's thread, while the kernels may be using them.
+    """
+    if policy.preprocessor.recency.is_shared():
+        return policy.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+    return pickle.loads, (pickle.dumps(copy.deepcopy(policy)),)  # or each parameter would bring the optimiser's vector
+
+
+ForkingPickler.register(Policy, _for_another_process)

@@ -62,7 +62,7 @@ class Agent:
         self.algorithm.explore(0)
         self.collector = new_collector(derive_generator(config.seed, Stream.EXPLORATION))
         self.rounds = Rounds(config, self.algorithm, self.collector, self.lock, self._learn, self._act_with)
-        self._structure = structure_of(policy.network)
+        self._structure = structure_of(policy)
 
         # PyTorch's sums depend on its thread count, so that must not depend on the engine's backend.
         inputs = sum(math.prod(shape) for shape in policy.network.encoder.shapes.values())
@@ -83,8 +83,12 @@ class Agent:
         return self.rounds.rollout
 
     def follow_network_changes(self) -> None:
-        """Compile again if the user has added, replaced or frozen a part of the network since the last call."""
-        if (structure := structure_of(self.policy.network)) != self._structure:
+        """Compile again if the user has added, replaced, moved or frozen a part of the policy since the last call."""
+        self.algorithm.keep_exploration()
+        if structure_of(self.policy) == self._structure:
+            return
+        self.algorithm.reclaim_parameters()  # where they only got new data, that undoes the change
+        if (structure := structure_of(self.policy)) != self._structure:
             self._structure = structure
             self.algorithm.select_backend()
             self.rounds.follow_network_changes()
@@ -142,6 +146,7 @@ class Agent:
     def record(self, steps: int) -> Experience:
         """Collect that many steps from each env, without learning from them."""
         footprint.check_experience_fits(self.policy, steps * self.envs.num_envs)
+        self.follow_network_changes()
         self.begin_episodes()
         self.in_episodes = False
         self.rounds.break_episodes()
