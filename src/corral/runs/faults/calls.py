@@ -15,7 +15,7 @@ _COMPILERS_AND_DEBUGGERS = frozenset(
 )
 
 
-class Call(NamedTuple):
+class SimulatorCall(NamedTuple):
     """Equal for as long as the same env is in the same call."""
 
     frame: FrameType  # where the thread entered the engine
@@ -28,7 +28,7 @@ class Call(NamedTuple):
         return self.method == _CONSTRUCTOR
 
 
-def current_call(thread: int, name: str) -> Call | None:
+def current_call(thread: int, name: str) -> SimulatorCall | None:
     """The call that this thread is in, if any. `name` stands for an env that is not built yet."""
     frame, entry, spare = sys._current_frames().get(thread), None, None
     simulator = None  # the outermost step() or reset() of the simulator's own
@@ -49,16 +49,16 @@ def current_call(thread: int, name: str) -> Call | None:
     method = "step" if method in ("send", "receive", "step_except") else method
     if method == "__init__":
         if simulator is None or spare is None:  # a constructor may reset its own env
-            return Call(entry, name, _CONSTRUCTOR)
+            return SimulatorCall(entry, name, _CONSTRUCTOR)
         # While the engine opens, it times a few steps of a spare env.
         has_stepped = bool(getattr(spare.f_locals.get("self"), "walls", None))
-        return Call(simulator, name, f"{simulator.f_code.co_name}()", not has_stepped)
+        return SimulatorCall(simulator, name, f"{simulator.f_code.co_name}()", not has_stepped)
     try:
         engine = entry.f_locals["self"].engine
         env, _, inner = engine.waiting_for().rpartition(" in ")
     except (AttributeError, LookupError):
-        return Call(entry, name, f"{method}()", is_first=False)
+        return SimulatorCall(entry, name, f"{method}()", is_first=False)
     is_first = not getattr(engine, "has_stepped", True)
     if env and (inner.endswith("()") or inner == _CONSTRUCTOR):
-        return Call(entry, env, inner, is_first)
-    return Call(entry, f"{env} in {inner}" if env else inner, f"{method}()", is_first)
+        return SimulatorCall(entry, env, inner, is_first)
+    return SimulatorCall(entry, f"{env} in {inner}" if env else inner, f"{method}()", is_first)

@@ -15,7 +15,7 @@ from corral.core.errors import SimulatorError
 from corral.core.notices import notice
 from corral.core.processes.children import IS_SUPPORTED
 from corral.runs.faults import signals
-from corral.runs.faults.calls import Call, current_call
+from corral.runs.faults.calls import SimulatorCall, current_call
 from corral.runs.faults.exits import before_exit, end_process
 from corral.runs.faults.guard import CrashGuard
 from corral.runs.faults.host_program import has_ide_debugger, is_in_notebook
@@ -51,7 +51,7 @@ class Watchdog:
         # The engine acts on a `step_timeout` itself, and a user who sets a long one expects long calls.
         self._least_patience = 0.0 if step_timeout is None else step_timeout + _SECONDS_TO_RESPOND
         self._longest = self._waited = 0.0
-        self._call: Call | None = None
+        self._call: SimulatorCall | None = None
         self._has_seen_steps = False
         self._kept_guard: CrashGuard | None = None
         self._keepers = 0
@@ -115,7 +115,7 @@ class Watchdog:
             stack.enter_context(self._guard.guarding())
             self._report()
 
-    def _start_over(self, call: Call | None) -> None:
+    def _start_over(self, call: SimulatorCall | None) -> None:
         self._call, self._waited, self._has_spoken = call, 0.0, False
         self._broken_off_at = math.inf
 
@@ -164,7 +164,7 @@ class Watchdog:
                 self._act_on(call)
             before = time.monotonic()
 
-    def _act_on(self, call: Call) -> None:
+    def _act_on(self, call: SimulatorCall) -> None:
         stuck = f"{call.env} has not returned from {call.method} for {self._waited:.0f} s."
         if self._signals and self._waited > _SECONDS_TO_RESPOND / 2:
             self.save()  # a scheduler's SIGKILL may be near
