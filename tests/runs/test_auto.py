@@ -195,9 +195,9 @@ def test_a_stuck_learner_is_replaced_by_a_remedy_that_works(propose, tmp_path, c
         trainer.learn(STEPS)
     told = [line.partition(": ")[2] for line in capsys.readouterr().out.splitlines() if line.startswith("auto at")]
     assert told[:4] == [
-        "the return of ppo has not risen; trying ppo with gamma=0.5",
-        "ppo with gamma=0.5 is not catching up, and is dropped",
-        "the return of ppo has not risen; trying ppo with frame_stack=2",
+        "the return of ppo has not risen; trying ppo with gamma=0.5 from scratch",
+        "ppo with gamma=0.5 is unlikely to beat ppo, and is dropped",
+        "the return of ppo has not risen; trying ppo with frame_stack=2 from scratch",
         "ppo with frame_stack=2 beats ppo, and takes its place",
     ]
     stored, rows = RunFolder(tmp_path).read_config(), read_progress(tmp_path / "progress.csv")
@@ -216,7 +216,7 @@ def test_in_a_time_budget_the_leader_gets_the_end_even_if_a_challenger_diverges(
     monkeypatch.setattr(ALGORITHMS["dqn"], "update", diverge)
     with auto(lambda: Costly(Counter())) as trainer:
         events = " ".join(trainer.learn(time=3000).progress.auto.events)
-        assert all(part in events for part in ("gamma=0.5 is not catching up", "dqn failed", "going on with ppo"))
+        assert all(part in events for part in ("gamma=0.5 is unlikely", "dqn failed", "going on with ppo"))
         assert (trainer.config.algo, trainer.config.gamma) == ("ppo", 0.99)
     assert simulated_clock.seconds == pytest.approx(3000, rel=0.05)
 
@@ -226,6 +226,7 @@ def test_a_further_call_may_start_a_trial_early_in_its_own_budget(propose):
     with auto(Counter) as trainer:
         assert not trainer.learn(512).progress.auto.events
         assert "trying" in trainer.learn(1536).progress.auto.events[0]
+        assert trainer.progress.auto.survey.steps == 2048
 
 
 def test_a_stop_in_a_trial_leaves_the_leader(propose):
@@ -338,7 +339,9 @@ def in_trial(propose, tmp_path):
     return callback.leader
 
 
-@pytest.mark.parametrize("change", [{"n_epochs": 3}, {"env_kwargs": {"limit": 5}}], ids=str)
+@pytest.mark.parametrize(
+    "change", [{"n_epochs": 3}, {"env_kwargs": {"limit": 5}}, {"eval_env_kwargs": {"limit": 5}}], ids=str
+)
 def test_a_resume_with_a_change_goes_on_with_the_leader(in_trial, tmp_path, change):
     with corral.Trainer.resume(tmp_path, verbose=False, **change) as resumed:
         assert torch.equal(weights(resumed), in_trial)
@@ -353,5 +356,6 @@ def test_a_resume_says_so_if_it_cannot_follow_a_setting(in_trial, tmp_path, capl
         corral.Trainer.resume(tmp_path, buffer_size=99)
     folder = RunFolder(tmp_path)
     folder.write_config(folder.read_config() | {"gamma": 0.5})
-    corral.Trainer.resume(tmp_path).close()
+    with corral.Trainer.resume(tmp_path) as resumed:
+        assert "on trial against ppo" in resumed.plan
     assert "replace those in config.yaml for gamma. " in caplog.text

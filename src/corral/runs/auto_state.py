@@ -49,6 +49,8 @@ class AutoState:
     def describe(self) -> list[tuple[str, str]]:
         """Its rows of the plan."""
         first, *more = self.learner.reasons if self.learner else ["will choose at the first learn call"]
+        if self.leader:
+            more.append(f"on trial against {self.leader.name}, which is set aside")
         return [(AUTO, first), *(("", line) for line in more)]
 
     def without_stand_in(self, settings: dict[str, Any]) -> dict[str, Any]:

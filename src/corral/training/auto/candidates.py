@@ -96,9 +96,10 @@ def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Confi
             found.append((proposal.merit, _extended(plain, proposal.choices, settled)))
             continue
         for choice, if_flat, if_levelled in proposal.remedies:
-            is_new = any(leader.settings.get(name) != value for name, value in choice.settings.items())
+            is_new = any(leader.settings.get(key) != value for key, value in choice.settings.items())
             if is_new and settled.isdisjoint(choice.settings):
-                remedied = replace(_extended(leader, [choice], ()), name=f"{algo} with {_spelled(choice.settings)}")
+                name = f"{algo} with {_spelled(choice.settings).split()[0]}"
+                remedied = replace(_extended(leader, [choice], ()), name=name)
                 found.append((if_flat if trend == "flat" else if_levelled, remedied))
     found.sort(key=lambda pair: -pair[0])
     return [candidate for merit, candidate in found if merit > 0 and candidate.name not in state.tried]

@@ -19,9 +19,7 @@ from corral.runs.config import Config
 from corral.runs.opening import has_own_count, takes_a_count
 from corral.training.assembly import new_agent, open_training_envs
 from corral.training.auto.candidates import algorithms_for, first_candidates, plain_candidate, record_settings
-from corral.training.auto.survey import describe_survey, survey_simulator
-
-_SHARE_FOR_WARM_UP, _LEAST_WARM_UP_STEPS = 0.03, 3
+from corral.training.auto.survey import describe_survey, limit_warm_up, survey_simulator
 
 
 class FirstChoice:
@@ -87,9 +85,7 @@ class FirstChoice:
         agent = self._follow_proposals(survey)
         if self._is_count_settled != was_settled:  # they were made for a number of envs that would not start
             agent = self._follow_proposals(survey)
-        if survey.step_seconds:
-            affordable = survey.affordable_steps(n_envs=agent.envs.num_envs) / agent.envs.num_envs
-            agent.collector.most_warm_up_steps = max(_SHARE_FOR_WARM_UP * affordable, _LEAST_WARM_UP_STEPS)
+        limit_warm_up(agent, survey)
         return agent
 
     def _follow_proposals(self, survey: Survey) -> Agent:

@@ -10,7 +10,7 @@ from corral.runs.progress import Progress
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.set_aside import SetAside
-from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe, to_data
+from corral.runs.storage.stored_config import RECIPE, same_recipe, to_data
 from corral.training.auto.candidates import config_of
 
 
@@ -35,7 +35,7 @@ def resumed_learner(
         notice(f"The checkpoint's values replace those in config.yaml for {names}. To change one, use --set.")
 
     # A change would make the comparison unfair, and is meant for the policy that the run has so far.
-    is_same_env = same_recipe(checkpoint.header["env"], data, TRAINING_RECIPE)
+    is_same_env = same_recipe(checkpoint.header["env"], data, RECIPE)
     ends_trial = not (is_same_env and LEARNER_SETTINGS.isdisjoint(changed))
     logs = checkpoint.header["logs"]
     if ends_trial and state.leader and (saved := SetAside(folder).read(state.leader_step)):

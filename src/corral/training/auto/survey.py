@@ -23,6 +23,7 @@ _SHARE_OF_BUDGET = 0.03
 _MOST_STEPS_EACH, _MOST_STEPS = 1024, 16_384
 _ENOUGH_EPISODES, _ENOUGH_STEPS = 8, 256
 _WAITING_STEPS_AT_ONCE = 16
+_LEAST_WARM_UP_STEPS = 3
 
 
 def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
@@ -121,13 +122,22 @@ class _GoalCheck:
                 self.holds = False
 
 
+def limit_warm_up(agent: Agent, survey: Survey) -> None:
+    """On a slow simulator, the steps for the normaliser's first statistics could take much of a time budget."""
+    if survey.step_seconds:
+        affordable = survey.affordable_steps(n_envs=agent.envs.num_envs) / agent.envs.num_envs
+        agent.collector.most_warm_up_steps = max(_SHARE_OF_BUDGET * affordable, _LEAST_WARM_UP_STEPS)
+
+
 def describe_survey(survey: Survey) -> str:
     """A line for the plan."""
     has_ended = survey.terminates or survey.episode_length >= survey.time_limit
     parts = [f"episodes of {'about' if has_ended else 'at least'} {survey.episode_length:,.0f} steps"]
-    parts.append(f"rewards from {survey.lowest_reward:.3g} to {survey.highest_reward:.3g}")
-    if survey.lowest_reward < survey.highest_reward and survey.reward_rate < 0.5:
-        parts[-1] += f", unusual in {survey.reward_rate:.1%} of steps"
+    if survey.lowest_reward == survey.highest_reward:
+        parts.append(f"a reward of {survey.lowest_reward:.3g} in every step")
+    else:
+        usual = f", the same in {1 - survey.reward_rate:.1%} of steps" if survey.reward_rate < 0.5 else ""
+        parts.append(f"rewards from {survey.lowest_reward:.3g} to {survey.highest_reward:.3g}{usual}")
     if survey.has_goals:
         parts.append("goals")
     if survey.step_seconds:

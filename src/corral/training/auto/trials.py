@@ -7,6 +7,7 @@ part of the budget always goes to the leader.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from corral.core.errors import InputError
 from corral.core.notices import notice
@@ -20,6 +21,7 @@ from corral.runs.storage.records import Records
 from corral.runs.storage.set_aside import SetAside
 from corral.training.assembly import new_agent
 from corral.training.auto.candidates import challengers, config_of, record_settings
+from corral.training.auto.survey import limit_warm_up
 
 # All are shares of the budget.
 _BETWEEN_POINTS = 1 / 80
@@ -87,6 +89,7 @@ class Trials:
         state, learner, (had, left) = self.state, self._learner, self._shares()
         if (budget := self.progress.goal_seconds or self.agent.config.total_steps or 0) != state.budget:
             state.budget, state.next_point, state.next_verdict = budget, 0.0, 0.0  # a further call has stretched it
+            self._follow_budget()
         if episodes:
             learner.curve.add(float(episode.total_reward) for episode in episodes)
         has_new_point = had >= state.next_point and learner.curve.close_point(self._own_steps)
@@ -101,6 +104,14 @@ class Trials:
         else:
             self.wants_verdict = has_new_point and is_ripe and has_had_steps and bool(self._challengers_to(learner))
         return self.wants_verdict
+
+    def _follow_budget(self) -> None:
+        """Challengers are proposed for the budget that the run has now, and not for that of its first call."""
+        state, survey = self.state, self.state.survey
+        if survey and self.progress.goal_seconds is None:
+            state.survey = replace(survey, steps=max(survey.steps, state.budget))
+        elif survey and survey.step_seconds:
+            state.survey = replace(survey, steps=math.inf, seconds=state.budget)
 
     def _challengers_to(self, leader: Candidate) -> list[Candidate]:
         """None unless it is stuck, and only those for which the rest of the budget is enough."""
@@ -129,7 +140,7 @@ class Trials:
         state, learner, (had, left) = self.state, self._learner, self._shares()
         if state.leader:
             if not (result and left > _LEFT_FOR_THE_LEADER and self._may_catch_up(result, had, left)):
-                self.drop_challenger("is not catching up")
+                self.drop_challenger(f"is unlikely to beat {state.leader.name}")
                 return
         elif result and had >= state.next_verdict and self._start_trial(learner):
             return
@@ -162,13 +173,15 @@ class Trials:
                 agent = self._new_agent(challenger)
             except InputError:  # it does not suit the actions, the memory or the user's settings
                 continue
+            assert state.survey
+            limit_warm_up(agent, state.survey)
             record_settings(challenger, agent.config, state.given)
             if state.leader is None:
                 leader.steps, leader.seconds = self._own_steps, progress.clock_seconds - progress.other_seconds
                 self._set_aside.keep(self.agent, progress.steps)
                 state.leader, state.leader_step = leader, progress.steps
             symptom = "has not risen" if leader.curve.trend == "flat" else "has levelled off"
-            self._tell(f"the return of {leader.name} {symptom}; trying {challenger.name}")
+            self._tell(f"the return of {leader.name} {symptom}; trying {challenger.name} from scratch")
             self._switch(challenger, agent)
             return True
         return False
