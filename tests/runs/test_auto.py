@@ -221,6 +221,12 @@ def test_in_a_time_budget_the_leader_gets_the_end_even_if_a_challenger_diverges(
     assert simulated_clock.seconds == pytest.approx(3000, rel=0.05)
 
 
+def test_a_run_folder_does_not_change_when_trials_are_judged(propose, tmp_path):
+    propose(ppo=on_policy())
+    with auto(Counter) as bare, auto(Counter, out=tmp_path) as stored:
+        assert bare.learn(64).progress.evaluated_at == stored.learn(64).progress.evaluated_at == 64
+
+
 def test_a_further_call_may_start_a_trial_early_in_its_own_budget(propose):
     propose(ppo=on_policy(USELESS)._replace(patience=600))
     with auto(Counter) as trainer:

@@ -65,6 +65,15 @@ def test_no_evaluation_starts_if_its_envs_would_take_too_long_to_open(simulated_
     assert trainer.steps > 800
 
 
+def test_envs_that_are_slow_to_open_are_still_evaluated_in_mid_run(simulated_clock, tmp_path):
+    slow_start = {"env_kwargs": {"build_seconds": 300, "step_seconds": 8}, "n_envs": 1, "eval_episodes": 1}
+    with trainer_for(Costly, eval_every=None, out=tmp_path, **slow_start) as trainer:
+        before = simulated_clock.seconds
+        trainer.learn(time=3000)
+    assert simulated_clock.seconds - before == pytest.approx(3000, rel=0.06)
+    assert len(column(tmp_path, "eval/mean_reward")) >= 5
+
+
 def test_a_greedy_policy_that_never_arrives_is_scored_without_using_up_the_budget(simulated_clock, tmp_path):
     class Stall(corral.Callback):
         def on_evaluation(self, trainer, result):

@@ -279,7 +279,7 @@ class Loop:
         """Whether `algo=auto` needs a score. It starts no trial where scores are turned off or cost too much."""
         if not (self.trials and self.trials.wants_verdict) or self.stop_reason:
             return False
-        is_affordable = self.budget.is_cap or self.budget.affords_trials(self.evaluations.expected_seconds())
+        is_affordable = self.budget.is_cap or self.budget.affords_trials(self.evaluations.recurring_seconds())
         return self.trials.is_on or (is_affordable and self.agent.config.eval_every != 0)
 
     def _evaluate(self) -> Evaluation | None:

@@ -46,6 +46,8 @@ class PeriodicEvaluation:
         config = self.agent.config
         if config.eval_every is not None:
             return config.eval_every > 0
+        if self.progress.auto and self.progress.auto.survey:  # scores decide its trials, with a run folder or without
+            return True
         return bool(self.records or self.has_listeners or config.stop_reward is not None or config.stop_plateau)
 
     @property
@@ -74,6 +76,11 @@ class PeriodicEvaluation:
         length = progress.recent_length or min(progress.steps / self.agent.envs.num_envs, _GUESSED_LENGTH)
         return max(progress.evaluation_seconds, length * self._seconds_per_length) + self.evaluator.seconds_to_open
 
+    def recurring_seconds(self) -> float:
+        """What each further one costs. Its envs open only once, and the last evaluation would need them in any case."""
+        expected = self.expected_seconds()
+        return expected - self.evaluator.seconds_to_open if expected <= self.budget.longest_evaluation else math.inf
+
     def is_due(self, is_last: bool) -> bool:
         """`is_last` says that the `learn` call ends with this update."""
         progress, budget = self.progress, self.budget
@@ -84,7 +91,7 @@ class PeriodicEvaluation:
         if not budget.is_cap and self.agent.config.eval_every is None:
             if not progress.recent and budget.left > budget.seconds / 2:  # nothing says yet what it would take
                 return False
-            return budget.is_evaluation_due(clock.now() - self._evaluated_at, self.expected_seconds())
+            return budget.is_evaluation_due(clock.now() - self._evaluated_at, self.recurring_seconds())
         if not is_last:
             return progress.steps >= self.next_step()
         # Once there is a best policy, the last one must get its chance to replace it.
