@@ -1,7 +1,7 @@
 """A simulator of your own, trained and scored. Run it with `python examples/own_simulator.py`, or:
 
 corral check examples/own_simulator.py:Dock
-corral train examples/own_simulator.py:Dock --steps 200k --out runs/dock    # Ctrl-C saves and exits
+corral train examples/own_simulator.py:Dock --time 30s --out runs/dock    # Ctrl-C saves and exits
 corral resume runs/dock
 corral video runs/dock
 corral export runs/dock

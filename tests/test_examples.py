@@ -31,6 +31,7 @@ def run_example(tmp_path, monkeypatch, capsys):
 def test_the_commands_for_an_own_simulator(tmp_path, run_corral):
     pytest.importorskip("onnxscript")
     text = (EXAMPLES / "own_simulator.py").read_text().replace("examples/", f"{EXAMPLES}/")
+    text = text.replace("--time 30s", "--steps 200k --algo ppo")  # which no clock can end before the signal
     _, train, *later = (line.split() for line in re.findall(r"^corral ([^#\n]+)", text, re.MULTILINE))
     with subprocess.Popen([sys.executable, "-m", "corral", *train], cwd=tmp_path, stdout=subprocess.PIPE) as process:
         while not (tmp_path / "runs/dock/policy.safetensors").exists():

@@ -33,8 +33,8 @@ def test_the_algorithm_flag_names_a_zoo_files_algorithm_or_replaces_a_stored_one
 
 
 def test_stored_text_stays_text(tmp_path):
-    data = {"env_kwargs": {"a": "1e3", "b": "on", "c": "1:30", "1e3": "08", "d": 1e-5, "e": "Zoë\r\n"}}
-    assert read(tmp_path, to_yaml(data)) == data
+    arguments = {"a": "1e3", "b": "on", "c": "1:30", "1e3": "08", "d": 1e-5, "e": "Zoë\r\n"}
+    assert read(tmp_path, to_yaml({"env_kwargs": arguments}))["env_kwargs"] == arguments
 
 
 def test_names_of_settings_may_be_spelled_loosely_and_those_of_arguments_stay(tmp_path):
