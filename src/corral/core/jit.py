@@ -13,8 +13,12 @@ from typing import Any, TypeVar, cast
 import numba
 from numba.core import codegen, compiler, event
 
+from corral.core.errors import InputError
 from corral.core.kernel_cache import KernelCache
 from corral.core.notices import notice
+
+if numba.config.DISABLE_JIT:
+    raise InputError("Corral's kernels need Numba's compiler. Unset NUMBA_DISABLE_JIT.")
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -48,8 +52,7 @@ def address_of(function: Any, arguments: tuple[Any, ...]) -> int:
 
 def _cached(function: Function, options: dict[str, Any]) -> Function:
     dispatcher = numba.njit(**options)(function)
-    if dispatcher is not function:  # as it is with NUMBA_DISABLE_JIT
-        dispatcher._cache = KernelCache(function, _cache_folder(Path(function.__code__.co_filename).parent))
+    dispatcher._cache = KernelCache(function, _cache_folder(Path(function.__code__.co_filename).parent))
     return cast(Function, dispatcher)
 
 
