@@ -15,7 +15,7 @@ class Levels(NamedTuple):
 
 
 LEVELS: dict[str, Levels | None] = {}  # by the name of the task's factory
-GROUPS: dict[str, list[str]] = {"fourteen": [], "held-out": [], "other": []}
+GROUPS: dict[str, list[str]] = {"fourteen": [], "held-out": [], "further": [], "other": []}
 
 
 def task(group: str, *levels: float):
@@ -168,6 +168,69 @@ def lava_crossing():
 @task("held-out", 0.11, 1)  # the most that an episode can pay
 def position_only_cartpole():
     return _popgym("PositionOnlyCartPoleEasy")
+
+
+# More of the same families, on which settings may be chosen.
+
+
+@task("further")
+def acrobot():
+    return gymnasium.make("Acrobot-v1")
+
+
+@task("further")
+def lunar_lander_continuous():
+    return gymnasium.make("LunarLanderContinuous-v3")
+
+
+@task("further")
+def double_pendulum():
+    return gymnasium.make("InvertedDoublePendulum-v5")
+
+
+@task("further")
+def pusher():
+    return gymnasium.make("Pusher-v5")
+
+
+@task("further")
+def finger_spin():
+    return _control_suite("finger", "spin")
+
+
+@task("further")
+def pendulum_swingup():
+    return _control_suite("pendulum", "swingup")
+
+
+@task("further")
+def asterix():
+    return _minatar("asterix")
+
+
+@task("further")
+def freeway():
+    return _minatar("freeway")
+
+
+@task("further")
+def key_corridor():
+    return _minigrid("MiniGrid-KeyCorridorS3R2-v0")
+
+
+@task("further")
+def moving_obstacles():
+    return _minigrid("MiniGrid-Dynamic-Obstacles-8x8-v0")
+
+
+@task("further")
+def repeat_first():
+    return _popgym("RepeatFirstEasy")
+
+
+@task("further")
+def count_recall():
+    return _popgym("CountRecallEasy")
 
 
 @task("other")

@@ -4,6 +4,7 @@ import gymnasium
 import pytest
 
 from corral.core import clock
+from corral.training.auto import survey
 from tests.envs import Counter
 
 
@@ -15,7 +16,13 @@ class SimulatedClock:
 def simulated_clock(monkeypatch):
     monkeypatch.setattr(SimulatedClock, "seconds", 0.0)
     monkeypatch.setattr(clock, "now", lambda: SimulatedClock.seconds)
+    monkeypatch.setattr(survey, "_timed_fill", _all_in_envs(survey._timed_fill))
     return SimulatedClock
+
+
+def _all_in_envs(timed_fill):
+    """Collectors time their envs by the real clock."""
+    return lambda *arguments: (timing := timed_fill(*arguments))._replace(in_envs=timing.wall)
 
 
 class Costly(gymnasium.Wrapper):

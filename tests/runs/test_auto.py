@@ -1,3 +1,4 @@
+import itertools
 import math
 import shutil
 from dataclasses import replace
@@ -13,6 +14,7 @@ import corral
 from corral.algorithms import recipes
 from corral.algorithms.proposals import Choice, Proposal, Remedy
 from corral.algorithms.registry import ALGORITHMS
+from corral.core import clock
 from corral.core.errors import InputError, TrainingError
 from corral.runs.learning_curve import LearningCurve
 from corral.runs.storage import checkpoints
@@ -95,6 +97,12 @@ def test_the_survey_finds_what_the_simulator_is_like(propose, simulated_clock):
     assert simulated_clock.seconds < 0.04 * 3600
     assert survey_of(BitFlipping).has_goals
     assert not survey_of(lambda: gymnasium.wrappers.TransformReward(BitFlipping(), lambda paid: paid + 5)).has_goals
+
+
+def test_the_survey_leaves_the_policys_time_out_of_a_steps_cost(propose, monkeypatch):
+    propose()
+    monkeypatch.setattr(clock, "now", itertools.count(step=1000.0).__next__)  # all that the collector does not time
+    assert 0 < survey_of(Cue, total_steps=None, total_time="1000h", n_envs=1).step_seconds < 10
 
 
 def test_the_best_proposal_that_fits_starts_and_the_users_settings_win(propose):
@@ -186,7 +194,15 @@ def test_a_curves_trend(shape, trend):
     for step in range(1, 41):
         curve.add(shape(step) + generator.normal(size=20))
         curve.close_point(step)
-    assert curve.trend == trend
+    assert curve.trend(doublings=1) == trend
+
+
+def test_a_slow_rise_after_a_steep_one_is_worth_waiting_for_only_early_in_the_budget():
+    curve = LearningCurve()
+    for step in range(1, 41):
+        curve.add([100 * min(step, 5) + 2 * step] * 8)
+        curve.close_point(step)
+    assert (curve.trend(doublings=3), curve.trend(doublings=1)) == ("rising", "levelled")
 
 
 def test_a_stuck_learner_is_replaced_by_a_remedy_that_works(propose, tmp_path, capsys):

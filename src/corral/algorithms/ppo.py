@@ -90,7 +90,8 @@ class PPO(OnPolicy):
         n_steps = 2 ** round(math.log2(max(min(max(steps / 300, 256), 8192) / n_envs, 16)))
         while n_steps * n_envs < (survey.batch_size or 0):
             n_steps *= 2
-        horizon = recipes.discount(survey, steps, share=1, longest=200 if survey.continuous_actions else 1000)
+        longest = 100 if _has_many_motors(survey) else 200 if survey.continuous_actions else 1000
+        horizon = recipes.discount(survey, steps, share=1, longest=longest)
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),
             Choice("rollouts that leave room for some hundred updates", n_steps=n_steps),
@@ -193,6 +194,10 @@ class PPO(OnPolicy):
 _LASTING_NOISE = Choice("wide, lasting noise, which explores further", noise_correlation=0.8, log_std_init=0.0)
 
 
+def _has_many_motors(survey: Survey) -> bool:
+    return survey.continuous_actions > 0 and not recipes.has_few_motors(survey)
+
+
 def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
     row_seconds = 2e-8 * (survey.inputs + 64)  # about what one row takes in one epoch
     epochs = min(max(round((survey.step_seconds or 3e-5) / row_seconds), 3), 10)
@@ -205,6 +210,11 @@ def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
 
 def _exploration(survey: Survey) -> list[Choice]:
     choices = [_LASTING_NOISE] if recipes.has_few_motors(survey) else []
+    if _has_many_motors(survey):
+        motors = survey.continuous_actions
+        noise = {"log_std_init": round(math.log(max(3 / motors, 0.3)), 2), "ent_coef": [round(0.03 / motors, 4), 0.0]}
+        choices.append(Choice("noise that narrows slowly, which avoids the first gait that works", **noise))
+        choices.append(Choice("short credit, since many motors make returns noisy", gae_lambda=0.9))
     if survey.discrete_actions:
         choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
     # Where random play already scores, the bonus only distracts.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 _LEAST_EPISODES = 8  # in a point
-_LEVELLED_BELOW = 0.15  # the share of the whole rise that the latest doubling of the steps has brought
+_LEVELLED_BELOW = 0.15  # the share of the rise so far that the rest of the budget is expected to add
 
 Trend = Literal["rising", "levelled", "flat"]
 
@@ -66,13 +66,12 @@ class LearningCurve:
         """What the latest doubling of the steps has brought."""
         return self._around(1).mean - self._around(0.5).mean if self.points else 0.0
 
-    @property
-    def trend(self) -> Trend:
-        """In doubt it is `rising`."""
+    def trend(self, doublings: float) -> Trend:
+        """In doubt it is `rising`. `doublings` is how often the steps can still double."""
         if len(self.points) < 3:
             return "rising"
         first, middle, last = self.points[0], self._around(0.5), self._around(1)
         top, noise = max(middle, last, key=lambda returns: returns.mean), math.hypot(middle.error, last.error)
         if (rise := top.mean - first.mean) <= 3 * math.hypot(first.error, top.error):
             return "rising" if self.gain > 2 * noise else "flat"
-        return "levelled" if self.gain + noise < _LEVELLED_BELOW * rise else "rising"
+        return "levelled" if doublings * (self.gain + noise) < _LEVELLED_BELOW * rise else "rising"

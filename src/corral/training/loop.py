@@ -165,7 +165,7 @@ class Loop:
             self.emit("on_update")
             self._follow_budget(progress.steps - before, self._tick())
             is_verdict_due = self._is_verdict_due()
-            is_scored = self.stop_reason != "interrupted" and self.evaluations.is_due(self._is_finished)
+            is_scored = self.stop_reason != "interrupted" and self._is_evaluation_due()
             result = self._evaluate() if is_verdict_due or is_scored else None
             self._log_if_due(trained, result)
         if self.trials and is_verdict_due and not self.stop_reason:
@@ -274,6 +274,13 @@ class Loop:
             if self.records:
                 self.records.rescue()
             raise
+
+    def _is_evaluation_due(self) -> bool:
+        """In a time budget, the verdicts on a challenger take the place of the default evaluations."""
+        has_verdicts = self.trials and self.trials.is_on and self.agent.config.eval_every is None
+        if has_verdicts and not (self.budget.is_cap or self._is_finished):
+            return False
+        return self.evaluations.is_due(self._is_finished)
 
     def _is_verdict_due(self) -> bool:
         """Whether `algo=auto` needs a score. It starts no trial where scores are turned off or cost too much."""

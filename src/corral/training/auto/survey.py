@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,13 @@ _WAITING_STEPS_AT_ONCE = 16
 _LEAST_WARM_UP_STEPS = 3
 
 
+class _Timing(NamedTuple):
+    wall: float
+    cpu: float
+    in_envs: float  # acting for a single env may take many times as long as a cheap simulator does
+    steps: int
+
+
 def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
     """Without a budget in time, nothing in the result depends on a timing.
 
@@ -37,13 +45,11 @@ def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
     envs, policy, count = scout.envs, scout.policy, scout.envs.num_envs
     most = min(_MOST_STEPS_EACH * count, _MOST_STEPS, _SHARE_OF_BUDGET * steps)
     rollout, goals = Rollout(policy, _CHUNK if seconds == math.inf else 1, count), _GoalCheck(scout)
-    rewards, lengths, limits, timings = [], list[int](), list[int](), list[tuple[float, float, int]]()
+    rewards, lengths, limits, timings = [], list[int](), list[int](), list[_Timing]()
     played, terminates, deadline = 0, False, math.inf
     scout.collector.reset(derive_seeds(scout.config.seed, Stream.SURVEY, count))
     while True:
-        started, cpu_started = clock.now(), _computing_seconds()
-        scout.collector.fill(rollout)
-        timings.append((clock.now() - started, _computing_seconds() - cpu_started, rollout.valid.size))
+        timings.append(_timed_fill(scout, rollout))
         deadline = min(deadline, clock.now() + _SHARE_OF_BUDGET * seconds)  # from the end of the first step
         rewards.append(rollout.rewards[rollout.valid])
         terminates |= bool((rollout.terminated & rollout.valid).any())
@@ -55,7 +61,7 @@ def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
         is_enough = len(lengths) >= _ENOUGH_EPISODES and played >= _ENOUGH_STEPS
         if is_enough or played >= most or clock.now() >= deadline:
             break
-        if rollout.steps < _CHUNK and _CHUNK * timings[-1][0] < (deadline - clock.now()) / 4:
+        if rollout.steps < _CHUNK and _CHUNK * timings[-1].wall < (deadline - clock.now()) / 4:
             rollout = Rollout(policy, _CHUNK, count)
 
     paid = np.concatenate(rewards) if any(map(len, rewards)) else np.zeros(1)
@@ -77,13 +83,18 @@ def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
     )
     if seconds == math.inf:
         return survey
-    wall, cpu, timed = np.sum(timings[1:] or timings, axis=0).tolist()  # the first steps may load or compile
-    return replace(
-        survey,
-        seconds=seconds,
-        step_seconds=wall / timed,
-        parallel_steps=_parallel_steps(scout, wall, cpu),
-    )
+    total = _Timing(*np.sum(timings[1:] or timings, axis=0).tolist())  # the first steps may load or compile
+    parallel_steps = _parallel_steps(scout, total.wall, total.cpu)
+    return replace(survey, seconds=seconds, step_seconds=total.in_envs / total.steps, parallel_steps=parallel_steps)
+
+
+def _timed_fill(scout: Agent, rollout: Rollout) -> _Timing:
+    scout.collector.pop_env_seconds()
+    started, cpu_started = clock.now(), _computing_seconds()
+    scout.collector.fill(rollout)
+    wall, cpu = clock.now() - started, _computing_seconds() - cpu_started
+    in_envs = min(scout.collector.pop_env_seconds(), wall)  # only the clock leaves out compilation
+    return _Timing(wall, cpu, in_envs, rollout.valid.size)
 
 
 def _computing_seconds() -> float:

@@ -16,6 +16,7 @@ from corral.runs.agent import Agent
 from corral.runs.auto_state import AutoState, Candidate
 from corral.runs.devices import choose_device
 from corral.runs.evaluation import Evaluation
+from corral.runs.learning_curve import Trend
 from corral.runs.progress import Progress
 from corral.runs.storage.records import Records
 from corral.runs.storage.set_aside import SetAside
@@ -113,10 +114,15 @@ class Trials:
         elif survey and survey.step_seconds:
             state.survey = replace(survey, steps=math.inf, seconds=state.budget)
 
+    def _trend(self, leader: Candidate) -> Trend:
+        """One that has been set aside is judged as if it had one more doubling, since it was found stuck."""
+        had, left = self._shares()
+        return leader.curve.trend(1 if self.is_on else max(math.log2(1 + left / had), 1))
+
     def _challengers_to(self, leader: Candidate) -> list[Candidate]:
         """None unless it is stuck, and only those for which the rest of the budget is enough."""
         survey, progress, left = self.state.survey, self.progress, self._shares()[1]
-        if survey is None or left < _LEFT_TO_START_A_TRIAL or (trend := leader.curve.trend) == "rising":
+        if survey is None or left < _LEFT_TO_START_A_TRIAL or (trend := self._trend(leader)) == "rising":
             return []
         steps = left * (self.agent.config.total_steps or math.inf)
         if progress.seconds_left is not None and survey.step_seconds:
@@ -149,7 +155,7 @@ class Trials:
     def _may_catch_up(self, result: Evaluation, had: float, left: float) -> bool:
         """Whether it would beat the best score if each doubling of its steps brought as much as the last."""
         curve, doublings = self._learner.curve, math.log2(1 + (left - _LEFT_FOR_THE_LEADER) / had)
-        return curve.trend == "rising" and result.mean + doublings * curve.gain > (self.progress.best or 0.0)
+        return curve.trend(1) == "rising" and result.mean + doublings * curve.gain > (self.progress.best or 0.0)
 
     def drop_challenger(self, reason: str, tries_next: bool = True) -> None:
         """Start the next trial, or go back to the leader."""
@@ -180,7 +186,7 @@ class Trials:
                 leader.steps, leader.seconds = self._own_steps, progress.clock_seconds - progress.other_seconds
                 self._set_aside.keep(self.agent, progress.steps)
                 state.leader, state.leader_step = leader, progress.steps
-            symptom = "has not risen" if leader.curve.trend == "flat" else "has levelled off"
+            symptom = "has not risen" if leader.curve.trend(1) == "flat" else "has levelled off"
             self._tell(f"the return of {leader.name} {symptom}; trying {challenger.name} from scratch")
             self._switch(challenger, agent)
             return True
