@@ -87,11 +87,10 @@ class PPO(OnPolicy):
     def propose(cls, survey: Survey) -> Proposal | None:
         steps = survey.affordable_steps(learning_seconds=2e-5)
         n_envs = survey.n_envs or (64 if survey.is_batched else 16 if steps > 20_000 else 4)
-        n_steps = 2 ** round(math.log2(max(min(max(steps / 300, 256), 8192) / n_envs, 16)))
+        n_steps = 2 ** round(math.log2(max(min(max(steps / 200, 256), 8192) / n_envs, 16)))
         while n_steps * n_envs < (survey.batch_size or 0):
             n_steps *= 2
-        longest = 100 if _has_many_motors(survey) else 200 if survey.continuous_actions else 1000
-        horizon = recipes.discount(survey, steps, share=1, longest=longest)
+        horizon = recipes.discount(survey, steps, share=1, longest=_longest_horizon(survey))
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),
             Choice("rollouts that leave room for some hundred updates", n_steps=n_steps),
@@ -198,6 +197,13 @@ def _has_many_motors(survey: Survey) -> bool:
     return survey.continuous_actions > 0 and not recipes.has_few_motors(survey)
 
 
+def _longest_horizon(survey: Survey) -> int:
+    """A long one credits how an episode ends, but would teach a walker that can fall to stand still."""
+    if survey.continuous_actions:
+        return 100 if _has_many_motors(survey) else 200
+    return 1000 if survey.terminates else 100
+
+
 def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
     row_seconds = 2e-8 * (survey.inputs + 64)  # about what one row takes in one epoch
     epochs = min(max(round((survey.step_seconds or 3e-5) / row_seconds), 3), 10)
@@ -214,7 +220,7 @@ def _exploration(survey: Survey) -> list[Choice]:
         motors = survey.continuous_actions
         noise = {"log_std_init": round(math.log(max(3 / motors, 0.3)), 2), "ent_coef": [round(0.03 / motors, 4), 0.0]}
         choices.append(Choice("noise that narrows slowly, which avoids the first gait that works", **noise))
-        choices.append(Choice("short credit, since many motors make returns noisy", gae_lambda=0.9))
+        choices.append(Choice("short credit, as many motors make returns noisy", gae_lambda=0.9, activation="relu"))
     if survey.discrete_actions:
         choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
     # Where random play already scores, the bonus only distracts.
@@ -224,11 +230,14 @@ def _exploration(survey: Survey) -> list[Choice]:
 
 
 def _remedies(survey: Survey, n_steps: int) -> list[Remedy]:
-    remedies = [recipes.frame_stack(survey), *recipes.longer_horizon(survey, gae_lambda=0.98)]
+    remedies = recipes.longer_horizon(survey, gae_lambda=0.98)
     if survey.continuous_actions:
         remedies.append(Remedy(_LASTING_NOISE, 0.6, 0.0))
     memory = {"memory": "gru", "critic_memory": "shared", "sequence_length": min(n_steps, 32)}
-    if not recipes.sees_pictures(survey):
-        memory |= {"memory_size": 64, "net_arch": [64]}
+    if recipes.sees_pictures(survey):
+        remedies.append(recipes.frame_stack(survey))
+    else:
+        memory |= {"memory_size": 64, "net_arch": [64]} | recipes.small_stack(survey)
         remedies.append(Remedy(Choice("a strong bonus for new observations", novelty=[0.2, 0.1, 0, 0]), 0.7, 0.0))
-    return [*remedies, Remedy(Choice("a memory, in case the observation hides something", **memory), 0.8, 0.3)]
+    remembering = Choice("a memory, in case the observation hides something", **memory)
+    return [*remedies, Remedy(remembering, 0.8 if survey.reward_rate else 0.3, 0.4)]

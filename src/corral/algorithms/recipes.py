@@ -33,9 +33,10 @@ def discount(survey: Survey, steps: float, share: float, longest: int = 200) -> 
         survey: The task.
         steps: The env steps that the budget allows. A few cannot teach a long horizon.
         share: Of the longest episode.
-        longest: The limit of the horizon, except for a body with few motors that cannot fail.
+        longest: The limit of the horizon, except for a body with few motors that cannot fail and is paid in every
+            step. There a quick gain easily hides a later cost.
     """
-    lasts = has_few_motors(survey) and not survey.terminates
+    lasts = has_few_motors(survey) and not survey.terminates and survey.reward_rate > 0.5
     share = 1 if lasts else share
     if survey.time_limit < math.inf:
         horizon = share * survey.time_limit
@@ -55,8 +56,13 @@ def longer_horizon(survey: Survey, **more: float) -> list[Remedy]:
     return [Remedy(Choice("a longer horizon, in case a quick gain costs more later", gamma=0.999, **more), 0.1, 0.25)]
 
 
+def small_stack(survey: Survey) -> dict[str, int]:
+    """A frame stack, if it is cheap. It shows a missing velocity or a short delay sooner than a memory learns to."""
+    return {"frame_stack": 8 if survey.inputs <= 32 else 4} if survey.inputs <= 128 else {}
+
+
 def frame_stack(survey: Survey) -> Remedy:
-    """It is far cheaper than a memory, and enough for a missing velocity or a short delay."""
-    choice = Choice("past observations, in case one hides something", frame_stack=8 if survey.inputs <= 32 else 4)
-    is_small = survey.inputs <= 128
-    return Remedy(choice, 0.85 if is_small else 0.3, 0.45 if is_small else 0.0)
+    """A learner that has never been paid lacks exploration, and not the past."""
+    small = small_stack(survey)
+    choice = Choice("past observations, in case one hides something", **small or {"frame_stack": 4})
+    return Remedy(choice, 0.85 if small and survey.reward_rate else 0.3, 0.45 if small else 0.0)

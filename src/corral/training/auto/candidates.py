@@ -78,7 +78,18 @@ def first_candidates(survey: Survey, given: Mapping[str, Any]) -> list[Candidate
     """In order of merit."""
     settled = {*_settled_by(given), *(["n_envs"] if survey.n_envs else [])}
     ranked = sorted(_proposals(survey, given).items(), key=lambda pair: -pair[1].merit)
-    return [_extended(plain_candidate(algo, one.reason, one.patience), one.choices, settled) for algo, one in ranked]
+    shared = _more_evaluation(survey)
+    return [
+        _extended(plain_candidate(algo, one.reason, one.patience), [*one.choices, *shared], settled)
+        for algo, one in ranked
+    ]
+
+
+def _more_evaluation(survey: Survey) -> list[Choice]:
+    """With few episodes, luck picks the best policy and decides the trials."""
+    length = survey.time_limit if survey.time_limit < math.inf else max(10 * survey.episode_length, 200)
+    episodes = int(min(survey.affordable_steps(2e-5) / 200 / length, 50))
+    return [Choice("episodes are cheap, and more give a surer score", eval_episodes=episodes)] if episodes >= 15 else []
 
 
 def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Config) -> list[Candidate]:
