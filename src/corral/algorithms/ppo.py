@@ -90,7 +90,7 @@ class PPO(OnPolicy):
         n_steps = 2 ** round(math.log2(max(min(max(steps / 200, 256), 8192) / n_envs, 16)))
         while n_steps * n_envs < (survey.batch_size or 0):
             n_steps *= 2
-        horizon = recipes.discount(survey, steps, share=1, longest=_longest_horizon(survey))
+        horizon = recipes.discount(survey, steps, share=1, longest=_longest_horizon(survey, steps))
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),
             Choice("rollouts that leave room for some hundred updates", n_steps=n_steps),
@@ -197,10 +197,10 @@ def _has_many_motors(survey: Survey) -> bool:
     return survey.continuous_actions > 0 and not recipes.has_few_motors(survey)
 
 
-def _longest_horizon(survey: Survey) -> int:
-    """A long one credits how an episode ends, but would teach a walker that can fall to stand still."""
+def _longest_horizon(survey: Survey, steps: float) -> int:
+    """A long one credits how an episode ends, but first teaches a walker that can fall to stand still."""
     if survey.continuous_actions:
-        return 100 if _has_many_motors(survey) else 200
+        return 100 if _has_many_motors(survey) and steps < 1e6 else 200
     return 1000 if survey.terminates else 100
 
 
@@ -220,7 +220,7 @@ def _exploration(survey: Survey) -> list[Choice]:
         motors = survey.continuous_actions
         noise = {"log_std_init": round(math.log(max(3 / motors, 0.3)), 2), "ent_coef": [round(0.03 / motors, 4), 0.0]}
         choices.append(Choice("noise that narrows slowly, which avoids the first gait that works", **noise))
-        choices.append(Choice("short credit, as many motors make returns noisy", gae_lambda=0.9, activation="relu"))
+        choices.append(Choice("short credit, as many motors make returns noisy", gae_lambda=0.93, activation="relu"))
     if survey.discrete_actions:
         choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
     # Where random play already scores, the bonus only distracts.

@@ -1,5 +1,6 @@
 """Ranks what the algorithms propose, and joins it with the user's settings, which always win."""
 
+import math
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
