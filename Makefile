@@ -19,7 +19,7 @@ lint: .venv/tools
 	$(BIN)/lint-imports
 
 test-main: .venv/tools
-	$(BIN)/python -m pytest -q --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest -q --numprocesses 3 --dist loadfile
 
 test-legacy: .venv-legacy/ready  ## Old gym, gym3, and the lowest versions that the package allows
 	$(LEGACY)/python -m pytest -q -m legacy
