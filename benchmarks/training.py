@@ -16,6 +16,7 @@ from benchmarks.measure import HERE, Checkout, alternate, peak_megabytes, print_
 from benchmarks.workloads import WORKLOADS, Workload, corral_trainer, peer_model
 
 CORES = len(os.sched_getaffinity(0))
+SHORTEST_SAMPLE = 3.0  # seconds, since a process that has slept is slow for a moment
 
 
 def serve(workload: Workload, library: str, cores: int) -> None:
@@ -30,9 +31,11 @@ def serve(workload: Workload, library: str, cores: int) -> None:
         learn = functools.partial(peer_model(workload, library).learn, reset_num_timesteps=False)
     for line in sys.stdin:
         torch.set_num_threads(int(line))
-        start = time.perf_counter()
-        learn(workload.steps)
-        print(workload.steps / (time.perf_counter() - start), peak_megabytes(), file=answers, flush=True)
+        start, steps = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - start) < SHORTEST_SAMPLE:
+            learn(workload.steps)
+            steps += workload.steps
+        print(steps / seconds, peak_megabytes(), file=answers, flush=True)
 
 
 class Contender:
