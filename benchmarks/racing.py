@@ -55,5 +55,5 @@ def run(seed: int):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    header = "Seed", "First clean lap, s", "Command, s (45)", "Clean laps (95)", "Lap, s (12)"
-    print_table((*header, "Clean in Rustoracer (90)", "Lap there, s"), map(run, parser.parse_args().seeds))
+    header = "Seed", "First clean lap, s", "Command, s (20)", "Clean laps (95)", "Lap, s (12)"
+    print_table((*header, "Clean in Rustoracer (98)", "Lap there, s"), map(run, parser.parse_args().seeds))

@@ -1,7 +1,8 @@
 """Untuned training on other people's simulators: python -m benchmarks.tasks [TASK_OR_GROUP...]
 
-Each run is `corral train FACTORY --time 60s`, and then 20 episodes of its best policy. A result goes into a file as
-soon as it exists, and runs that the file already holds are skipped, so a long comparison can be made in parts.
+Each run is `corral train FACTORY --time 60s`, and then 20 episodes of its best policy. A result goes into tasks.jsonl
+as soon as it exists, and runs that the file already holds are skipped, so a long comparison can be made in parts. After
+a change to Corral, delete its rows or name another file with --results.
 
     python -m benchmarks.tasks fourteen held-out --contenders corral other sb3-ppo --checkout ../release
     python -m benchmarks.tasks breakout cheetah_run half_cheetah --time 60 600
@@ -126,7 +127,7 @@ if __name__ == "__main__":
     meanings = "; ".join(f"{name}: {meaning}" for name, meaning in CONTENDERS.items())
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["corral"], help=meanings)
     parser.add_argument("--checkout", type=Path, help="with a .venv that has its own Corral, and the simulators")
-    parser.add_argument("--results", type=Path, default=HERE.folder / "runs/tasks.jsonl", help="delete it to run anew")
+    parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".jsonl"))
     parser.add_argument("--table-only", action="store_true", help="print what the results hold, and run nothing")
     given = parser.parse_args()
     if unknown := set(given.tasks) - set(names):

@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 import os
+import threading
 import time
 from functools import partial
 
@@ -150,11 +151,15 @@ def test_a_head_start_survives_a_resume_in_lock_step(use_threads, monkeypatch, t
         assert second.progress.recent == straight.progress.recent
 
 
-def test_a_fault_in_a_head_start_is_raised_by_its_own_rollout(use_threads):
+def test_a_fault_between_rollouts_is_raised_by_the_next(use_threads, monkeypatch):
     use_threads()
+    has_returned, fail = threading.Event(), Faulty.fail
+    monkeypatch.setattr(Faulty, "fail", lambda env: has_returned.wait(60) and fail(env))  # not while the other steps
     builds = [Counter, partial(Faulty, at=5 * 8 + 4)]
     with trainer_for(builds, n_envs=2, normalize=False, batch_size=16, **OVERLAP) as trainer:
-        trainer.learn(5 * 16).envs.get_attr("count")
+        trainer.learn(5 * 16)
+        has_returned.set()
+        trainer.envs.get_attr("count")
         with pytest.raises(SimulatorError, match="stalled"):
             trainer.learn(16)
 
