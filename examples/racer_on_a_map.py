@@ -9,7 +9,7 @@ import corral
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("map")
-parser.add_argument("--steps", type=int, default=2_000_000)
+parser.add_argument("--steps", type=int, default=1_100_000)
 parser.add_argument("--frames", type=int, default=900, help="in each video")
 parser.add_argument("--out", default="runs/racer")
 options = parser.parse_args()

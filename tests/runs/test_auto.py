@@ -205,6 +205,19 @@ def test_a_slow_rise_after_a_steep_one_is_worth_waiting_for_only_early_in_the_bu
     assert (curve.trend(doublings=3), curve.trend(doublings=1)) == ("rising", "levelled")
 
 
+def test_a_remedys_further_settings_give_way_to_the_users(propose):
+    propose(ppo=on_policy(Remedy(Choice("memory", frame_stack=2, gamma=0.5), if_flat=0.5, if_levelled=0.5)))
+    with auto(Cue, eval_episodes=40, gamma=0.9) as trainer:
+        assert (trainer.learn(STEPS).config.frame_stack, trainer.config.gamma) == (2, 0.9)
+
+
+def test_pictures_leave_time_for_fewer_steps(propose):
+    propose()
+    grid = replace(survey_of(Cue), has_images=True, inputs=400, steps=math.inf, seconds=60, step_seconds=1e-4)
+    assert grid.affordable_steps() == pytest.approx(600_000)
+    assert replace(grid, inputs=84 * 84 * 4).affordable_steps() < 100_000
+
+
 def test_a_stuck_learner_is_replaced_by_a_remedy_that_works(propose, tmp_path, capsys):
     propose(ppo=on_policy(STACK, USELESS, UNFIT))
     with auto(Cue, out=tmp_path, eval_episodes=40, verbose=True) as trainer:

@@ -100,7 +100,7 @@ class DQN(OffPolicy):
             Choice("a short start at random", learning_starts=round(min(steps / 40, 1000)), **exploration),
             *recipes.flat_grids(survey),
         ]
-        if not recipes.sees_pictures(survey):
+        if not survey.sees_pictures:
             network = {"dueling": True, "layer_norm": True, "batch_size": 64}
             interval = math.ceil(100 * n_envs / updates)
             choices.append(Choice("LayerNorm keeps a quick target stable", **network, target_update_interval=interval))

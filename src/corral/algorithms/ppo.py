@@ -99,7 +99,7 @@ class PPO(OnPolicy):
         ]
         if survey.terminates and horizon.settings["gamma"] > 0.995:
             choices.append(Choice("credit that reaches back from the end of a long episode", gae_lambda=0.98))
-        if not recipes.sees_pictures(survey):  # those keep the defaults for images
+        if not survey.sees_pictures:  # those keep the defaults for images
             choices += [*_updates(survey, n_envs * n_steps), *_exploration(survey)]
         reason = "it learns the most in a second where steps are cheap"
         return Proposal(0.5, reason, choices, _remedies(survey, n_steps), patience=round(min(steps / 5, 150_000)))
@@ -216,13 +216,13 @@ def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
 
 def _exploration(survey: Survey) -> list[Choice]:
     choices = [_LASTING_NOISE] if recipes.has_few_motors(survey) else []
-    if _has_many_motors(survey):
+    if survey.discrete_actions:
+        choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
+    elif _has_many_motors(survey):
         motors = survey.continuous_actions
         noise = {"log_std_init": round(math.log(max(3 / motors, 0.3)), 2), "ent_coef": [round(0.03 / motors, 4), 0.0]}
         choices.append(Choice("noise that narrows slowly, which avoids the first gait that works", **noise))
         choices.append(Choice("short credit, as many motors make returns noisy", gae_lambda=0.93, activation="relu"))
-    if survey.discrete_actions:
-        choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
     # Where random play already scores, the bonus only distracts.
     if survey.reward_rate < (0.01 if survey.lowest_reward >= 0 else 0.5):
         choices.append(Choice("most steps pay the same, so new observations pay too at first", novelty=[0.03, 0, 0]))
@@ -234,10 +234,11 @@ def _remedies(survey: Survey, n_steps: int) -> list[Remedy]:
     if survey.continuous_actions:
         remedies.append(Remedy(_LASTING_NOISE, 0.6, 0.0))
     memory = {"memory": "gru", "critic_memory": "shared", "sequence_length": min(n_steps, 32)}
-    if recipes.sees_pictures(survey):
+    if survey.sees_pictures:
         remedies.append(recipes.frame_stack(survey))
     else:
+        remedies.append(recipes.frame_stack(survey)._replace(if_flat=0.05, if_levelled=0.05))  # should memory be set
         memory |= {"memory_size": 64, "net_arch": [64]} | recipes.small_stack(survey)
         remedies.append(Remedy(Choice("a strong bonus for new observations", novelty=[0.2, 0.1, 0, 0]), 0.7, 0.0))
-    remembering = Choice("a memory, in case the observation hides something", **memory)
+    remembering = Choice("a view of the past, in case the observation hides something", **memory)
     return [*remedies, Remedy(remembering, 0.8 if survey.reward_rate else 0.3, 0.4)]

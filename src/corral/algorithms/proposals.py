@@ -5,6 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+_LARGEST_GRID = 2048  # values in an observation
+_SECONDS_PER_PIXEL = 2.5e-8  # about what a CNN adds to an env step, for each value of the observation
+
 
 @dataclass(frozen=True)
 class Survey:
@@ -51,13 +54,19 @@ class Survey:
     keeps_images: bool = False
     """Whether the user's settings treat images as such, so that none may be flattened."""
 
+    @property
+    def sees_pictures(self) -> bool:
+        """Whether the observation needs a CNN, and is no small grid."""
+        return self.has_images and (self.keeps_images or self.inputs > _LARGEST_GRID)
+
     def affordable_steps(self, learning_seconds: float = 0.0, n_envs: int = 16) -> float:
         """The env steps that fit into the budget.
 
         Args:
-            learning_seconds: What acting and learning cost for each env step.
+            learning_seconds: What acting and learning cost for each env step, apart from a CNN.
             n_envs: How many envs would run, unless that is settled.
         """
+        learning_seconds += _SECONDS_PER_PIXEL * self.inputs if self.sees_pictures else 0
         each = self.step_seconds / min(self.parallel_steps, self.n_envs or n_envs) + learning_seconds
         return min(self.steps, self.seconds / each if each else math.inf)
 
@@ -78,6 +87,7 @@ class Remedy(NamedTuple):
     """A change to try from fresh weights when the learner is stuck. It can change only the learner, not the envs.
 
     Its two merits rank it among the other remedies and the other algorithms' proposals. At 0 it is not tried.
+    Nor is it if the user has set the first of its settings. The others give way to the user's.
     """
 
     choice: Choice

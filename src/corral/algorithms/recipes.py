@@ -4,19 +4,13 @@ import math
 
 from corral.algorithms.proposals import Choice, Remedy, Survey
 
-_LARGEST_GRID = 2048  # values in an observation
 _FEW_MOTORS = 2
 _USUAL_HORIZON = 100  # where the length of episodes is unknown
 _STEPS_TO_LEARN_A_HORIZON = 300  # env steps for each step of the horizon
 
 
-def sees_pictures(survey: Survey) -> bool:
-    """Whether the observation needs a CNN, and is no small grid."""
-    return survey.has_images and (survey.keeps_images or survey.inputs > _LARGEST_GRID)
-
-
 def flat_grids(survey: Survey) -> list[Choice]:
-    if not survey.has_images or sees_pictures(survey):
+    if not survey.has_images or survey.sees_pictures:
         return []
     return [Choice("on a small grid, an MLP learns more in a second than a CNN does", image_layout="flat")]
 
@@ -33,8 +27,8 @@ def discount(survey: Survey, steps: float, share: float, longest: int = 200) -> 
         survey: The task.
         steps: The env steps that the budget allows. A few cannot teach a long horizon.
         share: Of the longest episode.
-        longest: The limit of the horizon, except for a body with few motors that cannot fail and is paid in every
-            step. There a quick gain easily hides a later cost.
+        longest: The limit of the horizon, except for a body with few motors that cannot fail and whose reward
+            varies. There a quick gain easily hides a later cost.
     """
     lasts = has_few_motors(survey) and not survey.terminates and survey.reward_rate > 0.5
     share = 1 if lasts else share

@@ -177,7 +177,7 @@ class SAC(OffPolicy):
             ),
             *recipes.flat_grids(survey),
         ]
-        if not recipes.sees_pictures(survey):
+        if not survey.sees_pictures:
             network = {"net_arch": [size.width] * 2, "layer_norm": True, "batch_size": size.batch_size}
             tau = 0.02 if per_step * steps < 100_000 else 0.01
             choices += [

@@ -16,6 +16,7 @@ from corral.runs.learning_curve import Trend
 from corral.runs.storage.stored_config import to_data
 
 _IMAGE_SETTINGS = ("encoder", "encoder_kwargs", "image_layout", "resize", "grayscale", "normalize_images")
+_EVALUATION_SETTINGS = ("eval_every", "eval_env", "eval_env_kwargs")  # the survey cannot tell what those cost
 
 
 def belongs_to_an_algorithm(name: str) -> bool:
@@ -79,7 +80,7 @@ def first_candidates(survey: Survey, given: Mapping[str, Any]) -> list[Candidate
     """In order of merit."""
     settled = {*_settled_by(given), *(["n_envs"] if survey.n_envs else [])}
     ranked = sorted(_proposals(survey, given).items(), key=lambda pair: -pair[1].merit)
-    shared = _more_evaluation(survey)
+    shared = _more_evaluation(survey) if given.keys().isdisjoint(_EVALUATION_SETTINGS) else []
     return [
         _extended(plain_candidate(algo, one.reason, one.patience), [*one.choices, *shared], settled)
         for algo, one in ranked
@@ -108,10 +109,10 @@ def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Confi
             found.append((proposal.merit, _extended(plain, proposal.choices, settled)))
             continue
         for choice, if_flat, if_levelled in proposal.remedies:
-            is_new = any(leader.settings.get(key) != value for key, value in choice.settings.items())
-            if is_new and settled.isdisjoint(choice.settings):
+            free = {key: value for key, value in choice.settings.items() if key not in settled}
+            if next(iter(choice.settings)) in free and any(leader.settings.get(key) != free[key] for key in free):
                 name = f"{algo} with {_spelled(choice.settings).split()[0]}"
-                remedied = replace(_extended(leader, [choice], ()), name=name)
+                remedied = replace(_extended(leader, [choice], settled), name=name)
                 found.append((if_flat if trend == "flat" else if_levelled, remedied))
     found.sort(key=lambda pair: -pair[0])
     return [candidate for merit, candidate in found if merit > 0 and candidate.name not in state.tried]

@@ -152,5 +152,5 @@ def describe_survey(survey: Survey) -> str:
     if survey.has_goals:
         parts.append("goals")
     if survey.step_seconds:
-        parts.append(f"{survey.step_seconds * 1e3:,.2f} ms a step")
+        parts.append(f"{survey.step_seconds * 1e6:,.0f} microseconds a step")
     return "; ".join(parts)

@@ -126,7 +126,7 @@ class Trials:
             return []
         steps = left * (self.agent.config.total_steps or math.inf)
         if progress.seconds_left is not None and survey.step_seconds:
-            steps = progress.seconds_left * survey.parallel_steps / survey.step_seconds
+            steps = replace(survey, steps=math.inf, seconds=progress.seconds_left).affordable_steps()
         return [one for one in challengers(self.state, leader, trend, self.agent.config) if one.patience <= steps]
 
     def counts(self, result: Evaluation) -> bool:
