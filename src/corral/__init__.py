@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from corral.integrations.sb3.importing import import_sb3
     from corral.integrations.sb3.to_vec_env import to_sb3
     from corral.nn.policy import Policy
+    from corral.reporting.diagnosis.verdict import Verdict
     from corral.runs.callbacks import Callback
     from corral.runs.evaluation import Evaluation, evaluate
     from corral.runs.storage.loading import load
@@ -52,6 +53,7 @@ __all__ = [
     "StorageError",
     "Trainer",
     "TrainingError",
+    "Verdict",
     "curricula",
     "evaluate",
     "export_onnx",
@@ -71,6 +73,7 @@ _HOMES = {
     "Experience": "corral.data.experience",
     "Policy": "corral.nn.policy",
     "Trainer": "corral.training.trainer",
+    "Verdict": "corral.reporting.diagnosis.verdict",
     "evaluate": "corral.runs.evaluation",
     "export_onnx": "corral.integrations.onnx_export",
     "import_sb3": "corral.integrations.sb3.importing",

@@ -7,8 +7,8 @@ import corral
 from corral.core.errors import InputError, SimulatorError
 from corral.curricula import Evolver
 from corral.curricula.archive import read_levels
+from corral.reporting.report.groups import read_groups
 from corral.reporting.report.page import page
-from corral.reporting.report.reading import read_groups
 from tests.conftest import REPOSITORY
 from tests.curricula.helpers import CURRICULA, LADDER, evolver, lines, weights
 from tests.curricula.ladder import Ladder, Rungs

@@ -5,8 +5,8 @@ import shutil
 import pytest
 
 from corral.core.errors import InputError
+from corral.reporting.report.groups import read_groups
 from corral.reporting.report.page import page
-from corral.reporting.report.reading import read_groups
 from corral.training.config_files import read_config_file
 from tests.envs import Counter
 from tests.runs.test_resume import resume

@@ -17,8 +17,8 @@ from corral.core.errors import InputError
 from corral.reporting.report import page as page_module
 from corral.reporting.report import reporter
 from corral.reporting.report.charts import Curve, short_number, ticks
+from corral.reporting.report.groups import read_groups
 from corral.reporting.report.page import page
-from corral.reporting.report.reading import read_groups
 from corral.reporting.viewing.video_files import write_video
 from tests.runs.test_video import QUICK, Lamp, flat
 

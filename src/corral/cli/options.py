@@ -1,8 +1,11 @@
 """Options that several commands share, and how their text is read."""
 
 import math
+import os
 import re
-from collections.abc import Collection, Iterable
+import sys
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -58,14 +61,31 @@ def check_names(names: Iterable[str], known: Collection[str], command: str, kind
 def is_deterministic(run: str, stochastic: bool | None) -> bool:
     """Without a flag a run acts as in its own evaluations, since a greedy policy gets stuck in some envs."""
     from corral.runs.storage.folder import RunFolder
+    from corral.runs.storage.loading import run_at
 
     if stochastic is not None:
         return not stochastic
     path = Path(run).expanduser()
     try:
-        return RunFolder(path.parent if path.is_file() else path).read_config().get("eval_deterministic") is not False
+        return (
+            RunFolder(path.parent if path.is_file() else run_at(path)).read_config().get("eval_deterministic")
+            is not False
+        )
     except InputError:  # a policy file outside its run, or a folder that has lost its settings
         return True
+
+
+@contextmanager
+def output_to_stderr() -> Iterator[None]:
+    """So that a talkative simulator does not spoil JSON. Workers and native code write to the descriptor."""
+    kept = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
 
 
 def is_search(path: str) -> bool:

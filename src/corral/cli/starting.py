@@ -1,14 +1,12 @@
 """From flags and a config file to a new run: what `corral train` and `corral evolve` share."""
 
-import math
-import shlex
-from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from corral.cli.options import parse_count, parse_pairs
+from corral.cli.single_runs import train_new
 from corral.core import clock
 from corral.core.errors import InputError
 
@@ -26,6 +24,7 @@ def start_run(
     trust: bool,
     move_old: bool,
     evolves: bool = False,
+    seeds: int | None = None,
 ) -> None:
     """Train a new run. Flags win over `--set`, and that wins over the config file.
 
@@ -40,6 +39,7 @@ def start_run(
         trust: Accept what someone else's run names, where it is the config or `init_from`.
         move_old: Move a run that is in `out` into a subfolder.
         evolves: Train with a curriculum, as `corral evolve` does.
+        seeds: Train that many runs, as a group.
     """
     started = clock.now()
     count, env = None if steps is None else parse_count(steps, "--steps"), flags["env"]
@@ -58,12 +58,8 @@ def start_run(
 
     from corral.algorithms.registry import AUTO
     from corral.runs.config import Config
-    from corral.runs.presets import default_steps
-    from corral.runs.storage.folder import OccupiedError, unused_folder
     from corral.training.auto.candidates import belongs_to_an_algorithm
     from corral.training.config_files import read_with_arguments
-    from corral.training.time_budget import TimeBudget
-    from corral.training.trainer import Trainer
 
     values: dict[str, Any] = {}
     if config:
@@ -77,31 +73,20 @@ def start_run(
         values |= {"total_time": seconds, "total_steps": None, "time_limit": None}
     elif given.get("total_time") and not (count or given.get("total_steps")):
         values["total_steps"] = None
-    kind, own = Trainer, dict[str, Any]()
+    curriculum = None
     if evolves:
-        from corral.curricula.evolver import Evolver, split_settings
+        from corral.curricula.evolver import split_settings
 
-        kind, (own, values) = Evolver, split_settings(values)
+        curriculum, values = split_settings(values)
     elif not (values.get("algo") or values.get("init_from") or any(map(belongs_to_an_algorithm, values))):
         values["algo"] = AUTO
     parsed = Config.parse(values)
     if parsed.env is None:
         raise InputError(f"{config} names no env. Give one, as in: {example} --config {config}")
     values |= {"env_kwargs": parsed.env_kwargs | env_kwargs}
-    count = count or parsed.total_steps or (None if parsed.total_time else default_steps(Config.parse(values)))
-    limits = parsed.time_limit, None if count else parsed.total_time
-    budget = TimeBudget.of_command(min(filter(None, limits), default=math.inf), started, is_cap=count is not None)
-    has_chosen_horizon = parsed.total_steps not in (None, count)  # otherwise a later call may stretch it
-    values["total_steps"] = parsed.total_steps or count
-    with nullcontext(out) if out else unused_folder(str(parsed.env)) as folder:
-        try:
-            trainer = kind(out=folder, trust=trust, move_old=move_old, **values, **own)
-        except OccupiedError:
-            raise InputError(
-                f"{folder} already holds a run. Add --move-old to move it into a subfolder and start anew, "
-                f"or continue it with: corral resume {shlex.quote(str(folder))}"
-            ) from None
-        with trainer:
-            trainer.progress.has_chosen_horizon = has_chosen_horizon
-            if trainer.learn(count, time=budget).was_too_short:
-                raise typer.Exit(1)
+    if seeds:
+        from corral.cli.seed_groups import train_group
+
+        train_group(values | ({"total_steps": count} if count else {}), seeds, out, trust, move_old)
+    elif status := train_new(started, values, out, trust, move_old, count, curriculum):
+        raise typer.Exit(status)

@@ -16,6 +16,7 @@ class Stream(IntEnum):
     RESTARTS = 5
     VIDEO = 6
     SURVEY = 7
+    RANDOM_PLAY = 8
     LEVELS = 10
     RAY_WORKERS = 20
 

@@ -81,6 +81,14 @@ class Rollout(Frames):
         rewards = self.rewards
         return sum(rewards.ravel().tolist()) if rewards.size <= _FEW_STEPS else float(rewards.sum())
 
+    def extreme_rewards(self) -> list[float]:
+        """The lowest and the highest, or none if no step is valid."""
+        rewards = self.rewards[self.valid]
+        paid: list[float] = (
+            rewards.tolist() if rewards.size <= _FEW_STEPS else [rewards.min().item(), rewards.max().item()]
+        )
+        return paid and [min(paid), max(paid)]
+
     def arrays(self) -> dict[str, Array]:
         """Those with a column for each env, apart from `finals`. Checkpoints store these names."""
         members = vars(self) | {f"frames_{index}": part for index, part in enumerate(self.frames)}

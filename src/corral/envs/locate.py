@@ -10,6 +10,7 @@ import re
 import sys
 import threading
 import warnings
+from contextlib import suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -23,6 +24,7 @@ from corral.envs.engine.faults import fault_from
 _importing: set[tuple[int, str]] = set()  # the imports under way, as (thread id, module or file)
 # The original path of each file that was sent from another machine, so that its classes keep their names.
 ORIGINALS: dict[Path, Path] = {}
+_loaded: dict[str, tuple[Path, bytes]] = {}  # each file that `_load_file` has run, and its text then, by module
 
 
 def locate_env(name: str) -> Any:
@@ -96,14 +98,24 @@ def _load_file(path: Path) -> ModuleType:
             sys.path.append(str(path.parent))
         spec = importlib.util.spec_from_file_location(name, path)
         assert spec is not None
-        assert spec.loader is not None
+        source = path.read_bytes()
         sys.modules[name] = importlib.util.module_from_spec(spec)
         try:
-            spec.loader.exec_module(sys.modules[name])
+            # Python's cache of compiled files misses an edit that keeps the size and falls in the same second.
+            exec(compile(source, path, "exec", dont_inherit=True), vars(sys.modules[name]))
         except BaseException:
             del sys.modules[name]
             raise
+        _loaded[name] = path, source
     return sys.modules[name]
+
+
+def forget_edited_files() -> None:
+    """A `file.py:Name` that was edited loads anew from now on, as it would in a new worker."""
+    for name, (path, source) in list(_loaded.items()):
+        with suppress(OSError, KeyError):
+            if path.read_bytes() != source:
+                del _loaded[name], sys.modules[name]
 
 
 def _member(module: ModuleType, place: str, member: str) -> Any:

@@ -15,6 +15,7 @@ from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.openmp import spinning_only_if_spare
 from corral.core.spaces import Array, Space, describe
+from corral.envs.fingerprint import Fingerprint
 from corral.nn.action_tables import ActionKind, check_mask_of_table
 from corral.nn.actions import ActionCoding
 from corral.nn.compiled_policy import MOST_ROWS, PolicyPrograms, Prediction, State
@@ -59,6 +60,7 @@ class Policy(nn.Module):
             )
         self.network = network_class(NetworkSpec(self.preprocessor, self.coding, settings))
         self.env: dict[str, Any] = {}  # how to rebuild the env that it was trained on
+        self.simulator = Fingerprint()  # of that env's code, as it was then
         self.trusted = False  # whether the code that `env` names may run
         self.steps = 0  # env steps that it was trained for
         self.generator = np.random.default_rng()  # for `deterministic=False`

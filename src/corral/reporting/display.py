@@ -3,7 +3,9 @@
 import shlex
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Protocol
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, Task
@@ -11,8 +13,11 @@ from rich.table import Column
 from rich.text import Text
 
 from corral.core.credentials import scrubbed
-from corral.core.text import printable
+from corral.core.text import printable, score_text
+from corral.reporting.diagnosis.evidence import Play, beats
+from corral.reporting.diagnosis.verdict import Verdict
 from corral.runs.callbacks import Callback, TrainerView
+from corral.runs.controllers import RANDOM_PLAY
 from corral.runs.evaluation import Evaluation
 from corral.runs.storage.given_again import flags_for
 from corral.runs.storage.stored_config import to_data
@@ -29,7 +34,7 @@ def _reward(trainer: TrainerView) -> str | None:
     """Until an episode ends, which in some envs none does, there is only the reward for each step."""
     mean, per_step = trainer.progress.recent_return, trainer.progress.reward_per_step
     if mean is not None:
-        return f"return {mean:,.1f}"
+        return f"return {score_text(mean)}"
     return None if per_step is None else f"reward/step {per_step:.3g}"
 
 
@@ -54,9 +59,15 @@ class _Status(ProgressColumn):
         return Text(task.description + doing)
 
 
+class DiagnosisView(Protocol):
+    baselines: dict[str, Play]
+    latest: Verdict | None
+
+
 class Display(Callback):
-    def __init__(self) -> None:
-        self.planned = False
+    def __init__(self, get_diagnosis: Callable[[], DiagnosisView]) -> None:
+        self.get_diagnosis, self.planned = get_diagnosis, False
+        self.baselines_told: set[str] = set()
         self.bar: Progress | None = None
 
     def _say(self, line: str) -> None:
@@ -75,7 +86,7 @@ class Display(Callback):
             self.planned = True
         self.events_told = len(trainer.progress.auto.events) if trainer.progress.auto else 0
         self.started = self.printed = time.monotonic()
-        self.first_step = trainer.steps
+        self.first_step, self.earlier_verdict = trainer.steps, self.get_diagnosis().latest
         # The rate is taken from the first update on, since that one may include compiling.
         self.rate_from: tuple[float, int] | None = None
         console = Console()
@@ -120,9 +131,19 @@ class Display(Callback):
                 self._say(self._status(trainer))
 
     def on_evaluation(self, trainer: TrainerView, result: Evaluation) -> None:
-        is_on_trial = trainer.progress.auto and trainer.progress.auto.leader
-        best = "  (best)" if result.mean == trainer.progress.best and not is_on_trial else ""
-        self._say(f"evaluation at {trainer.steps:,}: {result}{best}")
+        progress, baselines = trainer.progress, self.get_diagnosis().baselines
+        for name in [name for name in baselines if name not in self.baselines_told]:
+            self._say(f"baseline, {name}: {baselines[name].result}")
+            self.baselines_told.add(name)
+        is_on_trial = progress.auto and progress.auto.leader
+        is_best = result.mean == progress.best and not (is_on_trial or progress.evaluations_since_best)
+        # A baseline has had too few episodes so far to say more than that the policy is not ahead of it.
+        ahead = max(baselines, key=lambda name: baselines[name].result.mean, default=None)
+        if ahead and not beats(result, baselines[ahead].result, baselines[RANDOM_PLAY].result, errors=0):
+            mark = f"  (not above {ahead})"
+        else:
+            mark = "  (best)" if is_best else ""
+        self._say(f"evaluation at {trainer.steps:,}: {result}{mark}")
 
     def on_end(self, trainer: TrainerView) -> None:
         self._tell_events(trainer)
@@ -139,5 +160,8 @@ class Display(Callback):
                 parts.append(f"{self._rate(trainer):,.0f} steps/s")
             parts += filter(None, [_reward(trainer)])
             self._say(f"{f'Stopped ({reason})' if reason else 'Done'}: {', '.join(parts)}")
+        if (verdict := self.get_diagnosis().latest) is not self.earlier_verdict:
+            for line in scrubbed(str(verdict)).split("\n"):
+                self._say(line)
         if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:
             self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}{flags_for(to_data(trainer.config))}")

@@ -87,6 +87,8 @@ class RunSettings(Settings):
     """How many of the newest stay on disk."""
     log_every: Count | None = Field(None, ge=1)
     """Env steps between log rows. By default a run has at most about 1,000."""
+    info_keywords: list[str] = []
+    """Numbers in `info` whose last value in an episode is logged, beside [the usual ones](verdict.md#your-numbers)."""
     video_every: Count = Field(0, ge=0)
     """Env steps between video clips; 0 for none."""
     video_length: int = Field(1000, ge=1)

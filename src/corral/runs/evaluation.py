@@ -1,10 +1,11 @@
 """Scores a policy by raw returns, without favouring short episodes."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,20 +13,24 @@ import numpy as np
 from corral.core.errors import InputError, SimulatorError
 from corral.core.notices import notice
 from corral.core.seeding import Stream, derive_seeds
-from corral.core.text import printable
+from corral.core.text import printable, score_text
 from corral.envs.adapters.remote_names import default_count
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
+from corral.envs.fingerprint import fingerprint
+from corral.envs.locate import forget_edited_files
 from corral.envs.resolve import name_of
-from corral.nn.convolutions import CnnThreads
 from corral.nn.policy import Policy
+from corral.runs.controllers import check_controller, player_for
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
-from corral.runs.opening import open_envs_for
-from corral.runs.playing import Player
+from corral.runs.opening import open_envs_for, open_plain_envs
+from corral.runs.playing import BasePlayer, Player
+from corral.runs.recording import Recording
 
 MAX_EPISODE_STEPS = 30_000  # above Atari's own limit of 27,000
 MAX_ENVS = 16
+_SHORTEST_BASELINE = 1000
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,8 @@ class Evaluation:
     """The mean of each metric that the env reported, over the episodes that have it."""
     cut_short: int
     """How many episodes had not ended at `max_episode_steps`."""
+    info: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each number in the steps' infos, an episode's `sum`, `mean` and `last` value, averaged over the episodes."""
 
     @property
     def mean(self) -> float:
@@ -45,11 +52,11 @@ class Evaluation:
 
     @property
     def std(self) -> float:
-        return float(np.std(self.returns))
+        return float(np.std(np.subtract(self.returns, self.returns[0])))  # exactly 0 for equal returns
 
     def __str__(self) -> str:
         parts = [
-            f"return {self.mean:,.1f} ± {self.std:,.1f}",
+            f"return {score_text(self.mean)} ± {score_text(self.std)}",
             f"length {statistics.fmean(self.lengths):,.0f}",
         ]
         parts += [f"{printable(name)} {value:.4g}" for name, value in self.metrics.items()]
@@ -67,6 +74,16 @@ def mean_metrics(episodes: Iterable[Episode]) -> dict[str, float]:
     return {name: statistics.fmean(found) for name, found in values.items()}
 
 
+def mean_infos(episodes: Iterable[Episode]) -> dict[str, dict[str, float]]:
+    """A sum counts as 0 in an episode that lacks the number, as with a bonus that is reported only when it is paid."""
+    infos = [episode.info for episode in episodes]
+    means = {}
+    for name in {name: None for info in infos for name in info}:
+        sums, averages, lasts = zip(*[info[name] for info in infos if name in info], strict=True)
+        means[name] = {"sum": sum(sums) / len(infos), "mean": sum(averages) / len(sums), "last": sum(lasts) / len(sums)}
+    return means
+
+
 def default_env_count(env: Any, episodes: int) -> int:
     """How many envs to open, so that all rounds are equally full. Corral's simulators play all episodes at once."""
     limit = 1024 if isinstance(env, str) and env.startswith("corral/") else default_count(env, MAX_ENVS)
@@ -74,7 +91,7 @@ def default_env_count(env: Any, episodes: int) -> int:
 
 
 def evaluate(
-    policy: Policy,
+    policy: Any,
     env: Any = None,
     episodes: int = 10,
     seed: int = 1,  # a run with the default seed chose its best policy on the episodes of 0
@@ -83,10 +100,12 @@ def evaluate(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     **make_options: Any,
 ) -> Evaluation:
-    """Score a policy by the returns of whole episodes.
+    """Score a policy or a controller by the returns of whole episodes.
 
     Args:
-        policy: From `corral.load` or `trainer.policy`.
+        policy: From `corral.load` or `trainer.policy`; a function of one observation; an object with `predict`;
+            `random`; or `neutral`, for all zeros. A function or an object plays one episode at a time, and its
+            `reset` method, if it has one, is called before each.
         env: By default the one that the policy records. It gets the wrappers that the policy was trained with, and
             the recorded `env_kwargs` if it is the same env. Envs from `corral.make` are used as they are.
         episodes: How many to play.
@@ -95,16 +114,37 @@ def evaluate(
         max_episode_steps: The length at which an episode is cut short.
         make_options: Options of `corral.make`, such as `env_kwargs`.
     """
-    if not isinstance(policy, Policy):
-        raise InputError(f"evaluate takes a policy from corral.load or trainer.policy, not {type(policy).__name__}.")
+    if not (is_trained := isinstance(policy, Policy)):
+        check_controller(policy)
+        if env is None:
+            raise InputError("Name an env to evaluate on. Only a trained policy records its own.")
     check_evaluation(episodes, seed)
+    forget_edited_files()
     source = policy.env.get("env") if env is None else env
     with ExitStack() as stack:
         stack.enter_context(Watchdog(name_of(source), make_options.get("step_timeout")).watching())
+        envs, count = env, default_env_count(source, episodes) if is_trained or isinstance(policy, str) else 1
         if not isinstance(env, Envs):
-            count = default_env_count(source, episodes)
-            env = stack.enter_context(open_envs_for(policy, env, count, seed=seed, **make_options))
-        return noting_cuts(play_episodes(policy, env, episodes, seed, deterministic, max_episode_steps))
+            opening = functools.partial(open_envs_for, policy) if is_trained else open_plain_envs
+            envs = stack.enter_context(opening(env, count, seed=seed, **make_options))
+        if is_trained and (changes := changes_since_training(policy, envs, source)):
+            notice(changes)
+        player = (
+            Player(policy, envs, deterministic, seed) if is_trained else player_for(policy, envs, deterministic, seed)
+        )
+        return noting_cuts(play_episodes(player, episodes, seed, max_episode_steps))
+
+
+def changes_since_training(policy: Policy, envs: Envs, env: Any) -> str:
+    """A sentence, or nothing if the simulator is as it was. `env` is what `envs` were built from."""
+    changes = policy.simulator.changes_in(fingerprint(envs, env, (envs.arguments or {}).get("wrappers")))
+    return f"The simulator has changed since training: {', '.join(changes[:5])}." if changes else ""
+
+
+def baseline_length(result: Evaluation) -> int:
+    """Where to cut the episodes of a baseline for that result, since a baseline may never end one."""
+    longest = max(result.lengths)
+    return longest if result.cut_short else min(max(2 * longest, _SHORTEST_BASELINE), MAX_EPISODE_STEPS)
 
 
 def noting_cuts(result: Evaluation) -> Evaluation:
@@ -121,52 +161,67 @@ def check_evaluation(episodes: int, seed: int) -> None:
 
 
 def play_episodes(
-    policy: Policy,
-    envs: Envs,
+    player: BasePlayer,
     episodes: int,
     seed: int,
-    deterministic: bool,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     after_step: Callable[[], None] | None = None,
     prepare: Callable[[int], int] | None = None,
-    kernels: bool = True,
+    recording: Recording | None = None,
 ) -> Evaluation:
     """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are.
 
     Args:
-        policy: The policy that acts.
-        envs: Open envs, which this resets.
+        player: Acts in its envs, which this resets.
         episodes: How many to play.
-        seed: Fixes the episodes, and the actions if they are sampled.
-        deterministic: Take the most likely actions, and not sampled ones.
+        seed: Fixes the episodes.
         max_episode_steps: The length at which an episode is cut short.
         after_step: Called after each step of the envs. It may raise to end the evaluation.
         prepare: Called before each round with the count of episodes so far. Returns how many envs it has made ready.
-        kernels: Act on the kernels where they can run the policy.
+        recording: Gets every step, in place of what it held.
     """
-    player, count = Player(policy, envs, deterministic, seed, kernels), envs.num_envs
+    envs, count = player.envs, player.envs.num_envs
     seeds = derive_seeds(seed, Stream.EVALUATION_ENVS, episodes + count)
     finished: list[Episode] = []
     cut_short = 0
-    with CnnThreads(policy.network, kernels).using(1):
+    if recording:
+        recording.begin(envs)
+    with player.threads():
         while len(finished) < episodes:
-            wanted = prepare(len(finished)) if prepare else min(count, episodes - len(finished))
+            wanted = min(1 if player.plays_one_env else count, episodes - len(finished))
+            wanted = prepare(len(finished)) if prepare else wanted
             player.reset(seeds[len(finished) : len(finished) + count])
-            ended: dict[int, Episode] = {}
-            totals = np.zeros(count)
-            is_done = np.arange(count) >= wanted
-            while len(ended) < wanted and player.steps < max_episode_steps:
-                player.step(hold=is_done if ended or wanted < count else None)
-                totals += envs.buffers.rewards
-                for episode in envs.pop_episodes():
-                    if not is_done[episode.env]:
-                        ended[episode.env], is_done[episode.env] = episode, True
-                if after_step:
-                    after_step()
-            cut_short += wanted - len(ended)
-            finished += [ended.get(env, Episode(env, totals[env], player.steps, {})) for env in range(wanted)]
+            played, cut = _play_round(player, wanted, max_episode_steps, after_step, recording)
+            finished, cut_short = finished + played, cut_short + cut
     for episode in finished:
         if not math.isfinite(episode.total_reward):
             raise SimulatorError(f"Evaluation env {episode.env} returned a reward that is NaN or infinite.")
     returns, lengths = [float(one.total_reward) for one in finished], [int(one.length) for one in finished]
-    return Evaluation(returns, lengths, mean_metrics(finished), cut_short)
+    return Evaluation(returns, lengths, mean_metrics(finished), cut_short, mean_infos(finished))
+
+
+def _play_round(
+    player: BasePlayer, wanted: int, max_steps: int, after_step: Callable[[], None] | None, recording: Recording | None
+) -> tuple[list[Episode], int]:
+    """An episode for each of the first `wanted` envs, and how many of those were cut short."""
+    envs, ended = player.envs, dict[int, Episode]()
+    totals, is_done = np.zeros(envs.num_envs), np.arange(envs.num_envs) >= wanted
+    if recording:
+        recording.begin_round()
+    while len(ended) < wanted and player.steps < max_steps:
+        hold = is_done if ended or wanted < envs.num_envs else None
+        numbers = player.step(hold, with_numbers=recording is not None and recording.has_room)
+        totals += envs.buffers.rewards
+        if recording:
+            recording.add_step(numbers)
+        for episode in envs.pop_episodes():
+            if not is_done[episode.env]:
+                ended[episode.env], is_done[episode.env] = episode, True
+                if recording:
+                    recording.note_end(episode.env)
+        if after_step:
+            after_step()
+    episodes = [ended.get(env, Episode(env, totals[env], player.steps, {})) for env in range(wanted)]
+    if recording:
+        recording.end_round(episodes)
+    return episodes, wanted - len(ended)

@@ -1,11 +1,16 @@
-"""A learner's training returns over its own steps, and whether they still rise."""
+"""Returns over the steps of a run or of one learner, and whether they still rise."""
 
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import TypeAdapter, ValidationError
+
+from corral.core.errors import InputError
 
 _LEAST_EPISODES = 8  # in a point
+_MOST_POINTS = 201  # odd, so that those between the first and the last make pairs
 _LEVELLED_BELOW = 0.15  # the share of the rise so far that the rest of the budget is expected to add
 
 Trend = Literal["rising", "levelled", "flat"]
@@ -40,37 +45,50 @@ class LearningCurve:
     points: list[Returns] = field(default_factory=list)
     latest: Returns = field(default_factory=Returns)  # not yet a point
 
+    @classmethod
+    def from_data(cls, data: Any) -> "LearningCurve":
+        try:
+            return TypeAdapter(cls).validate_python(data)
+        except ValidationError as error:
+            raise InputError(f"The checkpoint's learning curve is damaged: {error.errors()[0]['msg']}.") from None
+
     def add(self, returns: Iterable[float]) -> None:
         for value in returns:
             self.latest.count += 1
             self.latest.total += value
             self.latest.squares += value * value
 
-    def close_point(self, steps: int) -> bool:
+    def close_point(self, steps: int, least_episodes: int = _LEAST_EPISODES) -> bool:
         """Make a point of the latest episodes, if they are enough."""
-        if self.latest.count < _LEAST_EPISODES:
+        if self.latest.count < least_episodes:
             return False
         self.latest.steps = steps
         self.points.append(self.latest)
         self.latest = Returns()
+        if len(self.points) > _MOST_POINTS:  # checkpoints store them
+            self.points[1:-1] = map(Returns.pooled, zip(self.points[1:-1:2], self.points[2:-1:2], strict=True))
         return True
 
-    def _around(self, share: float) -> Returns:
+    def around(self, share: float) -> Returns:
         """The episodes shortly before that share of the steps, or else those nearest to it."""
         steps = share * self.points[-1].steps
         near = [point for point in self.points if 0.8 * steps < point.steps <= steps]
         return Returns.pooled(near or [min(self.points, key=lambda point: abs(point.steps - steps))])
 
+    def peak(self) -> Returns:
+        """The point that is most surely high, so that a few lucky episodes do not make one."""
+        return max(self.points, key=lambda point: point.mean - 2 * point.error)
+
     @property
     def gain(self) -> float:
         """What the latest doubling of the steps has brought."""
-        return self._around(1).mean - self._around(0.5).mean if self.points else 0.0
+        return self.around(1).mean - self.around(0.5).mean if self.points else 0.0
 
     def trend(self, doublings: float) -> Trend:
         """In doubt it is `rising`. `doublings` is how often the steps can still double."""
         if len(self.points) < 3:
             return "rising"
-        first, middle, last = self.points[0], self._around(0.5), self._around(1)
+        first, middle, last = self.points[0], self.around(0.5), self.around(1)
         top, noise = max(middle, last, key=lambda returns: returns.mean), math.hypot(middle.error, last.error)
         if (rise := top.mean - first.mean) <= 3 * math.hypot(first.error, top.error):
             return "rising" if self.gain > 2 * noise else "flat"

@@ -117,6 +117,18 @@ def _recipe_of(policy: Policy) -> dict[str, Any]:
     return recipe
 
 
+def _check_options(given: Mapping[str, Any]) -> None:
+    for name in given.keys() - set(_MAKE_OPTIONS):
+        raise InputError(f"Unknown option {name!r}.{suggestion(name, _MAKE_OPTIONS)}")
+
+
+def open_plain_envs(env: Any, default_count: int = 1, **given: Any) -> Envs:
+    """Evaluation envs for a controller, which sees them as they are. `given` are options of `make`."""
+    _check_options(given)
+    options = {"env": env, "evaluation": True, **given, "env_kwargs": given.get("env_kwargs") or {}}
+    return open_envs(options | {"replace_normalizers": False}, "none", default_count)
+
+
 def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **given: Any) -> Envs:
     """Evaluation envs for a policy: the ones that it was evaluated on in training, or `env` prepared alike.
 
@@ -126,8 +138,7 @@ def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **giv
         default_count: How many envs to open without `n_envs`.
         given: Options of `make`. Its `env_kwargs` add to the recorded ones where the env is the same.
     """
-    for name in given.keys() - set(_MAKE_OPTIONS):
-        raise InputError(f"Unknown option {name!r}.{suggestion(name, _MAKE_OPTIONS)}")
+    _check_options(given)
     recipe = _recipe_of(policy)
     eval_env, eval_kwargs = recipe.pop("eval_env", None), recipe.pop("eval_env_kwargs", {})
     recorded = evaluation_options(recipe, eval_env, eval_kwargs)

@@ -1,6 +1,8 @@
-"""Steps envs with a policy's actions and stores nothing. Evaluation, video and watching all use it."""
+"""Steps envs with a player's actions and stores nothing. Evaluation, video and watching all use it."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,13 +11,43 @@ import torch
 from corral.core.errors import SimulatorError
 from corral.core.seeding import Stream, derive_generator
 from corral.core.spaces import Array, describe
+from corral.envs.engine.block import Info
 from corral.envs.engine.envs import Envs
 from corral.envs.normalizers import check_no_normalizer
+from corral.nn.convolutions import CnnThreads
 from corral.nn.observations import check_spaces, other_channel_order
 from corral.nn.policy import Policy
 
 
-class Player:
+class BasePlayer(ABC):
+    plays_one_env = False  # whether only env 0 follows it
+
+    def __init__(self, envs: Envs) -> None:
+        self.envs, self.steps = envs, 0
+
+    def threads(self) -> AbstractContextManager[None]:
+        """The context in which to act."""
+        return nullcontext()
+
+    def reset(self, seeds: list[int] | None) -> None:
+        self.envs.reset_in_place(seeds)
+        self.envs.pop_episodes()
+        self.steps = 0
+
+    @abstractmethod
+    def act(self) -> list[Array]:
+        """The actions for the observations in the buffers, as an array for each leaf."""
+
+    def step(self, hold: Array | None = None, with_numbers: bool = False) -> Info:
+        """Act and step. The arguments and the result are those of `Envs.step_except`."""
+        for buffer, action in zip(self.envs.buffers.actions, self.act(), strict=True):
+            buffer[...] = action
+        numbers = self.envs.step_except(hold, with_numbers)
+        self.steps += 1
+        return numbers
+
+
+class Player(BasePlayer):
     """Carries the policy's state from step to step, and clears it where an episode starts.
 
     Args:
@@ -31,7 +63,8 @@ class Player:
         check_spaces(preprocessor, policy.coding.layout, envs.single_observation_space, envs.single_action_space)
         if policy.settings.replace_normalizers:
             check_no_normalizer(envs)
-        self.policy, self.envs = policy, envs
+        super().__init__(envs)
+        self.policy, self.kernels = policy, kernels
         self.deterministic, self.generator = deterministic, derive_generator(seed, Stream.EVALUATION_ENVS)
         self.is_compiled = kernels and policy.programs.prepare(policy, deterministic)
         self.nested_observations = envs.observation_layout.unflatten(envs.buffers.observations)
@@ -44,34 +77,26 @@ class Player:
                 self.observations[image.leaf.name] = other_channel_order(image, buffers[image.leaf.name])
         self.discrete = [part for part in preprocessor.vectors if part.one_hot and part.leaf.name in self.observations]
         self.state: dict[str, Any] | None = None  # arrays or, on a GPU, tensors
-        self.starts: Array | None = None
-        self.steps = 0
+
+    def threads(self) -> AbstractContextManager[None]:
+        return CnnThreads(self.policy.network, self.kernels).using(1)
 
     def reset(self, seeds: list[int] | None) -> None:
-        self.envs.reset_in_place(seeds)
-        self.envs.pop_episodes()
-        self.state = self.starts = None
-        self.steps = 0
+        super().reset(seeds)
+        self.state = None
 
-    def step(self, hold: Array | None = None) -> None:
-        """Act and step. The envs that `hold` marks are at the start of an episode, and may stay there."""
-        policy, buffers, prediction = self.policy, self.envs.buffers, None
+    def act(self) -> list[Array]:
+        policy, buffers = self.policy, self.envs.buffers
+        starts = buffers.terminated | buffers.truncated | ~buffers.valid if self.state else None
         if self.is_compiled:
-            seen = self.nested_observations, self.state, self.starts
-            prediction = policy.programs.predict(policy, *seen, self.deterministic, self.generator)
-        if prediction:
-            actions, self.state = self.action_layout.flatten(prediction[0]), prediction[1]
-        else:
-            actions = self._act_in_torch()
-        for buffer, action in zip(buffers.actions, actions, strict=True):
-            buffer[...] = action
-        self.envs.step_except(hold)
-        if self.state:
-            self.starts = buffers.terminated | buffers.truncated | ~buffers.valid
-        self.steps += 1
+            seen = self.nested_observations, self.state, starts
+            if prediction := policy.programs.predict(policy, *seen, self.deterministic, self.generator):
+                self.state = prediction[1]
+                return self.action_layout.flatten(prediction[0])
+        return self._act_in_torch(starts)
 
     @torch.inference_mode()
-    def _act_in_torch(self) -> list[Array]:
+    def _act_in_torch(self, starts: Array | None) -> list[Array]:
         policy, device, count = self.policy, self.policy.device, self.envs.num_envs
         for env, fault in self._faults():
             raise SimulatorError(f"Evaluation env {env} returned {fault} at step {self.steps}.")
@@ -80,8 +105,8 @@ class Player:
         if not self.deterministic:
             noise = torch.from_numpy(next(policy.network.noise(self.generator, count, 1))).to(device)
         state = {name: torch.as_tensor(value) for name, value in (self.state or policy.initial_state(count)).items()}
-        starts = None if self.starts is None else torch.from_numpy(self.starts).to(device)
-        actions, state = policy.forward(observation, state, starts, noise)
+        is_start = None if starts is None else torch.from_numpy(starts).to(device)
+        actions, state = policy.forward(observation, state, is_start, noise)
         self.state = {name: value.numpy() if value.is_cpu else value for name, value in state.items()}
         return [action.cpu().numpy() for action in actions]
 

@@ -4,18 +4,22 @@ import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from corral.data.rollout import Rollout
 from corral.envs.engine.buffers import Episode
+from corral.envs.engine.info_totals import MAX_NAMES
 from corral.runs.auto_state import AutoState, Candidate
 from corral.runs.config import Config
-from corral.runs.evaluation import Evaluation, mean_metrics
+from corral.runs.evaluation import Evaluation, mean_infos, mean_metrics
+from corral.runs.learning_curve import LearningCurve
 
 PHASES = ("env", "acting", "update", "evaluation", "video", "logging")
 _RECENT = 100
+_GROWTH_BETWEEN_POINTS = 1.04
 _OUR_NAMES = {
     "rollout": ("ep_rew_mean", "ep_len_mean", "reward_per_step", "restarts", "exploration_rate"),
     "eval": ("mean_reward", "std_reward", "mean_ep_length"),
@@ -30,6 +34,7 @@ class Progress:
     episodes: int = 0
     restarts: int = 0
     best: float | None = None
+    best_returns: list[float] = field(default_factory=list)  # of that evaluation's episodes
     evaluations_since_best: int = 0
     evaluated_at: int = 0
     evaluation_steps: int = 0  # about what the latest one took, over all its envs
@@ -47,6 +52,11 @@ class Progress:
     evaluation_seconds: float = 0.0  # what the latest one took
     return_at_best: float | None = None  # that of the training episodes, when `best` was set
     auto: AutoState | None = None
+    curve: LearningCurve = field(default_factory=LearningCurve)  # of the training episodes, without challengers'
+    scores: LearningCurve = field(default_factory=LearningCurve)  # of the evaluations that counted
+    reward_range: list[float] | None = None  # the lowest and the highest so far, until they differ and one is positive
+    info_names: list[str] = field(default_factory=list)  # that the logs have columns for
+    recorded: dict[str, float] = field(default_factory=dict)  # by the user, for the next log row
     phase = ""  # the one being timed; no field, so not stored
 
     @property
@@ -87,9 +97,22 @@ class Progress:
             self.phase = outer
             self.seconds[phase] += time.perf_counter() - start - (self.elapsed - counted)
 
-    def add_evaluation(self, mean: float) -> None:
-        if self.best is None or mean > self.best:
-            self.best, self.evaluations_since_best = mean, 0
+    def add_rollout(self, rollout: Rollout, episodes: list[Episode]) -> None:
+        self.updates += 1
+        self.unlogged_reward += rollout.total_reward()
+        seen = self.reward_range
+        if not (seen and seen[0] < seen[1] > 0) and (rewards := rollout.extreme_rewards()):
+            self.reward_range = [min(rewards + (seen or [])), max(rewards + (seen or []))]
+        if episodes:
+            self.episodes += len(episodes)
+            if not (self.auto and self.auto.leader):
+                self.curve.add(float(episode.total_reward) for episode in episodes)
+
+    def add_evaluation(self, result: Evaluation) -> None:
+        self.scores.add(result.returns)
+        self.scores.close_point(self.steps, least_episodes=1)
+        if self.best is None or result.mean > self.best:
+            self.best, self.best_returns, self.evaluations_since_best = result.mean, result.returns, 0
             self.return_at_best = self.recent_return
         else:
             self.evaluations_since_best += 1
@@ -98,6 +121,8 @@ class Progress:
         if self.steps > self.logged_at:
             self.reward_per_step = self.unlogged_reward / (self.steps - self.logged_at)
         self.logged_at, self.unlogged_reward = self.steps, 0.0
+        if not self.curve.points or self.steps >= _GROWTH_BETWEEN_POINTS * self.curve.points[-1].steps:
+            self.curve.close_point(self.steps)
 
     def switch_learner(self, learner: Candidate) -> None:
         """Its schedules leave out what the others have had, and so end with the budget."""
@@ -109,6 +134,13 @@ class Progress:
     def forget_scores(self) -> None:
         self.best, self.evaluations_since_best = None, 0
 
+    def forget_env(self) -> None:
+        """What was seen of the former env says nothing about this one."""
+        self.recent.clear()
+        self.curve, self.scores, self.reward_range = LearningCurve(), LearningCurve(), None
+        if self.auto:
+            self.auto.survey = self.auto.leader = None
+
     def reason_to_stop(self, config: Config, score: float) -> str | None:
         """Which of `stop_reward` and `stop_plateau` is met, after an evaluation with that mean."""
         if config.stop_reward is not None and score >= config.stop_reward:
@@ -117,8 +149,8 @@ class Progress:
             return f"no better in {config.stop_plateau} evaluations"
         return None
 
-    def metrics(self) -> dict[str, float]:
-        """Under SB3's names, where it has them."""
+    def metrics(self, keywords: Collection[str] = ()) -> dict[str, float]:
+        """Under SB3's names, where it has them. `keywords` are the setting `info_keywords`."""
         metrics: dict[str, float] = {
             "time/total_timesteps": self.steps,
             "time/iterations": self.updates,
@@ -128,7 +160,11 @@ class Progress:
             **{f"time/{phase}_seconds": round(seconds, 3) for phase, seconds in self.seconds.items()},
         }
         if (mean := self.recent_return) is not None:
-            metrics |= _of_env("rollout", mean_metrics(self.recent))
+            infos = mean_infos(self.recent)
+            metrics |= _of_env("rollout", mean_metrics(self.recent) | _last_values(infos, keywords))
+            self.info_names = list(dict.fromkeys([*self.info_names, *infos]))[:MAX_NAMES]
+            for kind in ("sum", "mean"):
+                metrics |= {f"info_{kind}/{name}": infos[name][kind] for name in self.info_names if name in infos}
             metrics["rollout/ep_rew_mean"] = mean
             metrics["rollout/ep_len_mean"] = self.recent_length
         if self.reward_per_step is not None:
@@ -139,23 +175,29 @@ class Progress:
 
     def to_data(self) -> dict[str, Any]:
         """Its entry in a checkpoint's header."""
-        recent = [[int(env), float(total), int(length), metrics] for env, total, length, metrics in self.recent]
-        return {"progress": {**asdict(self), "recent": recent}}
+        recent = [[int(env), float(total), int(length), *more] for env, total, length, *more in self.recent]
+        return {"progress": {**asdict(replace(self, recent=deque())), "recent": recent}}
 
     @classmethod
     def from_data(cls, header: dict[str, Any]) -> "Progress":
         data = header["progress"]
         recent = deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)
-        return cls(**{**data, "recent": recent, "auto": AutoState.from_data(data.get("auto"))})
+        curves = {name: LearningCurve.from_data(data.get(name, {})) for name in ("curve", "scores")}
+        return cls(**{**data, **curves, "recent": recent, "auto": AutoState.from_data(data.get("auto"))})
 
 
-def evaluation_metrics(result: Evaluation) -> dict[str, float]:
+def evaluation_metrics(result: Evaluation, keywords: Collection[str] = ()) -> dict[str, float]:
     spread = {
         "mean_reward": result.mean,
         "std_reward": result.std,
         "mean_ep_length": statistics.fmean(result.lengths),
     }
-    return _of_env("eval", result.metrics) | {f"eval/{name}": value for name, value in spread.items()}
+    of_env = _of_env("eval", result.metrics | _last_values(result.info, keywords))
+    return of_env | {f"eval/{name}": value for name, value in spread.items()}
+
+
+def _last_values(infos: dict[str, dict[str, float]], keywords: Collection[str]) -> dict[str, float]:
+    return {name: infos[name]["last"] for name in keywords if name in infos}
 
 
 def _of_env(group: str, metrics: dict[str, float]) -> dict[str, float]:

@@ -11,6 +11,7 @@ from corral.data.actors import choose_actor
 from corral.data.collector import Collector
 from corral.data.local import LocalCollector
 from corral.envs.engine.envs import Envs
+from corral.envs.fingerprint import Fingerprint
 from corral.integrations.ray.collector import RayCollector
 from corral.integrations.ray.engine import RayEngine
 from corral.nn.policy import Policy
@@ -66,10 +67,11 @@ def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | 
     return Agent(config, envs, policy, new_collector)
 
 
-def record_recipe(policy: Policy, config: Config) -> None:
+def record_recipe(policy: Policy, config: Config, simulator: Fingerprint) -> None:
     """Give the policy the settings that rebuild its env, and refuse a network that no file could describe."""
     data = stored_config.to_data(config)
     for name in ("encoder_kwargs", *config.algorithm.network_settings):
         if not stored_config.is_saved(data[name]):
             raise InputError(f"{name} must be plain data, since the policy file stores it.")
     policy.env = {name: data[name] for name in stored_config.RECIPE}
+    policy.simulator = simulator

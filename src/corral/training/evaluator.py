@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import gymnasium
 import psutil
@@ -14,9 +14,11 @@ from corral.core.notices import notice
 from corral.envs.engine.engine import Engine
 from corral.envs.engine.envs import Envs
 from corral.runs.agent import Agent
+from corral.runs.controllers import NewPlayer
 from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, check_evaluation, default_env_count, play_episodes
 from corral.runs.opening import borrows_envs, evaluation_options, open_envs, training_options
 from corral.runs.playing import Player
+from corral.runs.recording import Recording
 
 _QUICK_BUILD_SECONDS = 0.5
 
@@ -49,6 +51,8 @@ class Evaluator:
         self.max_episode_steps = MAX_EPISODE_STEPS
         self.opening_seconds = 0.0  # that its envs have taken to open, in all
         self._episodes_at_once = config.eval_episodes
+        self._recording: Recording | None = None
+        self._new_player: NewPlayer | None = None
         is_other_env = config.eval_env is not None or bool(config.eval_env_kwargs)
         self._may_fall_back = not (self._borrows or is_other_env)  # until its own envs have taken a step
         if is_other_env and not self._borrows:
@@ -126,13 +130,24 @@ class Evaluator:
         prepare: Callable[[int], int] | None = None,
     ) -> Evaluation:
         policy, config, length = self.agent.policy, self.agent.config, self.max_episode_steps
-        return play_episodes(
-            policy, envs, episodes, config.seed, deterministic, length, after_step, prepare, config.kernels
-        )
+        if self._new_player:
+            player = self._new_player(envs)
+        else:
+            player = Player(policy, envs, deterministic, config.seed, config.kernels)
+        return play_episodes(player, episodes, config.seed, length, after_step, prepare, self._recording)
+
+    @contextmanager
+    def recording(self, new_player: NewPlayer | None = None) -> Iterator[Recording]:
+        """Record the block's last evaluation. `new_player` builds one that plays in the policy's place."""
+        self._recording, self._new_player = Recording(), new_player
+        try:
+            yield self._recording
+        finally:
+            self._recording = self._new_player = None
 
     def run_capped(self, cap: int | None, after_step: Callable[[], None]) -> Evaluation:
         """A periodic evaluation. Without a `cap` on their length, episodes are played whole."""
-        return self._run_up_to(cap or MAX_EPISODE_STEPS, self.agent.config.eval_episodes, after_step)
+        return self.run_up_to(cap or MAX_EPISODE_STEPS, self.agent.config.eval_episodes, after_step)
 
     def ends_within(self, steps: int, after_step: Callable[[], None]) -> bool:
         """Whether an episode ends within that many env steps. A single env takes them all, to get as far as it can."""
@@ -140,13 +155,13 @@ class Evaluator:
         self.close()
         try:
             envs = self.agent.envs if self.borrows else self._own_envs()
-            return not self._run_up_to(max(steps // envs.num_envs, 1), 1, after_step).cut_short
+            return not self.run_up_to(max(steps // envs.num_envs, 1), 1, after_step).cut_short
         finally:
             self.close()
             self._episodes_at_once = self.agent.config.eval_episodes
             self._may_fall_back = may_fall_back and not self._borrows  # one env may start where ten will not
 
-    def _run_up_to(self, length: int, episodes: int, after_step: Callable[[], None]) -> Evaluation:
+    def run_up_to(self, length: int, episodes: int, after_step: Callable[[], None]) -> Evaluation:
         self.max_episode_steps = min(length, MAX_EPISODE_STEPS)
         try:
             return self.run(episodes, self.agent.config.eval_deterministic, after_step)

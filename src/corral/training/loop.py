@@ -15,7 +15,7 @@ from corral.runs.faults.watchdog import Watchdog
 from corral.runs.progress import Progress, evaluation_metrics, is_due, next_due
 from corral.runs.storage.records import Records
 from corral.training.auto.trials import Trials
-from corral.training.periodic_evaluation import PeriodicEvaluation
+from corral.training.diagnosing import Diagnosis
 from corral.training.time_budget import SECONDS_TO_FINISH, TimeBudget
 
 _SECONDS_BETWEEN_PAUSES = 0.025  # in which cheap rounds follow each other without a look at what else is due
@@ -25,7 +25,7 @@ class Loop:
     """
     Args:
         agent: Collects the rollouts and learns from them.
-        evaluations: Schedules and plays the periodic ones.
+        diagnosis: Has the periodic evaluations, and keeps what a verdict needs of them.
         progress: The run's counters, which the loop advances.
         records: Writes to the run folder, if there is one.
         emit: Calls the hook of that name on every callback.
@@ -34,13 +34,13 @@ class Loop:
     def __init__(
         self,
         agent: Agent,
-        evaluations: PeriodicEvaluation,
+        diagnosis: Diagnosis,
         progress: Progress,
         records: Records | None,
         emit: Callable[..., None],
     ) -> None:
-        self.agent, self.evaluations, self.progress, self.records = agent, evaluations, progress, records
-        self.emit = emit
+        self.agent, self.diagnosis, self.progress, self.records = agent, diagnosis, progress, records
+        self.evaluations, self.emit = diagnosis.evaluations, emit
         self.pauses_after_each_update = False  # for a callback that must see them all
         self.stop_reason: str | None = None
         self._restarts = agent.envs.restarts  # those that `progress` has counted
@@ -80,6 +80,7 @@ class Loop:
                     self._save(records)
                 if self.trials:
                     self.trials.tidy()
+                self._diagnose_if_due()
         except BaseException as error:
             self.stop_reason = "failed" if isinstance(error, Exception) else "interrupted"
             raise
@@ -96,10 +97,21 @@ class Loop:
                 if not (trials and trials.is_on):
                     raise
                 trials.drop_challenger(f"failed ({str(error).partition('. ')[0]})")
-        # A trial goes on after a signal, and in the next of several calls that share a `total_steps`.
-        is_paused = self.stop_reason is None and self.progress.steps < (self.agent.config.total_steps or 0)
-        if trials and trials.is_on and not is_paused and self.stop_reason != "interrupted":
+        if trials and trials.is_on and not self._is_paused:
             trials.drop_challenger("has not won", tries_next=False)
+
+    @property
+    def _is_paused(self) -> bool:
+        """Whether the run is meant to go on: after a signal, or in the next of the calls that share a `total_steps`."""
+        is_short = self.stop_reason is None and self.progress.steps < (self.agent.config.total_steps or 0)
+        return is_short or self.stop_reason == "interrupted"
+
+    def _diagnose_if_due(self) -> None:
+        if self._is_paused or not self.diagnosis.is_due:
+            return
+        deadline = clock.now() + self.budget.left + self.budget.overrun
+        must_leave = self.evaluations.abandoning(lambda: self.stop_reason == "interrupted" or clock.now() > deadline)
+        self.diagnosis.verdict(None if self.agent.config.eval_every == 0 else must_leave)
 
     def _tick(self) -> float:
         """Advance the run's clock, and return by how much."""
@@ -164,11 +176,11 @@ class Loop:
         with self._saving_on(BaseException):
             self.emit("on_update")
             self._follow_budget(progress.steps - before, self._tick())
-            is_verdict_due = self._is_verdict_due()
+            is_decision_due = self._is_decision_due()
             is_scored = self.stop_reason != "interrupted" and self._is_evaluation_due()
-            result = self._evaluate() if is_verdict_due or is_scored else None
+            result = self._evaluate() if is_decision_due or is_scored else None
             self._log_if_due(trained, result)
-        if self.trials and is_verdict_due and not self.stop_reason:
+        if self.trials and is_decision_due and not self.stop_reason:
             self._tick()
             self.trials.decide(result)
         if self.records:
@@ -207,8 +219,8 @@ class Loop:
                     saved_on = BaseException
                     self._switch_phase("")
                     progress.recent.extend(agent.curriculum_hook.after_update(episodes))
-                    now, is_verdict_due = clock.now(), self.trials and self.trials.observe(episodes)
-                    if progress.steps >= last_step or now > last_moment or self.stop_reason or is_verdict_due:
+                    now, is_decision_due = clock.now(), self.trials and self.trials.observe(episodes)
+                    if progress.steps >= last_step or now > last_moment or self.stop_reason or is_decision_due:
                         return {**trained, **explored}
         except BaseException as error:
             self._switch_phase("")
@@ -248,14 +260,11 @@ class Loop:
         agent, progress, envs = self.agent, self.progress, self.agent.envs
         progress.steps += collected
         vars(agent.policy)["steps"] = progress.steps  # a module is slow to set an attribute
-        progress.updates += 1
-        progress.unlogged_reward += agent.rounds.rollout.total_reward()
         progress.restarts += (restarts := envs.restarts) - self._restarts
         self._restarts = restarts
-        if episodes := envs.pop_episodes():
-            progress.episodes += len(episodes)
-            if self.records:
-                self.records.logs.add_episodes(episodes, progress.elapsed)
+        progress.add_rollout(agent.rounds.rollout, episodes := envs.pop_episodes())
+        if episodes and self.records:
+            self.records.logs.add_episodes(episodes, progress.elapsed)
         return episodes
 
     def _record_overlap(self) -> None:
@@ -276,26 +285,30 @@ class Loop:
             raise
 
     def _is_evaluation_due(self) -> bool:
-        """In a time budget, the verdicts on a challenger take the place of the default evaluations."""
+        """In a time budget, the decisions on a challenger take the place of the default evaluations."""
         has_verdicts = self.trials and self.trials.is_on and self.agent.config.eval_every is None
         if has_verdicts and not (self.budget.is_cap or self._is_finished):
             return False
         return self.evaluations.is_due(self._is_finished)
 
-    def _is_verdict_due(self) -> bool:
+    def _is_decision_due(self) -> bool:
         """Whether `algo=auto` needs a score. It starts no trial where scores are turned off or cost too much."""
-        if not (self.trials and self.trials.wants_verdict) or self.stop_reason:
+        if not (self.trials and self.trials.wants_decision) or self.stop_reason:
             return False
         is_affordable = self.budget.is_cap or self.budget.affords_trials(self.evaluations.recurring_seconds())
         return self.trials.is_on or (is_affordable and self.agent.config.eval_every != 0)
 
     def _evaluate(self) -> Evaluation | None:
-        result = self.evaluations.play(self._must_leave)
+        result, recording = self.evaluations.play(
+            self.evaluations.abandoning(self._must_leave), self.diagnosis.is_wanted
+        )
         if result is None:
             return None
         with self.agent.lock:
             counts = self.trials is None or self.trials.counts(result)
             self.evaluations.record(result, counts)
+        if counts and recording:
+            self.diagnosis.add(result, recording, self.evaluations.abandoning(self._must_leave))
         if counts and (reason := self.progress.reason_to_stop(self.agent.config, result.mean)):
             self.stop(reason)
         self.emit("on_evaluation", result)
@@ -315,11 +328,17 @@ class Loop:
             return
         with progress.timing("logging"):
             progress.add_log_row()
-            metrics = progress.metrics()
+            metrics = progress.metrics(keywords := self.agent.config.info_keywords)
             for name, value in trained.items():  # a user's algorithm must not overwrite the step count or the return
                 metrics[name if "/" in name and name not in metrics else f"train/{name}"] = value
-            metrics |= self.agent.curriculum_hook.metrics() | (evaluation_metrics(result) if result else {})
+            metrics |= self.agent.curriculum_hook.metrics() | (evaluation_metrics(result, keywords) if result else {})
+            self.log(metrics)
+
+    def log(self, metrics: dict[str, float]) -> None:
+        """Write a row, with the values that the user has recorded since the last."""
+        with self.agent.lock:
+            recorded, self.progress.recorded = self.progress.recorded, {}
+            metrics |= {f"recorded/{name}" if name in metrics else name: value for name, value in recorded.items()}
             if self.records:
-                with self.agent.lock:
-                    self.records.logs.add_row(metrics)
-            self.emit("on_log", metrics)
+                self.records.logs.add_row(metrics)
+        self.emit("on_log", metrics)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 
 from corral.core import clock
 from corral.data.collector import RolloutAbandonedError
@@ -9,6 +10,7 @@ from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation
 from corral.runs.opening import SHARED
 from corral.runs.progress import Progress, is_due, next_due
+from corral.runs.recording import Recording
 from corral.runs.storage.records import Records
 from corral.training import endless
 from corral.training.evaluator import Evaluator
@@ -98,35 +100,40 @@ class PeriodicEvaluation:
         has_best = progress.best is not None or (self.records is not None and self.records.has_best)
         return has_best or is_due(self._interval, progress.evaluated_at, progress.steps)
 
-    def play(self, is_interrupted: Callable[[], bool]) -> Evaluation | None:
-        """None if it was abandoned, after a signal or for lack of time."""
-        progress, budget, started, deadline = self.progress, self.budget, clock.now(), math.inf
+    def abandoning(self, is_interrupted: Callable[[], bool]) -> Callable[[], None]:
+        """What an evaluation that starts now calls after each step. It raises after a signal, or for lack of time."""
+        budget, deadline = self.budget, math.inf
         if not budget.is_cap:
             allowed = budget.longest_evaluation if self.agent.config.eval_every is None else math.inf
-            deadline = started + min(allowed, budget.left + budget.overrun)
+            deadline = clock.now() + min(allowed, budget.left + budget.overrun)
 
         def after_step() -> None:
             if is_interrupted() or clock.now() > deadline:
                 raise RolloutAbandonedError
 
-        opening_before = self.evaluator.opening_seconds
+        return after_step
+
+    def play(self, after_step: Callable[[], None], records_steps: bool) -> tuple[Evaluation | None, Recording | None]:
+        """Neither if it was abandoned."""
+        progress, started, opening_before = self.progress, clock.now(), self.evaluator.opening_seconds
         try:
             with progress.timing("evaluation"):
-                result = self._score(after_step)
+                with self.evaluator.recording() if records_steps else nullcontext() as recording:
+                    result = self.score(after_step)
                 self.agent.curriculum_hook.after_evaluation(result.returns, after_step)
         except RolloutAbandonedError:
-            return None
+            return None, None
         finally:
             self._evaluated_at = clock.now()
             progress.evaluation_seconds = self._evaluated_at - started - self.evaluator.opening_seconds + opening_before
-        return result
+        return result, recording
 
     def record(self, result: Evaluation, counts: bool) -> None:
         """If it `counts`, the policy may become the best."""
         progress = self.progress
         progress.evaluated_at, progress.evaluation_steps = progress.steps, max(result.lengths) * len(result.lengths)
         if counts:
-            progress.add_evaluation(result.mean)
+            progress.add_evaluation(result)
             if self.records:
                 self.records.save_if_best(result.mean)
 
@@ -140,7 +147,7 @@ class PeriodicEvaluation:
             if self.records:
                 self.records.save_if_best(None)
 
-    def _score(self, after_step: Callable[[], None]) -> Evaluation:
+    def score(self, after_step: Callable[[], None]) -> Evaluation:
         """Episodes are played whole, unless nothing has shown yet that they ever end."""
         progress, cap = self.progress, self._episode_cap(after_step)
         result = self.evaluator.run_capped(cap or self._longest_episode(), after_step)
@@ -150,6 +157,7 @@ class PeriodicEvaluation:
                 result = self.evaluator.run_capped(None, after_step)
         if progress.episode_cap and not cap:  # returns of cut episodes cannot be compared with those of whole ones
             progress.forget_scores()
+            progress.scores.points.clear()
             if self.records:
                 self.records.best_score = None
         progress.episode_cap = cap

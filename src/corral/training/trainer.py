@@ -16,9 +16,12 @@ from corral.core.notices import notice
 from corral.data.experience import Experience
 from corral.envs.engine.attributes import require_attributes
 from corral.envs.engine.envs import Envs
+from corral.envs.fingerprint import fingerprint
+from corral.envs.locate import forget_edited_files
 from corral.envs.resolve import name_of
 from corral.kernels.interpreter import start_compiling
 from corral.nn.policy import Policy
+from corral.reporting.diagnosis.verdict import Verdict
 from corral.reporting.display import Display
 from corral.runs import footprint
 from corral.runs.agent import Agent
@@ -36,6 +39,7 @@ from corral.runs.storage import agent_state, env_changes, resuming, stored_confi
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.env_attributes import set_stored_attributes
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.logs import STEPS, checked_name, checked_number
 from corral.runs.storage.policy_file import write_policy
 from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
@@ -44,6 +48,7 @@ from corral.training.assembly import load_parent, new_agent, open_training_envs,
 from corral.training.auto.first_choice import FirstChoice
 from corral.training.auto.resuming import resumed_learner
 from corral.training.auto.trials import Trials
+from corral.training.diagnosing import Diagnosis
 from corral.training.evaluator import Evaluator
 from corral.training.horizon import horizon_for
 from corral.training.loop import Loop
@@ -88,6 +93,7 @@ class Trainer:
             raise InputError("Name an env to train on.")
         settings = self._take_settings(settings if algo is None else {"algo": algo, **settings}, None, trust)
         given = Config.parse({"env": env, **settings})
+        forget_edited_files()
         given.check_collector()
         folder = None if out is None else RunFolder(out)
         if folder and not move_old:
@@ -106,6 +112,8 @@ class Trainer:
                 folder_claim.claim(folder, self, resources)
                 folder_claim.check_vacant(folder)
             self._start_from(None, folder)
+            if self._records:
+                self._records.write_provenance(settings, is_resumed=False)
             self.progress.has_chosen_horizon = given.total_steps is not None
             self._resources = resources.pop_all()
 
@@ -132,6 +140,7 @@ class Trainer:
         """
         folder, changes = RunFolder(run), settings if env is None else {**settings, "env": env}
         self = cls.__new__(cls)
+        forget_edited_files()
         given = resuming.read_settings(folder, self._take_settings(changes, folder, trust), trust)
         with ExitStack() as resources, self._watch_over(given):
             folder_claim.claim(folder, self, resources)
@@ -142,6 +151,8 @@ class Trainer:
             if checkpoint:
                 set_stored_attributes(self.envs, checkpoint, self.policy.env, None if trust else folder.path)
             self._start_from(checkpoint, folder)
+            if self._records:
+                self._records.write_provenance(settings, is_resumed=True)
             if "total_steps" in settings:
                 self.progress.has_chosen_horizon = given.total_steps is not None
             self._resources = resources.pop_all()
@@ -187,11 +198,12 @@ class Trainer:
             self._agent = self._first_choice.start()
         else:
             self._agent = new_agent(given, resources.enter_context(open_training_envs(given)), device, parent)
-        record_recipe(self.policy, self.config)
+        record_recipe(self.policy, self.config, fingerprint(self._agent.envs, given.env, given.wrappers))
         self._evaluator = self._new_evaluator()
         resources.callback(self._evaluator.close)
         built_in = built_in_callbacks(self._agent, folder, lambda path: self._emit("on_video", path))
-        self._callbacks = [*([Display()] if verbose else []), *built_in, *own]
+        self._callbacks = [*([Display(lambda: self._diagnosis)] if verbose else []), *built_in, *own]
+        self._verbose = verbose
         self._built_in_callbacks = built_in
         self._has_own_callbacks, self._closed = bool(own), False
         self._watches_updates = any(overrides(callback, "on_update") for callback in own)
@@ -202,15 +214,15 @@ class Trainer:
         has_other_env = checkpoint is not None and env_changes.has_other_env(checkpoint, self.policy)
         if checkpoint and folder:
             env_changes.check_key_order_of_run(folder, self.policy)
+            if edited := env_changes.edited_since(checkpoint.header, self.policy):
+                notice(f"The simulator has changed since the checkpoint: {', '.join(edited[:5])} was edited.")
             if has_other_env:
                 agent_state.check_fits(self._agent, checkpoint)
                 env_changes.set_replay_aside(checkpoint, folder)
             agent_state.restore(self._agent, checkpoint)
         self.progress = Progress.from_data(checkpoint.header) if checkpoint else Progress()
         if has_other_env:
-            self.progress.recent.clear()
-            if self.progress.auto:  # its survey and its scores were of the old env
-                self.progress.auto.survey = self.progress.auto.leader = None
+            self.progress.forget_env()
         if self._first_choice:
             self.progress.auto = self._first_choice.state
         self._records = Records(folder, self._agent, self.progress, checkpoint) if folder else None
@@ -220,13 +232,14 @@ class Trainer:
         self._is_busy = False
         has_listeners = any(not isinstance(callback, Display) for callback in self._callbacks)
         evaluations = PeriodicEvaluation(self._evaluator, self.progress, self._records, has_listeners)
-        self._loop = Loop(self._agent, evaluations, self.progress, self._records, self._emit)
+        self._diagnosis = Diagnosis(evaluations, is_wanted=self._verbose or folder is not None)
+        self._loop = Loop(self._agent, self._diagnosis, self.progress, self._records, self._emit)
         self._loop.pauses_after_each_update = self._watches_updates
 
     def _use_agent(self, agent: Agent) -> None:
         """Put another learner in the place of the one in training."""
         former = self._agent
-        record_recipe(agent.policy, agent.config)
+        record_recipe(agent.policy, agent.config, former.policy.simulator)
         if agent.envs is not former.envs:
             self._evaluator.close()  # the number of its envs follows that of the training envs
         self._agent = self._evaluator.agent = agent
@@ -355,6 +368,17 @@ class Trainer:
         with self._watchdog.watching():
             return noting_cuts(self._evaluator.run(episodes, deterministic))
 
+    def diagnose(self) -> Verdict:
+        """Whether the run has learned, and what may have held it back. It plays whatever episodes that still needs."""
+        self._check_open()
+        with self._watchdog.watching():
+            return self._diagnosis.verdict(lambda: None)
+
+    def record(self, name: str, value: float) -> None:
+        """Put a value of your own in the next row of every log. Until then, a later one of that name replaces it."""
+        self._check_open()
+        self.progress.recorded[checked_name(name)] = checked_number(name, value)
+
     def collect(self, steps: int) -> Experience:
         """At least that many steps of the current policy's experience, with no update. They do not count."""
         self._check_open()
@@ -393,6 +417,10 @@ class Trainer:
         with ExitStack() as closing:
             closing.callback(self._agent.release)
             closing.callback(self._close_resources)
+            if self.progress.recorded:
+                self._loop.log({STEPS: self.steps})
+            if self.out and self._diagnosis.is_behind:
+                self._diagnosis.verdict(None)
             self._emit("on_close")
 
     def _close_resources(self) -> None:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from corral.core.files import write_atomically
+from corral.core.text import duration_text, score_text
 from corral.reporting.report import markup
-from corral.reporting.report.markup import ABSENT, LARGE, SMALL, duration_text, figure_row, score_text, section, table
+from corral.reporting.report.markup import ABSENT, LARGE, SMALL, figure_row, section, table
 from corral.reporting.report.scatter import Axis, Dot, scatter_chart
 from corral.tuning import summaries
 from corral.tuning.space import as_text
@@ -32,6 +33,7 @@ def page(study: Study, name: str) -> str:
     ranked = sorted(scored, key=lambda trial: (trial is not best, trial.result.score is None, -trial.last.score))
     body = [
         f"<header><p>Corral search</p><h1>{escape(name)}</h1><p>{subtitle}</p></header>",
+        _verdict(study, best) if best else "",
         markup.tiles(_facts(study, best)),
         section("Trials", _overview(scored, best)),
         section("The winner", _winner_table(study, best) if best else ""),
@@ -42,6 +44,12 @@ def page(study: Study, name: str) -> str:
         section("Shared settings", _settings_table(study.plan.settings)),
     ]
     return markup.document(escape(name), body)
+
+
+def _verdict(study: Study, best: Trial) -> str:
+    difference, text = study.fresh_difference(best.settings), summaries.judgement_text(study, best)
+    mood = "bad" if not study.holds_up(best.settings) else "good" if difference and difference.is_clear else "unknown"
+    return text and f'<div class="card verdict {mood}"><p>{escape(text)}</p></div>'
 
 
 def _facts(study: Study, best: Trial | None) -> dict[str, str]:
@@ -67,7 +75,7 @@ def _figure(
         style = _STYLES.get("winner" if trial is best else trial.result.outcome, "")
         dots.append(Dot(x, trial.last.score, style, f"Trial {trial.number}: {summaries.point_text(trial.last)}"))
     chart = scatter_chart(title, dots, axis, size, stairs)
-    return f'<figure class="card"><figcaption>{escape(title)}</figcaption>{chart}</figure>'
+    return markup.figure(title, chart)
 
 
 def _overview(scored: Sequence[Trial], best: Trial | None) -> str:

@@ -101,6 +101,7 @@ class SearchFolder:
         self.journal = self.path / "study.log"
         self.log = self.path / "trials.log"
         self.best = self.path / "best.yaml"
+        self.winner = self.path / "winner.yaml"
         self.front = self.path / "front"
 
     def check_no_links(self) -> None:
@@ -109,7 +110,7 @@ class SearchFolder:
 
     def check_vacant(self) -> None:
         self.as_run.check_vacant()
-        for path in (self.journal, self.log, self.best, self.front):
+        for path in (self.journal, self.log, self.best, self.winner, self.front):
             if path.exists():
                 raise InputError(f"A search would write over {path}. Choose another folder.")
 

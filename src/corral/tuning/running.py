@@ -13,6 +13,7 @@ from corral.core.credentials import markers_in, revealed
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
+from corral.core.text import count_text
 from corral.envs.adapters.remote_names import is_server
 from corral.nn.settings import PolicySettings
 from corral.runs.config import Config
@@ -153,9 +154,7 @@ def _pool_size(plan: Plan, asked: int | None) -> int:
     is_one_server = is_server(plan.config.env) or is_server(plan.config.eval_env)
     cores = available_cores()
     if asked and asked > cores:
-        notice(
-            f"The budget is {summaries.count_text(cores, 'core')}, so that many trials run at once, and not {asked}."
-        )
+        notice(f"The budget is {count_text(cores, 'core')}, so that many trials run at once, and not {asked}.")
     return min(asked or (1 if is_one_server else cores), cores)
 
 
@@ -183,7 +182,7 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
             say(summaries.ending_line(study, search.explore()))
             best = _write_findings(folder, study)
             if best and plan.fresh_seeds and not search.interrupted:
-                seeds = summaries.count_text(plan.fresh_seeds, "fresh seed")
+                seeds = count_text(plan.fresh_seeds, "fresh seed")
                 say(f"Training trial {best.number} and the unsearched settings on {seeds}.")
                 search.rescore(best.settings, {})
                 _write_findings(folder, study)
@@ -207,10 +206,19 @@ def _write_findings(folder: SearchFolder, study: Study) -> Trial | None:
         if (path := folder.front / f"trial-{trial.number}.yaml") not in configs:
             with writing(path):
                 path.unlink(missing_ok=True)
-    for path, trial in (configs | ({folder.best: best} if best else {})).items():
-        heading = f"# Trial {trial.number} of a search: {summaries.point_text(trial.last)}.\n"
-        settings = study.plan.settings_with(trial.settings)
-        trust.remember(settings | {"wandb": None, "wandb_kwargs": {}})  # its code has run, but trials upload nothing
-        write_atomically(path, (heading + stored_config.to_yaml(settings)).encode())
+    for path, trial in (configs | ({folder.winner: best} if best else {})).items():
+        _write_config(path, study, trial)
+    if best:
+        _write_config(folder.best, study, best if study.holds_up(best.settings) else None)
     write_report(study, folder.path.name, folder.report)
     return best
+
+
+def _write_config(path: Path, study: Study, trial: Trial | None) -> None:
+    """Without a trial, the shared settings alone."""
+    heading = "# The unsearched settings, since the search's winner did worse on fresh seeds.\n"
+    if trial:
+        heading = f"# Trial {trial.number} of a search: {summaries.point_text(trial.last)}.\n"
+    settings = study.plan.settings_with(trial.settings if trial else {})
+    trust.remember(settings | {"wandb": None, "wandb_kwargs": {}})  # its code has run, but trials upload nothing
+    write_atomically(path, (heading + stored_config.to_yaml(settings)).encode())

@@ -15,6 +15,7 @@ from optuna.trial import TrialState
 from corral.core.errors import InputError
 from corral.core.files import writing
 from corral.core.seeding import Stream, derive_seeds
+from corral.reporting.comparison.statistics import Difference
 from corral.tuning.plan import Plan, SearchFolder
 from corral.tuning.space import Genes
 from corral.tuning.trials import Result, Trial, key_of
@@ -141,6 +142,19 @@ class Study:
     def fresh_scores(self, candidate: Mapping[str, Any]) -> list[float]:
         results = filter(None, self.on_fresh_seeds(candidate).values())
         return [result.score for result in results if result.score is not None]
+
+    def fresh_difference(self, candidate: Mapping[str, Any]) -> Difference | None:
+        """By how much it is ahead of the shared settings alone."""
+        own, unsearched = self.fresh_scores(candidate), self.fresh_scores({})
+        return Difference.between(own, unsearched) if own and unsearched else None
+
+    def holds_up(self, candidate: Mapping[str, Any]) -> bool:
+        """False if fresh seeds put it behind the shared settings alone, or make it fail more often."""
+        own, unsearched = (
+            sum(bool(one and one.error) for one in self.on_fresh_seeds(it).values()) for it in (candidate, {})
+        )
+        difference = self.fresh_difference(candidate)
+        return own <= unsearched and not (difference and difference.mean < 0)
 
     def note_fresh(self, candidate: Mapping[str, Any], seed: int, result: Result) -> None:
         key = key_of({**candidate, "seed": seed})

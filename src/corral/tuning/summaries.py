@@ -2,12 +2,14 @@
 
 import shlex
 import statistics
+import textwrap
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from corral.reporting.report.markup import duration_text, score_text
+from corral.core.text import count_text, duration_text, score_text
+from corral.reporting.comparison.statistics import interval_text, mean_interval
 from corral.runs.storage.given_again import flags_for
 from corral.tuning.plan import Plan, SearchFolder
 from corral.tuning.space import as_text
@@ -19,10 +21,6 @@ _SAMPLERS = {"tpe": "TPE", "nsga2": "NSGA-II", "random": "random draws"}
 
 def _rows(rows: list[tuple[str, str]], width: int = 13) -> str:
     return "\n".join(f"{label:<{width}} {text}" for label, text in rows)
-
-
-def count_text(count: int, noun: str) -> str:
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def method_text(plan: Plan) -> str:
@@ -73,12 +71,24 @@ def ending_line(study: Study, reason: str) -> str:
 
 
 def fresh_text(study: Study, candidate: Mapping[str, Any]) -> str:
-    """The mean and spread on fresh seeds; empty before any has been run."""
+    """The mean on fresh seeds, and its 95% interval; empty before any has been run."""
     scores = study.fresh_scores(candidate)
     failed = sum(bool(result and result.error) for result in study.on_fresh_seeds(candidate).values())
     text = score_text(statistics.fmean(scores)) if scores else ""
-    text += f" ± {score_text(statistics.stdev(scores))}" if len(scores) > 1 else ""
+    text += f" ({interval_text(mean_interval(scores))})" if len(scores) > 1 else ""
     return ", ".join(filter(None, [text, f"{failed} failed" if failed else ""]))
+
+
+def judgement_text(study: Study, best: Trial) -> str:
+    """How the winner does against the shared settings alone; empty before both have been run on fresh seeds."""
+    difference = study.fresh_difference(best.settings)
+    text = difference.in_words(f"trial {best.number}", "the unsearched settings") if difference else ""
+    if not study.holds_up(best.settings):
+        text = text or f"Trial {best.number} failed on fresh seeds."
+        text += " So best.yaml holds the unsearched settings, and winner.yaml the trial."
+    if difference and not difference.is_clear and difference.interval != (0, 0):
+        text += " A larger --fresh-seeds may settle it."
+    return text[:1].upper() + text[1:]
 
 
 def findings_text(study: Study, best: Trial, folder: SearchFolder) -> str:
@@ -87,6 +97,8 @@ def findings_text(study: Study, best: Trial, folder: SearchFolder) -> str:
     rows += [("", f"{name:<{width}}  {as_text(value)}") for name, value in best.settings.items()]
     if fresh := fresh_text(study, best.settings):
         rows.append(("fresh seeds", f"{fresh}, against {fresh_text(study, {})} without the search"))
+    if judgement := judgement_text(study, best):
+        rows += [("" if index else "verdict", line) for index, line in enumerate(textwrap.wrap(judgement, 100))]
     for index, trial in enumerate(pareto_front(study.trials) if study.plan.objective == "pareto" else ()):
         rows.append(("" if index else "front", f"front/trial-{trial.number}.yaml: {point_text(trial.last)}"))
     command = (

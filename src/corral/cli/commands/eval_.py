@@ -1,28 +1,22 @@
 import json
-import os
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, OtherEnv, OwnAlgo, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
+from corral.cli.commands import compare
+from corral.cli.options import (
+    EnvArgs,
+    OtherEnv,
+    OwnAlgo,
+    RunArgument,
+    Stochastic,
+    Trust,
+    is_deterministic,
+    output_to_stderr,
+    parse_pairs,
+)
 from corral.core.text import printable
-
-
-@contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """Also that of workers and native code, which write to the descriptor."""
-    kept = os.dup(1)
-    os.dup2(2, 1)
-    try:
-        with redirect_stdout(sys.stderr):
-            yield
-    finally:
-        os.dup2(kept, 1)
-        os.close(kept)
 
 
 def command(
@@ -42,8 +36,12 @@ def command(
 
     from corral.runs.evaluation import evaluate
     from corral.runs.storage.loading import load
+    from corral.runs.storage.seed_group import is_group
 
-    with _output_to_stderr():  # a talkative simulator must not spoil the JSON
+    if is_group(run) and not watch:
+        compare.command([run], episodes, env, env_args, seed, stochastic, as_json, algo, trust)
+        return
+    with output_to_stderr():
         policy, deterministic = load(run, trust, algo=algo), is_deterministic(run, stochastic)
         if watch:
             from corral.reporting.viewing.watching import watch_episodes

@@ -30,8 +30,10 @@ def command(
         print(f"Wrote {report_search(runs[0], out)}")
         return
 
+    from corral.reporting.report.groups import read_groups
     from corral.reporting.report.page import write_report
-    from corral.reporting.report.reading import read_groups
+    from corral.runs.storage.folder import RunFolder
+    from corral.runs.storage.seed_group import is_group
 
     groups = read_groups(runs)
     found = [run for group in groups for run in group.runs]
@@ -40,6 +42,8 @@ def command(
         raise InputError(f"There is nothing to report. {problems[0]}")
     for problem in problems:
         notice(problem)
+    if len(runs) == 1 and is_group(runs[0]):
+        out = out or RunFolder(runs[0]).report
     out = out or (found[0].folder.report if len(found) == 1 else Path("report.html"))
     write_report(groups, out)
     print(f"Wrote {out}")

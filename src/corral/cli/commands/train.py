@@ -13,6 +13,10 @@ def command(
     steps: Steps = None,
     time: TimeLimit = None,
     seed: Seed = None,
+    seeds: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Train N runs side by side, as one group. Each gets the budget."),
+    ] = None,
     out: Out = None,
     move_old: MoveOld = False,
     config: Annotated[
@@ -24,4 +28,4 @@ def command(
 ) -> None:
     """Train a policy."""
     flags = {"env": env, "algo": algo, "seed": seed}
-    start_run(flags, steps, time, out, config, settings, env_args, trust, move_old)
+    start_run(flags, steps, time, out, config, settings, env_args, trust, move_old, seeds=seeds)

@@ -17,7 +17,7 @@ from corral.core.processes.descendants import ProcessTree, child_ids
 from corral.core.processes.groups import GuardedGroup, guard_ids
 
 IS_SUPPORTED = os.name == "posix"  # elsewhere a child inherits no descriptors, and may outlive a killed parent
-PIPE, NOWHERE = subprocess.PIPE, subprocess.DEVNULL
+PIPE, NOWHERE, WITH_STDOUT = subprocess.PIPE, subprocess.DEVNULL, subprocess.STDOUT
 Stream = int | IO[bytes] | None  # a descriptor or a file, `PIPE`, `NOWHERE`, or None for this process's own
 
 _CALL_FUNCTION = (

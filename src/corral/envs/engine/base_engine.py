@@ -8,7 +8,7 @@ import numpy as np
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.envs.engine.block import Info, Seeds, State
+from corral.envs.engine.block import Info, InfoWanted, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers
 from corral.envs.engine.sources import Description
 
@@ -72,7 +72,7 @@ class BaseEngine(ABC):
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Info: ...
 
     @abstractmethod
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Info | None: ...
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Info | None: ...
 
     def send(self, rows: list[int]) -> None:
         """Begin a step of these rows. Unless an engine knows better, they all step together in `receive`."""

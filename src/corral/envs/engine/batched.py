@@ -9,7 +9,7 @@ import numpy as np
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.envs.engine.block import Block, Info, Report, Seeds, State
+from corral.envs.engine.block import NUMBERS, Block, Info, InfoWanted, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers
 from corral.envs.engine.building import build_env, generators_for, reach_of_copy
 from corral.envs.engine.endings import (
@@ -20,7 +20,8 @@ from corral.envs.engine.endings import (
     without_final_observations,
 )
 from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
-from corral.envs.engine.infos import snapshot
+from corral.envs.engine.info_totals import BatchTotals
+from corral.envs.engine.infos import GAME_RETURN, STEP_INFO, snapshot
 from corral.envs.engine.members import members_of
 from corral.envs.engine.reset_rules import declared_rule, has_masked_reset
 from corral.envs.engine.rule_inference import RuleInference
@@ -46,6 +47,7 @@ class BatchedBlock(Block):
         self._whole_games = description.whole_games
         self._in_place = hasattr(type(env), "step_into")
         self._filler = np.zeros(len(rows), bool)  # rows that a next-step source resets in its next step
+        self._totals = BatchTotals(len(rows))
         self._wants_float64: bool | None = None  # unknown until a step has worked
         self._takes_seed_lists = True
 
@@ -58,15 +60,15 @@ class BatchedBlock(Block):
         except BaseException as error:
             raise fault_from(error, self.source.name, self.rows, call) from error
 
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Report | None:
         if not self._draws:
             return self._step(with_info, hold)
         with self._generators:
             return self._step(with_info, hold)
 
-    def _step(self, with_info: bool, hold: Array | None) -> Report | None:
+    def _step(self, with_info: InfoWanted, hold: Array | None) -> Report | None:
         try:
-            if with_info or not self._in_place:
+            if (with_info and with_info != NUMBERS) or not self._in_place:
                 return self._step_by_gymnasium(with_info, hold)
             if (columns := self.env.step_into(self._buffers)) is None:
                 return None
@@ -76,7 +78,7 @@ class BatchedBlock(Block):
         except BaseException as error:
             return Report(faults=[fault_from(error, self.source.name, self.rows, "step()")])
 
-    def _step_by_gymnasium(self, with_info: bool, hold: Array | None) -> Report | None:
+    def _step_by_gymnasium(self, with_info: InfoWanted, hold: Array | None) -> Report | None:
         buffers = self._buffers
         observations, rewards, terminated, truncated, info = self._send_actions()
         self._store(observations)
@@ -92,11 +94,14 @@ class BatchedBlock(Block):
         if np.count_nonzero(skipped):
             buffers.rewards[skipped] = buffers.terminated[skipped] = buffers.truncated[skipped] = 0
         ended = buffers.terminated | buffers.truncated
+        numbers = self._totals.add(info, buffers.valid, ended) if info and not self._in_place else {}
         if not (with_info or np.count_nonzero(ended) or (inference and self._rule == "disabled")):
             self._filler = ended
             return None
 
         report = Report(metrics_by_row(info, ended, self._whole_games))
+        if self._totals.columns:
+            self._add_summaries(report, ended)
         if self._rule == "same_step" and not (inference and ended.any() and inference.shows_final(ended)):
             store_final_observations(buffers, self.observation_layout, info, ended)
         else:
@@ -105,6 +110,8 @@ class BatchedBlock(Block):
         restart_info = None
         # A batch steps as one, so rows that were to be held have moved, and must start again.
         restart = skipped if self._rule == "same_step" else skipped | ended
+        if with_info == NUMBERS:
+            report.info, with_info = snapshot(numbers), False
         info = without_final_observations(info) if with_info else {}
         self._filler = ended & (self._rule == "next_step" and not self._masked_reset)
         if self._masked_reset and restart.any():
@@ -112,6 +119,13 @@ class BatchedBlock(Block):
         if with_info:
             report.info = same_step_info(info, ended, restart, restart_info)
         return report
+
+    def _add_summaries(self, report: Report, ended: Array) -> None:
+        for row in ended.nonzero()[0].tolist():
+            metrics = report.metrics.setdefault(row, {})
+            if GAME_RETURN in metrics or not self._whole_games:
+                metrics[STEP_INFO] = self._totals.summary(row)
+                self._totals.clear(row)
 
     def _adopt_rule(self, rule: str) -> None:
         self._rule = rule
@@ -156,6 +170,7 @@ class BatchedBlock(Block):
         except BaseException as error:
             return Report(faults=[fault_from(error, self.source.name, self.rows, "reset()")])
         self._filler = self._filler & ~mask
+        self._totals.clear(mask)
         return Report(info=snapshot(info) if with_info else {})
 
     def _reset_rows(self, seeds: Seeds | None, options: Info | None, mask: Array) -> Info:
@@ -236,13 +251,14 @@ class BatchedBlock(Block):
     def get_state(self) -> State | None:
         with self._calling("get_state()"):
             state = save_simulator(self.env, "batch")
-        inferred = self._inference.get_state() if self._inference else {}
-        return state and state | inferred | self._generators.get_state("batch") | {"batch/filler": self._filler.copy()}
+        own = self._totals.get_state() | (self._inference.get_state() if self._inference else {})
+        return state and state | own | self._generators.get_state("batch") | {"batch/filler": self._filler.copy()}
 
     def set_state(self, state: State) -> None:
         with self._calling("set_state()"):
             restore_simulator(self.env, "batch", state)
         self._filler = state["batch/filler"].copy()
+        self._totals.set_state(state)
         self._generators.set_state("batch", state)
         if self._inference:
             self._inference.set_state(state)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final, Literal
 
 from corral.core.spaces import Array, Layout
 from corral.envs.engine.faults import FaultError
@@ -13,6 +13,10 @@ Info = dict[str, Any]
 State = dict[str, Array]
 InfoTable = tuple[tuple[str, ...], str, bytes]  # keys, their NumPy type codes, and one record for each env
 Seeds = Sequence[int | None]
+NUMBERS: Final = (
+    "numbers"  # asks a step for only the numbers in its own info, by flat names: any process can send those
+)
+InfoWanted = bool | Literal["numbers"]
 
 RESETTING = -2  # during the reset inside a step, a block's cursor holds this minus the env's index
 
@@ -21,7 +25,7 @@ RESETTING = -2  # during the reset inside a step, a block's cursor holds this mi
 class Report:
     """The results that do not fit in the buffers. Most steps have no report, so workers have nothing to pickle."""
 
-    metrics: dict[int, dict[str, float]] = field(default_factory=dict)  # by env, where an episode ended
+    metrics: dict[int, dict[str, Any]] = field(default_factory=dict)  # by env, where an episode ended
     faults: list[FaultError] = field(default_factory=list)
     info: Info | InfoTable = field(default_factory=dict)  # batched over the block's rows
 
@@ -56,7 +60,7 @@ class Block(ABC):
         """Start new episodes where `mask` is true."""
 
     @abstractmethod
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Report | None:
         """Fill the buffers. Rows in `hold` ignore their action and stay at the start of an episode."""
 
     @abstractmethod

@@ -53,6 +53,7 @@ class Episode(NamedTuple):
     total_reward: float
     length: int
     metrics: dict[str, float]  # `is_success` and `episode_metrics` from its last info
+    info: dict[str, tuple[float, float, float]] = {}  # the sum, the mean and the last of each number in its infos
 
 
 def allocate_buffers(

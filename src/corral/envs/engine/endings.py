@@ -1,5 +1,7 @@
 """Reads the ends of episodes from a batched env's info."""
 
+from typing import Any
+
 import numpy as np
 
 from corral.core.spaces import Array, Layout
@@ -34,7 +36,7 @@ def store_final_observations(buffers: StepBuffers, layout: Layout, info: Info, e
             target[row] = leaf
 
 
-def metrics_by_row(info: Info, ended: Array, whole_games: bool) -> dict[int, dict[str, float]]:
+def metrics_by_row(info: Info, ended: Array, whole_games: bool) -> dict[int, dict[str, Any]]:
     """The episode metrics of the rows that `ended`."""
     names = ("is_success", "episode_metrics", "episode", "final_info")
     wanted = {key: info[key] for name in names for key in (name, f"_{name}") if key in info}

@@ -13,7 +13,7 @@ from corral.core.spaces import Array
 from corral.envs.engine.arrivals import Arrival, Part, ProcessSteps, StepsUnderWay, ThreadSteps
 from corral.envs.engine.base_engine import BaseEngine
 from corral.envs.engine.batched import BatchedBlock
-from corral.envs.engine.block import Info, Report, Seeds, State
+from corral.envs.engine.block import NUMBERS, Info, InfoWanted, Report, Seeds, State
 from corral.envs.engine.blocks import Blocks
 from corral.envs.engine.channel import STEP, STEP_WITH_INFO
 from corral.envs.engine.episodes import EpisodeTracker
@@ -104,7 +104,7 @@ class Engine(BaseEngine):
         self._parts()
         raise InputError("Reset the envs before stepping them.")
 
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Info | None:
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Info | None:
         if self.before_next_call:
             self.before_next_call()
         if not self._can_step:
@@ -113,7 +113,7 @@ class Engine(BaseEngine):
         if workers:
             self.pool.share_cores(local is not None)
         for worker in workers:
-            if hold is None:
+            if hold is None and with_info != NUMBERS:
                 worker.send(STEP_WITH_INFO if with_info else STEP, "step()")
             else:
                 worker.request("step", with_info, hold)
@@ -155,9 +155,9 @@ class Engine(BaseEngine):
                 raise self._restart_limit_error(fault) from fault.__cause__
             return Report(faults=[fault])
 
-    def _conclude_step(self, arrivals: list[Arrival]) -> dict[int, dict[str, float]]:
+    def _conclude_step(self, arrivals: list[Arrival]) -> dict[int, dict[str, Any]]:
         """Replace the envs that failed, mark their steps as lost, and return the metrics of the episodes that ended."""
-        metrics: dict[int, dict[str, float]] = {}
+        metrics: dict[int, dict[str, Any]] = {}
         for part, rows, report in arrivals:
             if report:
                 metrics |= report.metrics

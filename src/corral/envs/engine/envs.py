@@ -10,7 +10,7 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array, Layout, set_spaces
 from corral.envs.engine.base_engine import BaseEngine
-from corral.envs.engine.block import Info, Seeds, State
+from corral.envs.engine.block import NUMBERS, Info, Seeds, State
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.infos import choose_infos
 from corral.envs.engine.values import as_array, unfit_value
@@ -80,9 +80,15 @@ class Envs(VectorEnv):
         """Apply `buffers.actions`, and overwrite the other buffers."""
         self.engine.step()
 
-    def step_except(self, hold: Array | None) -> None:
-        """As `step_in_place`. The envs that `hold` marks are at the start of an episode, and may stay there."""
-        self.engine.step(hold=hold if self.engine.description.batch_size is None else None)  # a batch gains nothing
+    def step_except(self, hold: Array | None, with_numbers: bool = False) -> Info:
+        """As `step_in_place`.
+
+        Args:
+            hold: Marks envs that are at the start of an episode, and may stay there.
+            with_numbers: Return the numbers in the step's infos, as a flat, batched info.
+        """
+        hold = hold if self.engine.description.batch_size is None else None  # a batch gains nothing
+        return self.engine.step(NUMBERS if with_numbers else False, hold) or {}
 
     def send(self, indices: Indices = None) -> None:
         """Let some envs begin a step with their rows of `buffers.actions`, and return at once.

@@ -9,7 +9,7 @@ import numpy as np
 from corral.core.spaces import Array
 from corral.envs.engine.block import State
 from corral.envs.engine.buffers import Episode, StepBuffers
-from corral.envs.engine.infos import GAME_LENGTH, GAME_RETURN
+from corral.envs.engine.infos import GAME_LENGTH, GAME_RETURN, STEP_INFO
 
 
 class EpisodeTracker:
@@ -29,7 +29,7 @@ class EpisodeTracker:
         self._starts = [0] * count
         self._none, self._all = bytes(count), b"\1" * count
 
-    def record(self, metrics: Mapping[int, dict[str, float]] | None) -> None:
+    def record(self, metrics: Mapping[int, dict[str, Any]] | None) -> None:
         """Account for the step that is in the buffers."""
         buffers = self._buffers
         self.steps += 1
@@ -51,7 +51,7 @@ class EpisodeTracker:
         if self._early:
             self._advance(0)
 
-    def record_rows(self, rows: list[int], metrics: Mapping[int, dict[str, float]]) -> None:
+    def record_rows(self, rows: list[int], metrics: Mapping[int, dict[str, Any]]) -> None:
         """The same for some rows. An episode waits for the slowest env, so that their order is that of lock-step."""
         buffers, leads = self._buffers, self._leads
         for row in rows:
@@ -70,12 +70,12 @@ class EpisodeTracker:
         while self._early and self._early[0][0] <= self.steps:
             self.finished.append(heapq.heappop(self._early)[2])
 
-    def _finish(self, row: int, metrics: dict[str, float]) -> None:
-        step, episode = self.steps + self._leads[row], None
+    def _finish(self, row: int, metrics: dict[str, Any]) -> None:
+        step, episode, info = self.steps + self._leads[row], None, metrics.pop(STEP_INFO, {})
         if not self._whole_games:
-            episode = Episode(row, self._returns.item(row), step - self._starts[row], metrics)
+            episode = Episode(row, self._returns.item(row), step - self._starts[row], metrics, info)
         elif GAME_RETURN in metrics:
-            episode = Episode(row, metrics.pop(GAME_RETURN), int(metrics.pop(GAME_LENGTH, 0)), metrics)
+            episode = Episode(row, metrics.pop(GAME_RETURN), int(metrics.pop(GAME_LENGTH, 0)), metrics, info)
         if episode and step > self.steps:
             heapq.heappush(self._early, (step, row, episode))
         elif episode:

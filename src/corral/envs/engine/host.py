@@ -19,6 +19,7 @@ from corral.envs.engine.single import SingleBlock
 from corral.envs.engine.sources import Description, Source
 from corral.envs.engine.threaded import ThreadedBlock
 from corral.envs.engine.timeouts import unless_blocked
+from corral.envs.engine.wrapper_chains import files_of, wrapper_chain
 
 _PLAIN = (str, int, float, bool, list, tuple, type(None))
 
@@ -57,12 +58,16 @@ class Host:
         """Build the first env. `usual_seconds` is how long that took for an open copy, which may block this one."""
         env = self._first = self._take_first(usual_seconds)
         reach = reach_of_copy(self.source, env)
+        *wrappers, core = wrapper_chain(env)
+        *foreign_wrappers, core = wrapper_chain(getattr(core, "foreign", core))
         return replace(
             self._description_of(env),
             is_known=reach.is_known,
             may_share=reach.may_share,
             is_self_contained=reach.is_self_contained,
             build_seconds=self._build_seconds,
+            env_files=files_of([core]),
+            wrapper_files=files_of(wrappers + foreign_wrappers),
         )
 
     def _description_of(self, env: Any) -> Description:

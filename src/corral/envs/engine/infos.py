@@ -15,6 +15,7 @@ from corral.envs.engine.values import as_array
 _NUMBER = (int, float, np.number, np.bool_)
 # Where a source reports whole games, their totals travel among the metrics under these names.
 GAME_RETURN, GAME_LENGTH = "episode/r", "episode/l"
+STEP_INFO = "episode/info"  # and so does the summary of the numbers in the steps' infos
 
 
 def batch_infos(infos: Mapping[int, Info], count: int) -> Info:
@@ -148,7 +149,7 @@ def choose_infos(mask: Array, chosen: Info, others: Info) -> Info:
     return batch_infos({i: row_of(chosen if mask[i] else others, i, count) for i in range(count)}, count)
 
 
-def episode_metrics(info: Info, whole_games: bool) -> dict[str, float]:
+def episode_metrics(info: Info, whole_games: bool) -> dict[str, Any]:
     """The numbers that one env's last info gives about its episode. NaN means not applicable."""
     found = dict(info["episode_metrics"]) if isinstance(info.get("episode_metrics"), Mapping) else {}
     if "is_success" in info:

@@ -31,6 +31,7 @@ class PackedEnvs(NamedTuple):
 
     envs: list[bytes]
     elapsed: list[int]  # the steps of each episode so far
+    totals: list[dict[str, list[float]]]  # of the numbers in its infos
     generators: State  # each env's own states of the global generators
 
 

@@ -14,12 +14,20 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array, describe
-from corral.envs.engine.block import RESETTING, Block, Info, Report, Seeds, State
+from corral.envs.engine.block import NUMBERS, RESETTING, Block, Info, InfoWanted, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers
 from corral.envs.engine.building import build_env, generators_for, reach_of_copy
 from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
 from corral.envs.engine.generators import PrivateGenerators
-from corral.envs.engine.infos import batch_infos, episode_metrics, pack_infos, snapshot
+from corral.envs.engine.info_totals import (
+    Totals,
+    add_numbers,
+    numbers_in,
+    summary_of,
+    totals_from_state,
+    totals_to_state,
+)
+from corral.envs.engine.infos import GAME_RETURN, STEP_INFO, batch_infos, episode_metrics, pack_infos, snapshot
 from corral.envs.engine.moving import PackedEnvs, pack_env, unpack_envs
 from corral.envs.engine.simulator_state import restore_simulator, save_simulator
 from corral.envs.engine.sources import Description, Source
@@ -83,6 +91,7 @@ class SingleBlock(Block):
         self._cores: list[Any] = []
         self._limits: list[float] = []
         self._elapsed = [0] * len(rows)
+        self._totals: list[Totals] = [{} for _ in rows]
         self._plain_integers = False
         self._plain_shape = None if self.observation_layout.nested else buffers.observations[0].shape[1:]
         # Any numbers fit a buffer of floats, so there the shape is all that needs a check.
@@ -150,9 +159,10 @@ class SingleBlock(Block):
         copies = actions[0].copy()
         return map(copies.__getitem__, range(len(copies)))  # an array's own iterator ends by raising, slowly
 
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Report | None:
         buffers, cursor, start, elapsed = self._buffers, self._cursor, self.rows.start, self._elapsed
-        cores, limits, rewards = self._cores, self._limits, self._rewards
+        cores, limits, rewards, totals = self._cores, self._limits, self._rewards, self._totals
+        is_whole = with_info and with_info != NUMBERS
         observations, shape = buffers.observations[0], self._float_shape
         terminations, truncations, valid, has_final = self._flags
         terminations[:] = truncations[:] = self._none
@@ -177,15 +187,19 @@ class SingleBlock(Block):
                     rewards[row] = _as_reward(reward)
                     self._store(buffers.observations, row, observation)
                 elapsed[row] = length = elapsed[row] + 1
+                if info:
+                    add_numbers(totals[row], info)
+                    if with_info and not is_whole:
+                        infos[row] = numbers_in(info)
                 if terminated or truncated or length >= limits[row]:
                     terminations[row] = bool(terminated)
                     truncations[row] = bool(truncated) or length >= limits[row]
-                    if info and (metrics := episode_metrics(info, self._whole_games)):
+                    if (info or totals[row]) and (metrics := self._end_metrics(row, info or {})):
                         report = report or Report()
                         report.metrics[start + row] = metrics
                     call, cursor[0] = "reset()", RESETTING - start - row
-                    info = self._next_episode(row, info if with_info else None)
-                if with_info and info:
+                    info = self._next_episode(row, info if is_whole else None)
+                if is_whole and info:
                     infos[row] = info
             except BaseException as error:
                 report = report or Report()
@@ -194,6 +208,12 @@ class SingleBlock(Block):
             report = report or Report()
             report.info = pack_infos(infos, len(cores))
         return report
+
+    def _end_metrics(self, row: int, info: Info) -> dict[str, Any]:
+        metrics = episode_metrics(info, self._whole_games)
+        if self._totals[row] and (GAME_RETURN in metrics or not self._whole_games):
+            metrics[STEP_INFO], self._totals[row] = summary_of(self._totals[row]), {}
+        return metrics
 
     def _next_episode(self, row: int, final_info: Info | None) -> Info:
         for final, latest in self._finals_and_latest:
@@ -226,7 +246,7 @@ class SingleBlock(Block):
                     if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
                         raise UnusableError("something other than the pair (observation, info)")
                     self._store(self._buffers.observations, row, result[0])
-                    infos[row], self._elapsed[row] = result[1], 0
+                    infos[row], self._elapsed[row], self._totals[row] = result[1], 0, {}
                 except BaseException as error:
                     fault = fault_from(error, self.source.name, range(index, index + 1), "reset()")
                     report.faults.append(fault)
@@ -282,6 +302,7 @@ class SingleBlock(Block):
         state = {f"env{i}/elapsed": np.array([n]) for i, n in zip(self.rows, self._elapsed, strict=True)}
         for index, generators in zip(self.rows, self._generators, strict=True):
             state |= generators.get_state(f"env{index}")
+            state |= totals_to_state(self._totals[index - self.rows.start], f"env{index}/info")
         return state | {key: value for part in saved for key, value in part.items()}
 
     def set_state(self, state: State) -> None:
@@ -289,6 +310,7 @@ class SingleBlock(Block):
             self.rows, "set_state()", lambda env, i: restore_simulator(without_outer_wrappers(env)[0], f"env{i}", state)
         )
         self._elapsed[:] = [state[f"env{index}/elapsed"].item() for index in self.rows]
+        self._totals = [totals_from_state(state, f"env{index}/info") for index in self.rows]
         for index, generators in zip(self.rows, self._generators, strict=True):
             generators.set_state(f"env{index}", state)
 
@@ -298,7 +320,7 @@ class SingleBlock(Block):
         for index, generators in zip(self.rows, self._generators, strict=True):
             state |= generators.get_state(f"env{index}")
         try:
-            return PackedEnvs(list(map(pack_env, self._envs)), self._elapsed, state)
+            return PackedEnvs(list(map(pack_env, self._envs)), self._elapsed, self._totals, state)
         except Exception:
             return None
 
@@ -309,6 +331,7 @@ class SingleBlock(Block):
         except Exception:
             return False
         self._envs, self._generators, self._elapsed = envs, [], list(packed.elapsed)
+        self._totals = copy.deepcopy(packed.totals)
         self.populate(None)
         for index, generators in zip(self.rows, self._generators, strict=True):
             generators.set_state(f"env{index}", packed.generators)

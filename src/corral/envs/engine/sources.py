@@ -44,6 +44,8 @@ class Description:
     may_share: bool = False  # as in `Reach`
     is_self_contained: bool = False  # as in `Reach`
     build_seconds: float = 0.0
+    env_files: tuple[str, ...] = ()  # those that define its class and that one's bases
+    wrapper_files: tuple[str, ...] = ()
 
     @property
     def whole_games(self) -> bool:

@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from corral.core.spaces import Array
-from corral.envs.engine.block import Block, Info, Report, Seeds, State
+from corral.envs.engine.block import Block, Info, InfoWanted, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers, select_rows
 from corral.envs.engine.infos import join_infos
 from corral.envs.engine.single import SingleBlock
@@ -107,7 +107,7 @@ class ThreadedBlock(Block):
     def reset(self, seeds: Seeds, options: Info | None, mask: Array, with_info: bool = False) -> Report:
         return _joined(_on(self._members, lambda block: block.reset(seeds, options, mask, with_info)))
 
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Report | None:
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Report | None:
         reports = _on(self._members, lambda block: block.step(with_info, hold))
         return _joined([report or Report() for report in reports]) if any(reports) else None
 

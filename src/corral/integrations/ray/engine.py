@@ -13,7 +13,7 @@ from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_seeds
 from corral.core.spaces import Array, Layout
 from corral.envs.engine.base_engine import BaseEngine
-from corral.envs.engine.block import Info, Seeds, State
+from corral.envs.engine.block import Info, InfoWanted, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers, allocate_buffers, select_rows
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.faults import name_envs
@@ -131,7 +131,7 @@ class RayEngine(BaseEngine):
         arguments = {w: (seeds[part], options, mask[part], with_info) for w, part in parts.items() if mask[part].any()}
         return self._absorb(self.ray_workers.ask("reset", arguments))
 
-    def step(self, with_info: bool = False, hold: Array | None = None) -> Info:
+    def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Info:
         before = self.ray_workers.losses.copy()
         actions = {worker: select_rows(self.buffers, rows).actions for worker, rows in enumerate(self.shares)}
         info = self._absorb(self.ray_workers.ask("step", {worker: (own, with_info) for worker, own in actions.items()}))

@@ -18,7 +18,7 @@ from corral.data.collector import RolloutAbandonedError
 from corral.data.experience import Experience
 from corral.data.local import LocalCollector
 from corral.data.rollout import Rollout
-from corral.envs.engine.block import Info, Seeds, State
+from corral.envs.engine.block import Info, InfoWanted, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers
 from corral.envs.engine.sources import Description
 from corral.envs.make import CONSTRUCTOR_SEEDS
@@ -134,7 +134,7 @@ class Sampler:
     ) -> tuple[StepBuffers, Info, Tally]:
         return self.envs.buffers, self.envs.engine.reset(seeds, options, mask, with_info), self._tally()
 
-    def step(self, actions: list[Array], with_info: bool) -> tuple[StepBuffers, Info, Tally]:
+    def step(self, actions: list[Array], with_info: InfoWanted) -> tuple[StepBuffers, Info, Tally]:
         for buffer, values in zip(self.envs.buffers.actions, actions, strict=True):
             buffer[...] = values
         return self.envs.buffers, self.envs.engine.step(with_info) or {}, self._tally()

@@ -16,7 +16,7 @@ from corral.nn.mlp import ACTIVATIONS
 from corral.runs.config import Config
 from corral.runs.config_keys import Keys
 
-_ONLY_LOGGING = ("monitor_kwargs", "stats_window_size", "tensorboard_log", "verbose")
+_ONLY_LOGGING = ("stats_window_size", "tensorboard_log", "verbose")
 _ADVICE = {
     "callback": "SB3's callbacks do not run here; pass a corral.Callback from Python",
     "vec_env_wrapper": "SB3's vector wrappers do not run here; use env_wrapper, normalize or frame_stack",
@@ -95,6 +95,11 @@ class ZooEntry:
         options = entry.nested("policy_kwargs", entry.take("policy_kwargs"))
         self._set_network(options, policy.startswith("Cnn"), recurrent)
         self._set_optimizer(options)
+        monitor = entry.nested("monitor_kwargs", entry.take("monitor_kwargs"))
+        if keywords := monitor.take("info_keywords"):  # ("x") without its comma is a common slip
+            self._set(monitor, "info_keywords", "info_keywords", [keywords] if isinstance(keywords, str) else keywords)
+        for key in monitor.left:
+            notice(f"{monitor.origin}: {key} is not used. It steers only SB3's logs, and Corral has its own.")
         for key in _ONLY_LOGGING:
             if entry.take(key) is not None:
                 notice(f"{entry.origin}: {key} is not used. It steers only SB3's logs, and Corral has its own.")

@@ -1,7 +1,7 @@
 """Line charts as inline SVG. A plotting library would take longer to import than a short run trains."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from html import escape
 
@@ -80,9 +80,15 @@ def level_rules(levels: Sequence[float], to_y: Callable[[float], Array], edge: i
         yield f'<text class="y" x="{LEFT - 8}" y="{y + 4:.1f}">{short_number(level, 6)}</text>'
 
 
-def line_chart(title: str, curves: Sequence[Curve], x_label: str, width: int, height: int) -> str:
+def line_chart(
+    title: str, curves: Sequence[Curve], x_label: str, width: int, height: int, marks: Mapping[str, float] | None = None
+) -> str:
+    """`marks` are labelled levels, such as baselines. One that would flatten the curves is left out."""
     first, last = min(0, *(curve.x[0] for curve in curves)), max(1e-3, *(curve.x[-1] for curve in curves))
-    levels = ticks(min(curve.low.min() for curve in curves), max(curve.high.max() for curve in curves), 5)
+    low, high = min(curve.low.min() for curve in curves), max(curve.high.max() for curve in curves)
+    reach = 3 * (high - low) or math.inf
+    marks = {label: level for label, level in (marks or {}).items() if low - reach <= level <= high + reach}
+    levels = ticks(min([low, *marks.values()]), max([high, *marks.values()]), 5)
     floor, edge = height - BOTTOM, width - RIGHT
     to_x, to_y = scale(first, last, LEFT, edge), scale(levels[0], levels[-1], floor, TOP)
 
@@ -96,6 +102,10 @@ def line_chart(title: str, curves: Sequence[Curve], x_label: str, width: int, he
         if first <= mark <= last:
             parts.append(f'<text x="{to_x(mark):.1f}" y="{floor + 18}">{short_number(mark, 6)}</text>')
     parts.append(f'<text x="{(LEFT + edge) // 2}" y="{height - 4}">{x_label}</text>')
+    for index, (label, level) in enumerate(marks.items()):
+        x = edge - index * (edge - LEFT) // len(marks)  # side by side, as their levels may be the same
+        parts.append(f'<path class="mark" d="M{LEFT},{to_y(level):.1f}H{edge}"/>')
+        parts.append(f'<text class="y" x="{x}" y="{to_y(level) - 5:.1f}">{escape(label)}</text>')
     for curve in curves:
         parts.append(f'<g class="{style_of(curve.group)}">')
         if (curve.low < curve.high).any():
@@ -108,3 +118,25 @@ def line_chart(title: str, curves: Sequence[Curve], x_label: str, width: int, he
                 parts.append(f'<circle cx="{to_x(x):.1f}" cy="{to_y(y):.1f}" r="2.5">{tip}</circle>')
         parts.append("</g>")
     return "".join(parts) + "</svg>"
+
+
+def bar_chart(
+    title: str, shares: Sequence[float], low: float, high: float, is_discrete: bool, width: int, height: int
+) -> str:
+    """A histogram from `low` to `high`. If it is discrete, those are the values of its first and last bars."""
+    levels, floor, edge = ticks(0, 100 * max(*shares, 0.01), 4), height - BOTTOM, width - RIGHT
+    to_y, each = scale(0, levels[-1], floor, TOP), (edge - LEFT) / len(shares)
+    parts = [f'<svg class="colour0" viewBox="0 0 {width} {height}" role="img" aria-label="{escape(title)}">']
+    parts += level_rules(levels, to_y, edge)
+    for index, share in enumerate(shares):
+        top = to_y(100 * share)
+        box = (
+            f'x="{LEFT + (index + 0.06) * each:.1f}" y="{top:.1f}" width="{0.88 * each:.1f}" height="{floor - top:.1f}"'
+        )
+        parts.append(f"<rect {box}><title>{share:.1%}</title></rect>")
+    if is_discrete:
+        labels = {LEFT + (index + 0.5) * each: low + index for index in range(0, len(shares), len(shares) // 12 + 1)}
+    else:
+        labels = {LEFT: low, (LEFT + edge) / 2: low / 2 + high / 2, edge: high}
+    parts += [f'<text x="{x:.1f}" y="{floor + 18}">{short_number(value)}</text>' for x, value in labels.items()]
+    return "".join(parts) + f'<text x="{(LEFT + edge) // 2}" y="{height - 4}">percent of steps, by value</text></svg>'

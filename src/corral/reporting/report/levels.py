@@ -9,9 +9,11 @@ from typing import Any
 import numpy as np
 
 from corral.core.errors import InputError
+from corral.core.text import score_text
 from corral.reporting.report.charts import Curve, line_chart, short_number, style_of
-from corral.reporting.report.markup import LARGE, figure_row, score_text, section
-from corral.reporting.report.reading import MAX_LOG_BYTES, Group, Run
+from corral.reporting.report.groups import Group
+from corral.reporting.report.markup import LARGE, figure_row, section
+from corral.reporting.report.reading import MAX_LOG_BYTES, Run
 
 _MAX_PICTURE_BYTES = 500_000
 _MAX_FIGURES = 12  # in a row

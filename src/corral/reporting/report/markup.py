@@ -1,10 +1,12 @@
 """The frame and the pieces that every report page shares. Arguments are HTML already, unless said otherwise."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from html import escape
 from pathlib import Path
 from typing import Any
+
+from corral.reporting.report.charts import style_of
 
 LARGE, SMALL = (520, 280), (340, 200)
 ABSENT = "\N{EN DASH}"
@@ -30,6 +32,23 @@ def figure_row(figures: str, size: str) -> str:
     return figures and f'<div class="row {size}">{figures}</div>'
 
 
+def figure(title: str, chart: str, note: str = "") -> str:
+    """`title` is plain text."""
+    caption = escape(title) + (note and f"<small>{note}</small>")
+    return f'<figure class="card"><figcaption>{caption}</figcaption>{chart}</figure>'
+
+
+def key(index: int, label: str) -> str:
+    """A legend's entry for that line. `label` is plain text."""
+    return f'<span class="key {style_of(index)}">{escape(label)}</span>'
+
+
+def without_panels(constant: Mapping[str, str]) -> str:
+    """A line for the quantities that never change, from their names and values as plain text."""
+    listed = "; ".join(f"{name} = {value}" for name, value in constant.items())
+    return listed and f"<p><small>Constant: {escape(listed)}</small></p>"
+
+
 def table(kind: str, head: Iterable[str], rows: Iterable[Iterable[str]]) -> str:
     lines = ["".join(f"<th>{cell}</th>" for cell in head)]
     lines += ["".join(f"<td>{cell}</td>" for cell in row) for row in rows]
@@ -47,13 +66,3 @@ def setting_text(value: Any) -> str:
         return escape(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
     except TypeError:  # YAML has types that JSON lacks
         return escape(str(value))
-
-
-def duration_text(seconds: float) -> str:
-    if seconds < 120:
-        return f"{seconds:.1f} s"
-    return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
-
-
-def score_text(value: float) -> str:
-    return f"{value:,.1f}" if 10 <= abs(value) < 1e12 else f"{value:.3g}"

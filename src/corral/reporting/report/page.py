@@ -6,26 +6,33 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from corral.algorithms.registry import canonical, names_code
 from corral.core.files import write_atomically
-from corral.reporting.report.charts import Curve, line_chart, short_number, style_of
+from corral.core.text import duration_text, score_text
+from corral.reporting.diagnosis.verdict import POLICY
+from corral.reporting.report.charts import Curve, line_chart, short_number
+from corral.reporting.report.groups import Group
 from corral.reporting.report.levels import level_sections
 from corral.reporting.report.markup import (
     ABSENT,
     LARGE,
     SMALL,
     document,
-    duration_text,
+    figure,
     figure_row,
-    score_text,
+    key,
     section,
     setting_text,
     table,
     tiles,
+    without_panels,
 )
-from corral.reporting.report.reading import Group, Run
+from corral.reporting.report.reading import Run
+from corral.reporting.report.verdicts import episode_sections, parts_table, shown_run, verdict_cards
 from corral.runs.progress import PHASES
-from corral.runs.storage.logs import STEPS
+from corral.runs.storage.logs import STEPS, column_name
 
 MAX_VIDEO_BYTES = 10_000_000  # for the whole page
 _MAX_CHARTS = 36  # in one section
@@ -33,6 +40,8 @@ _RETURN, _EVALUATION = "rollout/ep_rew_mean", "eval/mean_reward"
 _PER_STEP = "rollout/reward_per_step"
 _SECONDS, _SPEED = "time/time_elapsed", "time/fps"
 _OF_LEVELS = "difficulty/", "curriculum/"
+_OF_UPDATES = "train/", "auto/"
+_SUMS, _MEANS = "info_sum/", "info_mean/"
 _LENGTHS = {
     "rollout/ep_len_mean": "Training episode length",
     "eval/mean_ep_length": "Evaluation episode length",
@@ -52,33 +61,43 @@ def write_report(groups: Sequence[Group], path: Path) -> None:
 
 def page(groups: Sequence[Group]) -> str:
     runs = [run for group in groups for run in group.runs]
-    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} {'seeds' if len(groups) == 1 else 'runs'}")
     metrics = sorted({metric for run in runs for metric in run.columns})
     shown = (_RETURN, _EVALUATION, "eval/std_reward", *_LENGTHS)
     of_env = [name for name in metrics if name.startswith(("rollout/", "eval/")) and name not in shown]
     difficulty, of_curriculum = ([name for name in metrics if name.startswith(kind)] for kind in _OF_LEVELS)
-    of_updates = [name for name in metrics if not name.startswith(("rollout/", "eval/", "time/", *_OF_LEVELS))]
+    of_updates = [name for name in metrics if name.startswith(_OF_UPDATES)]
+    ours = "rollout/", "eval/", "time/", _SUMS, _MEANS, *_OF_LEVELS, *_OF_UPDATES
+    terms = {name for run in runs if run.verdict for name in run.verdict.reward_weights}
+    of_infos = [name for name in metrics if name.startswith(_MEANS) and name.removeprefix(_MEANS) not in terms]
+    example, baselines = shown_run(groups), _baselines(groups)
     evolves = all("curriculum" in group.settings for group in groups)
     returns = _chart(groups, _RETURN, "Training return", LARGE)
     if not returns:  # no episode has ended
         returns = _chart(groups, _PER_STEP, "Training reward per step", LARGE)
         of_env = [name for name in of_env if name != _PER_STEP]
-    returns += _chart(groups, _EVALUATION, "Return on unseen levels" if evolves else "Evaluation return", LARGE)
+    returns += _chart(
+        groups, _EVALUATION, "Return on unseen levels" if evolves else "Evaluation return", LARGE, marks=baselines
+    )
     speed = _chart(groups, _RETURN, "Training return by time", LARGE, _SECONDS)
     speed += _chart(groups, _SPEED, "Steps per second, since the start", LARGE)
     differing, shared = _settings(groups)
     body = [
         f"<header><p>Corral report</p><h1>{title}</h1><p>{_subtitle(groups)}</p></header>",
         *(f'<p class="problem">{escape(problem)}</p>' for run in runs for problem in run.problems),
+        verdict_cards(groups),
         tiles(_facts(runs[0])) if len(runs) == 1 else _run_table(groups),
         _legend(groups) if len(runs) > 1 else "",
         section("Learning", figure_row(returns, "large")),
+        section("What the reward is made of", _reward_parts(groups, sorted(terms), example)),
         section("Settings that differ", differing),
+        section("Recorded values", _small_charts(groups, [name for name in metrics if not name.startswith(ours)])),
         section("Difficulty", _small_charts(groups, difficulty)),
         level_sections(groups),
         section("Curriculum", _small_charts(groups, of_curriculum)),
         section("Latest video", figure_row(_videos(groups), "clips")),
-        section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env])),
+        section("Episodes", _small_charts(groups, [*_LENGTHS, *of_env, *of_infos])),
+        episode_sections(example, len(runs) > 1) if example else "",
         section("Speed", figure_row(speed, "large")),
         section("Where the time went", _time_bars(groups)),
         section("Updates", _small_charts(groups, of_updates)),
@@ -106,17 +125,35 @@ def _facts(run: Run) -> dict[str, str]:
     return found | {"Seed": ABSENT if run.seed is None else setting_text(run.seed)}
 
 
-def _key(index: int, label: str) -> str:
-    return f'<span class="key {style_of(index)}">{escape(label)}</span>'
+def _baselines(groups: Sequence[Group]) -> dict[str, float]:
+    """Only for one group, since others may have other rewards."""
+    scores = [run.verdict.scores for run in groups[0].runs if run.verdict and len(groups) == 1]
+    names = (name for name in scores[0] if name != POLICY and all(name in one for one in scores)) if scores else ()
+    return {name: sum(one[name] for one in scores) / len(scores) for name in names}
+
+
+def _reward_parts(groups: Sequence[Group], terms: list[str], example: Run | None) -> str:
+    """One group has its terms in one chart, with their weights. Several have a chart for each term."""
+    if not (example and example.verdict):
+        return _small_charts(groups, [_SUMS + name for name in terms])
+    curves, keys = [], ""
+    for index, (name, weight) in enumerate(list(example.verdict.reward_weights.items())[:_MAX_CHARTS]):
+        if curve := _curve(index, groups[0], column_name(_SUMS + name)):
+            low, high = np.sort([weight * curve.low, weight * curve.high], axis=0)
+            curves.append(Curve(index, curve.x, weight * curve.mean, low, high))
+            keys += key(index, name)
+    title = "Parts of the training return"
+    chart = figure(title, f"{line_chart(title, curves, 'steps', *LARGE)}<p>{keys}</p>") if curves else ""
+    return figure_row(chart + parts_table(example.verdict), "large")
 
 
 def _run_table(groups: Sequence[Group]) -> str:
-    rows = [[_key(index, run.name), *_facts(run).values()] for index, group in enumerate(groups) for run in group.runs]
+    rows = [[key(index, run.name), *_facts(run).values()] for index, group in enumerate(groups) for run in group.runs]
     return table("runs", ["Run", *_facts(groups[0].runs[0])], rows)
 
 
 def _legend(groups: Sequence[Group]) -> str:
-    keys = "".join(_key(index, group.label) for index, group in enumerate(groups))
+    keys = "".join(key(index, group.label) for index, group in enumerate(groups))
     if any(len(group.runs) > 1 for group in groups):
         keys += "<small>Lines are means over seeds; bands span the lowest to the highest.</small>"
     return f"<nav>{keys}</nav>"
@@ -127,7 +164,14 @@ def _curve(index: int, group: Group, metric: str) -> Curve | None:
     return Curve.across(index, series) if series else None
 
 
-def _chart(groups: Sequence[Group], metric: str, title: str, size: tuple[int, int], x: str = STEPS) -> str:
+def _chart(
+    groups: Sequence[Group],
+    metric: str,
+    title: str,
+    size: tuple[int, int],
+    x: str = STEPS,
+    marks: Mapping[str, float] | None = None,
+) -> str:
     curves = []
     for index, group in enumerate(groups):
         curve = _curve(index, group, metric)
@@ -137,15 +181,26 @@ def _chart(groups: Sequence[Group], metric: str, title: str, size: tuple[int, in
             curves.append(curve.against(axis))
     if not curves:
         return ""
-    latest = f"<small>{short_number(curves[0].mean[-1])}</small>" if len(groups) == 1 else ""
-    chart = line_chart(title, curves, "steps" if x == STEPS else "seconds", *size)
-    return f'<figure class="card"><figcaption>{escape(title)}{latest}</figcaption>{chart}</figure>'
+    chart = line_chart(title, curves, "steps" if x == STEPS else "seconds", *size, marks)
+    return figure(title, chart, short_number(curves[0].mean[-1]) if len(groups) == 1 else "")
 
 
 def _small_charts(groups: Sequence[Group], metrics: Sequence[str]) -> str:
-    charts = "".join(_chart(groups, name, _LENGTHS.get(name, name), SMALL) for name in metrics[:_MAX_CHARTS])
-    more = len(metrics) - _MAX_CHARTS
-    return figure_row(charts, "small") + (f"<p>progress.csv has {more} more.</p>" if more > 0 else "")
+    """A line that never changes gets no panel. A single value, or one that differs between runs, does."""
+    changing, constant = [], {}
+    for name in metrics:
+        series = [run.series(name)[1] for group in groups for run in group.runs]
+        if max(map(len, series)) > 1 and len(values := np.unique(np.concatenate(series))) == 1:
+            constant[_LENGTHS.get(name, name)] = short_number(values[0])
+        else:
+            changing.append(name)
+    charts = "".join(_chart(groups, name, _LENGTHS.get(name, name), SMALL) for name in changing[:_MAX_CHARTS])
+    more = len(changing) - _MAX_CHARTS
+    return (
+        figure_row(charts, "small")
+        + without_panels(constant)
+        + (f"<p>progress.csv has {more} more.</p>" if more > 0 else "")
+    )
 
 
 def _time_bars(groups: Sequence[Group]) -> str:
@@ -163,14 +218,18 @@ def _time_bars(groups: Sequence[Group]) -> str:
             f'<span class="key {phase}">{phase} {share:.0%} <small>{duration_text(spent[phase])}</small></span>'
             for phase, share in shares.items()
         )
-        name = f"<p>{_key(index, group.label)}</p>" if len(groups) > 1 else ""
+        name = f"<p>{key(index, group.label)}</p>" if len(groups) > 1 else ""
         bars += f'<div class="time">{name}<div class="bar">{pieces}</div><p>{labels}</p></div>'
     return bars and f'<div class="card">{bars}</div>'
 
 
 def _settings(groups: Sequence[Group]) -> tuple[str, str]:
     """Those that differ, and those that do not."""
-    known = {_key(index, group.label): group.settings for index, group in enumerate(groups) if group.settings}
+    known = {
+        key(index, group.label): group.settings | _provenance(group)
+        for index, group in enumerate(groups)
+        if group.settings
+    }
     differing, shared = [], []
     for name in dict.fromkeys(name for settings in known.values() for name in settings):
         values = [setting_text(settings[name]) if name in settings else ABSENT for settings in known.values()]
@@ -184,6 +243,10 @@ def _settings(groups: Sequence[Group]) -> tuple[str, str]:
         table("settings", ["Setting", *known], differing) if differing else "",
         f"<details><summary>{summary}</summary>{listing}</details>" if shared else "",
     )
+
+
+def _provenance(group: Group) -> dict[str, str]:
+    return {f"{kind} of {name}": value for (kind, name), value in group.traits.items() if kind in ("source", "version")}
 
 
 def _videos(groups: Sequence[Group]) -> str:

@@ -2,7 +2,9 @@
 
 import csv
 import os
+import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,14 @@ import numpy as np
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
+from corral.reporting.diagnosis.verdict import Verdict
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import STEPS, read_progress
+from corral.runs.storage.provenance import Provenance
 from corral.runs.storage.stored_config import without_credentials
 
 MAX_LOG_BYTES = 200_000_000
+_DEEPEST = 3  # levels of folders above a run, as in ppo/CartPole/seed-0
 _LARGEST_VALUE = 1e100
 _LINK_ADVICE = "To show it, put a copy in its place."
 _TRACKER_SETTINGS = ("wandb", "wandb_kwargs")  # these often name each seed, and change no result
@@ -30,6 +35,8 @@ class Run:
     """All but the seed."""
     columns: dict[str, Array] = field(default_factory=dict)
     """One value for each log row, and NaN where the row has none."""
+    provenance: Provenance | None = None
+    verdict: Verdict | None = None
     problems: list[str] = field(default_factory=list)
 
     def series(self, metric: str) -> tuple[Array, Array]:
@@ -58,49 +65,34 @@ class Run:
         return sorted(files, key=lambda path: (path.stat().st_mtime, path.name), reverse=True)
 
 
-@dataclass
-class Group:
-    """Runs whose settings differ only by seed."""
-
-    runs: list[Run]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        return self.runs[0].settings
-
-    @property
-    def label(self) -> str:
-        return self.runs[0].name + (f" and {len(self.runs) - 1} more" if len(self.runs) > 1 else "")
+def read_runs(paths: Iterable[str | Path]) -> list[list[Run]]:
+    """For each path: its run, or those in its subfolders."""
+    found = [_runs_at(Path(path).expanduser()) for path in paths]
+    root = os.path.commonpath([folder.parent for folders in found for folder in folders])
+    return [[_read_run(str(folder.relative_to(root)), RunFolder(folder)) for folder in folders] for folders in found]
 
 
-def read_groups(paths: Iterable[str | Path]) -> list[Group]:
-    """Each path is a run folder, or a folder of them."""
-    folders = list(dict.fromkeys(run for path in paths for run in _runs_at(Path(path).expanduser())))
-    root = os.path.commonpath([folder.parent for folder in folders])
-    groups: list[Group] = []
-    for folder in folders:
-        run = _read_run(str(folder.relative_to(root)), RunFolder(folder))
-        twins = (group for group in groups if run.settings and group.settings == run.settings)
-        if group := next(twins, None):
-            group.runs.append(run)
-        else:
-            groups.append(Group([run]))
-    return groups
-
-
-def _is_run(path: Path) -> bool:
-    folder = RunFolder(path)
-    return folder.config.is_file() or folder.progress.is_file()
-
-
-def _runs_at(path: Path) -> Iterator[Path]:
+def _runs_at(path: Path) -> list[Path]:
     try:
-        runs = [path] if _is_run(path) else sorted(filter(_is_run, path.iterdir()))
+        runs = list(dict.fromkeys(run.resolve() for run in _runs_within(path, _DEEPEST)))
     except OSError as error:
         raise InputError(f"{path} is no run folder: {error.strerror}.") from None
     if not runs:
         raise InputError(f"{path} is no run folder, and holds none: there is no config.yaml or progress.csv.")
-    return (run.resolve() for run in runs)
+    return runs
+
+
+def _runs_within(path: Path, depth: int) -> Iterator[Path]:
+    folder = RunFolder(path)
+    if folder.config.is_file() or folder.progress.is_file():
+        yield path
+    elif depth:
+        for inner in sorted(
+            path.iterdir(), key=lambda one: re.sub(r"\d+", lambda digits: digits[0].zfill(20), one.name)
+        ):
+            if inner.is_dir() and not re.fullmatch(r"\..*|previous-\d+", inner.name):
+                with suppress(PermissionError):
+                    yield from _runs_within(inner, depth - 1)
 
 
 def _read_run(name: str, folder: RunFolder) -> Run:
@@ -116,6 +108,12 @@ def _read_run(name: str, folder: RunFolder) -> Run:
     else:
         run.seed = settings.pop("seed", None)
         run.settings = {str(key): value for key, value in settings.items() if key not in _TRACKER_SETTINGS}
+    try:
+        folder.check_no_links(folder.provenance, folder.verdict, advice=_LINK_ADVICE)
+        run.provenance = Provenance.read(folder.provenance)
+        run.verdict = Verdict.read(folder.verdict)
+    except InputError as error:
+        run.problems.append(str(error))
     rows = []
     try:
         folder.check_no_links(folder.progress, advice=_LINK_ADVICE)

@@ -7,8 +7,9 @@ from corral.core.notices import notice
 from corral.nn.policy import Policy
 from corral.reporting.viewing.pictures import RENDER_MODE, drawing, frame_rate, render
 from corral.reporting.viewing.window import Window
-from corral.runs.evaluation import Evaluation, check_evaluation, play_episodes
+from corral.runs.evaluation import Evaluation, changes_since_training, check_evaluation, play_episodes
 from corral.runs.opening import open_envs_for
+from corral.runs.playing import Player
 
 _MOST_DRAWS_PER_SECOND = 60
 
@@ -28,6 +29,8 @@ def watch_episodes(
         drawing(),
         open_envs_for(policy, env, 1, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE) as envs,
     ):
+        if changes := changes_since_training(policy, envs, env or policy.env.get("env")):
+            notice(changes)
         period, due, drawn = 1 / frame_rate(envs), 0.0, 0.0
 
         def show() -> None:
@@ -43,4 +46,4 @@ def watch_episodes(
             due = max(due + period, now)  # after a slow frame, do not rush to catch up
             time.sleep(due - now)
 
-        return play_episodes(policy, envs, episodes, seed, deterministic, after_step=show)
+        return play_episodes(Player(policy, envs, deterministic, seed), episodes, seed, after_step=show)

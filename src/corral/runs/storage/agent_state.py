@@ -20,6 +20,7 @@ def checkpoint(agent: Agent) -> Checkpoint:
     groups |= pending
     header |= rounds_header | {
         "env": agent.policy.env,
+        "simulator": agent.policy.simulator.model_dump(),
         "n_envs": agent.envs.num_envs,
         "ray_workers": _ray_workers(agent.config),
         "fresh_starts": agent.fresh_starts,

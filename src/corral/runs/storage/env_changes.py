@@ -1,9 +1,13 @@
 """What becomes of a run that is resumed on another env than it was trained on."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.space_json import space_from_json
 from corral.core.spaces import Layout, Space
+from corral.envs.fingerprint import Fingerprint
 from corral.nn.policy import Policy
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
@@ -13,7 +17,13 @@ from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe, with
 
 
 def has_other_env(checkpoint: Checkpoint, policy: Policy) -> bool:
-    return not same_recipe(checkpoint.header.get("env", policy.env), policy.env, TRAINING_RECIPE)
+    is_same = same_recipe(checkpoint.header.get("env", policy.env), policy.env, TRAINING_RECIPE)
+    return not is_same or bool(edited_since(checkpoint.header, policy))
+
+
+def edited_since(header: Mapping[str, Any], policy: Policy) -> list[str]:
+    """The parts of the simulator's source that differ from those in a checkpoint's or a policy file's header."""
+    return Fingerprint.in_header(header).edited_in(policy.simulator)
 
 
 def set_replay_aside(checkpoint: Checkpoint, folder: RunFolder) -> None:

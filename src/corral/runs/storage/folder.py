@@ -35,6 +35,9 @@ class RunFolder:
         self.progress = self.path / "progress.csv"
         self.videos = self.path / "videos"
         self.report = self.path / "report.html"
+        self.verdict = self.path / "verdict.json"
+        self.provenance = self.path / "provenance.json"
+        self.seeds = self.path / "seeds.yaml"  # in the folder of a group of runs
         self.levels = LevelFolder(self.path)
         self._lock = filelock.FileLock(self.path / ".lock", blocking=False, thread_local=False)
 
@@ -45,7 +48,7 @@ class RunFolder:
     def holds_a_run(self) -> bool:
         if self.path.exists() and not self.path.is_dir():
             raise InputError(f"{self.path} is a file, and a run needs a folder.")
-        return any(path.exists() for path in (*self.main_files, *self.levels.files))
+        return any(path.exists() for path in (*self.main_files, self.seeds, *self.levels.files))
 
     def check_vacant(self) -> None:
         if self.holds_a_run():

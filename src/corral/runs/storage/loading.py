@@ -1,5 +1,6 @@
 """`corral.load`."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.given_again import from_environment
 from corral.runs.storage.plain_values import unknown_arguments
 from corral.runs.storage.policy_file import read_header, read_policy
+from corral.runs.storage.seed_group import SeedPlan, is_group
 from corral.runs.storage.stored_config import without_credentials
 from corral.runs.storage.trust import check_algorithm_settings, check_no_text, code_made_here, made_here
 
@@ -20,7 +22,8 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None, algo: An
     """Load a policy, on the CPU.
 
     Args:
-        path: A policy file or a run folder. From a folder it takes the best policy, or else the latest.
+        path: A policy file or a run folder. From a folder it takes the best policy, or else the latest. From a
+            group of seeds it takes the run with the best evaluation.
         trust: Import the code that the file names, and pass its text on to encoders, algorithms and envs.
             A run folder that this user made needs no trust.
         encoder: Your encoder class, where the stored name cannot be imported, as from a script or a notebook.
@@ -33,7 +36,9 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None, algo: An
             raise InputError(f"There is no run folder or policy file at {path}.")
         return _read(path, trust, given, in_run=False)
 
-    folder = RunFolder(path)
+    if (run := run_at(path)) != path:
+        notice(f"{path} is a group of seeds. Using {run.name}, which has the best evaluation.")
+    path, folder = run, RunFolder(run)
     if folder.best.exists():
         try:
             return _read(folder.best, trust, given, in_run=True)
@@ -46,6 +51,17 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None, algo: An
         hint = f" Name one of the runs in it, such as {inside[0].parent}." if inside else ""
         raise InputError(f"{path} holds neither {folder.best.name} nor {folder.policy.name}.{hint}")
     return _read(folder.policy, trust, given, in_run=True)
+
+
+def run_at(path: Path) -> Path:
+    """The folder itself or, in a group of seeds, the run with the best evaluation."""
+    if not is_group(path):
+        return path
+    runs = [run for run in SeedPlan.read(RunFolder(path)).runs_in(RunFolder(path)).values() if run.policy.exists()]
+    scores = {
+        run.path: score if isinstance(score := read_header(run.best).get("score"), float) else -math.inf for run in runs
+    }
+    return max(scores, key=scores.__getitem__, default=path)
 
 
 def _read(file: Path, trust: bool, given: dict[str, Any], in_run: bool) -> Policy:

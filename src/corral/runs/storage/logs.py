@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+import math
 import os
 import re
 import time
 import zlib
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from corral.core.credentials import scrubbed
+from corral.core.errors import InputError
 from corral.core.files import write_atomically, writing
 from corral.core.text import printable
 from corral.envs.engine.buffers import Episode
@@ -22,6 +25,7 @@ from corral.runs.storage.folder import RunFolder
 
 STEPS = "time/total_timesteps"
 _LONGEST_NAME = 250
+_READ_BACK = ("rollout/ep_rew_mean", "eval/mean_reward")  # by reports, also from rows in which Corral has none
 _EVENTS = "events.out.tfevents"
 _NOT_FOR_TENSORBOARD = (STEPS, "time/iterations", "time/episodes", "time/time_elapsed")
 
@@ -31,6 +35,20 @@ def column_name(metric: str) -> str:
     name = printable(metric)
     name = re.sub(r"""((?:^|;)[ "]*)(?=[-+=@])""", r"\1'", name)
     return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME - 11]}...{zlib.crc32(name.encode()):08x}"
+
+
+def checked_name(name: Any) -> str:
+    """For a value that the user records. It must not pass for one of Corral's own."""
+    if not (isinstance(name, str) and name.strip()):
+        raise InputError(f"record takes a name and then a number, and {name!r:.80} is no name.")
+    return f"recorded/{name}" if name.startswith("time/") or name in _READ_BACK else name
+
+
+def checked_number(name: str, value: Any) -> float:
+    number = value.item() if hasattr(value, "item") and math.prod(getattr(value, "shape", ())) == 1 else value
+    if not isinstance(number, Real):
+        raise InputError(f"record takes one number for {name!r:.80}, not {value!r:.80}.")
+    return float(number)
 
 
 def read_progress(path: Path) -> list[dict[str, float]]:

@@ -11,6 +11,7 @@ from corral.core.errors import InputError
 from corral.core.space_json import space_from_json, space_to_json
 from corral.core.spaces import Array
 from corral.core.text import printable
+from corral.envs.fingerprint import Fingerprint
 from corral.nn.encoders import code_named_by, named
 from corral.nn.policy import Policy
 from corral.nn.settings import WHEN_NOT_STORED
@@ -32,6 +33,7 @@ def write_policy(path: Path, policy: Policy, score: float | None = None) -> None
         "action_space": space_to_json(policy.action_space),
         "settings": without_credentials(settings),
         "env": policy.env,
+        "simulator": policy.simulator.model_dump(),
         "steps": policy.steps,
         "score": score,
     }
@@ -76,6 +78,7 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], given: Map
     if not all(parameter.isfinite().all() for parameter in policy.parameters()):
         raise DamagedFileError(f"{path} is damaged: some weights are NaN or infinite.")
     policy.env, policy.steps, policy.trusted = env, steps, trusted
+    policy.simulator = Fingerprint.in_header(header)
     return policy
 
 

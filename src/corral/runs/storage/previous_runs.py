@@ -22,8 +22,10 @@ def _files_of_run(folder: RunFolder) -> list[Path]:
     """Only the files that Corral wrote. The folder may be the working directory, and hold the simulator too."""
     others = [path for pattern in _OTHER_FILES for path in folder.path.glob(pattern)]
     clips = [*folder.videos.glob("step-*"), *folder.videos.glob("policy-*")] if not folder.videos.is_symlink() else []
+    seeds = [path for path in folder.path.glob("seed-*") if path.name[5:].isdecimal()] if folder.seeds.exists() else []
+    records = [folder.verdict, folder.provenance, *seeds, folder.seeds]
     levels = [*folder.levels.files, folder.levels.pictures] if not folder.levels.path.is_symlink() else []
-    return [path for path in (*others, *clips, *levels, *folder.main_files) if path.exists()]
+    return [path for path in (*others, *clips, *levels, *records, *folder.main_files) if path.exists()]
 
 
 def _move(source: Path, target: Path) -> None:

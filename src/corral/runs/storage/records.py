@@ -1,21 +1,24 @@
 """What a run writes to its folder, and when."""
 
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from corral.algorithms.base import Groups
-from corral.core.errors import CorralError, TrainingError
+from corral.core.errors import CorralError, InputError, TrainingError
 from corral.core.files import writing
 from corral.core.notices import notice
 from corral.runs.agent import Agent
 from corral.runs.progress import Progress, is_due
 from corral.runs.storage import agent_state, checkpoints, given_again, stored_config, trust
 from corral.runs.storage.checkpoints import Checkpoint
+from corral.runs.storage.env_changes import edited_since
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import RunLogs
 from corral.runs.storage.policy_file import read_header, write_policy
+from corral.runs.storage.provenance import Provenance
 
 _SECONDS_TO_FIRST_CHECKPOINT, _SECONDS_BETWEEN_CHECKPOINTS = 2, 60  # the pause doubles from the one to the other
 _SHARE_FOR_CHECKPOINTS = 0.05  # of the time, at most; one with a replay can be gigabytes
@@ -41,11 +44,13 @@ class Records:
         self.best_score: float | None = None
         self.outdated_best: Path | None = None  # where the file goes if its score is from another env
         if best := read_header(folder.best):
-            if stored_config.same_recipe(best["env"], agent.policy.env, stored_config.RECIPE):
+            is_same = stored_config.same_recipe(best["env"], agent.policy.env, stored_config.RECIPE)
+            if is_same and not edited_since(best, agent.policy):
                 self.best_score = best["score"] if isinstance(best.get("score"), float) else None
             else:
                 self.outdated_best = folder.best.with_stem(f"best-at-{int(best['steps'])}")
                 progress.forget_scores()
+                progress.scores.points.clear()
         self.write_config()
         self.logs = RunLogs(folder, agent.envs.name, checkpoint.header["logs"] if checkpoint else None)
         if checkpoint and read_header(folder.policy).get("steps", -1) < progress.steps:  # killed between the two files
@@ -62,6 +67,17 @@ class Records:
         if self.progress.auto and not self.progress.auto.learner:
             trust.remember(data := self.progress.auto.without_stand_in(data))
         self.folder.write_config(data)
+
+    def write_provenance(self, given: Mapping[str, Any], is_resumed: bool) -> None:
+        """`given` are the user's settings, and in a resume only those that change."""
+        names = {name for name, value in given.items() if not (isinstance(value, str) and value == "auto")}
+        if is_resumed:
+            earlier = None
+            with suppress(InputError):
+                earlier = Provenance.read(self.folder.provenance)
+            names |= set(earlier.given if earlier else self.agent.config.model_fields_set)
+        is_auto = self.progress.auto is not None
+        Provenance.of(self.agent.policy.simulator, names, is_auto).write(self.folder.provenance)
 
     def save(self, with_episodes: bool = True) -> Path:
         """Write a checkpoint and the latest policy. Without `with_episodes`, it makes no call to a simulator."""

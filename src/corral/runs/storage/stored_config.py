@@ -123,9 +123,12 @@ def own_settings_as_data(values: Mapping[str, Any]) -> dict[str, Any]:
     return {name: _plain(as_data(value), paths=True) for name, value in own_settings(values).items()}
 
 
-def to_data(config: Config) -> dict[str, Any]:
-    """A complete config as JSON data, with markers in place of credentials and of other Python objects."""
-    unused = config.of_other_algorithms()
+def to_data(config: Config, with_unused: bool = False) -> dict[str, Any]:
+    """A complete config as JSON data, with markers in place of credentials and of other Python objects.
+
+    `with_unused` keeps the settings of other algorithms, one of which `algo=auto` may yet choose.
+    """
+    unused = set() if with_unused else config.of_other_algorithms()
     data = {name: _plain(value, paths=name == "init_from") for name, value in config if name not in unused}
     data |= own_settings_as_data(dict(config))
     data["env"], data["eval_env"] = env_as_data(config.env), env_as_data(config.eval_env)

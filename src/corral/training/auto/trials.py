@@ -9,6 +9,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.envs.engine.buffers import Episode
@@ -34,7 +36,7 @@ _LEFT_FOR_THE_LEADER = 0.2
 
 
 class Trials:
-    """The loop calls `observe` after each update. If that asks for a verdict, it evaluates and calls `decide`.
+    """The loop calls `observe` after each update. If that asks for a decision, it evaluates and calls `decide`.
 
     Args:
         get_agent: Returns the one in training.
@@ -53,7 +55,7 @@ class Trials:
         assert progress.auto
         self._get_agent, self.progress, self.records, self._use_agent = get_agent, progress, records, use_agent
         self.state: AutoState = progress.auto
-        self.wants_verdict = False  # after the latest update
+        self.wants_decision = False  # after the latest update
         self._set_aside = SetAside(records.folder if records else None)
         if self.state.leader and not self._set_aside.read(self.state.leader_step):
             notice(f"The saved state of {self.state.leader.name} is lost, so {self._learner.name} takes its place.")
@@ -86,7 +88,7 @@ class Trials:
         return self._own_steps / whole, 1 - progress.steps / whole
 
     def observe(self, episodes: Sequence[Episode]) -> bool:
-        """Add the episodes to the learner's curve, and return whether a verdict on it is due."""
+        """Add the episodes to the learner's curve, and return whether a decision on it is due."""
         state, learner, (had, left) = self.state, self._learner, self._shares()
         if (budget := self.progress.goal_seconds or self.agent.config.total_steps or 0) != state.budget:
             state.budget, state.next_point, state.next_verdict = budget, 0.0, 0.0  # a further call has stretched it
@@ -99,12 +101,12 @@ class Trials:
         is_ripe = had >= max(_BEFORE_FIRST_VERDICT, state.next_verdict)
         has_had_steps = self._own_steps >= learner.patience
         if state.leader:
-            self.wants_verdict = left <= _LEFT_FOR_THE_LEADER or (
+            self.wants_decision = left <= _LEFT_FOR_THE_LEADER or (
                 is_ripe and (has_had_steps or had >= _LONGEST_PATIENCE)
             )
         else:
-            self.wants_verdict = has_new_point and is_ripe and has_had_steps and bool(self._challengers_to(learner))
-        return self.wants_verdict
+            self.wants_decision = has_new_point and is_ripe and has_had_steps and bool(self._challengers_to(learner))
+        return self.wants_decision
 
     def _follow_budget(self) -> None:
         """Challengers are proposed for the budget that the run has now, and not for that of its first call."""
@@ -134,7 +136,10 @@ class Trials:
         best, config = self.progress.best, self.agent.config
         if not self.state.leader:
             return True
-        is_better = best is None or result.mean - 2 * result.std / math.sqrt(len(result.returns)) > best
+        spread = result.std
+        if len(self.progress.best_returns) == len(result.returns):  # both played the same episodes, whose luck cancels
+            spread = min(spread, float(np.std(np.subtract(result.returns, self.progress.best_returns))))
+        is_better = best is None or result.mean - 2 * spread / math.sqrt(len(result.returns)) > best
         if not (is_better or (config.stop_reward is not None and result.mean >= config.stop_reward)):
             return False
         self._tell(f"{self._learner.name} beats {self.state.leader.name}, and takes its place")

@@ -1,0 +1,1 @@
+"""Says whether one group of runs is better than another, and how sure that is."""
