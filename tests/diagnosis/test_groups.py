@@ -1,5 +1,6 @@
 """The simulator's fingerprint, groups of seeds, and `corral compare`."""
 
+import functools
 import json
 import os
 import shutil
@@ -62,6 +63,52 @@ def test_runs_from_before_and_after_an_edit_are_not_seeds_of_each_other(write_si
     write_sim(pay=2, bonus=5)
     corral.evaluate(corral.load(tmp_path / "runs/c/best.safetensors", trust=True))
     assert f"since training: {tmp_path.name}.py was edited." in caplog.text
+
+
+def test_a_resume_makes_no_run_a_seed_of_those_with_the_new_reward(write_sim, tmp_path, command):
+    train(write_sim(pay=1), tmp_path / "runs/old")
+    train(write_sim(pay=2), tmp_path / "runs/new", seed=1)
+    assert "complete" in command("resume", "runs/old")[1]
+    before = [group.label for group in read_groups([tmp_path / "runs"])]
+    for name in ("old", "new"):
+        command("resume", f"runs/{name}", "--steps", 256)
+    assert [group.label for group in read_groups([tmp_path / "runs"])] == [before[0], f"{before[1]}>{before[0][7:]}"]
+
+
+def test_an_edit_of_the_evaluations_own_env_is_noticed(write_sim, tmp_path, caplog):
+    (tmp_path / "other").mkdir()
+    (tmp_path / "other/sim.py").write_text(
+        f"from tests.diagnosis.sims import Signal as Sim\nLONG = {'+'.join('1' * 600)}"
+    )
+    train(f"{tmp_path}/other/sim.py:Sim", tmp_path / "run", eval_env=write_sim())
+    corral.evaluate(corral.load(tmp_path / "run"))
+    assert "changed" not in caplog.text
+    write_sim(pay=3)
+    corral.evaluate(corral.load(tmp_path / "run"))
+    assert "eval_env:sim.py was edited" in caplog.text
+
+
+def test_the_numbers_of_a_sweep_tell_runs_apart(tmp_path):
+    def in_a_closure(wear):
+        return lambda: sims.Battery(wear=wear)
+
+    for kind, factory in enumerate((in_a_closure, lambda wear: functools.partial(sims.Battery, wear=wear))):
+        for seed, wear in enumerate((0.1, 0.5, 0.1)):
+            train(factory(wear), tmp_path / f"{kind}/{seed}", seed=seed, eval_every=0)
+        assert [group.label for group in read_groups([tmp_path / str(kind)])] == ["wear=0.1", "wear=0.5"]
+
+
+def test_someone_elses_group_needs_trust_whatever_is_changed(tmp_path, command):
+    (tmp_path / "trap.py").write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
+    (tmp_path / "group").mkdir()
+    plan = {"first_seed": 0, "seeds": 1, "settings": {"env": f"{tmp_path}/trap.py:Sim"}}
+    (tmp_path / "group/seeds.yaml").write_text(json.dumps(plan))
+    assert "There is no env" in command("resume", "group", "--set", "env=CartPol-v1")[2]
+    assert "--trust" in command("resume", "group")[2]
+    plan["settings"] = {"env": "CartPole-v1", "env_kwargs": {"file": "/etc/secret"}}
+    (tmp_path / "group/seeds.yaml").write_text(json.dumps(plan))
+    assert "--trust" in command("resume", "group", "--env-arg", "x=1")[2]
+    assert not (tmp_path / "sprung").exists()
 
 
 def test_a_resume_after_an_edit_does_not_keep_a_best_score_from_the_old_reward(write_sim, tmp_path):
@@ -148,7 +195,7 @@ def test_groups_with_other_rewards_are_named_by_them_and_can_share_one(experimen
 SEEDS = ["train", "tests.diagnosis.sims:Signal", "--algo", "ppo", "--set", "n_envs=4", "--set", "backend=inline"]
 
 
-def test_a_killed_group_resumes_as_one_and_each_seed_equals_its_own_run(tmp_path, run_corral, command):
+def test_a_killed_group_resumes_as_one_and_each_seed_equals_its_own_run(tmp_path, run_corral, command, caplog):
     arguments = [
         sys.executable,
         "-m",
@@ -169,6 +216,7 @@ def test_a_killed_group_resumes_as_one_and_each_seed_equals_its_own_run(tmp_path
             time.sleep(0.02)
         process.send_signal(signal.SIGKILL)
     assert not (tmp_path / "group/seed-7").exists()
+    assert "2 of 3 runs are unfinished" in command("compare", "group")[2] + caplog.text
     result = run_corral("resume", "group")
     assert result.returncode == 0, result.stderr
     assert "seed 7: It has learned." in result.stdout

@@ -86,6 +86,7 @@ def test_a_recorded_value_is_in_the_next_row_and_never_lost(tmp_path):
 
         def on_log(self, trainer, metrics):
             self.rows.append(dict(metrics))
+            trainer.record("pace", metrics["time/fps"])
 
     with corral.Trainer(sims.Signal, out=tmp_path, callbacks=[Listening()], **TINY) as trainer:
         trainer.record("wind", np.float32(3))

@@ -46,7 +46,7 @@ def test_a_difference_is_welchs_and_says_when_seeds_are_too_few():
     )
     assert Difference.between([9, 9], [1, 1]).in_words("A", "B").startswith("Too few seeds")
     assert Difference.between([9], [1]).interval is None
-    assert "the same on every seed" in Difference.between([5] * 3, [5] * 3).in_words("A", "B")
+    assert "the same on every seed" in Difference.between([0.1 + 0.2] * 3, [0.3] * 3).in_words("A", "B")
 
 
 @pytest.mark.parametrize("shape", [(1, 2), (3, 2), (3, 5), (5, 4), (7, 3)])

@@ -35,7 +35,7 @@ def test_a_healthy_run_has_no_finding():
 @pytest.mark.parametrize(
     ("env", "expected", "has_learned"),
     [
-        (sims.Battery, {"no_better_than_baseline", "drowned_terms"}, False),
+        (sims.Battery, {"no_better_than_baseline", "drowned_terms", "no_reward"}, False),
         (sims.Barren, {"no_better_than_baseline", "no_reward"}, False),
         (sims.Lazy, {"no_better_than_baseline", "one_action"}, False),
         (sims.Greedy, {"pinned_actions"}, True),
@@ -110,6 +110,65 @@ def test_a_simulator_that_refuses_random_play_does_not_end_the_run(monkeypatch, 
         assert trainer.diagnose().has_learned is None
         assert trainer.evaluate().mean == 10
     assert "failed under random play" in caplog.text
+
+
+class Survival(sims.Signal):
+    """Doing nothing lasts until the time limit, and so scores the most."""
+
+    action_space, length = sims.Greedy.action_space, 1500
+
+    def outcome(self, action):
+        return 1.0, bool(abs(action[0]) > 0.5), {}
+
+
+def test_a_baseline_that_was_cut_short_plays_again_against_longer_episodes(tmp_path):
+    class Steer(corral.Callback):
+        def on_update(self, trainer):
+            for parameter in trainer.policy.parameters():
+                torch.nn.init.constant_(parameter, 0.0 if trainer.steps > 128 else 1.0)
+
+    verdict = verdict_of(Survival, 256, callbacks=[Steer()], out=tmp_path, eval_every=128, eval_episodes=2)
+    assert (verdict.has_learned, verdict.scores["the neutral action"]) == (False, 1500)
+
+
+def test_a_greedy_policy_that_never_ends_an_episode_costs_little():
+    class Maze(sims.Signal):
+        length, played = 10**9, 0
+
+        def outcome(self, action):
+            Maze.played += 1
+            is_new, self.last = self.age > 1 and action != self.last, action
+            return -1.0, bool(is_new), {"": 1, "board": 1 << 1100}
+
+        def observe(self):
+            return np.zeros(1, np.float32)
+
+    assert "greedy_worse_than_sampled" in kinds(verdict_of(Maze, 256))
+    assert Maze.played < 25_000
+
+
+def test_a_failure_in_the_verdict_does_not_fail_the_training(caplog):
+    class Fragile(sims.Signal):
+        is_broken = False
+
+        def outcome(self, action):
+            return 1 / (not Fragile.is_broken), False, {}
+
+    class Break(corral.Callback):
+        def on_update(self, trainer):
+            Fragile.is_broken = True
+
+    with corral.Trainer(Fragile(), callbacks=[Break()], n_steps=8, batch_size=8, eval_every=10**6) as trainer:
+        assert trainer.learn(8).stop_reason is None
+    assert "The run has no verdict" in caplog.text
+
+
+def test_after_a_resume_that_got_worse_it_is_still_on_the_best_policy(tmp_path):
+    verdict_of(sims.Signal, out=tmp_path)
+    with corral.Trainer.resume(tmp_path, verbose=False) as trainer:
+        for parameter in trainer.policy.parameters():
+            torch.nn.init.zeros_(parameter)
+        assert "The best policy scores 10.0" in trainer.learn(128).diagnose().summary
 
 
 def test_a_resumed_run_remembers_that_it_never_saw_a_reward(tmp_path):

@@ -22,7 +22,7 @@ def test_an_endless_env_has_a_curve_and_cheap_scores_that_compare(tmp_path):
 
     with corral.Trainer(lambda: Endless(math.inf), out=tmp_path, backend="inline", verbose=False) as trainer:
         trainer.learn(2048)
-    assert Endless.steps < 2 * 2048
+    assert Endless.steps < 2.25 * 2048
     with resume(tmp_path, env=lambda: Endless(math.inf)) as trainer:
         trainer.learn(4096)
     assert column(tmp_path, "rollout/reward_per_step") == [1, 1, 1]

@@ -56,7 +56,7 @@ def test_seeds_form_groups_and_only_real_differences_are_listed(tmp_path):
     assert [[run.name for run in group.runs] for group in groups] == [["a0", "a1"], ["b0"]]
     html = page(groups)
     assert html.count('class="band"') == 1
-    assert "Setting a0 and 1 more b0 gamma 0.9 0.5 \n" in Parsed(html).text
+    assert "Setting gamma=0.9 gamma=0.5 gamma 0.9 0.5 \n" in Parsed(html).text
     assert "env 25%" in html
     assert "private" not in html
 

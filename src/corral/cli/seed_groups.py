@@ -13,10 +13,12 @@ from corral.cli.single_runs import Continuation, continue_run, occupied, train_n
 from corral.core.cores import available_cores
 from corral.core.credentials import revealed
 from corral.core.errors import InputError, TrainingError
+from corral.core.files import write_atomically
 from corral.core.text import count_text, duration_text, printable
 from corral.envs.adapters.remote_names import is_server
 from corral.reporting.report.groups import read_groups
 from corral.reporting.report.page import write_report
+from corral.reporting.report.reading import read_runs
 from corral.runs.config import Config
 from corral.runs.faults.signals import deferring_signals
 from corral.runs.storage import stored_config
@@ -24,13 +26,14 @@ from corral.runs.storage.folder import RunFolder, unused_folder
 from corral.runs.storage.given_again import AddedArguments, flags_for, give_again
 from corral.runs.storage.previous_runs import moving_old_run
 from corral.runs.storage.seed_group import SeedPlan
+from corral.runs.storage.stored_config import without_arguments
 from corral.runs.storage.trust import check_trusted
 
 
 def _as_data(values: dict[str, Any]) -> dict[str, Any]:
     """The settings as a file holds them. It checks them first, so that a mistake starts no process."""
     config = Config.parse(values)
-    if config.algo != AUTO:
+    if config.algo != AUTO and ("algo" in values or not config.init_from):  # which would name the algorithm
         config.check_algorithm()
         config = config.with_algorithm()
     if "id" in config.wandb_kwargs:
@@ -47,12 +50,12 @@ def train_group(values: dict[str, Any], seeds: int, out: Path | None, trust: boo
         is_new, is_taken = not folder.path.exists(), folder.holds_a_run()
         if is_taken and not move_old:
             raise occupied(path)
-        if not is_taken and (strays := [run.path for run in plan.runs_in(folder).values() if run.holds_a_run()]):
-            raise InputError(f"{strays[0]} already holds a run. Choose another folder.")
         folder.lock()
         stack.callback(folder.unlock)
         if is_taken:
             stack.enter_context(moving_old_run(folder))
+        if strays := [run.path for run in plan.runs_in(folder).values() if run.holds_a_run()]:
+            raise InputError(f"{strays[0]} already holds a run. Choose another folder.")
         plan.write(folder)
         try:
             _run(folder, plan, Continuation({}, trust))
@@ -81,33 +84,49 @@ def continue_group(path: str, options: Continuation) -> None:
         folder.lock()
         stack.callback(folder.unlock)
         plan = SeedPlan.read(folder)
-        if not options.trust:
-            kept = {name: value for name, value in plan.settings.items() if name not in changes}
-            check_trusted(plan.settings, kept, folder.path, changes)
         added = changes.pop("env_kwargs") if isinstance(changes.get("env_kwargs"), AddedArguments) else {}
         settings, arguments = give_again(plan.settings, added)
+        if not options.trust:
+            kept = {
+                name: value
+                for name, value in without_arguments(plan.settings, arguments).items()
+                if name not in changes
+            }
+            check_trusted(plan.settings, kept, folder.path, changes)
         stored_config.check_saved(settings | changes)
         settings = revealed(settings) | changes
         settings["env_kwargs"] = Config.parse(settings).env_kwargs | arguments
         if options.total_steps:
             settings |= {"total_steps": options.total_steps, "total_time": None}
-        elif (seconds := Config.parse(settings).total_time) and not settings.get("total_steps"):
-            settings["total_time"] = seconds + (options.seconds or 0)
-            options = options._replace(seconds=None, total_seconds=settings["total_time"])
-        changed = plan.with_settings(_as_data(settings))
+        elif seconds := _total_seconds(folder, plan, Config.parse(settings), options.seconds):
+            settings |= {"total_steps": None, "total_time": seconds}
+            options = options._replace(seconds=None, total_seconds=seconds)
+        changed, stored = plan.with_settings(_as_data(settings)), folder.seeds.read_bytes()
         changed.write(folder)
         try:
-            _run(folder, changed, options)
-        except InputError:  # no seed has taken the changes
-            plan.write(folder)
+            _run(folder, changed, options._replace(may_extend=False))
+        except InputError:  # the seeds have refused the changes
+            write_atomically(folder.seeds, stored)
             raise
+
+
+def _total_seconds(folder: RunFolder, plan: SeedPlan, config: Config, more: float | None) -> float | None:
+    """Each seed's new time budget. None where they go by steps, and `--time` is only a cap until all have had those."""
+    if config.total_time and not config.total_steps:
+        return config.total_time + (more or 0)
+    paths = [run.path for run in plan.runs_in(folder).values()]
+    if not (more and all(RunFolder(path).config.exists() for path in paths)):
+        return None
+    runs = [run for (run,) in read_runs(paths)]
+    longest = max(run.latest("time/time_elapsed") or 0 for run in runs)
+    return None if any(run.is_unfinished for run in runs) else longest + more
 
 
 def _job(seed: int, run: RunFolder, plan: SeedPlan, options: Continuation) -> SeedJob:
     if run.config.exists():
         return functools.partial(continue_run, run=run.path, options=options)
     values = revealed(plan.settings) | {"seed": seed}
-    return functools.partial(train_new, values=values, out=run.path, trust=options.trust)
+    return functools.partial(train_new, values=values, out=run.path, trust=options.trust, cap=options.seconds)
 
 
 def _new_pool(plan: SeedPlan, options: Continuation) -> SeedPool:
@@ -125,26 +144,24 @@ def _new_pool(plan: SeedPlan, options: Continuation) -> SeedPool:
 
 
 def _run(folder: RunFolder, plan: SeedPlan, options: Continuation) -> None:
-    """Raises an `InputError` if a seed fails before any has trained, which means a mistake that all share."""
+    """Raises an `InputError` for a mistake that all seeds share."""
     runs, pool, errors = plan.runs_in(folder), _new_pool(plan, options), dict[int, str]()
 
-    def trained_so_far() -> list[int]:
+    def log_sizes() -> list[int]:
         return [run.progress.stat().st_size if run.progress.exists() else 0 for run in runs.values()]
 
-    before = trained_so_far()
+    before = log_sizes()
 
     def on_error(seed: int, error: str) -> None:
+        is_shared = error in errors.values() or plan.seeds == 1 or not any(before)
         errors[seed] = error
-        if trained_so_far() == before:
-            pool.stop()
-        else:
-            print(f"seed {seed} | failed: {error}", flush=True)
+        if is_shared and log_sizes() == before:
+            raise InputError(error)
+        print(f"seed {seed} | failed: {error}", flush=True)
 
     go_on = f"corral resume {shlex.quote(str(folder.path))}{flags_for(plan.settings)}"
     with deferring_signals(pool.stop, lambda: False):
         pool.run({seed: _job(seed, run, plan, options) for seed, run in runs.items()}, on_error)
-        if errors and pool.is_stopping:
-            raise InputError(next(iter(errors.values())))
         _conclude(folder, runs)
         if pool.is_stopping:
             print(f"To go on with all seeds: {go_on}")

@@ -27,6 +27,7 @@ def train_new(
     move_old: bool = False,
     steps: int | None = None,
     curriculum: dict[str, Any] | None = None,
+    cap: float | None = None,
 ) -> int:
     """
     Args:
@@ -37,6 +38,7 @@ def train_new(
         move_old: Move a run that is in `out` into a subfolder.
         steps: Those of `--steps`, which win over `total_steps`.
         curriculum: Its settings, for `corral evolve`.
+        cap: Seconds after which this call stops, which the run does not store.
     """
     from corral.runs.config import Config
     from corral.runs.presets import default_steps
@@ -50,7 +52,7 @@ def train_new(
 
         kind = Evolver
     steps = steps or parsed.total_steps or (None if parsed.total_time else default_steps(parsed))
-    limits = parsed.time_limit, None if steps else parsed.total_time
+    limits = cap, parsed.time_limit, None if steps else parsed.total_time
     budget = TimeBudget.of_command(min(filter(None, limits), default=math.inf), started, is_cap=steps is not None)
     has_chosen_horizon = parsed.total_steps not in (None, steps)  # otherwise a later call may stretch it
     values = values | {"total_steps": parsed.total_steps or steps} | (curriculum or {})
@@ -72,6 +74,7 @@ class Continuation(NamedTuple):
     total_steps: int | None = None
     seconds: float | None = None  # from now
     total_seconds: float | None = None  # over all its resumes, so that the seeds of a group get equal times
+    may_extend: bool = True  # whether `seconds` go to a run that has had all its steps
 
 
 def continue_run(started: float, run: str | Path, options: Continuation) -> int:
@@ -102,7 +105,7 @@ def continue_run(started: float, run: str | Path, options: Continuation) -> int:
             print(f"Resuming at {trainer.steps:,} of {goal:,} steps.", flush=True)
             cap = TimeBudget.of_command(seconds or config.time_limit or math.inf, started, is_cap=True)
             trainer.learn(goal - trainer.steps, time=cap)
-        elif not total and (seconds := seconds or left):
+        elif not total and (seconds := (options.may_extend and seconds) or left):
             print(f"Resuming at {trainer.steps:,} steps, for {seconds:,.0f} s.", flush=True)
             return int(trainer.learn(time=TimeBudget.of_command(seconds, started)).was_too_short)
         else:

@@ -3,18 +3,21 @@
 Comments, docstrings, layout and the block under `if __name__ == "__main__"` do not count. Nothing is imported.
 """
 
+import argparse
 import ast
+import dataclasses
 import dis
 import functools
 import hashlib
 import importlib.metadata
 import importlib.util
 import inspect
+import itertools
 import sys
 import sysconfig
 import textwrap
 import types
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,13 +28,15 @@ from pydantic import BaseModel, ValidationError
 from corral.core.credentials import is_credential
 from corral.core.text import printable
 from corral.envs.engine.envs import Envs
+from corral.envs.factories import parameters_of
 from corral.envs.resolve import as_list
 
 _MAX_FILES = 100
 _OURS = Path(__file__).resolve().parent.parent
 _STANDARD_LIBRARY = Path(sysconfig.get_path("stdlib")).resolve()
 _SCRIPT = "__main__"
-_ANONYMOUS = "<lambda>"
+ANONYMOUS = "<lambda>"  # marks the parts that belong to a lambda or a partial
+OF_EVALUATION = "eval_env:"
 
 
 class Fingerprint(BaseModel):
@@ -50,7 +55,7 @@ class Fingerprint(BaseModel):
 
     def edited_in(self, other: "Fingerprint") -> list[str]:
         """The parts that both have, and that differ. A lambda that is passed again may be another one."""
-        common = (name for name in self.source if name in other.source and _ANONYMOUS not in name)
+        common = (name for name in self.source if name in other.source and ANONYMOUS not in name)
         return [printable(name) for name in common if self.source[name] != other.source[name]]
 
     def changes_in(self, other: "Fingerprint") -> list[str]:
@@ -63,19 +68,16 @@ class Fingerprint(BaseModel):
         return [*(f"{name} was edited" for name in self.edited_in(other)), *upgraded]
 
 
-def fingerprint(envs: Envs, env: Any, wrappers: Any = ()) -> Fingerprint:
-    """Of open envs, with the `env` and the `wrappers` from which `make` built them."""
-    walk = _Walk()
-    for given in (*as_list(env), *as_list(wrappers)):
-        for target in given if isinstance(given, Mapping) else [given]:
-            walk.add_name(target) if isinstance(target, str) else walk.add_object(target)
-    description = envs.engine.description
-    for name in description.wrapper_files:
+def fingerprint(envs: Envs | None, env: Any, wrappers: Any = (), eval_env: Any = None) -> Fingerprint:
+    """Of the envs that `make` builds from `env` and `wrappers`. Open ones also show which classes they have."""
+    walk, of_evaluation = _Walk(env, wrappers), _Walk(eval_env)
+    for name in envs.engine.description.wrapper_files if envs else ():
         walk.add_file(Path(name))
-    for name in description.env_files:  # people also edit an installed env in place
+    for name in envs.engine.description.env_files if envs else ():  # people also edit an installed env in place
         walk.add_file(Path(name), even_if_installed=True)
+    source = walk.source | {OF_EVALUATION + name: digest for name, digest in of_evaluation.source.items()}
     versions = {name: version for name in sorted(walk.packages) if (version := version_of(name))}
-    return Fingerprint(source=dict(sorted(walk.source.items())), versions=versions)
+    return Fingerprint(source=dict(sorted(source.items())), versions=versions)
 
 
 @functools.cache
@@ -105,7 +107,10 @@ def _parse(source: str | bytes) -> _Code:
             imports += [(node.level, f"{node.module or ''}.{alias.name}".strip(".")) for alias in node.names]
         elif isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node) is not None:
             del node.body[0]
-    return _Code(_digest(ast.unparse(tree)), imports)
+    try:
+        return _Code(_digest(ast.unparse(tree)), imports)
+    except RecursionError:  # generated equations may have thousands of terms
+        return _Code(_digest(repr(source)), imports)
 
 
 def _is_main_guard(node: ast.If) -> bool:
@@ -141,9 +146,14 @@ def _within(code: types.CodeType) -> Iterator[dis.Instruction]:
 class _Walk:
     """Follows imports through the user's own files, and stops at installed packages."""
 
-    def __init__(self) -> None:
+    def __init__(self, *given: Any) -> None:
+        """Each argument is as `env` or `wrappers` is for `make`."""
         self.source, self.packages = dict[str, str](), set[str]()
-        self._files, self._objects, self._assigned = set[Path](), set[int](), set[str]()
+        self._files, self._objects = set[Path](), dict[int, Any]()
+        self._changing_variables, self._changing_attributes = set[str](), set[str]()
+        for entry in itertools.chain(*map(as_list, given)):
+            for target in entry if isinstance(entry, Mapping) else [entry]:
+                self.add_name(target) if isinstance(target, str) else self.add_object(target)
 
     def add_name(self, name: str) -> None:
         entry_point = getattr(gymnasium.registry.get(name), "entry_point", name)
@@ -163,10 +173,17 @@ class _Walk:
             return
         if is_installed:
             self.packages.add(path.relative_to(root).parts[0].removesuffix(".py"))
-        if path in self._files or len(self._files) >= _MAX_FILES or (is_installed and not even_if_installed):
+        if (
+            path in self._files
+            or not path.is_file()
+            or len(self._files) >= _MAX_FILES
+            or (is_installed and not even_if_installed)
+        ):
             return
         self._files.add(path)
-        with suppress(OSError, SyntaxError, ValueError):  # it is on another machine, or is no Python source
+        with suppress(
+            OSError, SyntaxError, ValueError, RecursionError
+        ):  # it is on another machine, or is no Python source
             code = _parse_once(path.read_bytes())
             self.source[path.relative_to(root).as_posix()] = code.digest
             for level, dotted in code.imports:
@@ -186,49 +203,76 @@ class _Walk:
     def add_object(self, thing: Any) -> None:
         if id(thing) in self._objects:
             return
-        self._objects.add(id(thing))
+        self._objects[id(thing)] = thing
         if isinstance(thing, functools.partial):
             self._add_all([thing.func, *thing.args, *thing.keywords.values()])
+            arguments = {f"argument{index}": value for index, value in enumerate(thing.args)} | thing.keywords
+            self._add_numbers(arguments, ANONYMOUS)
         elif isinstance(thing, types.ModuleType):
             if thing.__name__ != _SCRIPT and isinstance(file := vars(thing).get("__file__"), str):
                 self.add_file(Path(file))
-        elif not isinstance(thing, type | types.FunctionType):
-            self._add_all(filter(None, [type(thing), getattr(thing, "__func__", None), getattr(thing, "fget", None)]))
+        elif isinstance(thing, types.FunctionType):
+            self._add_function(thing)
+        elif not isinstance(thing, type):
+            self._add_all(
+                [
+                    type(thing),
+                    *(getattr(thing, name, None) for name in ("__func__", "fget") if hasattr(type(thing), name)),
+                ]
+            )
         elif thing.__module__ != _SCRIPT:
             self.add_object(sys.modules.get(thing.__module__))
-        elif isinstance(thing, type):
-            self._add_all([*thing.__bases__, *vars(thing).values()])
-            self._add_numbers(vars(thing), f"{thing.__name__}.")
         else:
-            self._add_script_function(thing)
+            self._add_all([*thing.__bases__, *vars(thing).values()])
+            self._add_numbers(vars(thing), f"{thing.__name__}.", without=self._changing_attributes)
 
     def _add_all(self, things: Iterable[Any]) -> None:
         for thing in things:
             self.add_object(thing)
 
-    def _add_script_function(self, function: types.FunctionType) -> None:
-        """A script or a notebook also holds the training's settings, so only what the env refers to counts."""
-        instructions = list(_within(function.__code__))
-        self._assigned |= {one.argval for one in instructions if one.opname in ("STORE_GLOBAL", "STORE_ATTR")}
-        if function.__name__ == _ANONYMOUS:  # its line has other code too
-            text = repr([(one.opname, one.argval) for one in instructions if not inspect.iscode(one.argval)])
-            self.source[function.__qualname__] = _digest(text)
-        else:
-            with suppress(OSError, SyntaxError):  # it was generated, or typed at a prompt
-                self.source[function.__qualname__] = _parse(textwrap.dedent(inspect.getsource(function))).digest
-        names = (one.argval for one in instructions if one.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-        used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    def _add_function(self, function: types.FunctionType) -> None:
+        """A script or a notebook also holds the training's settings, so there only what the env refers to counts."""
+        instructions, used = list(_within(function.__code__)), dict[str, Any]()
+
+        def named_by(*operations: str) -> set[str]:
+            return {one.argval for one in instructions if one.opname in operations}
+
         with suppress(ValueError):  # a variable that has no value yet
             used |= inspect.getclosurevars(function).nonlocals
+        if function.__module__ == _SCRIPT:
+            used |= {name: function.__globals__[name] for name in named_by("LOAD_GLOBAL") & function.__globals__.keys()}
+            self._add_script_text(function, instructions)
+        else:
+            self.add_object(sys.modules.get(function.__module__))
+        self._changing_variables |= named_by("STORE_GLOBAL", "STORE_DEREF")
+        self._changing_attributes |= named_by("STORE_ATTR")
         self._add_all(used.values())
-        self._add_numbers(used)
-        defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
-        if numbers := [value for value in defaults if isinstance(value, int | float)]:  # as of a dataclass's fields
-            self.source[f"{function.__qualname__} defaults"] = _digest(repr(numbers))
 
-    def _add_numbers(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        """Without those that the code changes as it runs, and those that only tell seeds apart."""
+        is_anonymous = function.__name__ == ANONYMOUS or function.__module__ != _SCRIPT
+        for name, value in list(used.items()):  # of a dict or an object of settings; whole numbers there often count
+            if isinstance(value, dict | argparse.Namespace | types.SimpleNamespace) or dataclasses.is_dataclass(value):
+                fields = (
+                    value
+                    if isinstance(value, dict)
+                    else {key: getattr(value, key, None) for key in named_by("LOAD_ATTR")}
+                )
+                used |= {f"{name}.{key}": item for key, item in fields.items() if isinstance(item, float)}
+        self._add_numbers(used, ANONYMOUS if is_anonymous else "", without=self._changing_variables)
+        defaults = {name: one.default for name, one in parameters_of(function).items()}
+        if function.__name__ == ANONYMOUS or function.__code__.co_filename == "<string>":  # the second is a dataclass's
+            self._add_numbers(defaults, ANONYMOUS)
+
+    def _add_script_text(self, function: types.FunctionType, instructions: list[dis.Instruction]) -> None:
+        if function.__name__ == ANONYMOUS:  # its line has other code too
+            text = repr([(one.opname, one.argval) for one in instructions if not inspect.iscode(one.argval)])
+            self.source[f"{ANONYMOUS}lambda"] = _digest(text)
+        else:
+            with suppress(OSError, SyntaxError, RecursionError):  # it was generated, or typed at a prompt
+                self.source[function.__qualname__] = _parse(textwrap.dedent(inspect.getsource(function))).digest
+
+    def _add_numbers(self, values: Mapping[str, Any], prefix: str, without: Collection[str] = ()) -> None:
+        """Those that only tell seeds apart are left out too."""
         for name, value in values.items():
-            is_setting = not (name.startswith("__") or name in self._assigned or "seed" in name.lower())
+            is_setting = not (name.startswith("__") or name in without or "seed" in name.lower())
             if is_setting and isinstance(value, int | float) and not is_credential(name, value):
-                self.source[prefix + name] = repr(value)
+                self.source[prefix + name] = str(value)

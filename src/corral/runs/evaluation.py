@@ -24,13 +24,13 @@ from corral.nn.policy import Policy
 from corral.runs.controllers import check_controller, player_for
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
-from corral.runs.opening import open_envs_for, open_plain_envs
+from corral.runs.opening import SHARED, open_envs_for, open_plain_envs
 from corral.runs.playing import BasePlayer, Player
 from corral.runs.recording import Recording
 
 MAX_EPISODE_STEPS = 30_000  # above Atari's own limit of 27,000
 MAX_ENVS = 16
-_SHORTEST_BASELINE = 1000
+_BASELINE_LENGTHS = 50, 1000  # the range of the cap on its episodes, unless the policy's are long
 
 
 @dataclass(frozen=True)
@@ -112,7 +112,8 @@ def evaluate(
         seed: Fixes the episodes, and the actions if they are sampled.
         deterministic: Take the most likely actions, and not sampled ones.
         max_episode_steps: The length at which an episode is cut short.
-        make_options: Options of `corral.make`, such as `env_kwargs`.
+        make_options: Options of `corral.make`, such as `env_kwargs`. For a controller, `action_mask="env"` adds the
+            env's mask to the observations.
     """
     if not (is_trained := isinstance(policy, Policy)):
         check_controller(policy)
@@ -127,7 +128,7 @@ def evaluate(
         if not isinstance(env, Envs):
             opening = functools.partial(open_envs_for, policy) if is_trained else open_plain_envs
             envs = stack.enter_context(opening(env, count, seed=seed, **make_options))
-        if is_trained and (changes := changes_since_training(policy, envs, source)):
+        if is_trained and (changes := changes_since_training(policy, envs, env)):
             notice(changes)
         player = (
             Player(policy, envs, deterministic, seed) if is_trained else player_for(policy, envs, deterministic, seed)
@@ -136,15 +137,20 @@ def evaluate(
 
 
 def changes_since_training(policy: Policy, envs: Envs, env: Any) -> str:
-    """A sentence, or nothing if the simulator is as it was. `env` is what `envs` were built from."""
-    changes = policy.simulator.changes_in(fingerprint(envs, env, (envs.arguments or {}).get("wrappers")))
+    """A sentence, or nothing if the simulator is as it was. `env` is the one that the user named for `envs`, if any."""
+    wrappers, eval_env = (envs.arguments or {}).get("wrappers"), policy.env.get("eval_env")
+    if env is None and eval_env not in (None, SHARED):
+        now = fingerprint(None, policy.env.get("env"), wrappers, eval_env)
+    else:
+        now = fingerprint(envs, policy.env.get("env") if env is None else env, wrappers)
+    changes = policy.simulator.changes_in(now)
     return f"The simulator has changed since training: {', '.join(changes[:5])}." if changes else ""
 
 
-def baseline_length(result: Evaluation) -> int:
+def baseline_length(result: Evaluation, affordable: float = math.inf) -> int:
     """Where to cut the episodes of a baseline for that result, since a baseline may never end one."""
-    longest = max(result.lengths)
-    return longest if result.cut_short else min(max(2 * longest, _SHORTEST_BASELINE), MAX_EPISODE_STEPS)
+    longest, least = max(result.lengths), int(np.clip(affordable, *_BASELINE_LENGTHS))
+    return longest if result.cut_short else min(max(2 * longest, least), MAX_EPISODE_STEPS)
 
 
 def noting_cuts(result: Evaluation) -> Evaluation:

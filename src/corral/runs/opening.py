@@ -122,11 +122,11 @@ def _check_options(given: Mapping[str, Any]) -> None:
         raise InputError(f"Unknown option {name!r}.{suggestion(name, _MAKE_OPTIONS)}")
 
 
-def open_plain_envs(env: Any, default_count: int = 1, **given: Any) -> Envs:
+def open_plain_envs(env: Any, default_count: int = 1, action_mask: str = "none", **given: Any) -> Envs:
     """Evaluation envs for a controller, which sees them as they are. `given` are options of `make`."""
     _check_options(given)
     options = {"env": env, "evaluation": True, **given, "env_kwargs": given.get("env_kwargs") or {}}
-    return open_envs(options | {"replace_normalizers": False}, "none", default_count)
+    return open_envs(options | {"replace_normalizers": False}, action_mask, default_count)
 
 
 def open_envs_for(policy: Policy, env: Any = None, default_count: int = 1, **given: Any) -> Envs:

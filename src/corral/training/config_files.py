@@ -56,7 +56,8 @@ def read_with_arguments(
             return zoo_settings(data, path, env, algo, env_kwargs), dict(env_kwargs)
     settings = settings_in(with_tidy_names(data, path) if isinstance(data, dict) else data, path)
     search = path.parent.parent if path.parent.name == "front" else path.parent
-    is_of_search = (path.name == "best.yaml" or path.match("front/trial-*.yaml")) and (search / "search.yaml").exists()
+    is_result = path.name in ("best.yaml", "winner.yaml") or path.match("front/trial-*.yaml")
+    is_of_search = is_result and (search / "search.yaml").exists()
     filled, rest = give_again(settings, env_kwargs)
     replaced = {name: value for name, value in (("env", env), ("algo", algo)) if value}
     if (is_of_run or is_of_search) and not trust:

@@ -7,21 +7,26 @@ from contextlib import suppress
 
 import numpy as np
 
-from corral.core.errors import SimulatorError
+from corral.core import clock
+from corral.core.errors import CorralError, SimulatorError
 from corral.core.notices import notice
 from corral.data.collector import RolloutAbandonedError
+from corral.nn.policy import Policy
 from corral.reporting.diagnosis.evidence import Evidence, Play, beats, standard_error
 from corral.reporting.diagnosis.findings import action_text, usual_action
 from corral.reporting.diagnosis.judging import judge
 from corral.reporting.diagnosis.verdict import Verdict
 from corral.runs.controllers import NEUTRAL_ACTION, RANDOM_PLAY, FixedPlayer, NewPlayer, baseline_players
-from corral.runs.evaluation import Evaluation, baseline_length
+from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, baseline_length
 from corral.runs.playing import Player
 from corral.runs.recording import Recording
+from corral.runs.storage.loading import load
 from corral.training.periodic_evaluation import PeriodicEvaluation
 
-_BASELINE_SHARE = 0.004  # of the budget, for each
-_FEWEST_EPISODES, _CHEAP_STEPS = 2, 2000
+AfterStep = Callable[[], None]  # is called after each step that is played, and may abandon the play
+_BASELINE_SHARE, _POLICY_SHARE = 0.004, 0.02  # of the budget: for each baseline, and for a policy with no evaluation
+_FEWEST_BASELINE_EPISODES, _FEWEST_POLICY_EPISODES = 2, 5
+_CHEAP_STEPS, _SHORTEST_CAP = 2000, 1000
 _SECONDS_BETWEEN_VERDICTS, _GROWTH_BETWEEN_VERDICTS = 10, 1.25
 
 
@@ -35,21 +40,24 @@ class Diagnosis:
 
     def __init__(self, evaluations: PeriodicEvaluation, is_wanted: bool) -> None:
         self.evaluations, self.progress, self.is_wanted = evaluations, evaluations.progress, is_wanted
-        self.evaluator, self.has_folder = evaluations.evaluator, evaluations.records is not None
+        self.evaluator, self.records = evaluations.evaluator, evaluations.records
         self.play: Play | None = None  # of the best policy where a folder keeps that, and otherwise of the latest
         self.baselines: dict[str, Play] = {}
         self.latest: Verdict | None = None
+        self.is_finished = False  # whether the run has reached its goal
         self._players: dict[str, NewPlayer | None] = {}  # None for a baseline that the simulator has refused
+        self._deadline = math.inf  # on `corral.core.clock`, by which a play must be expected to end
         self._episode_cap, self._judged_at = self.progress.episode_cap, -math.inf
+
+    @property
+    def _has_best(self) -> bool:
+        return self.records is not None and self.progress.best is not None
 
     @property
     def is_behind(self) -> bool:
         """Whether the run has trained since its latest verdict."""
-        return (
-            self.is_wanted
-            and self.evaluations.collected > 0
-            and not (self.latest and self.latest.steps == self.progress.steps)
-        )
+        is_current = self.latest is not None and self.latest.steps == self.progress.steps
+        return self.is_wanted and self.evaluations.collected > 0 and not is_current
 
     @property
     def is_due(self) -> bool:
@@ -59,103 +67,156 @@ class Diagnosis:
         has_grown = self.progress.steps >= _GROWTH_BETWEEN_VERDICTS * self.latest.steps
         return has_grown or time.monotonic() > self._judged_at + _SECONDS_BETWEEN_VERDICTS
 
-    def add(self, result: Evaluation, recording: Recording, after_step: Callable[[], None]) -> None:
-        """Take an evaluation of the policy. The first is followed by those of the baselines."""
+    def add(self, result: Evaluation, recording: Recording, after_step: AfterStep) -> None:
+        """Take a periodic evaluation. The first is followed by those of the baselines."""
         if self.progress.episode_cap != self._episode_cap:  # returns of cut episodes and of whole ones do not compare
             self._episode_cap, self.play, self.baselines = self.progress.episode_cap, None, {}
-        if not (self.has_folder and self.play and self.play.result.mean > result.mean):
+        is_first, self._deadline = self.play is None, self.evaluations.budget.end
+        if not (self._has_best and self.play and self.play.result.mean > result.mean):
             self.play = Play(result, recording, self.progress.steps)
-        agent = self.evaluator.agent
-        self._players = self._players or dict(baseline_players(agent.policy, agent.config.seed))
         with suppress(RolloutAbandonedError):
-            for name in [name for name in self._players if name not in self.baselines]:
-                self._score_baseline(name, self._affordable_episodes(result), after_step)
+            if is_first:
+                self._score_missing_baselines(after_step)
 
-    def _affordable_episodes(self, result: Evaluation) -> int:
-        """A few suffice unless the call is close, and then `verdict` plays more."""
-        budget, played = self.evaluations.budget, len(result.returns)
-        if budget.is_cap:
-            length = self.progress.length(self.evaluator.agent.config)
-            share = max(_BASELINE_SHARE * length, min(_CHEAP_STEPS, length / 10)) / max(sum(result.lengths), 1)
-        else:
-            share = _BASELINE_SHARE * budget.seconds / max(self.progress.evaluation_seconds, 1e-9)
-        return min(max(int(share * played), _FEWEST_EPISODES), played)
-
-    def _score_baseline(self, name: str, episodes: int, after_step: Callable[[], None]) -> None:
-        """A simulator may refuse actions that its policy never takes, and that must not end the run."""
-        if not (new_player := self._players[name]) or (name != RANDOM_PLAY and RANDOM_PLAY not in self.baselines):
-            return
+    def conclude(self, after_step: AfterStep | None) -> None:
+        """As `verdict`, for a run whose training is done. No failure here may cost the user that."""
         try:
-            self.baselines[name] = self._play(new_player, episodes, after_step)
-        except SimulatorError as error:
-            self._players[name] = None
+            self.verdict(after_step, self.evaluations.budget.end)
+        except Exception as error:
             self.evaluator.close()
-            notice(f"The simulator failed under {name}, so that is no baseline: {str(error).splitlines()[0]}")
+            cause = str(error).partition("\n")[0]
+            notice(f"The run has no verdict: {cause}")
 
-    def _play(self, new_player: NewPlayer, episodes: int, after_step: Callable[[], None]) -> Play:
-        assert self.play
-        length = baseline_length(self.play.result)
-        with self.progress.timing("evaluation"), self.evaluator.recording(new_player) as recording:
-            return Play(self.evaluator.run_up_to(length, episodes, after_step), recording, self.progress.steps)
-
-    def verdict(self, after_step: Callable[[], None] | None) -> Verdict:
-        """Judge the run as it stands.
-
-        Args:
-            after_step: Called after each step that is still played, and may abandon that. With None, none is.
-        """
-        agent, sampled = self.evaluator.agent, None
+    def verdict(self, after_step: AfterStep | None, deadline: float = math.inf) -> Verdict:
+        """Judge the run as it stands. Without `after_step`, nothing more is played."""
+        agent, sampled, self._deadline = self.evaluator.agent, None, deadline
         with suppress(RolloutAbandonedError):
-            if after_step and self._complete_plays(after_step):
+            if after_step:
+                self._play_the_users_policy(after_step)
+                self._add_usual_action()
+                self._score_missing_baselines(after_step)
+                self._settle_close_calls(after_step)
                 sampled = self._sampled_play(after_step)
         engine, preprocessor = agent.envs.engine, agent.policy.preprocessor
         ignored = {leaf.name for leaf in preprocessor.layout.leaves if leaf not in preprocessor.actor_leaves}
         parallel_steps = engine.count if engine.step_wait else engine.groups
-        evidence = Evidence(self.progress, self.play, self.baselines, self.has_folder, parallel_steps, ignored, sampled)
-        self.latest, self._judged_at = judge(evidence), time.monotonic()
-        if records := self.evaluations.records:
-            self.latest.write(records.folder.verdict)
+        evidence = Evidence(self.progress, self.play, self.baselines, self._has_best, parallel_steps, ignored, sampled)
+        self.latest = judge(evidence).model_copy(update={"is_final": self.is_finished})
+        self._judged_at = time.monotonic()
+        if self.records:
+            self.latest.write(self.records.folder.verdict)
         return self.latest
 
-    def _complete_plays(self, after_step: Callable[[], None]) -> bool:
-        """Returns whether there are baselines."""
-        if not self.play or not (self.has_folder or self.play.steps == self.progress.steps):
-            with self.progress.timing("evaluation"), self.evaluator.recording() as recording:
-                result = self.evaluations.score(after_step)
-            self.add(result, recording, after_step)
-        assert self.play
-        result, layout = self.play.result, self.evaluator.agent.envs.action_layout
-        action, share = usual_action(self.play)
-        # Among plain choices, the one that a policy prefers is the likeliest to mean doing nothing.
-        if (
-            share > 0.5
-            and NEUTRAL_ACTION not in self._players
-            and not self.evaluator.agent.policy.preprocessor.mask_leaf
-        ):
-            ends = np.cumsum([leaf.size for leaf in layout.leaves])[:-1]
-            parts = [part.reshape(leaf.shape) for part, leaf in zip(np.split(action, ends), layout.leaves, strict=True)]
-            name = f"always taking action {action_text(action)}"
-            self._players.setdefault(name, lambda envs: FixedPlayer(envs, parts))
-        for name in self._players:
-            if name not in self.baselines:
-                self._score_baseline(name, self._affordable_episodes(result), after_step)
-        for name, play in list(self.baselines.items()):
-            is_close = not beats(result, play.result, self.baselines[RANDOM_PLAY].result, errors=5)
-            was_cut = play.result.cut_short and max(play.result.lengths) < max(result.lengths)
-            if is_close and (was_cut or len(play.result.returns) < len(result.returns)):
-                self._score_baseline(name, len(result.returns), after_step)
-        return bool(self.baselines)
+    def _expected_seconds(self, episodes: int) -> float:
+        opening, share = self.evaluator.seconds_to_open, episodes / self.evaluator.agent.config.eval_episodes
+        return opening + min(share, 1) * (self.evaluations.expected_seconds() - opening)
 
-    def _sampled_play(self, after_step: Callable[[], None]) -> Play | None:
+    @property
+    def seconds_to_reserve(self) -> float:
+        """What a time budget must keep for its end: the last evaluation, and any baselines that have yet to play."""
+        is_played = self.is_wanted and self.evaluator.agent.config.eval_every != 0
+        if not (is_played or self.evaluations.is_on):
+            return 0.0
+        seconds = self.evaluations.expected_seconds()
+        if not is_played or self.play or seconds > self.evaluations.budget.longest_evaluation:
+            return seconds
+        baselines = self._expected_seconds(2 * _FEWEST_BASELINE_EPISODES) - self.evaluator.seconds_to_open
+        return min(seconds + baselines, self.evaluations.budget.longest_evaluation)
+
+    def _play(self, new_player: NewPlayer, episodes: int, length: int, after_step: AfterStep) -> Play:
+        if clock.now() + self._expected_seconds(episodes) > self._deadline:
+            raise RolloutAbandonedError
+        with self.progress.timing("evaluation"), self.evaluator.recording(new_player) as recording:
+            return Play(self.evaluator.run_up_to(length, episodes, after_step), recording, self.progress.steps)
+
+    def _acting(self, policy: Policy, deterministic: bool) -> NewPlayer:
+        config = self.evaluator.agent.config
+        return lambda envs: Player(policy, envs, deterministic, config.seed, config.kernels)
+
+    def _play_the_users_policy(self, after_step: AfterStep) -> None:
+        """Unless a periodic evaluation has: the last one, or a best one from before a resume."""
+        progress, policy, config = self.progress, self.evaluator.agent.policy, self.evaluator.agent.config
+        episodes, length = config.eval_episodes, progress.episode_cap or MAX_EPISODE_STEPS
+        if self.records and progress.best is not None:
+            if self.play and self.play.result.mean >= progress.best:
+                return
+            classes = {name: kind for name in ("encoder", "algo") if isinstance(kind := getattr(config, name), type)}
+            with suppress(CorralError):
+                policy = load(self.records.folder.path, **classes)
+        elif self.play and self.play.steps == progress.steps:
+            return
+        else:  # a greedy policy may go round in circles, and a short run must not become mostly evaluation
+            length = max(_SHORTEST_CAP, *(4 * episode.length for episode in progress.recent), 0)
+            affordable = max(_POLICY_SHARE * progress.steps, _CHEAP_STEPS) // (progress.recent_length or length)
+            episodes = min(max(int(affordable), _FEWEST_POLICY_EPISODES), episodes)
+        play = self._play(self._acting(policy, config.eval_deterministic), episodes, length, after_step)
+        self.play = play._replace(steps=policy.steps)
+
+    def _add_usual_action(self) -> None:
+        """Among plain choices, the one that a policy prefers is the likeliest to mean doing nothing."""
+        assert self.play
+        policy, (action, share) = self.evaluator.agent.policy, usual_action(self.play)
+        self._players = self._players or dict(baseline_players(policy, self.evaluator.agent.config.seed))
+        if share > 0.5 and NEUTRAL_ACTION not in self._players and not policy.preprocessor.mask_leaf:
+            leaves = policy.coding.layout.leaves
+            parts = np.split(action, np.cumsum([leaf.size for leaf in leaves])[:-1])
+            shaped = [part.reshape(leaf.shape) for part, leaf in zip(parts, leaves, strict=True)]
+            name = f"always taking action {action_text(action)}"
+            self._players.setdefault(name, lambda envs: FixedPlayer(envs, shaped))
+
+    def _score_missing_baselines(self, after_step: AfterStep) -> None:
+        agent = self.evaluator.agent
+        self._players = self._players or dict(baseline_players(agent.policy, agent.config.seed))
+        for name in [name for name in self._players if name not in self.baselines]:
+            self._score_baseline(name, after_step)
+
+    def _affordable_steps(self, result: Evaluation) -> float:
+        budget, progress = self.evaluations.budget, self.progress
+        if not budget.is_cap and progress.evaluation_seconds:
+            return _BASELINE_SHARE * budget.seconds / progress.evaluation_seconds * sum(result.lengths)
+        length = progress.length(self.evaluator.agent.config)
+        return max(_BASELINE_SHARE * length, min(_CHEAP_STEPS, length / 10))
+
+    def _score_baseline(self, name: str, after_step: AfterStep, is_close: bool = False) -> None:
+        """A few episodes suffice unless the call is close."""
+        if not (new_player := self._players[name]) or (name != RANDOM_PLAY and RANDOM_PLAY not in self.baselines):
+            return
+        assert self.play
+        result, steps = self.play.result, self._affordable_steps(self.play.result)
+        played = len(result.returns)
+        episodes = (
+            played if is_close else min(max(int(steps / self.play.mean_length), _FEWEST_BASELINE_EPISODES), played)
+        )
+        try:
+            self.baselines[name] = self._play(
+                new_player, episodes, baseline_length(result, steps / episodes), after_step
+            )
+        except SimulatorError as error:  # it may refuse actions that its policy never takes
+            self._players[name] = None
+            self.evaluator.close()
+            notice(f"The simulator failed under {name}, so that is no baseline: {str(error).splitlines()[0]}")
+
+    def _settle_close_calls(self, after_step: AfterStep) -> None:
+        """A baseline plays again if it has had too few episodes, or was cut off before the policy's length."""
+        assert self.play
+        result = self.play.result
+        for name, (other, *_) in list(self.baselines.items()):
+            is_close = not beats(result, other, self.baselines[RANDOM_PLAY].result, errors=5)
+            stretch = max(result.lengths) / max(other.lengths) if other.cut_short else 1
+            may_catch_up = stretch > 1 and (is_close or stretch * other.mean > result.mean / 2)
+            if may_catch_up or (
+                is_close and len(other.returns) < len(result.returns) and not self.progress.episode_cap
+            ):
+                self._score_baseline(name, after_step, is_close=True)
+
+    def _sampled_play(self, after_step: AfterStep) -> Play | None:
         """Only where the training episodes, which are sampled, score clearly above the greedy policy."""
         assert self.play
         agent, greedy, curve = self.evaluator.agent, self.play.result, self.progress.curve
         training = curve.around(1).mean if curve.points else self.progress.recent_return
-        if training is None or not agent.config.eval_deterministic:
+        if training is None or not (agent.config.eval_deterministic and self.baselines):
             return None
         span = training - min(greedy.mean, self.baselines[RANDOM_PLAY].result.mean)
         if training - greedy.mean <= max(2 * standard_error(greedy.returns), span / 4):
             return None
-        policy, config = agent.policy, agent.config
-        episodes = len(greedy.returns)
-        return self._play(lambda envs: Player(policy, envs, False, config.seed, config.kernels), episodes, after_step)
+        return self._play(self._acting(agent.policy, False), len(greedy.returns), baseline_length(greedy), after_step)

@@ -67,6 +67,7 @@ class Loop:
         records, time_limit = self.records, self.budget.left
         self.progress.other_seconds += self._tick()
         self.evaluations.begin(self.budget)
+        self.diagnosis.is_finished = False
         try:
             if records and not records.has_saved:  # so that a resume knows the goal, even after SIGKILL
                 # A block of its own, so that the next block's exit handler runs before PyTorch frees what saves need.
@@ -107,11 +108,13 @@ class Loop:
         return is_short or self.stop_reason == "interrupted"
 
     def _diagnose_if_due(self) -> None:
+        self.diagnosis.is_finished = not self._is_paused and self.stop_reason != "time limit"
         if self._is_paused or not self.diagnosis.is_due:
             return
-        deadline = clock.now() + self.budget.left + self.budget.overrun
-        must_leave = self.evaluations.abandoning(lambda: self.stop_reason == "interrupted" or clock.now() > deadline)
-        self.diagnosis.verdict(None if self.agent.config.eval_every == 0 else must_leave)
+        must_leave = self.evaluations.abandoning(
+            lambda: self.stop_reason == "interrupted" or clock.now() > self.budget.end
+        )
+        self.diagnosis.conclude(None if self.agent.config.eval_every == 0 else must_leave)
 
     def _tick(self) -> float:
         """Advance the run's clock, and return by how much."""
@@ -126,8 +129,8 @@ class Loop:
             if budget.left < 0:
                 self.stop("time limit")
             return
-        evaluating = self.evaluations.expected_seconds() if self.evaluations.is_on else 0.0
-        left = budget.left_for_training(evaluating, self.records.saving_seconds if self.records else 0.0)
+        saving = self.records.saving_seconds if self.records else 0.0
+        left = budget.left_for_training(self.diagnosis.seconds_to_reserve, saving)
         is_first = collected == self.evaluations.collected  # and so longer than the others, by the warm-up
         is_over = left <= 0 or (seconds > left + budget.overrun and not is_first)
         pace = min(collected / max(seconds, 1e-9), 2 * progress.steps / max(progress.clock_seconds, 1e-9))

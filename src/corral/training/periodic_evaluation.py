@@ -119,7 +119,7 @@ class PeriodicEvaluation:
         try:
             with progress.timing("evaluation"):
                 with self.evaluator.recording() if records_steps else nullcontext() as recording:
-                    result = self.score(after_step)
+                    result = self._score(after_step)
                 self.agent.curriculum_hook.after_evaluation(result.returns, after_step)
         except RolloutAbandonedError:
             return None, None
@@ -147,7 +147,7 @@ class PeriodicEvaluation:
             if self.records:
                 self.records.save_if_best(None)
 
-    def score(self, after_step: Callable[[], None]) -> Evaluation:
+    def _score(self, after_step: Callable[[], None]) -> Evaluation:
         """Episodes are played whole, unless nothing has shown yet that they ever end."""
         progress, cap = self.progress, self._episode_cap(after_step)
         result = self.evaluator.run_capped(cap or self._longest_episode(), after_step)

@@ -50,8 +50,13 @@ class TimeBudget:
         return SECONDS_TO_FINISH if self.is_cap else min(_OVERRUN * self.seconds, SECONDS_TO_FINISH)
 
     @property
+    def end(self) -> float:
+        """That moment."""
+        return self.started + self.seconds + self.overrun
+
+    @property
     def deadline(self) -> float:
-        """That moment on the monotonic clock, which collectors read. Compiling moves it."""
+        """The same on the monotonic clock, which collectors read. Compiling moves it."""
         return time.monotonic() + self.left + self.overrun
 
     @property

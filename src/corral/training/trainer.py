@@ -39,7 +39,7 @@ from corral.runs.storage import agent_state, env_changes, resuming, stored_confi
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.env_attributes import set_stored_attributes
 from corral.runs.storage.folder import RunFolder
-from corral.runs.storage.logs import STEPS, checked_name, checked_number
+from corral.runs.storage.logs import checked_name, checked_number
 from corral.runs.storage.policy_file import write_policy
 from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
@@ -113,7 +113,7 @@ class Trainer:
                 folder_claim.check_vacant(folder)
             self._start_from(None, folder)
             if self._records:
-                self._records.write_provenance(settings, is_resumed=False)
+                self._records.note_provenance(settings, is_resumed=False)
             self.progress.has_chosen_horizon = given.total_steps is not None
             self._resources = resources.pop_all()
 
@@ -152,7 +152,7 @@ class Trainer:
                 set_stored_attributes(self.envs, checkpoint, self.policy.env, None if trust else folder.path)
             self._start_from(checkpoint, folder)
             if self._records:
-                self._records.write_provenance(settings, is_resumed=True)
+                self._records.note_provenance(settings, is_resumed=True)
             if "total_steps" in settings:
                 self.progress.has_chosen_horizon = given.total_steps is not None
             self._resources = resources.pop_all()
@@ -198,7 +198,9 @@ class Trainer:
             self._agent = self._first_choice.start()
         else:
             self._agent = new_agent(given, resources.enter_context(open_training_envs(given)), device, parent)
-        record_recipe(self.policy, self.config, fingerprint(self._agent.envs, given.env, given.wrappers))
+        record_recipe(
+            self.policy, self.config, fingerprint(self._agent.envs, given.env, given.wrappers, given.eval_env)
+        )
         self._evaluator = self._new_evaluator()
         resources.callback(self._evaluator.close)
         built_in = built_in_callbacks(self._agent, folder, lambda path: self._emit("on_video", path))
@@ -413,15 +415,16 @@ class Trainer:
         """End the simulators, and let go of the folder and of the memory that training took. `policy` stays usable."""
         if self._closed:
             return
-        self._last_plan, self._closed = describe_run(self._agent), True
         with ExitStack() as closing:
             closing.callback(self._agent.release)
             closing.callback(self._close_resources)
+            closing.callback(self._emit, "on_close")
+            closing.callback(setattr, self, "_closed", True)
+            self._last_plan = describe_run(self._agent)
             if self.progress.recorded:
-                self._loop.log({STEPS: self.steps})
+                self._loop.log(self.progress.metrics(self.config.info_keywords))
             if self.out and self._diagnosis.is_behind:
-                self._diagnosis.verdict(None)
-            self._emit("on_close")
+                self._diagnosis.conclude(None)
 
     def _close_resources(self) -> None:
         if not self._watchdog.was_stuck:

@@ -148,13 +148,14 @@ class Study:
         own, unsearched = self.fresh_scores(candidate), self.fresh_scores({})
         return Difference.between(own, unsearched) if own and unsearched else None
 
+    def fresh_failures(self, candidate: Mapping[str, Any]) -> int:
+        return sum(bool(result and result.error) for result in self.on_fresh_seeds(candidate).values())
+
     def holds_up(self, candidate: Mapping[str, Any]) -> bool:
-        """False if fresh seeds put it behind the shared settings alone, or make it fail more often."""
-        own, unsearched = (
-            sum(bool(one and one.error) for one in self.on_fresh_seeds(it).values()) for it in (candidate, {})
-        )
-        difference = self.fresh_difference(candidate)
-        return own <= unsearched and not (difference and difference.mean < 0)
+        """On fresh seeds, against the shared settings alone: fewer failures decide, and then the mean."""
+        if more_failures := self.fresh_failures(candidate) - self.fresh_failures({}):
+            return more_failures < 0
+        return not ((difference := self.fresh_difference(candidate)) and difference.mean < 0)
 
     def note_fresh(self, candidate: Mapping[str, Any], seed: int, result: Result) -> None:
         key = key_of({**candidate, "seed": seed})

@@ -73,7 +73,7 @@ def ending_line(study: Study, reason: str) -> str:
 def fresh_text(study: Study, candidate: Mapping[str, Any]) -> str:
     """The mean on fresh seeds, and its 95% interval; empty before any has been run."""
     scores = study.fresh_scores(candidate)
-    failed = sum(bool(result and result.error) for result in study.on_fresh_seeds(candidate).values())
+    failed = study.fresh_failures(candidate)
     text = score_text(statistics.fmean(scores)) if scores else ""
     text += f" ({interval_text(mean_interval(scores))})" if len(scores) > 1 else ""
     return ", ".join(filter(None, [text, f"{failed} failed" if failed else ""]))
@@ -83,8 +83,10 @@ def judgement_text(study: Study, best: Trial) -> str:
     """How the winner does against the shared settings alone; empty before both have been run on fresh seeds."""
     difference = study.fresh_difference(best.settings)
     text = difference.in_words(f"trial {best.number}", "the unsearched settings") if difference else ""
+    if (failures := study.fresh_failures(best.settings)) != (others := study.fresh_failures({})):
+        seeds = count_text(failures, "fresh seed")
+        text = f"Trial {best.number} failed on {seeds}, and the unsearched settings on {others}."
     if not study.holds_up(best.settings):
-        text = text or f"Trial {best.number} failed on fresh seeds."
         text += " So best.yaml holds the unsearched settings, and winner.yaml the trial."
     if difference and not difference.is_clear and difference.interval != (0, 0):
         text += " A larger --fresh-seeds may settle it."

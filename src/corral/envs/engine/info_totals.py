@@ -26,7 +26,7 @@ _SKIPPED = frozenset(
 
 
 def _is_wanted(key: Any) -> bool:
-    return isinstance(key, str) and key not in _SKIPPED and not key.startswith("_")
+    return isinstance(key, str) and key not in _SKIPPED and key[:1] not in ("", "_")
 
 
 def add_numbers(totals: Totals, info: Mapping[Any, Any], depth: int = 0) -> None:
@@ -38,12 +38,16 @@ def add_numbers(totals: Totals, info: Mapping[Any, Any], depth: int = 0) -> None
             has_one_value = hasattr(value, "item") and getattr(value, "shape", None) in ((), (1,))
             if not has_one_value or type(value := value.item()) not in _SCALARS:
                 continue
+        try:
+            number = float(value)
+        except OverflowError:  # such as a board in the bits of an integer
+            number = math.inf
         if entry := totals.get(name):
-            entry[2] = number = float(value)
             entry[0] += number
             entry[1] += 1
+            entry[2] = number
         elif len(totals) < MAX_NAMES and _is_wanted(name):
-            totals[name] = [float(value), 1, float(value)]
+            totals[name] = [number, 1, number]
 
 
 def numbers_in(info: Mapping[Any, Any]) -> dict[str, float]:

@@ -153,6 +153,8 @@ def comparison_text(data: dict[str, Any]) -> str:
     ]
     for pair in data["comparisons"]:
         lines += ["", *textwrap.wrap(pair["text"], 110, break_long_words=False, break_on_hyphens=False)]
+    if len(groups) > 1 and not data["comparisons"]:
+        lines += ["", "Returns on different envs cannot be compared. To score the groups on one, give --env."]
     if methods := data["across_envs"]:
         rows = [["", "interquartile mean", "95% interval", "probability that a run beats one of"]]
         for one in methods:

@@ -3,7 +3,7 @@
 import itertools
 import json
 import statistics
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +15,7 @@ from corral.envs.engine.envs import Envs
 from corral.envs.resolve import name_of
 from corral.nn.policy import Policy
 from corral.reporting.report.groups import Group, grouped, named
-from corral.reporting.report.reading import read_runs
+from corral.reporting.report.reading import Run, read_runs
 from corral.runs.controllers import baseline_players
 from corral.runs.evaluation import (
     baseline_length,
@@ -28,7 +28,9 @@ from corral.runs.evaluation import (
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.opening import SHARED, open_envs_for
 from corral.runs.playing import Player
+from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.loading import load
+from corral.runs.storage.seed_group import SeedPlan, is_group
 from corral.runs.storage.stored_config import without_arguments
 
 
@@ -46,6 +48,17 @@ class ScoredGroup:
         return list(self.scores.values())
 
 
+def _with_policies(path: str | Path, runs: list[Run]) -> list[Run]:
+    """It says if some have not had their whole budget, which would make the group look worse than it is."""
+    planned = max(SeedPlan.read(RunFolder(path)).seeds if is_group(path) else 0, len(runs))
+    usable = [run for run in runs if run.folder.policy.exists() or run.folder.best.exists()]
+    if not usable:
+        raise InputError(f"{path} holds no policy yet.")
+    if unfinished := planned - sum(not run.is_unfinished for run in usable):
+        notice(f"In {path}, {unfinished} of {planned} runs are unfinished. Those with a policy count as they are.")
+    return usable
+
+
 @dataclass
 class Scoring:
     """The options of `corral compare`. `deterministic` is None to follow each run's own evaluations."""
@@ -58,10 +71,10 @@ class Scoring:
     trust: bool = False
     algo: str | None = None
 
-    def score(self, paths: Iterable[str | Path]) -> list[ScoredGroup]:
+    def score(self, paths: Sequence[str | Path]) -> list[ScoredGroup]:
         """A path that holds several experiments gives a group for each."""
         check_evaluation(self.episodes, self.seed)
-        found = read_runs(paths)
+        found = [_with_policies(path, runs) for path, runs in zip(paths, read_runs(paths), strict=True)]
         for run in itertools.chain(*found):
             if not run.settings:
                 raise InputError(run.problems[0])
@@ -86,7 +99,7 @@ class Scoring:
             Watchdog(name_of(env)).watching(),
             open_envs_for(first, self.env, count, seed=self.seed, env_kwargs=arguments) as envs,
         ):
-            if changes := changes_since_training(first, envs, env):
+            if changes := changes_since_training(first, envs, self.env):
                 notice(f"{scored.group.label}: {changes} It is scored on the simulator as it is now.")
             for run in runs:
                 policy = first if run is runs[0] else load(run.folder.path, self.trust, algo=self.algo)

@@ -51,6 +51,8 @@ class Difference(NamedTuple):
         """By Welch's interval, widened so that all of that many `comparisons` hold together."""
         mean, seeds, interval = float(np.mean(one) - np.mean(other)), min(len(one), len(other)), None
         level = 1 - (1 - LEVEL) / comparisons
+        if np.allclose([*one, *other], one[0], rtol=1e-9, atol=0):  # equal but for rounding
+            return cls(0.0, (0.0, 0.0) if seeds > 1 else None, 0.5, seeds, level)
         if seeds > 1:
             first, second = _squared_error(one), _squared_error(other)
             share = first / (first + second) if first else 0.0

@@ -36,6 +36,10 @@ class Play(NamedTuple):
         return np.concatenate([trace.actions for trace in self.traces])
 
     @property
+    def rewards(self) -> Array:
+        return np.concatenate([trace.rewards for trace in self.traces])
+
+    @property
     def mean_length(self) -> float:
         return float(np.mean(self.result.lengths))
 
@@ -76,6 +80,11 @@ class Evidence:
             name for name in results if self.play and not beats(self.play.result, results[name], results[RANDOM_PLAY])
         ]
         return max(names, key=lambda name: results[name].mean, default=None)
+
+    @property
+    def beats_random_play(self) -> bool:
+        random = self.baselines[RANDOM_PLAY].result
+        return self.play is not None and beats(self.play.result, random, random)
 
     @property
     def has_learned(self) -> bool | None:

@@ -32,6 +32,8 @@ def no_better_than_a_baseline(evidence: Evidence) -> Finding | None:
     gap, margin = own.mean - other.mean, 2 * error_of_gap(own, other)
     if name == RANDOM_PLAY:
         advice = "Train for longer, and see with `corral check` whether actions and observations reach the simulator."
+    elif name != NEUTRAL_ACTION:
+        advice = "If that action really is the best, all is well. If it means doing nothing, make acting pay more."
     else:
         advice = "See whether a penalty outweighs what acting gains, and lower it until a good controller beats this."
     if gap > 0 and margin > gap > 0.5 * abs(own.mean - evidence.floor):
@@ -47,25 +49,30 @@ def no_better_than_a_baseline(evidence: Evidence) -> Finding | None:
 
 
 def no_reward(evidence: Evidence) -> Finding | None:
-    progress, neutral = evidence.progress, evidence.baselines.get(NEUTRAL_ACTION)
-    if progress.reward_range is None or evidence.has_learned:
+    progress, play = evidence.progress, evidence.play
+    if progress.reward_range is None:
         return None
     (lowest, highest), steps = progress.reward_range, f"{progress.steps:,} steps"
-    lengths = {episode.length for episode in progress.recent}
     # With a constant reward, the length of an episode still tells something.
-    is_always_as_long = len(lengths) <= 1 and len({f"{point.mean:.6g}" for point in progress.curve.points}) <= 1
-    if lowest == highest and (highest == 0 or is_always_as_long):
+    lengths, means = {one.length for one in progress.recent}, {f"{one.mean:.6g}" for one in progress.curve.points}
+    is_always_as_long = len(lengths) <= 1 and len(means) <= 1
+    # One that has learned to avoid every cost, and ends no episode, may still be missing a goal.
+    idle = ([play] if play else []) if evidence.has_learned else evidence.plays
+    is_idling_best = any(
+        not any(trace.terminated for trace in one.traces) and (one.rewards >= highest).mean() >= _ALWAYS for one in idle
+    )
+    if lowest == highest and (highest == 0 or is_always_as_long) and not evidence.has_learned:
         seen = f"Each of the {steps} paid {score_text(highest)}, so nothing told good actions from bad ones."
-    elif highest <= 0 and neutral and neutral.result.mean == 0:
-        seen = f"None of the {steps} paid more than 0. There were only costs, which doing nothing avoids."
+    elif lowest < highest <= 0 and is_idling_best:
+        seen = f"None of the {steps} paid more than {score_text(highest)}. There were only costs to avoid."
     else:
         return None
     return Finding(
         kind="no_reward",
-        is_problem=True,
+        is_problem=not evidence.has_learned,
         title="No reward was ever seen.",
         evidence=seen,
-        advice="Pay for progress towards the goal, start some episodes near it, or explore further with algo=auto.",
+        advice="Pay for progress towards the goal, start some episodes near it, or explore with more noise or novelty.",
     )
 
 
@@ -105,7 +112,7 @@ def pinned_actions(evidence: Evidence) -> Finding | None:
         kind="pinned_actions",
         is_problem=not evidence.has_learned,
         title="Actions are pinned at their bounds.",
-        evidence=f"That holds for {_listed(names)}, in {shares[is_pinned].min():.0%} of steps or more.",
+        evidence=f"That holds for {_listed(names)}, in {shares[is_pinned].mean():.0%} of steps.",
         advice="Widen the action space if more force would help. Otherwise, give large actions a cost.",
     )
 
@@ -150,12 +157,12 @@ def ends_episodes_early(evidence: Evidence) -> Finding | None:
     )
     is_easy = np.mean([trace.terminated for trace in random.traces]) >= 0.8
     was_paid_more = evidence.progress.reward_range is not None and evidence.progress.reward_range[1] > 0
-    is_no_goal = success < 0.5 if success is not None else last < 2 * usual or is_easy or was_paid_more
-    if not (gains_by_length and is_no_goal):
+    is_no_goal = success < 0.5 if success is not None else last < 2 * usual or was_paid_more
+    if not (gains_by_length and (is_no_goal or (is_easy and success is None))):
         return None
     return Finding(
         kind="ends_episodes_early",
-        is_problem=True,
+        is_problem=is_no_goal or not evidence.has_learned,
         title="It gains by ending episodes early.",
         evidence=f"Its episodes last {play.mean_length:,.0f} steps, against {longest.mean_length:,.0f} for {name}. "
         f"A step pays {score_text(usual)}, and the end {score_text(last)}.",
@@ -177,7 +184,7 @@ def one_term_drowns_the_others(evidence: Evidence) -> Finding | None:
     totals = term_totals(play.traces, evidence.weights)
     largest = min(terms, key=lambda name: totals.get(name, 0)) if gave_up else max(sizes, key=sizes.__getitem__)
     others = [name for name in terms if name != largest]
-    is_aim = terms[largest].max() > 0 and np.ptp(terms[largest]) > 0
+    is_aim = np.ptp(terms[largest]) > 0 and (terms[largest].max() > 0 or evidence.has_learned)
     if gave_up:
         drowns = terms[largest].max() <= 0 and -totals.get(largest, 0) > sum(
             abs(totals.get(name, 0)) for name in others
@@ -185,15 +192,16 @@ def one_term_drowns_the_others(evidence: Evidence) -> Finding | None:
     else:  # small costs beside one aim are the usual design
         are_costs = all(terms[name].max() <= 0 for name in others)
         drowns = sum(sizes[name] for name in others) < _DROWNED * sizes[largest] and not (is_aim and are_costs)
-    if not drowns or largest == REST:
+    if not drowns:
         return None
-    compared = _listed([f"{name} {score_text(totals.get(name, 0))}" for name in others])
+    name = "a part that no info reports" if largest == REST else largest
+    compared = _listed([f"{other} {score_text(totals.get(other, 0))}" for other in others])
     return Finding(
         kind="drowned_terms",
         is_problem=True,
-        title=f"One reward term, {largest}, drowns the others.",
-        evidence=f"For {player} it adds {score_text(totals[largest])} to a return, beside {compared}.",
-        advice=f"Scale {largest} down, or the others up, until the behaviour that you want pays the most.",
+        title=f"One reward term, {name}, drowns the others.",
+        evidence=f"For {player} it adds {score_text(totals.get(largest, 0))} to a return, beside {compared}.",
+        advice="Scale it down, or the others up, until the behaviour that you want pays the most.",
     )
 
 
@@ -216,7 +224,8 @@ def constant_observation(evidence: Evidence) -> Finding | None:
         for column, span in zip(first.observed, spans, strict=True)
         # Flags and long vectors, such as one-hot codes, have entries that a few episodes never reach.
         if not span and column.leaf in leaves and column.leaf not in whole and column.leaf.size <= MAX_COLUMNS
-        if isinstance(column.leaf.space, spaces.Box) and column.leaf.dtype.kind == "f"
+        if column.leaf.dtype.kind == "f"
+        or (evidence.unbeaten and not isinstance(column.leaf.space, spaces.MultiBinary))
     ]
     steps, when = f"{sum(len(trace.rewards) for trace in traces):,} steps", "in any of"
     is_frozen = len(first.observed) >= sum(leaf.size for leaf in leaves) and any(len(one.rewards) > 2 for one in traces)
@@ -233,6 +242,13 @@ def constant_observation(evidence: Evidence) -> Finding | None:
     )
 
 
+def _evaluations_held(evidence: Evidence) -> bool:
+    scores = evidence.progress.scores
+    if len(scores.points) < 2:
+        return False
+    return scores.peak().mean - scores.points[-1].mean <= abs(scores.peak().mean - evidence.floor) / 4
+
+
 def collapse(evidence: Evidence) -> Finding | None:
     progress, floor = evidence.progress, evidence.floor
     for kind, curve in (("evaluation", progress.scores), ("training", progress.curve)):
@@ -245,9 +261,12 @@ def collapse(evidence: Evidence) -> Finding | None:
             kept = (
                 "best.safetensors holds the best policy." if evidence.has_best_file else "Give out= to keep the best."
             )
+            is_disputed = curve is not progress.scores and _evaluations_held(evidence)
+            if is_disputed:
+                kept = "Evaluations did not fall, so the training task may have become harder."
             return Finding(
                 kind="collapse",
-                is_problem=True,
+                is_problem=not is_disputed,
                 title="It peaked and then collapsed.",
                 evidence=f"The {kind} return was {score_text(peak.mean)} at step {peak.steps:,}, and "
                 f"{score_text(last.mean)} at the end. {kept}",
@@ -261,7 +280,7 @@ def greedy_is_worse(evidence: Evidence) -> Finding | None:
         return None
     greedy, sampled = evidence.play.result, evidence.sampled.result
     gap, span = sampled.mean - greedy.mean, sampled.mean - min(evidence.floor, greedy.mean)
-    if gap <= max(3 * error_of_gap(sampled, greedy), span / 3):
+    if gap <= max(3 * error_of_gap(sampled, greedy), span / 3, 0.02 * abs(sampled.mean)):
         return None
     return Finding(
         kind="greedy_worse_than_sampled",
@@ -275,7 +294,7 @@ def greedy_is_worse(evidence: Evidence) -> Finding | None:
 
 def still_improving(evidence: Evidence) -> Finding | None:
     curve, scores = evidence.progress.curve, evidence.progress.scores.points
-    if len(curve.points) < 3 or collapse(evidence):
+    if len(curve.points) < 3 or collapse(evidence) or no_reward(evidence):
         return None
     first, before, last = curve.points[0], curve.around(0.7), curve.around(1)
     rise, gain = last.mean - first.mean, last.mean - before.mean

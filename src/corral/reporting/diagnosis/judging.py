@@ -9,6 +9,7 @@ from corral.reporting.diagnosis.evidence import Evidence, Play
 from corral.reporting.diagnosis.findings import RULES
 from corral.reporting.diagnosis.reward_terms import term_steps, term_totals
 from corral.reporting.diagnosis.verdict import POLICY, Finding, Histogram, Line, ShownEpisode, Verdict
+from corral.runs.controllers import NEUTRAL_ACTION, RANDOM_PLAY
 from corral.runs.recording import Recording, Trace
 
 _MAX_POINTS, _BINS, _MAX_CHOICES = 200, 21, 40
@@ -42,12 +43,17 @@ def _summary(evidence: Evidence, findings: list[Finding]) -> str:
         return text
     *others, last = (f"{score_text(play.result.mean)} for {name}" for name, play in evidence.baselines.items())
     against = f"{', '.join(others)} and {last}" if others else last
-    if not evidence.has_learned:
-        headline = "It has learned nothing useful."
+    if evidence.unbeaten:
+        is_baseline = evidence.unbeaten in (RANDOM_PLAY, NEUTRAL_ACTION) or not evidence.beats_random_play
+        headline = "It has learned nothing useful." if is_baseline else "A fixed action does as well."
     else:
         headline = "It has learned, but look at this." if any(one.is_problem for one in findings) else "It has learned."
-    which = "best" if evidence.has_best_file else "last"
-    return f"{headline} The {which} policy scores {score_text(evidence.play.result.mean)}, against {against}."
+    which = (
+        "last policy" if evidence.play.steps == evidence.progress.steps else f"policy of step {evidence.play.steps:,}"
+    )
+    if evidence.has_best_file and evidence.play.result.mean >= (evidence.progress.best or 0):
+        which = "best policy"
+    return f"{headline} The {which} scores {score_text(evidence.play.result.mean)}, against {against}."
 
 
 def _best_and_worst(play: Play, weights: dict[str, float]) -> dict[str, ShownEpisode]:

@@ -63,6 +63,8 @@ class Verdict(BaseModel):
     summary: str
     has_learned: bool | None
     """Whether the policy beats every baseline. None if they could not be compared."""
+    is_final: bool = False
+    """Whether the run had reached its goal."""
     scores: dict[str, Number] = {}
     """The mean returns of the policy and the baselines."""
     findings: list[Finding] = []

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 
 from corral.algorithms.registry import AUTO
 from corral.core.text import printable
+from corral.envs.fingerprint import ANONYMOUS
 from corral.reporting.report.reading import Run, read_runs
+from corral.runs.storage.seed_group import is_group
 
 OF_THE_TASK = ("env", "env_kwargs", "wrappers", "eval_env", "eval_env_kwargs", "total_steps", "total_time")
 _SAME_TIME = 0.1  # a resumed run's time budget is only about what was asked for
@@ -70,8 +73,10 @@ class Group:
 
     @property
     def folder_name(self) -> str:
-        names = [run.name for run in self.runs]
-        return os.path.commonpath(names) or f"{names[0]} and {len(names) - 1} more"
+        names, parent = [run.name for run in self.runs], self.runs[0].folder.path.parent
+        return os.path.commonpath(names) or (
+            parent.name if is_group(parent) else f"{names[0]} and {len(names) - 1} more"
+        )
 
 
 def grouped(runs: Iterable[Run]) -> list[Group]:
@@ -131,6 +136,6 @@ def _part(trait: Trait, traits: dict[Trait, Any]) -> str:
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str, skipkeys=True)
     if name == "env" and ".py:" in text:
         text = Path(text).name
-    if kind == "source" and len(text) == 12:
-        text = text[:6]
+    if kind == "source":
+        name, text = name.replace(ANONYMOUS, ""), re.sub(r"(?<![.\w])([0-9a-f]{6})[0-9a-f]{6}\b", r"\1", text)
     return f"{name}={text if len(text) <= _LONGEST_VALUE else f'{text[: _LONGEST_VALUE - 3]}...'}"

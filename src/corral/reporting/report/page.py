@@ -61,7 +61,7 @@ def write_report(groups: Sequence[Group], path: Path) -> None:
 
 def page(groups: Sequence[Group]) -> str:
     runs = [run for group in groups for run in group.runs]
-    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} {'seeds' if len(groups) == 1 else 'runs'}")
+    title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     metrics = sorted({metric for run in runs for metric in run.columns})
     shown = (_RETURN, _EVALUATION, "eval/std_reward", *_LENGTHS)
     of_env = [name for name in metrics if name.startswith(("rollout/", "eval/")) and name not in shown]

@@ -39,6 +39,14 @@ class Run:
     verdict: Verdict | None = None
     problems: list[str] = field(default_factory=list)
 
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether it is known to have stopped before its goal, or to be still running."""
+        verdict = self.verdict
+        return bool(self.provenance) and not (
+            verdict and verdict.is_final and verdict.steps >= (self.latest(STEPS) or 0)
+        )
+
     def series(self, metric: str) -> tuple[Array, Array]:
         """Steps and values."""
         if metric not in self.columns:

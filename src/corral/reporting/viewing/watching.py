@@ -29,7 +29,7 @@ def watch_episodes(
         drawing(),
         open_envs_for(policy, env, 1, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE) as envs,
     ):
-        if changes := changes_since_training(policy, envs, env or policy.env.get("env")):
+        if changes := changes_since_training(policy, envs, env):
             notice(changes)
         period, due, drawn = 1 / frame_rate(envs), 0.0, 0.0
 

@@ -7,7 +7,7 @@ from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.space_json import space_from_json
 from corral.core.spaces import Layout, Space
-from corral.envs.fingerprint import Fingerprint
+from corral.envs.fingerprint import OF_EVALUATION, Fingerprint
 from corral.nn.policy import Policy
 from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
@@ -18,7 +18,7 @@ from corral.runs.storage.stored_config import TRAINING_RECIPE, same_recipe, with
 
 def has_other_env(checkpoint: Checkpoint, policy: Policy) -> bool:
     is_same = same_recipe(checkpoint.header.get("env", policy.env), policy.env, TRAINING_RECIPE)
-    return not is_same or bool(edited_since(checkpoint.header, policy))
+    return not is_same or any(not name.startswith(OF_EVALUATION) for name in edited_since(checkpoint.header, policy))
 
 
 def edited_since(header: Mapping[str, Any], policy: Policy) -> list[str]:

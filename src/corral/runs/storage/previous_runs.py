@@ -45,7 +45,8 @@ def moving_old_run(folder: RunFolder) -> Iterator[None]:
             _move(source, target)
         yield
     except BaseException:
-        if not any(source.exists() and target.exists() for source, target in moves):
+        is_new_group = folder.seeds.exists() and all(source != folder.seeds for source, _ in moves)
+        if not (is_new_group or any(source.exists() and target.exists() for source, target in moves)):
             for source, target in moves:
                 if target.exists():
                     _move(target, source)

@@ -38,6 +38,7 @@ class Records:
         self.folder, self.agent, self.progress = folder, agent, progress
         self.has_saved, self.saved_steps, self.saved_time = False, progress.steps, time.monotonic()
         self.saving_seconds = 0.0
+        self._provenance: Provenance | None = None  # of a resume, until it has trained
         self.first_update_time: float | None = None
         agent.policy.steps = progress.steps
         # Not `progress.best`: the file may be newer than the checkpoint, and must not be replaced by a worse one.
@@ -68,16 +69,17 @@ class Records:
             trust.remember(data := self.progress.auto.without_stand_in(data))
         self.folder.write_config(data)
 
-    def write_provenance(self, given: Mapping[str, Any], is_resumed: bool) -> None:
+    def note_provenance(self, given: Mapping[str, Any], is_resumed: bool) -> None:
         """`given` are the user's settings, and in a resume only those that change."""
         names = {name for name, value in given.items() if not (isinstance(value, str) and value == "auto")}
-        if is_resumed:
-            earlier = None
-            with suppress(InputError):
-                earlier = Provenance.read(self.folder.provenance)
-            names |= set(earlier.given if earlier else self.agent.config.model_fields_set)
-        is_auto = self.progress.auto is not None
-        Provenance.of(self.agent.policy.simulator, names, is_auto).write(self.folder.provenance)
+        provenance = Provenance.of(self.agent.policy.simulator, names, is_auto=self.progress.auto is not None)
+        if not is_resumed:
+            provenance.write(self.folder.provenance)
+            return
+        earlier = Provenance(given=sorted(self.agent.config.model_fields_set))
+        with suppress(InputError):
+            earlier = Provenance.read(self.folder.provenance) or earlier
+        self._provenance = provenance.after(earlier)
 
     def save(self, with_episodes: bool = True) -> Path:
         """Write a checkpoint and the latest policy. Without `with_episodes`, it makes no call to a simulator."""
@@ -94,6 +96,9 @@ class Records:
                 path = self._write(header, state.groups)
                 agent.env_state.report(error)
             write_policy(self.folder.policy, agent.policy)
+            if self._provenance and self.progress.steps > self.saved_steps:
+                self._provenance.write(self.folder.provenance)
+                self._provenance = None
             self.has_saved, self.saved_steps, self.saved_time = True, self.progress.steps, time.monotonic()
         self.saving_seconds = self.saved_time - started
         return path
