@@ -35,29 +35,40 @@ PLAIN_SAC = ["--algo", "sac", "--set", "normalize=false", "--set", "eval_every=0
 KEY = ("contender", "task", "seed", "budget")
 
 
-def corral(python: str, *arguments: object) -> str:
-    command = [python, "-m", "corral", *map(str, arguments)]
+def corral(python: str, *arguments: object, module: str = "corral") -> str:
+    command = [python, "-m", module, *map(str, arguments)]
     result = subprocess.run(command, capture_output=True, text=True)
     if result.returncode:
         raise RuntimeError(f"{' '.join(command)} failed:\n{result.stderr}")
     return result.stdout
 
 
-def train_and_score(python: str, task: str, seed: int, budget: dict, episodes: int, more: list[str]) -> dict:
+def train_and_score(
+    python: str, task: str, seed: int, budget: dict, options: argparse.Namespace, more: list[str]
+) -> dict:
+    module, episodes = "benchmarks.verdict_cost" if options.verdict_cost else "corral", options.episodes
     limit = ["--time", f"{budget['time']}s"] if "time" in budget else ["--steps", budget["steps"]]
     with tempfile.TemporaryDirectory() as folder:
         started = time.perf_counter()
-        corral(python, "train", reference(task), *limit, "--seed", seed, "--out", folder, *more)
+        said = corral(python, "train", reference(task), *limit, "--seed", seed, "--out", folder, *more, module=module)
         seconds = time.perf_counter() - started
         played = json.loads(corral(python, "eval", folder, "--episodes", episodes, "--seed", 1000, "--json", "--trust"))
-    return {"score": played["mean"], "seconds": round(seconds, 1), "success": played["metrics"].get("success_rate")}
+        result = {
+            "score": played["mean"],
+            "seconds": round(seconds, 1),
+            "success": played["metrics"].get("success_rate"),
+        }
+        if (verdict := Path(folder, "verdict.json")).exists():
+            findings = json.loads(verdict.read_text())["findings"]
+            result["findings"] = {one["kind"]: "problem" if one["is_problem"] else "note" for one in findings}
+    return result | (json.loads(said.splitlines()[-1]) if options.verdict_cost else {})
 
 
 def run(contender: str, task: str, seed: int, budget: dict, options: argparse.Namespace) -> dict:
     if contender.startswith("sb3-"):
         return in_new_process("benchmarks.task_peers", json.dumps([contender, task, seed, budget, options.episodes]))
     python = str(options.checkout.absolute() / ".venv/bin/python") if contender == "other" else HERE.python
-    return train_and_score(python, task, seed, budget, options.episodes, PLAIN_SAC if contender == "plain-sac" else [])
+    return train_and_score(python, task, seed, budget, options, PLAIN_SAC if contender == "plain-sac" else [])
 
 
 def mean_share(task: str, runs: list[dict]) -> float:
@@ -128,6 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=["corral"], help=meanings)
     parser.add_argument("--checkout", type=Path, help="with a .venv that has its own Corral, and the simulators")
     parser.add_argument("--results", type=Path, default=Path(__file__).with_suffix(".jsonl"))
+    parser.add_argument("--verdict-cost", action="store_true", help="also record the share of time in the verdict")
     parser.add_argument("--table-only", action="store_true", help="print what the results hold, and run nothing")
     given = parser.parse_args()
     if unknown := set(given.tasks) - set(names):

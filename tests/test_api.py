@@ -72,7 +72,16 @@ def python_names():
         owners |= {"on_policy": algorithms.OnPolicy, "off_policy": algorithm, "ppo": algorithms.PPO}
         owners |= {"rollout_batch": algorithms.RolloutBatch, "replay_batch": algorithms.ReplayBatch}
         owners |= {"distribution": algorithms.Distribution}
-        classes = corral.Callback, corral.Episode, corral.Evaluation, corral.Experience, Level, Route, Track
+        classes = (
+            corral.Callback,
+            corral.Episode,
+            corral.Evaluation,
+            corral.Experience,
+            corral.Verdict,
+            Level,
+            Route,
+            Track,
+        )
         owners |= {kind.__name__.lower(): kind for kind in classes}
         return [as_it_is(entry, owners) for entry in LISTED]
 

@@ -12,6 +12,8 @@ from gymnasium import spaces
 
 import corral
 from corral.nn.tensor_files import read_tensors, write_tensors
+from corral.reporting.report.groups import read_groups
+from corral.reporting.report.page import page
 from corral.runs.storage.logs import STEPS, read_progress
 from tests.conftest import REPOSITORY
 
@@ -72,6 +74,20 @@ def test_a_resumed_run_is_written_in_formats_that_the_first_release_calls_newer(
     assert "config_version: 2\n" in (run / "config.yaml").read_text()
     with pytest.raises(corral.InputError, match="checkpoint format 2"):
         read_tensors(checkpoint, "checkpoint", 1)
+
+
+def test_a_stored_group_of_seeds_is_read_with_its_verdicts_and_resumes(tmp_path, run_corral):
+    group = shutil.copytree(FIXTURES / "seeds-1", tmp_path / "group")
+    ((run,),) = (one.runs for one in read_groups([group]))
+    assert (run.problems, run.is_unfinished, run.verdict.steps, "torch" in run.provenance.versions) == (
+        [],
+        False,
+        32,
+        True,
+    )
+    assert "worst: return" in page(read_groups([group]))
+    assert run_corral("resume", "group", "--steps", 48).returncode == 0
+    assert [read_progress(group / f"seed-{seed}/progress.csv")[-1][STEPS] for seed in (0, 1)] == [48, 48]
 
 
 def test_a_run_stores_no_name_of_a_module_of_ours(tmp_path):

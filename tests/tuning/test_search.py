@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from unittest import mock
 
 import optuna
 import pytest
@@ -17,7 +18,7 @@ from corral.tuning.plan import SearchFolder
 from corral.tuning.running import new_search, report_search, resume_search
 from corral.tuning.study import Study
 from corral.tuning.training import train
-from corral.tuning.trials import complete, winner
+from corral.tuning.trials import Point, Result, complete, winner
 from tests.conftest import REPOSITORY
 from tests.runs import test_credentials
 
@@ -135,10 +136,33 @@ def test_the_winner_is_trained_on_fresh_seeds_and_its_config_repeats_it(search, 
     runs = [(settings["seed"], settings.get("learning_rate")) for settings in trained]
     assert runs[3:] == [(6, rate), (7, rate), (6, None), (7, None)]
     assert len({best.last.score, *study.fresh_scores(best.settings)}) == 3
-    with Trainer(**read_config_file(tmp_path / "out" / "best.yaml"), verbose=False) as trainer:
+    with Trainer(**read_config_file(tmp_path / "out" / "winner.yaml"), verbose=False) as trainer:
         assert trainer.learn(trainer.config.total_steps).evaluate().mean == best.last.score
     resume_search(tmp_path / "out", {})
     assert len(trained) == 7
+
+
+@pytest.mark.parametrize(
+    ("scores", "is_kept", "words"),
+    [
+        ([20, 21, 22], True, "Trial 0 is better than the unsearched settings"),
+        ([2, 11, 30], True, "Too few seeds"),
+        ([1, 2, 3], False, "best.yaml holds the unsearched settings"),
+        ([20, 21, None], False, "failed on 1 fresh seed"),
+    ],
+)
+def test_a_winner_that_fresh_seeds_put_behind_is_not_recommended(search, tmp_path, scores, is_kept, words):
+    study = search({"gamma": [0.5, 0.6]}, trials=1)
+    for candidate, own in ((study.trials[0].settings, scores), ({}, [10, 11, 12])):
+        for seed, score in enumerate(own, 1):
+            scored = score and Result(outcome="complete", last=Point(score=score, seconds=1, steps=24))
+            study.note_fresh(candidate, seed, scored or Result(outcome="failed", error="boom"))
+    said = []
+    with mock.patch.object(running.Search, "rescore"):
+        resume_search(tmp_path / "out", {"fresh_seeds": 3}, say=said.append)
+    assert words in " ".join(said[-1].split())
+    assert words in (tmp_path / "out/report.html").read_text()
+    assert ("gamma" in read_config_file(tmp_path / "out/best.yaml")) == is_kept
 
 
 def test_the_pareto_front_is_written_as_configs(search, tmp_path):

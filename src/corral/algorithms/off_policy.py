@@ -48,8 +48,6 @@ class OffPolicySettings(AlgorithmSettings):
     """Replay steps as if their goal had been one that the episode reached: later, last, or at any step."""
     n_sampled_goal: int = Field(4, ge=1)
     """Relabelled rows for each real one."""
-    absorbing_ends: bool = False
-    """With `hindsight`, an episode that terminates counts as staying in its last state, so a crash ends no costs."""
     copy_info_dict: bool = False
     """Keep each step's info, for a `compute_reward` that reads it."""
     save_replay: bool = True
@@ -112,13 +110,7 @@ class OffPolicy(Algorithm):
         keeps_infos = has_hindsight and settings.copy_info_dict
         self.rollout = (RolloutWithInfos if keeps_infos else Rollout)(policy, settings.steps_per_rollout, envs)
         self.replay = Replay(policy, settings.buffer_size, envs, seed, has_hindsight, keeps_infos)
-        goals = (
-            self.run.compute_reward,
-            self.replay,
-            settings.hindsight,
-            settings.n_sampled_goal,
-            settings.absorbing_ends,
-        )
+        goals = self.run.compute_reward, self.replay, settings.hindsight, settings.n_sampled_goal
         self.hindsight = Hindsight(policy.preprocessor, *goals) if has_hindsight else None
         self.calls_envs = has_hindsight
         # An update that is meant for the pause between two episodes would hold up the first step of the second.

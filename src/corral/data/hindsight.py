@@ -15,7 +15,6 @@ from corral.kernels.replay import NONE, WRITTEN, DrawOptions
 from corral.nn.preprocessing import Preprocessor
 
 _STRATEGIES = {"future": FUTURE, "final": FINAL, "episode": EPISODE}
-_LONGEST_HORIZON = 1000  # of an absorbing state, where gamma is about 1
 
 
 class Hindsight:
@@ -26,17 +25,10 @@ class Hindsight:
         replay: The steps to relabel.
         strategy: Which frames of its episode a row may take its goal from: future, final or episode.
         ratio: Relabelled rows for each real one.
-        absorbing_ends: The setting of that name.
     """
 
     def __init__(
-        self,
-        preprocessor: Preprocessor,
-        compute_reward: RewardFunction,
-        replay: Replay,
-        strategy: str,
-        ratio: int,
-        absorbing_ends: bool = False,
+        self, preprocessor: Preprocessor, compute_reward: RewardFunction, replay: Replay, strategy: str, ratio: int
     ) -> None:
         vectors = {vector.leaf.name: vector for vector in preprocessor.vectors}
         if not (names := goal_names(list(vectors))):
@@ -51,7 +43,7 @@ class Hindsight:
         self.rewards, self.raw_values = GoalRewards(compute_reward), preprocessor.raw_values
         self.replay, self.strategy, self.ratio = replay, _STRATEGIES[strategy], ratio
         self._episodes, self._shortcuts = np.zeros((2, replay.capacity), np.int64)  # derived, so never saved
-        self._indexed, self._absorbing_ends = 0, absorbing_ends
+        self._indexed = 0
 
     def as_if_reached(self, frames: Array) -> Array:
         """A copy of vector frames whose desired goals are the achieved ones."""
@@ -68,22 +60,6 @@ class Hindsight:
 
     def relabel(self, batch: DrawnSteps, batch_size: int, options: DrawOptions, highest_reward: float) -> None:
         """Give the first rows of each minibatch other goals, and the rewards that they earn under those."""
-        self._replace_goals(batch, batch_size, options, highest_reward)
-        if self._absorbing_ends and len(
-            ends := np.flatnonzero(self.replay.ring.terminated[batch.slots[-1, : batch.rows]])
-        ):
-            last = batch.frames[0][-1, batch.rows + ends]
-            goals = self.raw_values(self.achieved, last), self.raw_values(self.desired, last)
-            each_step = self.rewards(*goals, self._infos(batch, ends)) * options.reward_scale
-            steps = options.gamma / max(1 - options.gamma, 1 / _LONGEST_HORIZON)
-            batch.rewards[ends] += steps * each_step.clip(-options.reward_limit, highest_reward)
-
-    def _infos(self, batch: DrawnSteps, rows: Array) -> list[Info]:
-        if self.replay.infos is None:
-            return [Info() for _ in rows]
-        return decode_infos(self.replay.infos[batch.slots[-1, batch.rows + rows]])
-
-    def _replace_goals(self, batch: DrawnSteps, batch_size: int, options: DrawOptions, highest_reward: float) -> None:
         replay, frames = self.replay, batch.frames[0]
         rows = np.flatnonzero(np.arange(batch.rows) % batch_size < batch_size * self.ratio // (self.ratio + 1))
         goal_slots = self.draw_goals(batch.slots[-1, rows])
@@ -91,7 +67,9 @@ class Hindsight:
             return
         goal_frames, slots = replay.stores[0][goal_slots[goal_slots != NONE]], batch.slots[-1, rows]
         reached = self.raw_values(self.achieved, frames[-1, batch.rows + rows])
-        infos = self._infos(batch, rows)
+        infos = [Info() for _ in rows]
+        if replay.infos is not None:
+            infos = decode_infos(replay.infos[batch.slots[-1, batch.rows + rows]])
         rewards = self.rewards(reached, self.raw_values(self.achieved, goal_frames), infos)
 
         # What a crash costs beyond compute_reward, it costs under any goal.

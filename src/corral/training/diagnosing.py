@@ -140,9 +140,9 @@ class Diagnosis:
         if self.records and progress.best is not None:
             if self.play and self.play.result.mean >= progress.best:
                 return
-            classes = {name: kind for name in ("encoder", "algo") if isinstance(kind := getattr(config, name), type)}
+            encoder, algo = (kind if isinstance(kind, type) else None for kind in (config.encoder, config.algo))
             with suppress(CorralError):
-                policy = load(self.records.folder.path, **classes)
+                policy = load(self.records.folder.path, encoder=encoder, algo=algo)
         elif self.play and self.play.steps == progress.steps:
             return
         else:  # a greedy policy may go round in circles, and a short run must not become mostly evaluation

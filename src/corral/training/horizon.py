@@ -2,9 +2,25 @@
 
 import math
 
+from corral.runs.agent import Agent
 from corral.runs.config import Config
+from corral.runs.progress import Progress
 
 _STOP_LEARNING_AT_ZERO = ("learning_rate", "clip_range", "clip_range_vf", "clip_reward")
+
+
+def stretch_horizon(agent: Agent, progress: Progress) -> bool:
+    """Record in the agent's config how far the schedules run, in steps or in time. Returns whether that has changed."""
+    config, steps, seconds = agent.config, None, None
+    if progress.goal_seconds is None:
+        steps = horizon_for(
+            config, progress.has_chosen_horizon, progress.steps, progress.goal, agent.rollout.valid.size
+        )
+    else:
+        seconds, progress.has_chosen_horizon = float(f"{progress.goal_seconds:.4g}"), False
+    if has_changed := (steps, seconds) != (config.total_steps, config.total_time):
+        agent.config = config.model_copy(update={"total_steps": steps, "total_time": seconds})
+    return has_changed
 
 
 def horizon_for(config: Config, is_chosen: bool, start: int, goal: int, rollout_steps: int) -> int:

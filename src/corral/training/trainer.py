@@ -50,7 +50,7 @@ from corral.training.auto.resuming import resumed_learner
 from corral.training.auto.trials import Trials
 from corral.training.diagnosing import Diagnosis
 from corral.training.evaluator import Evaluator
-from corral.training.horizon import horizon_for
+from corral.training.horizon import stretch_horizon
 from corral.training.loop import Loop
 from corral.training.periodic_evaluation import PeriodicEvaluation
 from corral.training.run_callbacks import built_in_callbacks, checked_callbacks, overrides
@@ -316,8 +316,8 @@ class Trainer:
         if steps != 0:
             self._prepare_auto(math.inf if steps is None else steps, budget)
         self._loop.set_goal(None if steps is None else math.ceil(steps), budget)
-        if steps != 0:
-            self._stretch_horizon()
+        if steps != 0 and stretch_horizon(self._agent, self.progress) and self._records:
+            self._records.write_config()
         horizon = self.config.total_steps or 0
         if 0 < horizon <= self.steps + (idle := self._agent.algorithm.idle_steps()) and steps and steps <= idle:
             notice(f"These steps will change no weight: learning_starts holds updates back for the next {idle:,}.")
@@ -339,19 +339,6 @@ class Trainer:
             self.was_too_short = not self._agent.algorithm.gradient_steps
             say_if_too_short(self._agent, self.progress)
         return self
-
-    def _stretch_horizon(self) -> None:
-        """Record in the config how far the schedules run, in steps or in time."""
-        progress, rollout_steps = self.progress, self._agent.rollout.valid.size
-        steps, seconds = None, None
-        if progress.goal_seconds is None:
-            steps = horizon_for(self.config, progress.has_chosen_horizon, progress.steps, progress.goal, rollout_steps)
-        else:
-            seconds, progress.has_chosen_horizon = float(f"{progress.goal_seconds:.4g}"), False
-        if (steps, seconds) != (self.config.total_steps, self.config.total_time):
-            self._agent.config = self.config.model_copy(update={"total_steps": steps, "total_time": seconds})
-            if self._records:
-                self._records.write_config()
 
     def stop(self, reason: str = "asked to") -> None:
         """End the running `learn` call after this update."""
