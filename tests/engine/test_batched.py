@@ -37,7 +37,7 @@ def test_no_pair_crosses_an_episode_boundary(mode):
 def test_filler_steps_are_not_valid_and_count_for_nothing(backend):
     with corral.make(BatchedCounter, 2, env_kwargs={"rule": "NextStep"}, backend=backend) as envs:
         assert stored_pairs(envs, 8) == [(0, 1), (1, 2), (2, 3)] * 2
-        assert envs.pop_episodes() == [(0, 3.0, 3, {"laps": 2.0}), (1, 3.0, 3, {})] * 2
+        assert envs.pop_episodes() == [(0, 3.0, 3, {"laps": 2.0}, {}), (1, 3.0, 3, {}, {})] * 2
         assert envs.get_attr("track_length") == (12.5, 12.5)
 
 
@@ -119,6 +119,6 @@ def test_a_source_that_fills_the_buffers_and_reports_whole_games():
     with corral.make(InPlace, 2) as envs, corral.make(Lives) as game:
         envs.reset()
         game.reset()
-        assert step_in_place(envs, 1)[1] == [(1, 2.0, 1, {"lap": 7.0})]
+        assert step_in_place(envs, 1)[1] == [(1, 2.0, 1, {"lap": 7.0}, {})]
         assert step_in_place(game, 9)[1] == [(0, 60.0, 6, {})]
         assert "two lives" in game.plan

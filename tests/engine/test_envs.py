@@ -114,7 +114,7 @@ def test_counter_episodes_have_length_and_return_three_and_a_reset_reports_none(
         envs.reset()
         step_in_place(envs, 2)
         envs.reset()
-        assert step_in_place(envs, 12)[1] == [(0, 3.0, 3, {})] * 4
+        assert step_in_place(envs, 12)[1] == [(0, 3.0, 3, {}, {})] * 4
 
 
 def test_an_episode_that_ends_on_its_time_limit_has_both_flags():
@@ -162,7 +162,7 @@ def test_calls_attributes_and_frames_reach_only_the_chosen_envs():
             envs.call("has_imported", indices=3)
         envs.set_attr("cargo", np.arange(500_000))  # far more than a pipe holds
         assert envs.get_attr("cargo", 3)[0][-1] == 499_999
-        assert step_in_place(envs, 3)[1] == [(1, 3.0, 3, {}), (2, 3.0, 3, {})]
+        assert step_in_place(envs, 3)[1] == [(1, 3.0, 3, {}, {}), (2, 3.0, 3, {}, {})]
 
 
 def test_reused_arrays_and_loose_types():
