@@ -19,7 +19,7 @@ from corral.cli.options import parse_count, parse_pairs
 from corral.curricula.evolver import split_settings
 from corral.runs.config import Config
 from corral.runs.evaluation import MAX_EPISODE_STEPS
-from corral.runs.playing import Player
+from corral.runs.playing import BasePlayer
 from tests.conftest import REPOSITORY
 from tests.sims.racer.tracks.hard_maps import ring, write_map
 
@@ -31,7 +31,7 @@ each_page = pytest.mark.parametrize(
 # These need a cluster, a server, an account, a GPU, a display, another package or many seconds.
 NOT_RUN = re.compile(
     r"collector=.?ray|rllib|rpc://|exec:|wandb=|cuda|corral (serve|play|search|export|bench)|runs/tuned"
-    r"|hyperparams/|gymnasium_robotics|SubprocVecEnv|onnxruntime"
+    r"|--seeds|hyperparams/|gymnasium_robotics|SubprocVecEnv|onnxruntime"
 )
 SIMULATOR = (REPOSITORY / "examples/own_simulator.py").read_text() + "Maze = MySim = Dock\n"
 TINY = {"n_envs": 2, "backend": "inline", "encoder": "auto", "eval_every": 0, "verbose": False}
@@ -79,7 +79,7 @@ def briefly(readers_files, tmp_path, monkeypatch):
     shutil.copytree(readers_files, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path / "unused")  # so that sys.path is put back
-    start, learn, step = corral.Trainer.__init__, corral.Trainer.learn, Player.step
+    start, learn, step = corral.Trainer.__init__, corral.Trainer.learn, BasePlayer.step
 
     def start_small(self, env, algo=None, **settings):
         small = {"buffer_size": 100} if find_algorithm(algo).off_policy else {"n_steps": 8, "batch_size": 16}
@@ -87,13 +87,14 @@ def briefly(readers_files, tmp_path, monkeypatch):
             small |= {"round_steps": 1, "max_round_steps": 8, "levels_at_once": 1, "eval_episodes": 2}
         start(self, env, algo, **TINY | settings | small)
 
-    def hurry(self, **options):
-        step(self, **options)
+    def hurry(self, *arguments, **options):
+        numbers = step(self, *arguments, **options)
         self.steps += MAX_EPISODE_STEPS // 3
+        return numbers
 
     monkeypatch.setattr(corral.Trainer, "__init__", start_small)
     monkeypatch.setattr(corral.Trainer, "learn", lambda self, steps=None, time=None: learn(self, 1))
-    monkeypatch.setattr(Player, "step", hurry)
+    monkeypatch.setattr(BasePlayer, "step", hurry)
     yield
     for name in ("sim", "my_sim"):  # other tests have modules of these names
         sys.modules.pop(name, None)

@@ -120,5 +120,5 @@ def test_a_source_that_fills_the_buffers_and_reports_whole_games():
         envs.reset()
         game.reset()
         assert step_in_place(envs, 1)[1] == [(1, 2.0, 1, {"lap": 7.0}, {})]
-        assert step_in_place(game, 9)[1] == [(0, 60.0, 6, {})]
+        assert step_in_place(game, 9)[1] == [(0, 60.0, 6, {}, {})]
         assert "two lives" in game.plan

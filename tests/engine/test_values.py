@@ -101,7 +101,7 @@ def test_tensors_count_as_numbers():
         for envs in (single, batched):
             envs.reset()
             episodes = step_in_place(envs, 3)[1]
-            assert episodes[0] == (0, 3.0, 3, {"lap": 2.0, "is_success": 1.0})
+            assert episodes[0] == (0, 3.0, 3, {"lap": 2.0, "is_success": 1.0}, {})
         assert episodes[1].metrics["is_success"] == 0
 
 

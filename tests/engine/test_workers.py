@@ -123,7 +123,7 @@ def test_one_crash_at_step_50_costs_one_restart_and_no_false_transition(backend,
                 assert buffers.truncated[lost].all()
                 assert not buffers.observations[0][lost].any()
         assert envs.restarts == 1
-        assert sorted(envs.pop_episodes()) == [(index, 60, 60, {}) for index in range(4)]
+        assert sorted(envs.pop_episodes()) == [(index, 60, 60, {}, {}) for index in range(4)]
 
 
 def test_a_simulator_that_always_crashes_stops_with_the_first_cause():

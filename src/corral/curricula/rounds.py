@@ -87,6 +87,6 @@ class RoundStatistics:
 
     @classmethod
     def from_data(cls, data: dict[str, Any]) -> Self:
-        episodes = [Episode(*fields) if fields else None for fields in data["episodes"]]
+        episodes = [Episode.from_json(fields) if fields else None for fields in data["episodes"]]
         rewards, value_loss, valid_steps = (np.array(data[name]) for name in ("rewards", "value_loss", "valid_steps"))
         return cls(episodes, rewards, value_loss, valid_steps, data["steps"])

@@ -198,4 +198,4 @@ class LocalCollector(Collector):
         self.tail = [state[f"tail.{index}"] for index in range(len(self.tail))]
         self._head = {name.removeprefix("head."): part for name, part in state.items() if name.startswith("head.")}
         if self._head:
-            self._head_episodes = [Episode(*fields) for fields in json.loads(state["head_episodes"].tobytes())]
+            self._head_episodes = list(map(Episode.from_json, json.loads(state["head_episodes"].tobytes())))

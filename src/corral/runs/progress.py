@@ -181,7 +181,7 @@ class Progress:
     @classmethod
     def from_data(cls, header: dict[str, Any]) -> "Progress":
         data = header["progress"]
-        recent = deque((Episode(*row) for row in data["recent"]), maxlen=_RECENT)
+        recent = deque(map(Episode.from_json, data["recent"]), maxlen=_RECENT)
         curves = {name: LearningCurve.from_data(data.get(name, {})) for name in ("curve", "scores")}
         return cls(**{**data, **curves, "recent": recent, "auto": AutoState.from_data(data.get("auto"))})
 

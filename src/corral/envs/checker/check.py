@@ -8,7 +8,7 @@ from typing import Any
 
 from corral.core.errors import SimulatorError
 from corral.envs.adapters.contract import Request
-from corral.envs.checker.findings import Finding
+from corral.envs.checker.findings import CheckFinding
 from corral.envs.checker.inspector import Inspector, TrialProgress
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.options import EngineOptions, require_count
@@ -35,9 +35,9 @@ _SLOW = "If it was only slow, as when it compiles, raise --set step_timeout. Not
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     played: str
-    findings: list[Finding]
+    findings: list[CheckFinding]
 
 
 def check(
@@ -50,7 +50,7 @@ def check(
     wrappers: Sequence[Wrapper] = (),
     source_autoreset: str | None = None,
     vector_entry_point: bool = False,
-) -> Verdict:
+) -> CheckResult:
     """Play a simulator at random, and return what is wrong with it, faults first.
 
     Args:
@@ -87,7 +87,7 @@ def check(
                     progress, groups = outcome, groups[1:]
     if progress.mistake:
         raise progress.mistake
-    return Verdict(progress.played, sorted(progress.findings.values(), key=lambda finding: not finding.is_fault))
+    return CheckResult(progress.played, sorted(progress.findings.values(), key=lambda finding: not finding.is_fault))
 
 
 def _run(inspector: Envs, trials: Sequence[str], progress: TrialProgress, limit: float | None) -> TrialProgress:
@@ -98,7 +98,7 @@ def _run(inspector: Envs, trials: Sequence[str], progress: TrialProgress, limit:
             name = "render" if trial == "draw" else "error"
             hung = "step_timeout" in str(error)
             what = f"hung for {limit:g} s" if hung else str(error).rpartition("its worker process ")[2].rstrip(".")
-            progress.stop(Finding(name, f"It {what}, while {_ACTIVITIES[trial]}.", True, _SLOW if hung else None))
+            progress.stop(CheckFinding(name, f"It {what}, while {_ACTIVITIES[trial]}.", True, _SLOW if hung else None))
         if progress.has_stopped:
             break
     return progress

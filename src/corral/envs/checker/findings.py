@@ -41,7 +41,7 @@ CURES = {
 }
 
 
-class Finding(NamedTuple):
+class CheckFinding(NamedTuple):
     name: str
     problem: str
     is_fault: bool = True  # otherwise a warning: the simulator may be sound
@@ -57,4 +57,4 @@ class UncheckableError(Exception):
 
     def __init__(self, name: str, problem: str, own_cure: str | None = None) -> None:
         super().__init__(problem)
-        self.finding = Finding(name, problem, True, own_cure)
+        self.finding = CheckFinding(name, problem, True, own_cure)

@@ -4,7 +4,7 @@ import numpy as np
 
 from corral.core.errors import CorralError
 from corral.core.spaces import Array
-from corral.envs.checker.findings import Finding
+from corral.envs.checker.findings import CheckFinding
 from corral.envs.checker.subject import Subject
 from corral.envs.checker.trials import bounded_steps
 from corral.envs.engine.infos import row_of
@@ -41,8 +41,8 @@ def try_goal_rewards(subject: Subject, seconds: float) -> None:
             outcome = info, float(step.rewards[row]), bool(step.terminated[row])
             real = GoalStep._make([*goals_of(before, row), *goals_of(step.observations, row), *outcome])
             if problem := disagreement(real):
-                subject.note(Finding("compute-reward", problem))
+                subject.note(CheckFinding("compute-reward", problem))
                 return
             if "compute-reward" not in subject.findings and disagreement(real._replace(info={})):
                 cure = "For hindsight, set copy_info_dict=true."
-                subject.note(Finding("compute-reward", "compute_reward needs the step's info.", False, cure))
+                subject.note(CheckFinding("compute-reward", "compute_reward needs the step's info.", False, cure))

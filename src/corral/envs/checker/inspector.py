@@ -8,7 +8,7 @@ import gymnasium
 
 from corral.core.errors import InputError
 from corral.envs.checker import goals, repeating, trials
-from corral.envs.checker.findings import Finding, UncheckableError
+from corral.envs.checker.findings import CheckFinding, UncheckableError
 from corral.envs.checker.subject import Subject
 from corral.envs.engine.building import reach_of_copy
 from corral.envs.engine.faults import discard, fault_from
@@ -23,13 +23,13 @@ class TrialProgress:
     """All that is known so far. It goes to each trial and comes back."""
 
     played: str = ""
-    findings: dict[str, Finding] = field(default_factory=dict)
+    findings: dict[str, CheckFinding] = field(default_factory=dict)
     skipped: set[str] = field(default_factory=set)  # the trials that do not apply to this simulator
     has_stopped: bool = False
     has_failed: bool = False  # it stopped at a fault
     mistake: InputError | None = None  # in the command, and not in the simulator
 
-    def stop(self, finding: Finding) -> None:
+    def stop(self, finding: CheckFinding) -> None:
         self.findings[finding.name], self.has_stopped, self.has_failed = finding, True, finding.is_fault
 
 
@@ -54,7 +54,7 @@ class Inspector(gymnasium.Env[Any, Any]):
             if isinstance(error, InputError) and trial == "start" and not self._envs:
                 return TrialProgress(has_stopped=True, mistake=error)
             message = str(fault_from(error, "It", range(0), self._subject.call if self._subject else "its constructor"))
-            progress.stop(trials.rendering_failure(message) if trial == "draw" else Finding("error", message))
+            progress.stop(trials.rendering_failure(message) if trial == "draw" else CheckFinding("error", message))
         return progress
 
     def _open(self, source: Source) -> Subject:
@@ -68,7 +68,7 @@ class Inspector(gymnasium.Env[Any, Any]):
         if raw is not self._envs[-1]:
             problem = "A wrapper normalises by running statistics, which would not reach the policy file."
             cure = "Corral leaves that wrapper out and normalises in the policy. The check leaves it out too."
-            self._subject.note(Finding("running-statistics", problem, False, cure))
+            self._subject.note(CheckFinding("running-statistics", problem, False, cure))
         return self._subject
 
     @property
@@ -104,7 +104,7 @@ class Inspector(gymnasium.Env[Any, Any]):
         if sharing:
             name = "one-instance" if sharing.cause.startswith("only one") else "shared-world"
             problem = f"{sharing.cause[0].upper()}{sharing.cause[1:]}."
-            self._progress.findings[name] = Finding(name, problem, name == "shared-world" and sharing.is_certain)
+            self._progress.findings[name] = CheckFinding(name, problem, name == "shared-world" and sharing.is_certain)
 
     def restore(self) -> None:
         subject, found = self._open(self._plain), self._progress.findings
@@ -118,7 +118,7 @@ class Inspector(gymnasium.Env[Any, Any]):
                 trials.try_rendering(subject)
             else:
                 cure = "Take render_mode in its constructor or factory, and keep it as self.render_mode."
-                subject.note(Finding("render", "It lists rgb_array, but cannot be asked for it.", False, cure))
+                subject.note(CheckFinding("render", "It lists rgb_array, but cannot be asked for it.", False, cure))
 
     def finish(self) -> None:
         while self._envs and not self._plain.borrowed:

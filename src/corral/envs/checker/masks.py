@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import spaces
 
 from corral.core.spaces import Array, Layout, Leaf
-from corral.envs.checker.findings import Finding
+from corral.envs.checker.findings import CheckFinding
 from corral.envs.engine.block import Info
 from corral.envs.engine.wrapper_chains import owner_of
 
@@ -41,15 +41,15 @@ class ActionMasks:
         fits = flat.dtype.kind in "biuf" and flat.size == self.count * self.width
         return flat.reshape(self.count, self.width) if fits else None
 
-    def judge(self, rows: Array | None, acting: Array, when: str) -> Iterator[Finding]:
+    def judge(self, rows: Array | None, acting: Array, when: str) -> Iterator[CheckFinding]:
         """`acting` says which envs must choose. An episode's last observation needs no legal action."""
         if rows is None:
-            yield Finding("action-mask", f"The action mask is not {self.width} numbers for each env, {when}.")
+            yield CheckFinding("action-mask", f"The action mask is not {self.width} numbers for each env, {when}.")
         elif not np.isin(rows, (0, 1)).all():
             value = rows[~np.isin(rows, (0, 1))][0]
-            yield Finding("action-mask", f"The action mask holds {value:g} {when}, which counts as allowed.")
+            yield CheckFinding("action-mask", f"The action mask holds {value:g} {when}, which counts as allowed.")
         elif not all(rows[acting, choice].any(axis=1).all() for choice in self.choices):
-            yield Finding("action-mask", f"The action mask allows no action {when}, though the episode goes on.")
+            yield CheckFinding("action-mask", f"The action mask allows no action {when}, though the episode goes on.")
 
     def draw(self, rows: Array, random_action: Any, generator: np.random.Generator) -> Any:
         """`random_action`, with each choice drawn again from among those that are allowed."""

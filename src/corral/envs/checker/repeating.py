@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from corral.core.spaces import Array
-from corral.envs.checker.findings import Finding, UncheckableError
+from corral.envs.checker.findings import CheckFinding, UncheckableError
 from corral.envs.checker.subject import Subject
 from corral.envs.checker.trials import bounded_steps
 from corral.envs.engine.generators import PrivateGenerators
@@ -70,12 +70,12 @@ def _first_diverging_step(subject: Subject, seconds: float, second_global_seed: 
 def try_seeds(subject: Subject, seconds: float) -> None:
     if not getattr(subject.env, "metadata", {}).get("seedable", True):
         cure = "Seed it in its constructor, through env_kwargs."
-        subject.note(Finding("seed", "Its API takes no seeds, so runs will not repeat.", False, cure))
+        subject.note(CheckFinding("seed", "Its API takes no seeds, so runs will not repeat.", False, cure))
         return
     subject.note(*_judge_generators(subject, seconds / 4))
     if (number := _first_diverging_step(subject, seconds / 2)) is None:
         if subject.reach.may_draw and _first_diverging_step(subject, seconds / 4, 2) is not None:
-            subject.note(Finding("global-random", "It draws from a generator that it makes with no seed.", False))
+            subject.note(CheckFinding("global-random", "It draws from a generator that it makes with no seed.", False))
         subject.note(*_judge_rows(subject))
         return
     # Blame the innermost layer whose runs differ.
@@ -85,20 +85,20 @@ def try_seeds(subject: Subject, seconds: float) -> None:
             if layer is core:
                 break
             problem = f"Its wrapper {type(layer).__name__} gives other values each time that one run is repeated."
-            subject.note(Finding("running-statistics", problem))
+            subject.note(CheckFinding("running-statistics", problem))
             return
     when = f"at step {number}" if number else "from the first observation"
-    subject.note(Finding("seed", f"Two runs with the same seed and the same actions differ {when}."))
+    subject.note(CheckFinding("seed", f"Two runs with the same seed and the same actions differ {when}."))
 
 
-def _judge_generators(subject: Subject, seconds: float) -> Iterator[Finding]:
+def _judge_generators(subject: Subject, seconds: float) -> Iterator[CheckFinding]:
     untouched = _global_states(subject, lambda: None, 1)
     played = _global_states(subject, lambda: (subject.reset(3), _play(subject, _REPLAYED_STEPS, seconds)), 1)
     if used := [name for name in untouched if name not in _alike(untouched, played)]:
         seeded = _alike(*(_global_states(subject, lambda: subject.reset(3), seed) for seed in (1, 2)))
         verb, names = ("Its reset seeds", seeded) if seeded else ("It draws from", used)
         problem = f"{verb} {_in_words(names)}, which all its copies would share."
-        yield Finding("global-random", problem, is_fault=False)
+        yield CheckFinding("global-random", problem, is_fault=False)
 
     restarted = _alike(*(_global_states(subject, subject.reset, seed) for seed in (1, 2))) if used else []
     core, states = wrapper_chain(subject.env)[-1], list[str]()
@@ -108,12 +108,12 @@ def _judge_generators(subject: Subject, seconds: float) -> Iterator[Finding]:
         states.append(repr(core._np_random.bit_generator.state))
     if name := "self.np_random" if len(set(states)) < len(states) else _in_words(restarted):
         problem = f"Every reset gives {name} the same seed, so all episodes draw the same numbers."
-        yield Finding("seed", problem, own_cure="Seed only when reset is given a seed, and with that one.")
+        yield CheckFinding("seed", problem, own_cure="Seed only when reset is given a seed, and with that one.")
     else:
         yield from _judge_own_generators(subject, seconds)
 
 
-def _judge_own_generators(subject: Subject, seconds: float) -> Iterator[Finding]:
+def _judge_own_generators(subject: Subject, seconds: float) -> Iterator[CheckFinding]:
     """Finds a generator in one of the env's attributes that every reset seeds alike. A fixed layout may be meant."""
     core, outcomes = wrapper_chain(subject.env)[-1], []
     for seed in (1, 2):
@@ -127,10 +127,10 @@ def _judge_own_generators(subject: Subject, seconds: float) -> Iterator[Finding]
     for name in _alike(*outcomes):
         if pickle.dumps(getattr(core, name)) != outcomes[1][name]:  # its steps draw from it
             problem = f"Every reset gives self.{name} the same seed, so all episodes draw the same numbers from it."
-            yield Finding("seed", problem, False, "Seed only when reset is given a seed, and with that one.")
+            yield CheckFinding("seed", problem, False, "Seed only when reset is given a seed, and with that one.")
 
 
-def _judge_rows(subject: Subject) -> Iterator[Finding]:
+def _judge_rows(subject: Subject) -> Iterator[CheckFinding]:
     """A batch whose starts vary with the seed, but not from env to env."""
     if subject.count < 4:
         return
@@ -143,7 +143,7 @@ def _judge_rows(subject: Subject) -> Iterator[Finding]:
         starts.append(b"".join(leaf.tobytes() for leaf in observations))
     if len(set(starts)) == len(starts):
         problem = "The seed changes how episodes start, but all envs of the batch start alike."
-        yield Finding("seed", problem, own_cure="Draw each env's start by itself.")
+        yield CheckFinding("seed", problem, own_cure="Draw each env's start by itself.")
 
 
 def try_saved_state(subject: Subject, reopen: Callable[[], Subject], seconds: float) -> None:
@@ -157,7 +157,7 @@ def try_saved_state(subject: Subject, reopen: Callable[[], Subject], seconds: fl
         is_wrappers = bool(wrappers) and save_simulator(core, "env") is not None
         what = "A wrapper's state is unknown" if is_wrappers else "get_state does not return a dict of plain data"
         cure = "Set stateless = True on a wrapper that keeps nothing between steps." if is_wrappers else None
-        subject.note(Finding("state", f"{what}, so a resumed run starts fresh episodes.", False, cure))
+        subject.note(CheckFinding("state", f"{what}, so a resumed run starts fresh episodes.", False, cure))
         return
     position = subject.get_position()
     with _seeded_globals(subject, 2):
@@ -174,4 +174,4 @@ def try_saved_state(subject: Subject, reopen: Callable[[], Subject], seconds: fl
     with _seeded_globals(subject, 2):
         number = _first_difference(expected, _play(subject, len(expected), seconds))
     if number is not None:
-        subject.note(Finding("state", f"After set_state, step {number + 1} differs from the one after get_state."))
+        subject.note(CheckFinding("state", f"After set_state, step {number + 1} differs from the one after get_state."))

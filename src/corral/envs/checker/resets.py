@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from corral.core.spaces import Array
-from corral.envs.checker.findings import Finding, UncheckableError
+from corral.envs.checker.findings import CheckFinding, UncheckableError
 from corral.envs.checker.subject import Step, Subject
 from corral.envs.engine.buffers import allocate_buffers
 from corral.envs.engine.rule_inference import RuleInference
@@ -42,7 +42,7 @@ class RuleWatcher:
         fillers = self.ended & (subject.rule == "next_step")
         if (fillers & (step.rewards != 0)).any() and subject.declared_rule:
             problem = "It declares next-step resets, but pays a reward in the step after an episode's end."
-            subject.note(Finding("reset-rule", problem))
+            subject.note(CheckFinding("reset-rule", problem))
         if not self.inference.is_settled:
             self._show(step.observations)
             buffers.rewards[:], buffers.terminated[:], buffers.truncated[:] = step[1:4]
@@ -59,15 +59,15 @@ class RuleWatcher:
     def _contradiction(self) -> str:
         return f"It declares that it {_DOES[str(self.subject.declared_rule)]}, but it {_DOES[self.inference.rule]}."
 
-    def judge(self) -> Iterator[Finding]:
+    def judge(self) -> Iterator[CheckFinding]:
         declared, shown = self.subject.declared_rule, self.inference.rule
         is_clear = self.inference.is_settled or (shown == "next_step" and self.endings >= _ENOUGH_ENDINGS)
         if declared is None:
             found = f"it {_DOES[shown]}" if self.endings else "no episode ended here"
             problem = f"This batched env does not say when it resets. Corral works that out from its steps: {found}."
-            yield Finding("reset-rule", problem, is_fault=False)
+            yield CheckFinding("reset-rule", problem, is_fault=False)
         elif is_clear and shown != declared:
-            yield Finding("reset-rule", self._contradiction())
+            yield CheckFinding("reset-rule", self._contradiction())
         if self.hides_final and self.subject.rule == shown == "same_step":
             problem = "It hides the last observation at a time limit, so the one before is bootstrapped from."
-            yield Finding("final-observation", problem, is_fault=False)
+            yield CheckFinding("final-observation", problem, is_fault=False)

@@ -9,7 +9,7 @@ from gymnasium.vector.utils import batch_space
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array, Layout
-from corral.envs.checker.findings import Finding, UncheckableError
+from corral.envs.checker.findings import CheckFinding, UncheckableError
 from corral.envs.checker.masks import ActionMasks, find_mask
 from corral.envs.checker.values import judge_keys, judge_leaf, observation_arrays
 from corral.envs.engine.block import Info
@@ -40,7 +40,7 @@ class Subject:
         findings: Where the first finding of each name is kept. A fault replaces a warning.
     """
 
-    def __init__(self, env: Any, rule: str | None, reach: Reach, findings: dict[str, Finding]) -> None:
+    def __init__(self, env: Any, rule: str | None, reach: Reach, findings: dict[str, CheckFinding]) -> None:
         self.env, self.reach, self.findings = env, reach, findings
         self.batched = hasattr(env, "single_observation_space")
         self.count = int(env.num_envs) if self.batched else 1
@@ -62,7 +62,7 @@ class Subject:
         self._masks, self._generator = ActionMasks(self.action_layout, self.count), np.random.default_rng(0)
         self._mask: Array | None = None
 
-    def note(self, *findings: Finding) -> None:
+    def note(self, *findings: CheckFinding) -> None:
         for finding in findings:
             if finding.is_fault > self.findings.setdefault(finding.name, finding).is_fault:
                 self.findings[finding.name] = finding
@@ -97,13 +97,15 @@ class Subject:
             given = f"{len(result)} values" if isinstance(result, tuple | list) else type(result).__name__
             raise UncheckableError("api", f"step returned {given}, not 5 values.")
         if self._as_bytes(action) != sent:
-            self.note(Finding("changed-action", f"step changed the action that it was given, {when}.", is_fault=False))
+            self.note(
+                CheckFinding("changed-action", f"step changed the action that it was given, {when}.", is_fault=False)
+            )
         observation, reward, terminated, truncated, info = result
         if not isinstance(info, dict):
             raise UncheckableError("api", f"step's info is a {type(info).__name__}, not a dict.")
         rewards = self._column(reward, "reward", "reward").astype(float)
         if not np.isfinite(rewards).all():
-            self.note(Finding("nan", f"The reward is {rewards[~np.isfinite(rewards)][0]} {when}."))
+            self.note(CheckFinding("nan", f"The reward is {rewards[~np.isfinite(rewards)][0]} {when}."))
         terminated, truncated = self._flags(terminated, "terminated"), self._flags(truncated, "truncated")
         ended = terminated | truncated
         self.resetting = ended & (self.rule == "next_step")
@@ -150,13 +152,13 @@ class Subject:
     def _flags(self, value: Any, what: str) -> Array:
         column = self._column(value, what, "api")
         if column.dtype != bool and (column != column.astype(bool)).any():
-            self.note(Finding("api", f"step returned {what}={value!r:.80}, which is neither true nor false."))
+            self.note(CheckFinding("api", f"step returned {what}={value!r:.80}, which is neither true nor false."))
         return column.astype(bool)
 
     def _observe(self, observation: Any, info: Info, when: str, acting: Array, judged: bool = True) -> None:
         """`acting` are the envs whose next action counts."""
         if not all(array.tobytes() == kept.tobytes() for array, kept in self._held):
-            self.note(Finding("reused-arrays", f"An observation that it had returned was overwritten {when}."))
+            self.note(CheckFinding("reused-arrays", f"An observation that it had returned was overwritten {when}."))
         arrays = observation_arrays(self.layout, observation, (self.count,) if self.batched else (), when)
         for leaf, array in zip(self.layout.leaves, arrays, strict=True) if judged else ():
             self.note(*judge_leaf(leaf, array, when))

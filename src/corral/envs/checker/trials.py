@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
-from corral.envs.checker.findings import Finding
+from corral.envs.checker.findings import CheckFinding
 from corral.envs.checker.ranges import Series
 from corral.envs.checker.resets import RuleWatcher
 from corral.envs.checker.subject import Subject
@@ -33,7 +33,7 @@ def bounded_steps(most: int, seconds: float) -> Iterator[int]:
 def try_spaces(subject: Subject) -> None:
     for leaf in subject.action_layout.leaves:
         if isinstance(leaf.space, spaces.Box) and not leaf.space.is_bounded():
-            subject.note(Finding("action-bounds", "The action space is unbounded.", is_fault=False))
+            subject.note(CheckFinding("action-bounds", "The action space is unbounded.", is_fault=False))
 
 
 def try_episodes(subject: Subject, seconds: float) -> str:
@@ -70,9 +70,9 @@ def try_episodes(subject: Subject, seconds: float) -> str:
     if not has_limit and (not endings or lengths.max() >= LONGEST_EPISODE):
         problem = f"An episode had not ended after {lengths.max():,} steps"
         if lengths.max() >= LONGEST_EPISODE:
-            subject.note(Finding("never-ends", f"{problem}."))
+            subject.note(CheckFinding("never-ends", f"{problem}."))
         else:
-            subject.note(Finding("never-ends", f"{problem}, when the check's time ran out.", is_fault=False))
+            subject.note(CheckFinding("never-ends", f"{problem}, when the check's time ran out.", is_fault=False))
     return f"{steps * subject.count:,} random steps and {len(endings):,} episodes"
 
 
@@ -91,11 +91,11 @@ def try_rendering(subject: Subject) -> None:
     subject.note(*judge_frames(frames))
 
 
-def rendering_failure(message: str) -> Finding:
+def rendering_failure(message: str) -> CheckFinding:
     """A machine without a display or a drawing package is no fault of the simulator's."""
     if _NO_DISPLAY.search(message):
         cure = "This machine may lack a display. For MuJoCo, set MUJOCO_GL to egl or osmesa."
-        return Finding("render", message.splitlines()[0], False, cure)
+        return CheckFinding("render", message.splitlines()[0], False, cure)
     if re.search("DependencyNotInstalled|ModuleNotFoundError", message):
-        return Finding("render", message.splitlines()[0], False, "Install the package that it draws with.")
-    return Finding("render", message)
+        return CheckFinding("render", message.splitlines()[0], False, "Install the package that it draws with.")
+    return CheckFinding("render", message)

@@ -55,6 +55,12 @@ class Episode(NamedTuple):
     metrics: dict[str, float]  # `is_success` and `episode_metrics` from its last info
     info: dict[str, tuple[float, float, float]] = {}  # the sum, the mean and the last of each number in its infos
 
+    @classmethod
+    def from_json(cls, fields: list[Any]) -> "Episode":
+        """The first release stored no `info`."""
+        episode = cls(*fields)
+        return episode._replace(info={name: (total, mean, last) for name, (total, mean, last) in episode.info.items()})
+
 
 def allocate_buffers(
     observations: Layout, actions: Layout, count: int, allocate: Callable[[int], Any] = bytearray

@@ -131,11 +131,16 @@ def labels_for(groups: Sequence[Group], all_traits: Sequence[dict[Trait, Any]]) 
     ]
 
 
+def short_env_name(env: Any) -> Any:
+    """Without the folders of `file.py:Name`."""
+    return Path(env).name if isinstance(env, str) and ".py:" in env else env
+
+
 def _part(trait: Trait, traits: dict[Trait, Any]) -> str:
     (kind, name), value = trait, traits.get(trait, "default")
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"), default=str, skipkeys=True)
-    if name == "env" and ".py:" in text:
-        text = Path(text).name
+    if name == "env":
+        text = short_env_name(text)
     if kind == "source":
         name, text = name.replace(ANONYMOUS, ""), re.sub(r"(?<![.\w])([0-9a-f]{6})[0-9a-f]{6}\b", r"\1", text)
     return f"{name}={text if len(text) <= _LONGEST_VALUE else f'{text[: _LONGEST_VALUE - 3]}...'}"

@@ -13,7 +13,7 @@ from corral.core.files import write_atomically
 from corral.core.text import duration_text, score_text
 from corral.reporting.diagnosis.verdict import POLICY
 from corral.reporting.report.charts import Curve, line_chart, short_number
-from corral.reporting.report.groups import Group
+from corral.reporting.report.groups import Group, short_env_name
 from corral.reporting.report.levels import level_sections
 from corral.reporting.report.markup import (
     ABSENT,
@@ -108,7 +108,7 @@ def page(groups: Sequence[Group]) -> str:
 
 def _subtitle(groups: Sequence[Group]) -> str:
     known = [group.settings for group in groups if "env" in group.settings]
-    pairs = (f"{setting_text(_algorithm_label(one))} on {setting_text(one['env'])}" for one in known)
+    pairs = (f"{setting_text(_algorithm_label(one))} on {setting_text(short_env_name(one['env']))}" for one in known)
     return " · ".join(dict.fromkeys(pairs))
 
 
