@@ -26,8 +26,6 @@ BLIND = {"wrappers": [HideVelocities]}
 TASKS = {
     "cartpole": ("CartPole-v1", 100_000, {}, "500"),
     "pendulum": ("Pendulum-v1", 300_000, {}, "-200"),
-    "lander": ("LunarLander-v3", 1_000_000, {}, "240"),
-    "hopper": ("Hopper-v5", 1_000_000, {}, "2,400"),
     "no-velocity-lstm": ("CartPole-v1", 100_000, {**BLIND, "memory": "lstm"}, "500"),
     "no-velocity-feed-forward": ("CartPole-v1", 100_000, BLIND, "fails"),
     "dqn-cartpole": ("CartPole-v1", 50_000, {"algo": "dqn", "eval_every": 5000}, "500"),

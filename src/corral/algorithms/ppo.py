@@ -126,10 +126,6 @@ class PPO(OnPolicy):
             clip_range=[0.2, 0.02],
         ),
         "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
-        "LunarLander": Preset(
-            1_000_000, n_steps=256, gamma=0.999, gae_lambda=0.98, ent_coef=0.01, learning_rate=[1e-3, 5e-5]
-        ),
-        "MuJoCo": Preset(1_000_000, n_steps=256, gamma=0.995, learning_rate=[1e-3, 2e-5]),
         "racer": Preset(1_100_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
         "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
         "tile rays": Preset(

@@ -23,7 +23,6 @@ class EnvFamily:
     training_kwargs: Mapping[str, Any] = field(default_factory=dict)
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
     suits: Callable[[Config], bool] = lambda config: True  # beside the name
-    least_steps: int = 0  # below this budget, `algo=auto` does not take the preset
 
     def fits(self, name: str, config: Config) -> bool:
         is_named = re.fullmatch(self.pattern, name) is not None
@@ -55,7 +54,6 @@ FAMILIES = (
     EnvFamily("CartPole", r"CartPole-v\d"),
     EnvFamily("Pendulum", r"Pendulum-v\d"),
     EnvFamily("LunarLander", r"LunarLander(Continuous)?-v\d"),
-    EnvFamily("MuJoCo", r"(Hopper|Walker2d|HalfCheetah|Ant|Humanoid)-v\d", least_steps=300_000),
     # At 20 Hz a policy learns from a third of the steps. Driven at 60 Hz it reacts sooner, and rarely crashes.
     EnvFamily(
         "racer",

@@ -57,7 +57,7 @@ class FirstChoice:
         scout = self.scout() if depends_on_actions and given.collector == "local" else None
         if given.total_steps:
             return self.choose(given.total_steps, limit, scout)
-        if given.total_time or self._settled_reason(0):
+        if given.total_time or self._settled_reason():
             return self.choose(math.inf, min(given.total_time or math.inf, limit), scout)
         return scout or self.scout()
 
@@ -78,7 +78,7 @@ class FirstChoice:
 
     def choose(self, steps: float, seconds: float, scout: Agent | None = None) -> Agent:
         """The agent for that budget, in which either part may be infinite."""
-        if reason := self._settled_reason(steps):
+        if reason := self._settled_reason():
             return self._build(plain_candidate(self._scouting.algo, reason))
         survey = survey_simulator(scout or self.scout(), steps, seconds)
         was_settled = self._is_count_settled
@@ -101,12 +101,11 @@ class FirstChoice:
         self.state.survey = survey
         return agent
 
-    def _settled_reason(self, steps: float) -> str | None:
+    def _settled_reason(self) -> str | None:
         """Why there is nothing to choose, if so."""
         if self._given.collector != "local":
             return "Ray's workers are built for one learner"
-        family = presets.family_of(self._scouting)
-        if family.name and (steps >= family.least_steps or self.values.get("preset")):
+        if presets.family_of(self._scouting).name:
             return "it has a tuned preset for this env"
         return None
 
