@@ -127,6 +127,9 @@ class PPO(OnPolicy):
         ),
         "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
         "racer": Preset(1_100_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
+        "lidar racer": Preset(
+            4_000_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9, net_arch=[128, 128], activation="relu"
+        ),
         "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
         "tile rays": Preset(
             10_000_000,

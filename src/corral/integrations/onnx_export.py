@@ -41,15 +41,21 @@ def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = Fals
         out: The file to write, whose path is returned.
         trust: Allow the code that someone else's policy names, such as its encoder.
     """
-    runtime = import_extra("onnxruntime", "onnx")
-    import_extra("onnxscript", "onnx")
     out = Path(out).expanduser()
     if not isinstance(policy, Policy):
         if Path(policy).expanduser().resolve() == out.resolve():
             raise InputError(f"{out} is the policy itself. Choose another name for the ONNX file.")
         policy = load(policy, trust)
+    write_atomically(out, to_onnx(policy))
+    return out
+
+
+def to_onnx(policy: Policy, metadata: Mapping[str, str] | None = None) -> bytes:
+    """The file's contents, once onnxruntime has acted with them as the policy does."""
+    runtime = import_extra("onnxruntime", "onnx")
+    import_extra("onnxscript", "onnx")
     graph = _FlatPolicy(copy.deepcopy(policy).cpu()).eval()
-    data = _convert(graph)
+    data = _convert(graph, metadata or {})
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
     try:
@@ -59,8 +65,7 @@ def export_onnx(policy: Policy | str | Path, out: str | Path, trust: bool = Fals
         raise
     except Exception as error:  # onnxruntime's errors share no base class
         raise ExportError(f"onnxruntime cannot run the exported policy: {_first_line(error)}") from error
-    write_atomically(out, data)
-    return out
+    return data
 
 
 class _FlatPolicy(nn.Module):
@@ -101,7 +106,7 @@ def _name(prefix: str, leaf: Leaf) -> str:
     return ".".join(part for part in (prefix, leaf.name) if part)
 
 
-def _convert(graph: _FlatPolicy) -> bytes:
+def _convert(graph: _FlatPolicy, metadata: Mapping[str, str]) -> bytes:
     generator, rows = np.random.default_rng(0), 2  # PyTorch would fix a batch size of 1 for good
     inputs = [torch.from_numpy(_sample(leaf, rows, generator)) for leaf in graph.leaves]
     inputs += map(torch.from_numpy, graph.blank_state(rows))
@@ -124,6 +129,8 @@ def _convert(graph: _FlatPolicy) -> bytes:
     model = program.model_proto
     for node in model.graph.node:
         del node.metadata_props[:]  # stack traces, with this computer's paths
+    for key, value in metadata.items():
+        model.metadata_props.add(key=key, value=value)
     return bytes(model.SerializeToString())
 
 

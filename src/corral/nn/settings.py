@@ -13,7 +13,7 @@ Width = Annotated[Count, Field(ge=1, le=65_536)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 # What a stored policy or run that lacks these settings was trained with.
-WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False}
+WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False, "critic_obs_keys": None}
 
 
 class PolicySettings(Settings):
@@ -53,7 +53,7 @@ class PolicySettings(Settings):
     obs_keys: list[str] | None = None
     """The keys of a Dict observation to use, with dots for nesting. By default all but `critic_obs_keys`."""
     critic_obs_keys: list[str] | None = None
-    """Further keys, which only the critic sees. `predict` and exports do not ask for them."""
+    """Further keys, which only the critic sees; by default `critic`. `predict` and exports do not ask for them."""
     image_layout: ImageLayout | dict[str, ImageLayout] = "auto"
     """`channels_first`, `channels_last`, or `flat` for an array that is no image; or one for each key."""
     grid_images: bool = True

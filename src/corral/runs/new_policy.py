@@ -3,11 +3,13 @@
 from typing import Any
 
 import torch
+from gymnasium import spaces
 
 from corral.algorithms.registry import build_policy, stored_name
 from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_generator, derive_seeds
+from corral.core.spaces import Space
 from corral.envs.engine.envs import Envs
 from corral.envs.normalizers import Replaced
 from corral.nn.observations import check_spaces
@@ -19,12 +21,25 @@ from corral.runs import devices, footprint, presets
 from corral.runs.config import Config
 from corral.runs.storage.env_changes import check_key_order
 
+CRITIC_KEY = "critic"
+
 
 def complete_config(given: Config, envs: Envs, device: torch.device) -> Config:
     """The user's settings, with the defaults that suit these envs and the available device."""
+    given = _hiding_critic_key(given, envs.single_observation_space)
     images = bool(Preprocessor(envs.single_observation_space, given).images)
     config = presets.with_defaults(given, envs.num_envs, images, images and device.type == "cuda")
     return presets.with_replaced_normalizers(config, Replaced.of(envs), images)
+
+
+def _hiding_critic_key(given: Config, space: Space) -> Config:
+    """A key of that name holds what a deployed actor will not have."""
+    others = [key for key in space.spaces if key != CRITIC_KEY] if isinstance(space, spaces.Dict) else []
+    if not (isinstance(space, spaces.Dict) and 0 < len(others) < len(space)) or "critic_obs_keys" in given.given():
+        return given
+    if given.algorithm.uses("critic_obs_keys", [CRITIC_KEY]):
+        return given.with_algorithm(given.given() | {"critic_obs_keys": [CRITIC_KEY]})
+    return given.with_algorithm(given.given() | {"obs_keys": given.obs_keys or others})
 
 
 def new_policy(config: Config, envs: Envs, device: torch.device, parent: Policy | None) -> Policy:

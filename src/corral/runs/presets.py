@@ -43,17 +43,50 @@ def _may_repeat_actions(config: Config) -> bool:
     return not (sees_past_steps(config) or config.wrappers) and _argument(config, "action_repeat", 3) == "3"
 
 
+def _is_lidar(config: Config) -> bool:
+    return _argument(config, "obs") == "lidar"
+
+
+def _is_lidar_without_a_map(config: Config) -> bool:
+    return _is_lidar(config) and config.env_kwargs.get("map") is None
+
+
 _STEPS_WITHOUT_A_PRESET = 1_000_000
 _RACER = r"corral/Racer-v\d"
 # Without a wandering centreline, a policy trusts the map more than its lidar and crashes anywhere else.
 # Training episodes are also short, or one that has stopped crashing would never practise a standing start.
 _PRACTICE = {"centerline_noise": 0.2, "start_angle": 0.4}
 _ONE_LAP = {"max_steps": 10_000, "max_idle_steps": 300, "laps": 1, "centerline_noise": 0.0, "start_angle": 0.0}
+# Real cars, and other simulators' cars, lie within these ranges.
+_REAL_CARS = {
+    "action_repeat": 3,
+    "action_delay": [1, 7],
+    "servo_lag": [0.0, 0.08],
+    "motor_lag": [0.05, 0.3],
+    "brake_lag": [0.04, 0.2],
+    "steering_offset": [-0.02, 0.02],
+    "max_steering": [0.36, 0.4189],
+    "max_steering_rate": [2.8, 5.0],
+    "gravity_height": [0.015, 0.075],
+    "wheel_inertia": [0.002, 0.008],
+    "rear_grip": [1.0, 1.25],
+    "body_length": [0.5, 0.64],
+    "body_width": [0.27, 0.37],
+    "lidar_offset": [0.0, 0.3],
+    "lidar_angle": [-0.03, 0.03],
+    "lidar_noise": 0.03,
+    "lidar_dropout": 0.005,
+    "speed_noise": 0.1,
+}
+_LIDAR_PRACTICE = {**_REAL_CARS, "start_angle": 0.4, "max_steps": 300}
+_LIDAR_LAP = {"max_steps": 5000, "max_idle_steps": 100, "laps": 1, "start_angle": 0.0}
 
 FAMILIES = (
     EnvFamily("CartPole", r"CartPole-v\d"),
     EnvFamily("Pendulum", r"Pendulum-v\d"),
     EnvFamily("LunarLander", r"LunarLander(Continuous)?-v\d"),
+    EnvFamily("lidar racer", _RACER, _LIDAR_PRACTICE | {"circuits": 64}, _LIDAR_LAP, suits=_is_lidar_without_a_map),
+    EnvFamily("lidar racer", _RACER, _LIDAR_PRACTICE, _LIDAR_LAP, suits=_is_lidar),
     # At 20 Hz a policy learns from a third of the steps. Driven at 60 Hz it reacts sooner, and rarely crashes.
     EnvFamily(
         "racer",

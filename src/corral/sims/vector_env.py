@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from corral.core.errors import InputError
-from corral.core.spaces import Array, Space, set_spaces
+from corral.core.spaces import Array, Layout, Space, set_spaces
 from corral.envs.engine.buffers import StepBuffers
 from corral.sims.arguments import checked_seed
 
@@ -32,6 +32,7 @@ class BuiltInVectorEnv(VectorEnv[Array, Array, Array], ABC):
         """From the spaces and the metadata of a single env."""
         self.metadata = {**metadata, "autoreset_mode": AutoresetMode.SAME_STEP}
         set_spaces(self, observations, actions)
+        self._layout = Layout(observations)
 
     def _seeds_and_mask(self, seed: Seed, options: Info | None) -> tuple[list[int | None], Array]:
         """Env i gets `seed + i`, or the list's entry."""
@@ -55,10 +56,10 @@ class BuiltInVectorEnv(VectorEnv[Array, Array, Array], ABC):
         if final_info is not None:
             ended, finals = buffers.terminated | buffers.truncated, np.full(self.num_envs, None, object)
             for index in np.flatnonzero(ended):
-                finals[index] = buffers.final_observations[0][index].copy()
+                finals[index] = self._layout.unflatten([leaf[index].copy() for leaf in buffers.final_observations])
             info |= with_masks({"final_obs": finals, "final_info": final_info}, ended)
-        observations, rewards = buffers.observations[0].copy(), buffers.rewards.copy()
-        return observations, rewards, buffers.terminated.copy(), buffers.truncated.copy(), info
+        observations = self._layout.unflatten([leaf.copy() for leaf in buffers.observations])
+        return observations, buffers.rewards.copy(), buffers.terminated.copy(), buffers.truncated.copy(), info
 
     def call_envs(self, indices: Sequence[int], name: str, /, *args: Any, **kwargs: Any) -> list[Any]:
         """Through this, the engine's `call("load_level", level, indices=...)` reaches some of the envs."""

@@ -32,12 +32,12 @@ class StepBuffers:
     has_final: Array  # false where an episode ended and the source hid its last observation
 
     def check_like(self, model: "StepBuffers") -> None:
-        """For a simulator of one leaf each way whose kernel checks no bounds."""
-        for name, wanted in vars(model).items():
-            given = getattr(self, name)
-            given, wanted = (given[0], wanted[0]) if isinstance(wanted, list) else (given, wanted)
-            if given.shape != wanted.shape or given.dtype != wanted.dtype or not given.flags.c_contiguous:
-                raise InputError(f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}.")
+        """For a simulator whose kernel checks no bounds."""
+        for name, field in vars(model).items():
+            own = getattr(self, name)
+            for given, wanted in zip(own, field, strict=True) if isinstance(field, list) else [(own, field)]:
+                if given.shape != wanted.shape or given.dtype != wanted.dtype or not given.flags.c_contiguous:
+                    raise InputError(f"The {name} buffer must be C-ordered {wanted.dtype} of shape {wanted.shape}.")
 
     def may_await_reset(self, env: int) -> bool:
         """Whether this env still shows the end of its episode, as a next-step source does before its filler step."""

@@ -22,6 +22,7 @@ _TILE_LEVEL = r"flat|random|\d+|version|data|width|height|start|food"
 _CHOICES = {
     "corral.sims.racer.": {
         "direction": r"a?cw|ccw|((anti|counter)[-_ ]?)?clockwise",
+        "obs": r"full|lidar",
         "map": r"(?!)",
         "centerline": r"(?!)",
         "*": _NUMBER,

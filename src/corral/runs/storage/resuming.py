@@ -31,7 +31,6 @@ _FIXED = (
     "noise_correlation",
     "noise_type",
     "obs_keys",
-    "critic_obs_keys",
     *WHEN_NOT_STORED,
 )
 

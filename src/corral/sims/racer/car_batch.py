@@ -7,14 +7,17 @@ from gymnasium.error import ResetNeeded
 
 from corral.core.cores import available_cores
 from corral.core.errors import InputError
-from corral.core.spaces import Array
-from corral.envs.engine.buffers import StepBuffers
+from corral.core.spaces import Array, Layout
+from corral.envs.engine.buffers import StepBuffers, allocate_buffers
 from corral.sims.racer import stepping
+from corral.sims.racer.boxes import BOX_SIZE
+from corral.sims.racer.controls import action_space
 from corral.sims.racer.lanes import WIDTH
 from corral.sims.racer.lidar import beam_directions, new_fans
-from corral.sims.racer.observation import observation_space
+from corral.sims.racer.observation import columns_by_key, observation_space, row_space
+from corral.sims.racer.obstacles import check_room
 from corral.sims.racer.packed_maps import PackedMaps, pack_maps
-from corral.sims.racer.records import CAR, RANDOMIZED, pack_rules
+from corral.sims.racer.records import CAR, FITTINGS, RANDOMIZED, pack_rules
 from corral.sims.racer.settings import RacerSettings
 from corral.sims.racer.tracks import Track
 from corral.sims.rng import stream_from_seed
@@ -41,13 +44,17 @@ class CarBatch:
         self, count: int, tracks: tuple[Track, ...], settings: RacerSettings, *, autoreset: bool, trails: bool
     ) -> None:
         self.count, self.settings, self.tracks = count, settings, tracks
-        self.observation_space = observation_space(settings)
-        self.buffers = _new_buffers(count, self.observation_space.shape[0])
+        self.observation_space, self.action_space = observation_space(settings), action_space(settings)
+        self.layout = Layout(self.observation_space)
+        self.buffers = self._new_buffers()
+        # The kernel writes a car's observation as one row. With keys, that row is then copied into their buffers.
+        self._rows = np.zeros((2, count, *row_space(settings).shape), np.float32) if self.layout.nested else None
         self.finished = np.zeros(count, CAR)  # each car as its last episode ended
         self._padded_cars = np.zeros(count + -count % WIDTH, CAR)
-        for name in RANDOMIZED:
-            self._padded_cars[name] = getattr(settings, name)
-        self._delayed = np.zeros((count, settings.action_delay, 2), np.float32)
+        for name in (*RANDOMIZED, *FITTINGS):
+            self._padded_cars[name] = settings.highest(name) or 0
+        self._delayed = np.zeros((count, settings.highest("action_delay"), 2), np.float32)
+        self._boxes = np.zeros((count, settings.obstacles, BOX_SIZE))
         self._trails = np.zeros((count, TRAIL_STEPS, 3), np.float32) if trails else None
         self._metrics = np.zeros((len(stepping.METRICS), count))
         self._rules = pack_rules(settings, autoreset)
@@ -84,7 +91,7 @@ class CarBatch:
         shared = 0, len(self._shared_tracks)
         return np.array([choices[track] if track else shared for track in self._own_tracks], np.int64)
 
-    def reset(self, seeds: Sequence[int | None], mask: Array) -> Array:
+    def reset(self, seeds: Sequence[int | None], mask: Array) -> list[Array]:
         if not (self._started or mask.all()):
             raise ResetNeeded("Reset every car before resetting only some of them.")
         streams = self.cars["random_state"]
@@ -96,15 +103,15 @@ class CarBatch:
         self._started = True
         return self.restart(mask)
 
-    def restart(self, mask: Array) -> Array:
-        """Restart the marked cars, and return the observations of all."""
-        buffers = _new_buffers(self.count, self.observation_space.shape[0])
+    def restart(self, mask: Array, kind: int = stepping.RESET) -> list[Array]:
+        """Restart the marked cars, and return the observations of all, as an array for each key."""
+        buffers = self._new_buffers()
         buffers.truncated[:] = mask
-        self._run(buffers, self._rules, is_reset=True)
+        self._run(buffers, self._rules, kind)
         self._extend_trails()
-        return buffers.observations[0]
+        return buffers.observations
 
-    def place(self, poses: Array, mask: Array) -> Array:
+    def place(self, poses: Array, mask: Array) -> list[Array]:
         """Move freshly reset cars to the given x, y and heading, and return the observations of all."""
         for index in np.flatnonzero(mask):
             car, (x, y, heading) = self.cars[index], poses[index]
@@ -116,7 +123,7 @@ class CarBatch:
             past = np.clip(beside.real, -area["spacing"], area["spacing"])
             car["x"], car["y"], car["heading"] = x, y, (heading + np.pi) % (2 * np.pi) - np.pi
             car["station"], car["offset"] = (nearest * area["spacing"] + past) % area["length"], beside.imag
-        return self.restart(np.zeros(self.count, bool))
+        return self.restart(mask, stepping.SCATTER)
 
     def step(self, buffers: StepBuffers) -> dict[str, Array] | None:
         if buffers is not self._checked_buffers:
@@ -133,13 +140,14 @@ class CarBatch:
 
         if not self._started or self._trails is None:
             raise ResetNeeded("Reset the racer before rendering it.")
-        ranges = self.restart(np.zeros(self.count, bool))[:, : self.settings.beams]
+        seen = self.layout.unflatten(self.restart(np.zeros(self.count, bool)))
+        ranges = seen["scan"] if self.layout.nested else seen[:, : self.settings.beams]
         frames = []
         for index in indices:
             car = self.cars[index]
             steps = np.arange(max(0, car["steps"] + 1 - TRAIL_STEPS), car["steps"] + 1)
             trail, track = self._trails[index, steps % TRAIL_STEPS], self._tracks_in_use[car["map"]]
-            frames.append(draw_frame(track, car, ranges[index], trail, self.settings))
+            frames.append(draw_frame(track, car, ranges[index], trail, self._boxes[index], self.settings))
         return frames
 
     def get_state(self) -> dict[str, Array]:
@@ -147,6 +155,8 @@ class CarBatch:
             raise ResetNeeded("Reset the racer before saving its state.")
         state = {name: self.cars[name].copy() for name in _FIELDS}
         state["delayed_actions"] = self._delayed.copy()
+        if self._boxes.size:
+            state["obstacles"] = self._boxes.copy()
         state["track_lengths"] = self._maps.areas["length"].copy()
         if self._trails is not None:
             state["trails"] = self._trails.copy()
@@ -154,7 +164,9 @@ class CarBatch:
 
     def set_state(self, state: Mapping[str, Array]) -> None:
         maps = self._pack_maps(self.tracks)
+        state = {**self._fittings_for(state), **state}
         shapes = {**dict.fromkeys(_FIELDS, (self.count,)), "delayed_actions": self._delayed.shape}
+        shapes |= {"obstacles": self._boxes.shape} if self._boxes.size else {}
         for name, shape in shapes.items():
             if name not in state or np.shape(state[name]) != shape:
                 raise InputError(f"The state needs {name!r} with shape {shape}. Is it from another racer?")
@@ -167,24 +179,35 @@ class CarBatch:
         for name in _FIELDS:
             cars[name] = state[name]
         in_range = (cars["map"] >= 0) & (cars["map"] < len(lengths)) & (cars["steps"] >= 0) & (cars["ticks"] >= 0)
+        in_range &= (cars["action_delay"] >= 0) & (cars["action_delay"] <= self._delayed.shape[1])
         if not (in_range.all() and (cars["station"] == cars["station"].clip(0, lengths[cars["map"]])).all()):
-            raise InputError("The state's 'map', 'steps', 'ticks' or 'station' is out of range.")
+            raise InputError("The state's 'map', 'steps', 'ticks', 'action_delay' or 'station' is out of range.")
         self._use_new_tracks()
         self.cars[:], self._delayed[:], self._started = cars, state["delayed_actions"], True
+        if self._boxes.size:
+            self._boxes[:] = state["obstacles"]
         if self._trails is not None:
             here = np.column_stack([cars["x"], cars["y"], cars["speed"]])[:, None]
             self._trails[:] = state["trails"] if np.shape(state.get("trails", ())) == self._trails.shape else here
 
+    def _fittings_for(self, state: Mapping[str, Array]) -> dict[str, Array]:
+        """Those of a state from format 1, in which all cars had the settings' own."""
+        values = {name: self.settings.highest(name) for name in FITTINGS}
+        on_the_axle = state.get("front_axle", np.zeros(self.count))
+        return {name: on_the_axle if value is None else np.full(self.count, value) for name, value in values.items()}
+
     def close(self) -> None:
         self._thread_pool.close()
 
-    def _run(self, buffers: StepBuffers, rules: Array, is_reset: bool = False) -> int:
+    def _run(self, buffers: StepBuffers, rules: Array, kind: int = stepping.STEP) -> int:
         # Each call has a new array, so that a thread which wakes late sees that its job is already done.
         job = np.zeros(stepping.JOB_SIZE, np.int64)
+        job[stepping.KIND] = kind
+        rows, final_rows = (*buffers.observations, *buffers.final_observations) if self._rows is None else self._rows
         arguments = (
             buffers.actions[0],
-            buffers.observations[0],
-            buffers.final_observations[0],
+            rows,
+            final_rows,
             buffers.rewards,
             buffers.terminated,
             buffers.truncated,
@@ -193,17 +216,22 @@ class CarBatch:
             self._padded_cars,
             self.finished,
             self._delayed,
+            self._boxes,
             self._metrics,
             rules,
             self._directions,
             self._choices,
             *self._maps,
         )
-        if is_reset:
-            job[stepping.IS_RESET] = 1
-        else:
+        if kind == stepping.STEP:
             self._thread_pool.submit(stepping.run, job, lambda: new_fans(self._directions), arguments)
-        return stepping.run(job, self._fans, *arguments)
+        endings = stepping.run(job, self._fans, *arguments)
+        if self._rows is not None:
+            for leaf, columns in enumerate(columns_by_key(self.settings).values()):
+                buffers.observations[leaf][:] = rows[:, columns]
+                if endings:
+                    buffers.final_observations[leaf][:] = final_rows[:, columns]
+        return endings
 
     def _step_onto_new_tracks(self, buffers: StepBuffers) -> dict[str, Array]:
         last_step = self._rules.copy()
@@ -212,7 +240,8 @@ class CarBatch:
         metrics = self._episode_metrics()
         if self._rules["autoreset"][0]:
             self._use_new_tracks()
-            buffers.observations[0][:] = self.restart(np.ones(self.count, bool))
+            for buffer, first in zip(buffers.observations, self.restart(np.ones(self.count, bool)), strict=True):
+                buffer[:] = first
         return metrics
 
     def _use_new_tracks(self) -> None:
@@ -222,7 +251,12 @@ class CarBatch:
             self.cars["map"] = self.cars["station"] = 0
 
     def _pack_maps(self, tracks: tuple[Track, ...]) -> PackedMaps:
-        return pack_maps(tracks, self.settings.body_length, self.settings.body_width)
+        for track in tracks:
+            check_room(track, self.settings.obstacles)
+        return pack_maps(tracks, self.settings.highest("body_length"), self.settings.highest("body_width"))
+
+    def _new_buffers(self) -> StepBuffers:
+        return allocate_buffers(self.layout, Layout(self.action_space), self.count)
 
     def _episode_metrics(self) -> dict[str, Array]:
         return dict(zip(stepping.METRICS, self._metrics.copy(), strict=True))
@@ -239,8 +273,3 @@ class CarBatch:
             raise ResetNeeded("Reset the racer before stepping it.")
         buffers.check_like(self.buffers)
         self._checked_buffers = buffers
-
-
-def _new_buffers(count: int, size: int) -> StepBuffers:
-    actions, observations, final = ([np.zeros((count, width), np.float32)] for width in (2, size, size))
-    return StepBuffers(actions, observations, final, np.zeros(count), *np.zeros((4, count), bool))

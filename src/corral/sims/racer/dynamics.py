@@ -57,6 +57,8 @@ class Chassis(NamedTuple):
     wheel_inertia: Lanes
     friction: Lanes
     stiffness: Lanes
+    rear_grip: Lanes
+    max_steering: Lanes
     induced_side_force: Lanes
     acceleration: Lanes
     steering_rate: Lanes
@@ -95,13 +97,13 @@ def _tyre_forces(slip: Lanes, slip_angle: Lanes, weight: Lanes, car: Chassis) ->
 
 
 @inline
-def _stop_at_limits(rate: Lanes, value: Lanes, low: float, high: float) -> Lanes:
+def _stop_at_limits(rate: Lanes, value: Lanes, low: Lanes, high: Lanes) -> Lanes:
     return where(((value <= low) & (rate <= 0.0)) | ((value >= high) & (rate >= 0.0)), 0.0, rate)
 
 
 @inline
 def _rates(now: Motion, car: Chassis, rules: Record) -> Motion:
-    steering_rate = _stop_at_limits(car.steering_rate, now.steering, -rules.max_steering, rules.max_steering)
+    steering_rate = _stop_at_limits(car.steering_rate, now.steering, 0.0 - car.max_steering, car.max_steering)
     acceleration = _stop_at_limits(car.acceleration, now.speed, rules.min_speed, rules.max_speed)
     per_wheelbase, per_mass = 1.0 / (car.front_axle + car.rear_axle), 1.0 / car.mass
     slip, course = wrap(now.slip), wrap(now.heading + now.slip)
@@ -120,7 +122,7 @@ def _rates(now: Motion, car: Chassis, rules: Record) -> Motion:
     front_weight = car.mass * per_wheelbase * (GRAVITY * car.rear_axle - acceleration * car.gravity_height)
     rear_weight = car.mass * GRAVITY - front_weight
     front_along, front_across = _tyre_forces(front_slip, front_angle, front_weight, car)
-    rear_along, rear_across = _tyre_forces(rear_slip, rear_angle, rear_weight, car)
+    rear_along, rear_across = _tyre_forces(rear_slip, rear_angle, rear_weight * car.rear_grip, car)
 
     # The drift model: those forces in the body's frame, then along and across the direction of travel.
     front_left = front_along * sin_steer + front_across * cos_steer
@@ -178,13 +180,13 @@ def _after(start: Motion, rates: Motion, seconds: float) -> Motion:
 
 
 @inline
-def _within_limits(now: Motion, rules: Record) -> Motion:
+def _within_limits(now: Motion, car: Chassis, rules: Record) -> Motion:
     return Motion(
         now.x,
         now.y,
         now.heading,
         minimum(maximum(now.speed, rules.min_speed), rules.max_speed),
-        minimum(maximum(now.steering, -rules.max_steering), rules.max_steering),
+        minimum(maximum(now.steering, 0.0 - car.max_steering), car.max_steering),
         now.yaw_rate,
         now.slip,
         maximum(now.front_spin, 0.0),
@@ -209,9 +211,11 @@ def drive(cars: Array, first: int, rules: Record) -> None:
         load(cars["wheel_inertia"], first),
         load(cars["friction"], first),
         load(cars["stiffness"], first),
+        load(cars["rear_grip"], first),
+        load(cars["max_steering"], first),
         spread(rules.induced_side_force),
         load(cars["throttle"], first) * load(cars["max_acceleration"], first),
-        load(cars["steer"], first) * rules.max_steering_rate,
+        load(cars["steer"], first) * load(cars["max_steering_rate"], first),
     )
     heading = load(cars["heading"], first)
     now = Motion(
@@ -233,7 +237,7 @@ def drive(cars: Array, first: int, rules: Record) -> None:
         result = _after(result, rates, seconds * _STAGE_WEIGHTS[stage])
         probe = _after(now, rates, seconds * _STAGE_LEADS[stage])
         if stage == 3:
-            now = probe = result = _within_limits(result, rules)
+            now = probe = result = _within_limits(result, car, rules)
     store(cars["moved_x"], first, now.x)
     store(cars["moved_y"], first, now.y)
     store(cars["turned"], first, now.heading - heading)

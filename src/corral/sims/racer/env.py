@@ -5,14 +5,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
-from gymnasium.spaces import Box
 
 from corral.core.errors import InputError, suggestion
 from corral.core.spaces import Array
 from corral.envs.engine.buffers import StepBuffers
 from corral.sims.arguments import checked_render_mode, checked_seed, whole
 from corral.sims.racer.car_batch import CarBatch
-from corral.sims.racer.level_space import Circuits, track_of
+from corral.sims.racer.level_space import MAX_CIRCUITS, Circuits, track_of, varied_circuit
 from corral.sims.racer.packed_maps import Centerlines, Maps, open_tracks
 from corral.sims.racer.records import REPORTED_STATE
 from corral.sims.racer.settings import TICKS_PER_SECOND, RacerSettings
@@ -53,12 +52,13 @@ class _Racer:
         self,
         map: Maps = None,
         *,
+        circuits: int = 0,
         centerline: Centerlines = None,
         direction: Direction | None = None,
         free_thresh: float | None = None,
     ) -> None:
         """Change maps. Unless a reset comes first, the next step truncates every episode on the old ones."""
-        self._cars.change_tracks(open_tracks(map, centerline, direction, free_thresh))
+        self._cars.change_tracks(_tracks(map, circuits, centerline, direction, free_thresh))
 
     def get_state(self) -> dict[str, Array]:
         """A copy of all that later steps depend on, random streams included."""
@@ -79,7 +79,7 @@ class _Racer:
     def _load_level(self, rows: Sequence[int], /, level: Mapping[str, Any]) -> None:
         self._cars.give_track(rows, track_of(level))
 
-    def _reset(self, seeds: Sequence[int | None], mask: Array, options: Mapping[str, Any] | None) -> Array:
+    def _reset(self, seeds: Sequence[int | None], mask: Array, options: Mapping[str, Any] | None) -> list[Array]:
         options, count = options or {}, self._cars.count
         for name in options.keys() - set(_OPTIONS):  # a wrapper may pass on options of its own
             if hint := suggestion(str(name), _OPTIONS):
@@ -99,6 +99,7 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
     Args:
         num_envs: The number of cars.
         map: A ROS map's YAML file, the seed of a generated circuit, a `Track`, or a list of these to draw from.
+        circuits: How many generated circuits of varied shapes to draw from, beside those of `map`.
         centerline: A CSV of the line to follow, or one for each map. By default the line is found from the walls.
         direction: Clockwise or anticlockwise.
         free_thresh: Replaces the value in the map's YAML file.
@@ -111,6 +112,7 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
         num_envs: int = 1,
         map: Maps = None,
         *,
+        circuits: int = 0,
         centerline: Centerlines = None,
         direction: Direction | None = None,
         free_thresh: float | None = None,
@@ -118,13 +120,13 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
         **settings: Any,
     ) -> None:
         self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_CARS), checked_render_mode(render_mode)
-        parsed, tracks = RacerSettings.parse(settings), open_tracks(map, centerline, direction, free_thresh)
+        parsed, tracks = RacerSettings.parse(settings), _tracks(map, circuits, centerline, direction, free_thresh)
         self._cars = CarBatch(self.num_envs, tracks, parsed, autoreset=True, trails=render_mode is not None)
-        self._declare(self._cars.observation_space, Box(-1, 1, (2,), np.float32), _metadata(parsed))
+        self._declare(self._cars.observation_space, self._cars.action_space, _metadata(parsed))
 
     def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Array, Info]:
         """The options are `reset_mask` and `pose`."""
-        observations = self._reset(*self._seeds_and_mask(seed, options), options)
+        observations = self._cars.layout.unflatten(self._reset(*self._seeds_and_mask(seed, options), options))
         return observations, _batch_info(self._cars.cars, np.ones(self.num_envs, bool))
 
     def step(self, actions: Array) -> tuple[Array, Array, Array, Array, Info]:
@@ -154,7 +156,7 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
             self._cars.close()
 
 
-class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
+class RacerEnv(_Racer, gymnasium.Env[Any, Array]):
     """One car. With the same seed and actions, it drives exactly as a car of the vector env does.
 
     It takes the arguments of `RacerVectorEnv`, except `num_envs`.
@@ -166,6 +168,7 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         self,
         map: Maps = None,
         *,
+        circuits: int = 0,
         centerline: Centerlines = None,
         direction: Direction | None = None,
         free_thresh: float | None = None,
@@ -173,11 +176,10 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         **settings: Any,
     ) -> None:
         self.render_mode = checked_render_mode(render_mode)
-        parsed, tracks = RacerSettings.parse(settings), open_tracks(map, centerline, direction, free_thresh)
+        parsed, tracks = RacerSettings.parse(settings), _tracks(map, circuits, centerline, direction, free_thresh)
         self.metadata = _metadata(parsed)
         self._cars = CarBatch(1, tracks, parsed, autoreset=False, trails=render_mode is not None)
-        self.observation_space = self._cars.observation_space
-        self.action_space = Box(-1, 1, (2,), np.float32)
+        self.observation_space, self.action_space = self._cars.observation_space, self._cars.action_space
 
     def load_level(self, level: Mapping[str, Any]) -> None:
         """Change to a circuit of `level_space`, as `load_map` changes to a map."""
@@ -188,7 +190,7 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         seed = checked_seed(seed)
         observations = self._reset([seed], np.ones(1, bool), options)
         super().reset(seed=seed)
-        return observations[0], self._info()
+        return self._observation(observations), self._info()
 
     def step(self, action: Array) -> tuple[Array, float, bool, bool, Info]:
         buffers = self._cars.buffers
@@ -197,11 +199,14 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         info = self._info()
         if metrics is not None:
             info["episode_metrics"] = {name: float(values[0]) for name, values in metrics.items()}
-        observation, reward = buffers.observations[0][0].copy(), float(buffers.rewards[0])
+        observation, reward = self._observation(buffers.observations), float(buffers.rewards[0])
         return observation, reward, bool(buffers.terminated[0]), bool(buffers.truncated[0]), info
 
     def render(self) -> Any:
         return self._frames([0])[0] if self.render_mode else None
+
+    def _observation(self, leaves: list[Array]) -> Any:
+        return self._cars.layout.unflatten([leaf[0].copy() for leaf in leaves])
 
     def _info(self) -> Info:
         cars = self._cars.cars
@@ -209,6 +214,14 @@ class RacerEnv(_Racer, gymnasium.Env[Array, Array]):
         if info["laps"]:
             info.update({name: float(cars[name][0]) for name in ("last_lap_time", "best_lap_time")})
         return info
+
+
+def _tracks(
+    maps: Maps, circuits: int, centerline: Centerlines, direction: Direction | None, free_thresh: float | None
+) -> tuple[Track, ...]:
+    generated = [varied_circuit(seed) for seed in range(whole(circuits, "circuits", 0, MAX_CIRCUITS))]
+    own = open_tracks(maps, centerline, direction, free_thresh) if maps is not None or not generated else ()
+    return own + (open_tracks(list(generated), None if own else centerline, direction, None) if generated else ())
 
 
 def _states(cars: Array) -> Array:

@@ -1,5 +1,6 @@
 """Generated circuits for curricula: `{"version": 1, "points": [[x, y, width], ...]}`, in metres."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -18,6 +19,7 @@ VERSION = 1
 RESOLUTION = 0.1  # twice that of other circuits: a curriculum builds hundreds, and pays for each cell
 TIGHTEST_RADIUS = 0.45  # less than the car turns in, so it must swing wide
 _MAX_POINTS, _MAX_COORDINATE, _MAX_WIDTH = 200, 1000, 8
+MAX_CIRCUITS = 256
 _EDIT_TRIES = 20
 _PICTURE_PIXELS = 216
 
@@ -77,6 +79,11 @@ class Circuits:
 
 def track_of(level: Data) -> Track:
     return _build(_to_points(level).tobytes())
+
+
+@functools.lru_cache(maxsize=MAX_CIRCUITS)
+def varied_circuit(seed: int) -> Track:
+    return dataclasses.replace(track_of(Circuits().generate(seed)), name=f"varied-{seed}")
 
 
 @functools.lru_cache(maxsize=256)

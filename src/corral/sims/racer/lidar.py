@@ -45,10 +45,14 @@ FAN = np.dtype(
 )
 
 
+def beam_angles(settings: RacerSettings) -> Array:
+    half = settings.field_of_view / 2 if settings.beams > 1 else 0.0
+    return np.linspace(-half, half, settings.beams)
+
+
 def beam_directions(settings: RacerSettings) -> Array:
     """Cosines and sines of the beams, right to left, with the last repeated to fill its fan."""
-    half = settings.field_of_view / 2 if settings.beams > 1 else 0.0
-    angles = np.pad(np.linspace(-half, half, settings.beams), (0, -settings.beams % WIDTH), mode="edge")
+    angles = np.pad(beam_angles(settings), (0, -settings.beams % WIDTH), mode="edge")
     return np.array([np.cos(angles), np.sin(angles)], np.float32)
 
 
@@ -84,12 +88,16 @@ def _grow_squares(table: Array) -> None:
 @inline
 def aim(fans: Array, first: int, car: Record, area: Record, directions: Array, rules: Record) -> None:
     """Start a car's beams, in the fans from `first`."""
-    ahead = car.front_axle if math.isnan(rules.lidar_offset) else rules.lidar_offset
-    cos, sin = math.cos(car.heading - area.yaw), math.sin(car.heading - area.yaw)
+    ahead, cos, sin = car.lidar_offset, math.cos(car.heading - area.yaw), math.sin(car.heading - area.yaw)
     x, y = to_grid(area, car.x, car.y)
     x = min(max(x + cos * ahead / area.resolution, 0.5), area.columns - 0.5)
     y = min(max(y + sin * ahead / area.resolution, 0.5), area.rows - 0.5)
     column, row = int(x), int(y)
+    if car.lidar_angle:
+        cos, sin = (
+            math.cos(car.heading + car.lidar_angle - area.yaw),
+            math.sin(car.heading + car.lidar_angle - area.yaw),
+        )
     reach = min(rules.max_range / area.resolution, area.rows + area.columns)
     for index in range(directions.shape[1] // WIDTH):
         fan = fans[first + index]

@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 
 from corral.core.jit import inline
 from corral.core.spaces import Array
@@ -12,22 +12,38 @@ from corral.sims.racer.lanes import WIDTH, load, maximum, minimum, store
 from corral.sims.racer.records import Record
 from corral.sims.racer.settings import RacerSettings
 from corral.sims.racer.walls import wrap_angle
-from corral.sims.rng import noise, noise_at
+from corral.sims.rng import happens, noise, noise_at
 
 # Bounds for what has no natural ones. Readings are clipped to them.
 MAX_YAW_RATE = 50.0
 MAX_OFFSET = 50.0
 _ACROSS, _ALONG = 0xFFFE, 0xFFFF  # noise channels, beyond those of the beams
+_DROPOUT = 0x8000  # the first beam's channel for that
+_LARGEST_FACTOR, _LONGEST_DELAY = 100.0, 600.0
 
 
-def observation_space(settings: RacerSettings) -> Box:
+def columns_by_key(settings: RacerSettings) -> dict[str, slice]:
+    """Where the keys of `obs=lidar` lie in the row that the kernel writes."""
+    beams = settings.beams
+    return {"critic": slice(beams + 1, None), "scan": slice(beams), "speed": slice(beams, beams + 1)}
+
+
+def observation_space(settings: RacerSettings) -> Box | Dict:
+    row = row_space(settings)
+    if settings.obs != "lidar":
+        return row
+    return Dict({key: Box(row.low[part], row.high[part]) for key, part in columns_by_key(settings).items()})
+
+
+def row_space(settings: RacerSettings) -> Box:
     horizon = MAX_OFFSET + settings.lookahead_points * settings.lookahead_spacing
     limits = [
-        settings.max_steering,
+        settings.highest("max_steering"),
         MAX_YAW_RATE,
         math.pi,
         MAX_OFFSET,
         *[horizon] * 2 * settings.lookahead_points,
+        *([math.pi, 1, 1, _LARGEST_FACTOR, _LONGEST_DELAY] if settings.obs == "lidar" else []),
     ]
     low = [*[settings.min_range] * settings.beams, settings.min_speed, *(-limit for limit in limits)]
     high = [*[settings.max_range] * settings.beams, settings.max_speed, *limits]
@@ -42,7 +58,7 @@ def _clip(value: float, low: float, high: float) -> float:
 @inline
 def write_ranges(seen: Array, fans: Array, first: int, car: Record, area: Record, rules: Record) -> None:
     beams, low, high = rules.beams, rules.min_range, rules.max_range
-    in_whole_fans = 0 if rules.lidar_noise else beams - beams % WIDTH
+    in_whole_fans = 0 if rules.lidar_noise or rules.lidar_dropout else beams - beams % WIDTH
     for index in range(in_whole_fans // WIDTH):
         ranges = load(fans[first + index].travelled, 0) * area.resolution
         store(seen, index * WIDTH, minimum(maximum(ranges, low), high))
@@ -50,6 +66,8 @@ def write_ranges(seen: Array, fans: Array, first: int, car: Record, area: Record
         distance = fans[first + beam // WIDTH].travelled[beam % WIDTH] * area.resolution
         if rules.lidar_noise:
             distance += rules.lidar_noise * noise(car, 2 + beam)
+        if rules.lidar_dropout and happens(car, _DROPOUT + beam, rules.lidar_dropout):
+            distance = high
         seen[beam] = _clip(distance, low, high)
 
 
@@ -85,3 +103,7 @@ def write_pose_features(seen: Array, car: Record, area: Record, points: Array, r
             east, north = east - aside * math.sin(heading), north + aside * math.cos(heading)
         seen[start + 5 + 2 * index] = _clip(east * cos + north * sin, -horizon, horizon)
         seen[start + 6 + 2 * index] = _clip(north * cos - east * sin, -horizon, horizon)
+    if rules.lidar_only:  # what a critic needs to tell an easy episode from a hard one
+        start += 5 + 2 * rules.lookahead_points
+        seen[start], seen[start + 1], seen[start + 2] = _clip(car.slip, -math.pi, math.pi), car.steer, car.throttle
+        seen[start + 3], seen[start + 4] = min(car.friction, _LARGEST_FACTOR), car.action_delay

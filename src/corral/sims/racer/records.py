@@ -15,6 +15,11 @@ RANDOMIZED = (
     *("front_axle", "rear_axle", "gravity_height", "mass", "yaw_inertia"),
     *("wheel_radius", "wheel_inertia", "max_acceleration", "friction", "stiffness"),
 )
+# `randomization` leaves these alone. Stored states may lack them.
+FITTINGS = (
+    *("action_delay", "lidar_offset", "lidar_angle", "rear_grip", "max_steering", "max_steering_rate"),
+    *("body_length", "body_width", "servo_lag", "motor_lag", "brake_lag", "steering_offset"),
+)
 
 
 def _fields(dtype: type, *names: str) -> list[tuple[str, type]]:
@@ -24,6 +29,7 @@ def _fields(dtype: type, *names: str) -> list[tuple[str, type]]:
 CAR = np.dtype(
     [
         *_fields(np.float64, *REPORTED_STATE, "front_spin", "rear_spin"),
+        *_fields(np.float64, *FITTINGS),
         *_fields(np.float32, *RANDOMIZED),
         *_fields(np.float32, "steer", "throttle"),  # the action that reaches the car in this tick
         *_fields(np.float32, "moved_x", "moved_y", "turned"),  # and what came of it
@@ -51,11 +57,14 @@ MAP = np.dtype(
     align=True,
 )
 
-_WHOLE_NUMBERS = ("max_steps", "laps", "max_idle_steps", "action_repeat", "action_delay", "beams", "lookahead_points")
+_WHOLE_NUMBERS = ("max_steps", "laps", "max_idle_steps", "action_repeat", "obstacles", "beams", "lookahead_points")
+_RANGES = (*RANDOMIZED, *FITTINGS, "obstacle_size")
+_SINGLE_VALUES = [name for name in RacerSettings.model_fields if name not in ("obs", *_RANGES)]
 RULES = np.dtype(
     [
-        *((name, np.int64 if name in _WHOLE_NUMBERS else np.float64) for name in RacerSettings.model_fields),
-        ("autoreset", np.bool_),
+        *((name, np.int64 if name in _WHOLE_NUMBERS else np.float64) for name in _SINGLE_VALUES),
+        *((name, np.float64, 2) for name in _RANGES),
+        *_fields(np.bool_, "lidar_only", "autoreset"),
     ],
     align=True,
 )
@@ -63,11 +72,10 @@ RULES = np.dtype(
 
 def pack_rules(settings: RacerSettings, autoreset: bool) -> Array:
     """The settings as an array of one record."""
-    values = {**settings.model_dump(), "autoreset": autoreset}
+    values = {name: getattr(settings, name) for name in _SINGLE_VALUES}
     values |= {limit: values[limit] or 2**62 for limit in ("laps", "max_idle_steps")}
-    if settings.lidar_offset is None:
-        values["lidar_offset"] = np.nan
-    return np.array([tuple(values.values())], RULES)
+    ranges = np.array([(settings.lowest(name), settings.highest(name)) for name in _RANGES], float)  # None is NaN
+    return np.array([(*values.values(), *ranges, settings.obs == "lidar", autoreset)], RULES)
 
 
 @inline

@@ -23,6 +23,7 @@ TOP_SPEED = 10.0  # of the colour scale
 
 OUTSIDE, ROAD, WALL = (13, 16, 23), (39, 44, 56), (226, 231, 240)
 MUTED, BEAM, BODY = (140, 150, 170), (110, 205, 255), (250, 250, 252)
+OBSTACLE = (255, 150, 60)
 SPEED_COLOURS = np.array([(70, 110, 255), (30, 210, 215), (130, 235, 90), (255, 205, 50), (255, 70, 80)])
 _PANEL = (FRAME_WIDTH - INSET_SIDE - 2 * MARGIN, 0, FRAME_WIDTH, FRAME_HEIGHT)
 _VIEW_CENTRE = complex(_PANEL[0], FRAME_HEIGHT) / 2
@@ -39,11 +40,15 @@ class _Scenery(NamedTuple):
     inset_scale: float
 
 
-def draw_frame(track: Track, car: Record, ranges: Array, trail: Array, settings: RacerSettings) -> Array:
+def draw_frame(track: Track, car: Record, ranges: Array, trail: Array, boxes: Array, settings: RacerSettings) -> Array:
     """`trail` has rows of x, y and speed. Points on a picture are complex: right, and down."""
     scenery, zoom = _scenery(track), PIXELS_PER_METRE * track.resolution
     here = complex(_on_ground(track, [(car["x"], car["y"])])[0])
     image = _view(scenery.ground, here - _VIEW_CENTRE / zoom, zoom)
+    for corners in map(_corners, boxes):
+        outline = (_on_ground(track, corners) - here) * zoom + _VIEW_CENTRE
+        if np.abs(outline).max() < 2 * FRAME_WIDTH:
+            ImageDraw.Draw(image).polygon([(point.real, point.imag) for point in outline], OBSTACLE)
     image.paste(scenery.panel, _PANEL)
     _write_readings(ImageDraw.Draw(image), car)
     frame = np.array(image)
@@ -53,10 +58,9 @@ def draw_frame(track: Track, car: Record, ranges: Array, trail: Array, settings:
     _stroke(view, line[:-1:3], line[1::3], 0.6, MUTED, 0.4)
 
     forward = np.exp(-1j * (car["heading"] - track.origin[2])) * PIXELS_PER_METRE
-    offset = car["front_axle"] if settings.lidar_offset is None else settings.lidar_offset
     cos, sin = beam_directions(settings)[:, : settings.beams]
-    lidar = _VIEW_CENTRE + forward * offset
-    hits = lidar + forward * (cos - 1j * sin) * ranges
+    lidar = _VIEW_CENTRE + forward * car["lidar_offset"]
+    hits = lidar + forward * np.exp(-1j * car["lidar_angle"]) * (cos - 1j * sin) * ranges
     _stroke(view, lidar, hits, 0.5, BEAM, min(0.2, 22 / settings.beams))
     hits = hits[ranges < settings.max_range * 0.999]
     _stroke(view, hits, hits, 2.2, BEAM, 1.0)
@@ -65,9 +69,17 @@ def draw_frame(track: Track, car: Record, ranges: Array, trail: Array, settings:
     near, far = (path - here) * zoom + _VIEW_CENTRE, path * scenery.inset_scale + scenery.inset_corner
     _stroke(view, near[:-1], near[1:], 2.6, colours, 1.0)
     _stroke(frame, far[:-1], far[1:], 1.0, colours, 1.0)
+    dots = _on_ground(track, boxes[:, :2]) * scenery.inset_scale + scenery.inset_corner
+    _stroke(frame, dots, dots, 1.8, OBSTACLE, 1.0)
     _stroke(frame, far[-1], far[-1], 3.2, BODY, 1.0)
-    _draw_car(view, car, forward, settings)
+    _draw_car(view, car, forward)
     return frame
+
+
+def _corners(box: Array) -> Array:
+    x, y, cos, sin, half_length, half_width = box
+    own = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)]) * (half_length, half_width)
+    return np.asarray(own @ [(cos, sin), (-sin, cos)] + (x, y))
 
 
 def _on_ground(track: Track, points: ArrayLike) -> Array:
@@ -125,8 +137,8 @@ def _write_readings(pen: ImageDraw.ImageDraw, car: Record) -> None:
     pen.text((left, 378), f"{car['speed']:.1f} m/s", BODY, _font(28))
 
 
-def _draw_car(view: Array, car: Record, forward: complex, settings: RacerSettings) -> None:
-    length, width = settings.body_length, settings.body_width
+def _draw_car(view: Array, car: Record, forward: complex) -> None:
+    length, width = car["body_length"], car["body_width"]
     wheels = _VIEW_CENTRE + forward * (np.array([1, 1, -1, -1]) * 0.3 * length + np.array([1, -1] * 2) * 0.45j * width)
     tread = forward * 0.08 * length * np.exp(-1j * car["steering"] * np.array([1, 1, 0, 0]))
     radius, nose = 0.4 * width * PIXELS_PER_METRE, forward * max(length / 2 - 0.4 * width, 0)

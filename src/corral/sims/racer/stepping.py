@@ -1,85 +1,44 @@
-"""The task: starts, actions, reward and endings, and the one kernel that runs it all."""
+"""The task: its reward and its endings, and the one kernel that runs it all."""
 
 import math
 
 from corral.core import atomics
 from corral.core.jit import inline, kernel, subroutine
 from corral.core.spaces import Array
-from corral.sims.racer.course import count_laps, point_at, update_station
+from corral.sims.racer.boxes import distance_to, stop_beams, touches
+from corral.sims.racer.controls import take_action
+from corral.sims.racer.course import count_laps, update_station
 from corral.sims.racer.dynamics import drive
 from corral.sims.racer.lanes import WIDTH
 from corral.sims.racer.lidar import aim, cast
 from corral.sims.racer.observation import write_pose_features, write_ranges
+from corral.sims.racer.obstacles import scatter
 from corral.sims.racer.records import Record
-from corral.sims.racer.walls import move, wall_distance, wrap_angle
-from corral.sims.rng import uniform
+from corral.sims.racer.starting import restart
+from corral.sims.racer.walls import clearance_at, move
 
 METRICS = ("clean_lap", "lap_time", "best_lap_time", "laps", "crashed")
 
 # A job is an int64 array that the threads of one call share.
 JOB_SIZE = 4
-IS_RESET, BLOCKS_TAKEN, BLOCKS_DONE, EPISODES_ENDED = range(JOB_SIZE)
+KIND, BLOCKS_TAKEN, BLOCKS_DONE, EPISODES_ENDED = range(JOB_SIZE)
+STEP, RESET, SCATTER = range(3)  # the kinds
 
 
 @inline
-def _vary(car: Record, rules: Record) -> float:
-    factor: float = 1 + rules.randomization * (2 * uniform(car) - 1)
-    return factor
-
-
-@inline
-def _restart(car: Record, choice: Array, areas: Array, points: Array, starts: Array, rules: Record) -> None:
-    """`choice` holds the first of the maps that the car draws from, and their count."""
-    car.map = choice[0] + int(uniform(car) * choice[1])
-    area = areas[car.map]
-    car.station = starts[area.first_start + int(uniform(car) * area.starts)] * area.spacing
-    car.x, car.y, car.heading = point_at(area, points, car.station)
-    car.speed = car.steering = car.yaw_rate = car.slip = car.front_spin = car.rear_spin = 0.0
-    car.steer = car.throttle = car.moved_x = car.moved_y = car.turned = 0.0
-    car.offset = car.progress = car.lap_started = 0.0
-    car.first_lap_time = car.last_lap_time = car.best_lap_time = math.nan
-    car.steps = car.ticks = car.laps = car.furthest = car.furthest_at = 0
-    car.crashed = False
-    car.front_axle = rules.front_axle * _vary(car, rules)
-    car.rear_axle = rules.rear_axle * _vary(car, rules)
-    car.gravity_height = rules.gravity_height * _vary(car, rules)
-    car.mass = rules.mass * _vary(car, rules)
-    car.yaw_inertia = rules.yaw_inertia * _vary(car, rules)
-    car.wheel_radius = rules.wheel_radius * _vary(car, rules)
-    car.wheel_inertia = rules.wheel_inertia * _vary(car, rules)
-    car.max_acceleration = rules.max_acceleration * _vary(car, rules)
-    car.friction = rules.friction * _vary(car, rules)
-    car.stiffness = rules.stiffness * _vary(car, rules)
-    if rules.start_angle:
-        car.heading = wrap_angle(car.heading + rules.start_angle * (2 * uniform(car) - 1))
-
-
-@inline
-def _control(value: float) -> float:
-    """Clip to [-1, 1]; NaN does nothing."""
-    return value if abs(value) <= 1 else 1.0 if value > 1 else -1.0 if value < -1 else 0.0
-
-
-@inline
-def _take_action(car: Record, action: Array, delayed: Array) -> None:
-    """`delayed` is a ring of the actions that are on their way to the car."""
-    car.steer, car.throttle = _control(action[0]), _control(action[1])
-    if len(delayed):
-        slot, arrived = delayed[car.ticks % len(delayed)], car.ticks >= len(delayed)
-        steer, throttle = (_control(slot[0]), _control(slot[1])) if arrived else (0.0, 0.0)
-        slot[0], slot[1] = car.steer, car.throttle
-        car.steer, car.throttle = steer, throttle
-
-
-@inline
-def _advance(car: Record, area: Record, clearance: Array, points: Array, rules: Record) -> float:
+def _advance(car: Record, boxes: Array, area: Record, clearance: Array, points: Array, rules: Record) -> float:
     """Move a car that has been driven, and return its reward."""
     car.ticks += 1
-    car.crashed = move(car, area, clearance, rules)
+    car.crashed = move(car, area, clearance)
+    room = clearance_at(area, clearance, car.x, car.y)
+    for index in range(len(boxes)):
+        distance = distance_to(boxes[index], car.x, car.y)
+        room = min(room, distance)
+        car.crashed |= distance < car.body_length + car.body_width and touches(car, boxes[index])
     gained = update_station(car, area, points)
     count_laps(car, area, gained)
     progress = rules.progress_reward * gained / area.length * (1 + rules.speed_bonus * max(car.speed, 0.0))
-    nearness = rules.wall_penalty * math.exp(-rules.wall_decay * wall_distance(car, area, clearance))
+    nearness = rules.wall_penalty * math.exp(-rules.wall_decay * room)
     reward: float = progress - nearness - rules.crash_penalty * car.crashed
     return reward
 
@@ -92,6 +51,7 @@ def _step(
     actions: Array,
     rewards: Array,
     delayed: Array,
+    boxes: Array,
     finished: Array,
     rules: Record,
     areas: Array,
@@ -104,14 +64,14 @@ def _step(
         rewards[index] = 0
     for tick in range(rules.action_repeat):
         for index in range(first, last):
-            _take_action(cars[index], actions[index], delayed[index])
+            take_action(cars[index], actions[index], delayed[index], rules)
         drive(cars, first, rules)
         for index in range(first, last):
             car = cars[index]
             if tick and car.crashed:  # its lane was driven on with the others
                 cars[index] = finished[index]
                 continue
-            rewards[index] += _advance(car, areas[car.map], clearance, points, rules)
+            rewards[index] += _advance(car, boxes[index], areas[car.map], clearance, points, rules)
             if car.crashed:
                 finished[index] = car
 
@@ -126,6 +86,7 @@ def _is_at_a_limit(car: Record, rules: Record) -> bool:
 def _observe(
     seen: Array,
     cars: Array,
+    boxes: Array,
     first: int,
     last: int,
     rules: Record,
@@ -142,6 +103,9 @@ def _observe(
     cast(fans, (last - first) * fans_each, squares)
     for index in range(first, last):
         car, area = cars[index], areas[cars[index].map]
+        for number in range(boxes.shape[1]):
+            if distance_to(boxes[index, number], car.x, car.y) < rules.max_range + abs(car.lidar_offset):
+                stop_beams(fans, (index - first) * fans_each, car, boxes[index, number], area, directions)
         write_ranges(seen[index], fans, (index - first) * fans_each, car, area, rules)
         write_pose_features(seen[index], car, area, points, rules)
 
@@ -161,6 +125,7 @@ def run(
     cars: Array,
     finished: Array,
     delayed: Array,
+    boxes: Array,
     metrics: Array,
     all_rules: Array,
     directions: Array,
@@ -173,22 +138,23 @@ def run(
 ) -> int:
     """Step every car, and return how many episodes ended. `finished` keeps those cars as they ended.
 
-    A reset job instead restarts the cars marked in `truncated`, and observes all. Any number of threads may
-    call with one job and their own `fans`: each takes blocks of sixteen cars, and returns when all are done.
+    A RESET job instead restarts the cars marked in `truncated`, and observes all. SCATTER gives them new obstacles,
+    and leaves them where they are. Any number of threads may call with one job and their own `fans`: each takes
+    blocks of sixteen cars, and returns when all are done.
     """
-    rules, count, stepping = all_rules[0], len(rewards), not job[IS_RESET]
+    rules, count, stepping = all_rules[0], len(rewards), job[KIND] == STEP
     while True:
         first = WIDTH * atomics.add(job, BLOCKS_TAKEN, 1)
         if first >= count:
             break
         last, endings = min(first + WIDTH, count), 0
         if stepping:
-            _step(cars, first, last, actions, rewards, delayed, finished, rules, areas, clearance, points)
+            _step(cars, first, last, actions, rewards, delayed, boxes, finished, rules, areas, clearance, points)
             for index in range(first, last):
                 terminated[index] = cars[index].crashed
                 truncated[index] = not cars[index].crashed and _is_at_a_limit(cars[index], rules)
                 valid[index] = has_final[index] = True
-        _observe(observations, cars, first, last, rules, areas, squares, points, directions, fans)
+        _observe(observations, cars, boxes, first, last, rules, areas, squares, points, directions, fans)
 
         for index in range(first, last):
             car, ended = cars[index], truncated[index] or (stepping and terminated[index])
@@ -204,8 +170,12 @@ def run(
                 for column in range(observations.shape[1]):
                     final_observations[index, column] = observations[index, column]
                 if rules.autoreset or not stepping:
-                    _restart(car, choices[index], areas, points, starts, rules)
-                    _observe(observations, cars, index, index + 1, rules, areas, squares, points, directions, fans)
+                    if job[KIND] != SCATTER:
+                        restart(car, choices[index], areas, points, starts, rules)
+                    scatter(boxes[index], car, areas[car.map], clearance, points, rules)
+                    _observe(
+                        observations, cars, boxes, index, index + 1, rules, areas, squares, points, directions, fans
+                    )
         if endings:
             atomics.add(job, EPISODES_ENDED, endings)
         atomics.add(job, BLOCKS_DONE, 1)
