@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from corral.envs.engine.buffers import Episode
     from corral.envs.engine.envs import Envs
     from corral.envs.make import make
+    from corral.integrations.minari.recording import record
     from corral.integrations.onnx_export import export_onnx
     from corral.integrations.ray.rllib import to_rllib
     from corral.integrations.sb3.importing import import_sb3
@@ -61,6 +62,7 @@ __all__ = [
     "load",
     "make",
     "read_config_file",
+    "record",
     "to_rllib",
     "to_sb3",
 ]
@@ -80,6 +82,7 @@ _HOMES = {
     "load": "corral.runs.storage.loading",
     "make": "corral.envs.make",
     "read_config_file": "corral.training.config_files",
+    "record": "corral.integrations.minari.recording",
     "to_rllib": "corral.integrations.ray.rllib",
     "to_sb3": "corral.integrations.sb3.to_vec_env",
 }

@@ -22,6 +22,7 @@ from corral.backends.steps import LossOutput, Objective, Step, TargetNetwork, Up
 from corral.compiler.graph import UnsupportedError
 from corral.core.errors import InputError, TrainingError
 from corral.core.spaces import Array
+from corral.data.demonstrations import Demonstrations
 from corral.data.hindsight import RewardFunction
 from corral.data.minibatches import DataSource
 from corral.data.rollout import Rollout
@@ -36,6 +37,7 @@ Metrics = Mapping[str, float]
 Module = TypeVar("Module", bound=nn.Module)
 
 _NEVER = torch.tensor(False)
+_LEAST_NOISE = 0.25  # with which a clone explores
 
 
 class RunContext(NamedTuple):
@@ -47,6 +49,7 @@ class RunContext(NamedTuple):
     release_envs: Callable[[], None]  # says that no call of `compute_reward` will come before the next gradient step
     starts_trained: bool  # from another run's policy
     threads: int
+    demonstrations: Demonstrations | None = None
 
 
 class Algorithm(Declaration, ABC):
@@ -70,6 +73,7 @@ class Algorithm(Declaration, ABC):
         self.clips_rewards = self.scales_rewards or settings.clip_reward != usual_limit
         self.updates = 0  # as SB3 counts them: epochs on-policy, gradient steps off-policy
         self.gradient_steps = 0
+        self.has_cloned = False
         self.optimizers: dict[str, Optimizer] = {}
         self.targets: dict[str, TargetNetwork[Any]] = {}
         self.objectives: list[Objective] = []
@@ -211,6 +215,18 @@ class Algorithm(Declaration, ABC):
     def describe(self) -> list[str]:
         """Lines for the plan."""
 
+    @property
+    def wants_cloning(self) -> bool:
+        """Whether its policy should first learn the demonstrations' actions. One that is trained already should not."""
+        is_untrained = not (self.has_cloned or self.gradient_steps or self.run.starts_trained)
+        return self.run.demonstrations is not None and is_untrained and self.network.can_imitate
+
+    def start_from_clone(self, error: float) -> None:
+        """The policy has learned those actions, up to about this error in each value."""
+        self.network.limit_noise(max(error, _LEAST_NOISE))
+        for target in self.targets.values():
+            target.polyak_update(1.0)
+
     def correct_for_lag(self) -> None:
         """On-policy, called before `update` where older weights and statistics collected the rollout."""
 
@@ -300,7 +316,7 @@ class Algorithm(Declaration, ABC):
         """All that a checkpoint needs beside the policy, but for what belongs to the episodes under way."""
         groups = {name: optimizer.state() for name, optimizer in self.optimizers.items()}
         groups |= {name: to_arrays(module) for name, module in self._modules.items()}
-        counts = {"updates": self.updates, "gradient_steps": self.gradient_steps}
+        counts = {"updates": self.updates, "gradient_steps": self.gradient_steps, "has_cloned": self.has_cloned}
         return counts | {"minibatches": self.generator.bit_generator.state}, groups
 
     def restore(self, header: Mapping[str, Any], groups: Groups) -> None:
@@ -310,6 +326,7 @@ class Algorithm(Declaration, ABC):
             from_arrays(module, groups.get(name, {}))
         self.updates, self.generator.bit_generator.state = header["updates"], header["minibatches"]
         self.gradient_steps = header.get("gradient_steps", self.updates)  # format 1 counted them only off-policy
+        self.has_cloned = header.get("has_cloned", False)
 
     def episode_state(self) -> dict[str, Array]:
         """One entry for each env, which a checkpoint holds only if the envs can save their state too."""

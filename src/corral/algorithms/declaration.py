@@ -45,12 +45,13 @@ class Declaration:
     actions: ClassVar[ActionKind] = "any"
     """`discrete` gives the network one choice, and `continuous` values between -1 and 1."""
     off_policy: ClassVar[bool]
+    learns_from_envs: ClassVar[bool] = True
     tunes_ent_coef: ClassVar[bool] = False
 
     defaults: ClassVar[dict[str, Any]] = {}
     """Values for the settings that the user does not give. They add to those of the base classes."""
     defaults_with: ClassVar[dict[str, dict[str, Any]]] = {}
-    """Further defaults for when a setting is switched on, by its name, and for `images`."""
+    """Further defaults for when a setting is switched on, by its name; also for `images` and `demonstrations`."""
     presets: ClassVar[dict[str, Preset]] = {}
     search_space: ClassVar[dict[str, Any]] = {}
     """What `corral search` tries without `--space`, written as in a space file."""
@@ -63,6 +64,7 @@ class Declaration:
         fields = cls.Settings.model_fields
         holds = {name for name in task.given.keys() & fields.keys() if task.given[name] != fields[name].default}
         holds |= {"images"} if task.images else set()
+        holds |= {"demonstrations"} if task.given.get("demonstrations") else set()
         values: dict[str, Any] = {}
         for declared in map(vars, reversed(cls.__mro__)):
             values |= declared.get("defaults", {})

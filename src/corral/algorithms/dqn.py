@@ -11,8 +11,11 @@ from corral.algorithms.base import Preset
 from corral.algorithms.off_policy import OffPolicy, OffPolicySettings
 from corral.algorithms.proposals import Choice, Proposal, Survey
 from corral.data.replay_batches import ReplayBatch
+from corral.nn.heads import MASKED_LOGIT
 from corral.nn.network import NetworkSpec
 from corral.nn.off_policy_network import OffPolicyNetwork, best_allowed
+
+_MARGIN = 0.2  # about how far imitation lifts the demonstrated action's value above the others'
 
 
 class DQNSettings(OffPolicySettings):
@@ -46,9 +49,25 @@ class QNetwork(OffPolicyNetwork):
     def act(self, features: Tensor, mask: Tensor | None, noise: Tensor | None) -> Tensor:
         return best_allowed(self(features), mask)
 
+    def imitation_loss(
+        self,
+        inputs: dict[str, Tensor],
+        mask: Tensor | None,
+        actions: Tensor,
+        memory: tuple[Tensor | None, Tensor | None] = (None, None),
+        ent_coef: Tensor | float = 0.0,
+    ) -> Tensor:
+        return choice_errors(self(self.encoder(inputs)), mask, actions)
+
     def describe_layers(self) -> list[str]:
         widths = self.describe_widths(Q=self.settings.hidden_widths("vf"))
         return [f"{widths}, duelling" if self.settings.dueling else widths]
+
+
+def choice_errors(values: Tensor, mask: Tensor | None, actions: Tensor) -> Tensor:
+    """A smooth form of the margin loss of DQfD (Hester et al. 2018, arXiv:1704.03732), for each row."""
+    logits = values / _MARGIN if mask is None else torch.where(mask, values / _MARGIN, MASKED_LOGIT)
+    return -_MARGIN * logits.log_softmax(1).gather(1, actions.long()).squeeze(1)
 
 
 class DQN(OffPolicy):
@@ -72,9 +91,11 @@ class DQN(OffPolicy):
             ranking = network(network.encoder(batch.next_observations)) if self.settings.double_q else next_values
             next_value = next_values.gather(1, best_allowed(ranking, batch.next_mask)).squeeze(1)
             targets = batch.rewards + batch.discounts * next_value
-        values = network(network.encoder(batch.observations)).gather(1, batch.actions.long()).squeeze(1)
+        all_values = network(network.encoder(batch.observations))
+        values = all_values.gather(1, batch.actions.long()).squeeze(1)
         self.log(q_value=values.mean())
-        return torch.nn.functional.huber_loss(values, targets)
+        loss = torch.nn.functional.huber_loss(values, targets)
+        return self.with_imitation(loss, batch, lambda: choice_errors(all_values, batch.mask, batch.actions))
 
     def after_rollout(self, steps: int) -> None:
         interval = self.settings.target_update_interval
@@ -132,7 +153,8 @@ class DQN(OffPolicy):
             "batch_size": 32,
             "gradient_steps": 1,
             "target_update_interval": 1000,
-        }
+        },
+        "demonstrations": {"exploration_initial_eps": 0.1, "imitation_weight": [1.0, 0.0, 0.0, 0.0]},
     }
     presets = {
         "CartPole": Preset(50_000, n_steps=10, gamma=0.995),

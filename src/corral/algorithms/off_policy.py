@@ -2,23 +2,27 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import Any, ClassVar, Literal
 
 import numpy as np
 from pydantic import Field
+from torch import Tensor
 
 from corral.algorithms.base import Algorithm, Groups, Metrics, Module, Task
+from corral.algorithms.rewards import RewardScaler
+from corral.algorithms.schedules import Schedule
 from corral.algorithms.settings import AlgorithmSettings
 from corral.backends.steps import TargetNetwork, UpdateResult
 from corral.core.errors import InputError
 from corral.core.lazy import LazyMapping
 from corral.core.settings import Count
 from corral.core.spaces import Array
+from corral.data.demonstrated_rows import DemonstratedRows
 from corral.data.hindsight import Hindsight
 from corral.data.replay import Replay
-from corral.data.replay_batches import ReplaySource
+from corral.data.replay_batches import ReplayBatch, ReplaySource
 from corral.data.rollout import Rollout
 from corral.data.step_infos import RolloutWithInfos
 from corral.data.update_schedule import EpisodicUpdates, TrainFreq, describe_updates
@@ -35,7 +39,7 @@ class OffPolicySettings(AlgorithmSettings):
     buffer_size: Count = Field(1_000_000, ge=1)
     """Frames that replay holds: one for each step, and one for the end of a truncated episode."""
     learning_starts: Count = Field(100, ge=0)
-    """Env steps before the first gradient step. Their actions are random, except with `init_from`."""
+    """Env steps before the first gradient step. They are random, unless the policy is trained or cloned."""
     train_freq: TrainFreq = 1
     """Steps that each env takes between updates. With `[N, episode]`, episodes that end, over all envs."""
     gradient_steps: int = Field(1, ge=-1)
@@ -50,6 +54,10 @@ class OffPolicySettings(AlgorithmSettings):
     """Relabelled rows for each real one."""
     copy_info_dict: bool = False
     """Keep each step's info, for a `compute_reward` that reads it."""
+    demonstration_share: float = Field(0.25, gt=0, lt=1)
+    """The part of each minibatch that comes from `demonstrations`."""
+    imitation_weight: Schedule = [0.2, 0.0, 0.0, 0.0]
+    """The weight of the loss that holds the policy to those rows' actions. Takes a schedule."""
     save_replay: bool = True
     """Put the replay into checkpoints."""
 
@@ -92,6 +100,14 @@ class OffPolicy(Algorithm):
         """Outside a loss: move a target network this far towards its source."""
         self.targets[name].polyak_update(tau)
 
+    def with_imitation(self, loss: Tensor, batch: ReplayBatch, errors: Callable[[], Tensor]) -> Tensor:
+        """In a loss: with `demonstrations`, add the mean of their rows' errors, times `imitation_weight`."""
+        if batch.demonstrated is None:
+            return loss
+        imitation_loss = (batch.demonstrated * errors()).mean() / self.settings.demonstration_share
+        self.log(imitation_loss=imitation_loss)
+        return loss + self.scheduled("imitation_weight") * imitation_loss
+
     def after_rollout(self, steps: int) -> None:
         """Called when that many env steps have gone into replay, before any gradient step. `self.steps` counts them."""
 
@@ -119,6 +135,9 @@ class OffPolicy(Algorithm):
         if usual < 0:
             usual = self.rollout.valid.size if isinstance(settings.train_freq, int) else _STEPS_AFTER_EPISODES
         self.source = ReplaySource(policy, self.replay, self.hindsight, settings.batch_size, usual or 1, self.generator)
+        if demonstrations := self.run.demonstrations:
+            rows = self.source.drawn, settings.batch_size, settings.demonstration_share
+            self.source.demonstrated = DemonstratedRows(policy, demonstrations, *rows)
         self._draw_options = DrawOptions(settings.n_steps, settings.gamma, 1.0, math.inf)
         self.episodic = EpisodicUpdates()
         self.steps = 0
@@ -139,6 +158,8 @@ class OffPolicy(Algorithm):
                 return {}
         if self.replay_steps <= settings.learning_starts:
             return {}
+        if source.demonstrated and source.demonstrated.replay is None:
+            self._load_demonstrations(source.demonstrated)
         left = steps if settings.gradient_steps < 0 else settings.gradient_steps
         learning_rate, options = self.follow_schedules(progress), self.draw_options(progress)
         results = []
@@ -154,6 +175,13 @@ class OffPolicy(Algorithm):
             return {}
         self._results.append(results)
         return LazyMapping(self._latest_figures, learning_rate)
+
+    def _load_demonstrations(self, rows: DemonstratedRows) -> None:
+        """Only now, when a resume has restored the preprocessor. They may hold rewards that are new to the scaler."""
+        rollout, scaler = rows.load(), RewardScaler(1, self.settings.gamma)
+        if not self.gradient_steps:
+            scaler.moments = self.reward_scaler.moments
+            scaler.observe(rollout)
 
     def _latest_figures(self, learning_rate: float) -> dict[str, float]:
         """Each figure's mean over the latest update that has it."""
@@ -192,7 +220,7 @@ class OffPolicy(Algorithm):
 
     @property
     def warms_up_at_random(self) -> bool:
-        return not self.run.starts_trained
+        return not (self.run.starts_trained or self.has_cloned or self.wants_cloning)
 
     @property
     def acts_at_random(self) -> bool:
@@ -227,6 +255,8 @@ class OffPolicy(Algorithm):
         ]
         if settings.n_steps > 1:
             lines.append(f"{settings.n_steps}-step returns")
+        if self.source.demonstrated:
+            lines.append(f"{settings.demonstration_share:.0%} of each minibatch from the demonstrations")
         if self.hindsight:
             lines.append(f"hindsight, with {settings.hindsight} goals")
         return lines
@@ -288,3 +318,8 @@ class OffPolicy(Algorithm):
         "net_arch": {"layers": {"low": 2, "high": 3}, "each": [64, 128, 256]},
     }
     search_space_with = {"images": {"batch_size": [32, 64, 128]}}
+
+
+def action_errors(actions: Tensor, demonstrated: Tensor, values: Tensor) -> Tensor:
+    """Each row's squared error, in the units of its Q value, as in TD3+BC (Fujimoto and Gu 2021, arXiv:2106.06860)."""
+    return (actions - demonstrated).square().mean(1) * (values.detach().abs() + 1)

@@ -2,7 +2,8 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,6 +25,8 @@ from corral.nn.actor_critic import ActorCritic
 from corral.nn.heads import Distribution
 
 _LARGEST_WEIGHT = 2.0  # of a step that older weights took; the limit trades a little bias for a bounded variance
+# How long only the critic learns after cloning: each env takes that many horizons, within that share of the run.
+_CRITIC_HORIZONS, _CRITIC_SHARE = 3, 0.1
 
 
 class OnPolicySettings(AlgorithmSettings):
@@ -72,6 +75,7 @@ class OnPolicy(Algorithm):
         self.source = RolloutSource(self.policy, self.rollout, self.settings.batch_size)
         self.novelty = Novelty(self.policy.preprocessor) if self.settings.novelty else None
         self._importance: Array | float = 1.0
+        self._critic_steps = 0  # that each env has taken while only the critic learned
 
     def correct_for_lag(self) -> None:
         """Turn the rollout into one of the present policy, as in decoupled PPO (Hilton et al. 2021, arXiv:2110.00641).
@@ -97,12 +101,29 @@ class OnPolicy(Algorithm):
         rollout, source, learning_rate = self.rollout, self.source, self.follow_schedules(progress)
         importance, self._importance = self._importance, 1.0
         count = source.shuffle(self.advantages(progress), self.settings.n_epochs, self.generator, importance)
-        result = self.train_minibatches(count, rollout.rewards, rollout.frames[0])
+        with self._keeping_actor() if self._trains_only_critic(progress) else nullcontext():
+            result = self.train_minibatches(count, rollout.rewards, rollout.frames[0])
         self.updates += math.ceil(result.steps / source.batches_per_epoch)
         # Only now, so that the update saw exactly the inputs that the rollout did.
         self.policy.preprocessor.observe([rollout.current(frames) for frames in rollout.frames], rollout.valid)
         metrics = {name: total / steps for name, (total, steps) in result.totals.items()}
         return {"learning_rate": learning_rate, **metrics, "n_updates": self.updates, **self._diagnostics()}
+
+    def _trains_only_critic(self, progress: float) -> bool:
+        """An untrained critic's advantages are noise, and a clone that followed them would lose what it knows."""
+        is_early = not self._critic_steps or progress < _CRITIC_SHARE
+        return self.has_cloned and is_early and self._critic_steps * (1 - self.settings.gamma) < _CRITIC_HORIZONS
+
+    @contextmanager
+    def _keeping_actor(self) -> Iterator[None]:
+        """Undoing its steps works with any loss, and lets the optimiser learn the size of its gradients meanwhile."""
+        kept = {parameter: parameter.detach().clone() for parameter in self.network.actor_parameters()}
+        try:
+            yield
+        finally:
+            for parameter, values in kept.items():
+                parameter.data.copy_(values)
+        self._critic_steps += self.rollout.steps
 
     def advantages(self, progress: float) -> Array:
         """GAE for each step of the rollout, from the scaled rewards and the novelty bonus."""
@@ -114,7 +135,8 @@ class OnPolicy(Algorithm):
         if self.novelty and (weight := value_at(settings.novelty, progress)):
             rewards += weight * self.novelty.bonus(rollout)
         advantages = np.empty_like(rewards)
-        ends, discounts = (rollout.terminated, rollout.truncated, rollout.valid), (settings.gamma, settings.gae_lambda)
+        ends = rollout.terminated, rollout.truncated, rollout.valid
+        discounts = settings.gamma, 1.0 if self._trains_only_critic(progress) else settings.gae_lambda
         generalized_advantages(advantages, rewards, rollout.values, rollout.final_values, *ends, *discounts)
         return advantages
 
@@ -133,10 +155,12 @@ class OnPolicy(Algorithm):
 
     def state(self) -> tuple[dict[str, Any], Groups]:
         header, groups = super().state()
+        header["critic_steps"] = self._critic_steps
         return header, groups | ({"novelty": {"counts": self.novelty.counts}} if self.novelty else {})
 
     def restore(self, header: Mapping[str, Any], groups: Groups) -> None:
         super().restore(header, groups)
+        self._critic_steps = header.get("critic_steps", 0)
         if self.novelty and "novelty" in groups:  # a resume may have turned it on
             self.novelty.counts[:] = groups["novelty"]["counts"]
 

@@ -214,6 +214,8 @@ def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
 
 
 def _exploration(survey: Survey) -> list[Choice]:
+    if survey.has_demonstrations:
+        return [Choice("a clone needs no help to explore", activation="relu")]
     choices = [_LASTING_NOISE] if recipes.has_few_motors(survey) else []
     if survey.discrete_actions:
         choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))

@@ -51,6 +51,8 @@ class Survey:
 
     batch_size: int | None = None
     """The user's own, if any."""
+    has_demonstrations: bool = False
+    """Whether the learner starts from a clone, which needs no help to explore."""
     keeps_images: bool = False
     """Whether the user's settings treat images as such, so that none may be flattened."""
 

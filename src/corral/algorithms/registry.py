@@ -9,6 +9,7 @@ from pydantic import create_model
 
 from corral.algorithms.a2c import A2C
 from corral.algorithms.base import Algorithm
+from corral.algorithms.bc import BC
 from corral.algorithms.dqn import DQN
 from corral.algorithms.off_policy import OffPolicy
 from corral.algorithms.on_policy import OnPolicy
@@ -25,7 +26,16 @@ from corral.nn.off_policy_network import OffPolicyNetwork
 from corral.nn.policy import Policy
 from corral.nn.settings import PolicySettings
 
-ALGORITHMS: dict[str, type[Algorithm]] = {"ppo": PPO, "a2c": A2C, "dqn": DQN, "sac": SAC, "td3": TD3, "tqc": TQC}
+ALGORITHMS: dict[str, type[Algorithm]] = {
+    "ppo": PPO,
+    "a2c": A2C,
+    "dqn": DQN,
+    "sac": SAC,
+    "td3": TD3,
+    "tqc": TQC,
+    "bc": BC,
+}
+CLONER = BC  # with which every algorithm starts from demonstrations
 DEFAULT_ALGORITHM = "ppo"
 AUTO = "auto"  # no algorithm, but a request to choose one; until that is done, the default stands in
 LEARNER_SETTINGS = frozenset(name for one in ALGORITHMS.values() for name in one.Settings.model_fields) - {"algo"}
@@ -88,7 +98,9 @@ def _check_declaration(algorithm: type[Algorithm]) -> None:
 
 
 def algorithms_using(name: str, value: Any) -> list[str]:
-    return [algo for algo, algorithm in ALGORITHMS.items() if algorithm.uses(name, value)]
+    return [
+        algo for algo, algorithm in ALGORITHMS.items() if algorithm.learns_from_envs and algorithm.uses(name, value)
+    ]
 
 
 def algorithm_for_acting(algo: Any) -> Any:
@@ -130,7 +142,7 @@ def build_policy(observation_space: Space, action_space: Space, values: Mapping[
     try:
         return Policy(observation_space, action_space, settings, algorithm.Network, algorithm.actions)
     except UnsuitedActionsError as error:
-        others = [algo for algo, other in ALGORITHMS.items() if _takes(other, action_space)]
+        others = [algo for algo, other in ALGORITHMS.items() if other.learns_from_envs and _takes(other, action_space)]
         advice = f"Use algo={' or '.join(others)}{f', or {error.remedy}' if error.remedy else ''}"
         raise InputError(f"{algorithm.__name__} {error}. {advice}.") from None
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from corral.algorithms import recipes
 from corral.algorithms.base import Preset
-from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
+from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy, action_errors
 from corral.algorithms.proposals import Choice, Proposal, Remedy, Survey
 from corral.data.replay_batches import ReplayBatch
 from corral.nn.critics import Critics
@@ -86,6 +86,11 @@ class SACNetwork(OffPolicyNetwork):
         actions: Tensor = self(features, noise)[0]
         return actions
 
+    def limit_noise(self, deviation: float) -> None:
+        if self.log_std is None:
+            self.output.weight.data[self.action_size :] = 0
+            self.output.bias.data[self.action_size :] = math.log(deviation)
+
     def explore(self, inputs: dict[str, Tensor], state: Tensor, mask: Tensor | None, noise: Tensor) -> Exploration:
         """Correlated noise is the state, since it must outlast a rollout of one step. Each episode starts it at 0."""
         if self.state_size:
@@ -136,6 +141,7 @@ class SAC(OffPolicy):
         loss: Tensor = (self.temperature() * log_probs - values).mean()
         entropy, wanted = -log_probs.detach().mean(), self.settings.target_entropy
         self.log(actor_loss=loss, entropy=entropy, ent_coef=self.temperature())
+        loss = self.with_imitation(loss, batch, lambda: action_errors(actions, batch.actions, values))
         if not isinstance(self.settings.ent_coef, str):
             return loss
         excess: Tensor = entropy - (-self.network.action_size if wanted == "auto" else wanted)
@@ -190,7 +196,7 @@ class SAC(OffPolicy):
             choices.append(recipes.discount(survey, steps, share=0.2))
             summed = 5 if recipes.has_few_motors(survey) else 3
             choices.append(Choice("targets that sum several scaled rewards", normalize=True, n_steps=summed))
-        if recipes.has_few_motors(survey) and not survey.has_goals:
+        if recipes.has_few_motors(survey) and not (survey.has_goals or survey.has_demonstrations):
             choices.append(Choice("lasting noise, which explores further", noise_correlation=0.9))
         wide_noise = Choice("wide, lasting noise, which explores further", noise_correlation=0.95, target_entropy=0.0)
         remedies = [Remedy(wide_noise, 0.9, 0.0), recipes.frame_stack(survey), *recipes.longer_horizon(survey)]
@@ -202,5 +208,5 @@ class SAC(OffPolicy):
         return Proposal(0.7 if suits else 0.2, reason, choices, remedies, patience=round(min(steps / 4, 40_000)))
 
     defaults = {"ent_coef": "auto"}
-    defaults_with = {"use_sde": {"log_std_init": -3}}
+    defaults_with = {"use_sde": {"log_std_init": -3}, "demonstrations": {"ent_coef": "auto_0.02"}}
     presets = {"Pendulum": Preset(20_000, learning_rate=1e-3, net_arch=[64, 64])}

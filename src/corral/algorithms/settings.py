@@ -39,6 +39,8 @@ class AlgorithmSettings(PolicySettings):
     """`rmsprop_tf` is TensorFlow's variant, with epsilon under the root."""
     optimizer_eps: float = Field(1e-5, gt=0)
     """The optimiser's epsilon."""
+    held_out: float = Field(0.1, ge=0, le=0.5)
+    """The share of `demonstrations` on which cloning is judged and stopped, and does not train."""
     kernels: bool = True
     """On the CPU, run networks, losses and the optimiser through Numba kernels. Otherwise through plain PyTorch."""
     cuda_graphs: bool = False

@@ -10,7 +10,7 @@ from pydantic import Field
 from torch import Tensor
 
 from corral.algorithms.base import Preset
-from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy
+from corral.algorithms.off_policy import ActorCriticSettings, OffPolicy, action_errors
 from corral.data.replay_batches import ReplayBatch
 from corral.nn.critics import Critics
 from corral.nn.network import Exploration, NetworkSpec
@@ -87,7 +87,7 @@ class TD3(OffPolicy):
         """-mean(Q_1(s, actor(s)))"""
         actions = self.network(self.network.encoder(batch.observations))
         values: Tensor = self.network.critic(batch.observations, actions, count=1)
-        return -values.mean()
+        return self.with_imitation(-values.mean(), batch, lambda: action_errors(actions, batch.actions, values[:, 0]))
 
     defaults = {"learning_rate": 1e-3, "policy_delay": 2}
     defaults_with = {"ddpg": {"n_critics": 1, "policy_delay": 1, "target_policy_noise": 0.0}}

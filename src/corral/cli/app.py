@@ -10,7 +10,7 @@ import corral
 from corral.cli.exits import run_and_exit
 
 # In the order of the help. Each is a module of `commands`, with a function `command`.
-_COMMANDS = "train resume eval_ compare video report export import_ check bench serve evolve search track play"
+_COMMANDS = "train resume eval_ compare record video report export import_ check bench serve evolve search track play"
 
 
 def _show_version(asked: bool) -> None:

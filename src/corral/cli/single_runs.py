@@ -101,6 +101,11 @@ def continue_run(started: float, run: str | Path, options: Continuation) -> int:
         if not total and progress.best is not None and (reason := progress.reason_to_stop(config, progress.best)):
             print(f"The run is complete at {trainer.steps:,} steps: {reason}.")
             print("To go on, --set stop_reward=null or stop_plateau=null.")
+        elif not config.algorithm.learns_from_envs:
+            if progress.seconds["update"] and not progress.goal:
+                print("The clone is complete. To improve on it, train another algorithm with the same demonstrations.")
+            else:
+                trainer.learn(time=seconds)
         elif goal > trainer.steps and (total or left is None):
             print(f"Resuming at {trainer.steps:,} of {goal:,} steps.", flush=True)
             cap = TimeBudget.of_command(seconds or config.time_limit or math.inf, started, is_cap=True)

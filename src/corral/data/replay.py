@@ -91,6 +91,10 @@ class Replay:
             self._rollout, self._add = rollout, CallSequence(self._adding(rollout))
         self._add()
 
+    def add_once(self, rollout: Rollout) -> None:
+        """For a rollout that will not be filled again, so that no prepared call keeps it in memory."""
+        CallSequence(self._adding(rollout))()
+
     def _adding(self, rollout: Rollout) -> Iterator[Job]:
         finals = rollout.finals
         assert finals is not None

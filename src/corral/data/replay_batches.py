@@ -9,6 +9,7 @@ from torch import Tensor
 
 from corral.core.memory import check_fits
 from corral.core.spaces import Array
+from corral.data.demonstrated_rows import DemonstratedRows
 from corral.data.hindsight import Hindsight
 from corral.data.minibatches import DataSource, input_table, inputs_by_key
 from corral.data.network_inputs import InputGatherer, kernel_encoder
@@ -35,6 +36,7 @@ class ReplayBatch(NamedTuple):
     next_mask: Tensor | None
     noise: Tensor  # (rows, the network's `noise_size`): standard normal numbers, for sampling an action
     next_noise: Tensor  # as many again, for the next observations
+    demonstrated: Tensor | None = None  # with `demonstrations`: 1 in the rows that come from them, and 0 elsewhere
 
 
 class ReplaySource(DataSource):
@@ -49,6 +51,7 @@ class ReplaySource(DataSource):
     """
 
     repeats_rows = False
+    demonstrated: DemonstratedRows | None = None
 
     def __init__(
         self,
@@ -77,6 +80,8 @@ class ReplaySource(DataSource):
             return False
         if self.hindsight:
             self.hindsight.relabel(self.drawn, self.batch_size, options, relabelled_reward_limit)
+        if self.demonstrated:
+            self.demonstrated.mix_in(options, self.replay)
         self._draw_noise()
         return True
 
@@ -90,6 +95,7 @@ class ReplaySource(DataSource):
         inputs = InputGatherer(self.policy.preprocessor, drawn)(torch.arange(drawn.envs, device=device))
         arrays = drawn.masks[-1], drawn.actions, drawn.rewards, drawn.discounts, self.noise
         masks, actions, rewards, discounts, noise = (torch.from_numpy(array).to(device) for array in arrays)
+        flags = torch.from_numpy(self.demonstrated.flags[: self.batch_size]).to(device) if self.demonstrated else None
         for first in range(0, drawn.rows, self.batch_size):
             now, later = (slice(start, start + self.batch_size) for start in (first, drawn.rows + first))
             yield ReplayBatch(
@@ -102,6 +108,7 @@ class ReplaySource(DataSource):
                 next_mask=masks[later] if masks.numel() else None,
                 noise=noise[0, now],
                 next_noise=noise[1, now],
+                demonstrated=flags,
             )
 
     def tables(self) -> dict[str, Tensor]:
@@ -114,7 +121,7 @@ class ReplaySource(DataSource):
         tables = {name: torch.from_numpy(getattr(drawn, name)) for name in ("actions", "rewards", "discounts")}
         for name, both in {"observations": inputs, "mask": masks, "noise": torch.from_numpy(self.noise)}.items():
             tables[name], tables[f"next_{name}"] = both.view(2, drawn.rows, both.shape[-1])
-        return tables
+        return tables | ({"demonstrated": torch.from_numpy(self.demonstrated.flags)} if self.demonstrated else {})
 
     def fill_tables(self) -> Array:
         self._fill_tables()

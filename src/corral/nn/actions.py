@@ -1,5 +1,7 @@
 """Any action space as one row of numbers: its continuous values, then the index of each discrete choice."""
 
+from collections.abc import Mapping
+
 import numpy as np
 import torch
 from gymnasium import spaces
@@ -75,6 +77,24 @@ class ActionCoding(nn.Module):
             return to_env_units(target, actions, cursors, envs, self.scaling)
         target[envs] = self.table[actions[cursors[envs], envs, 0].astype(int)]
         return True
+
+    def encode(self, actions: Mapping[str, Array]) -> Array:
+        """The inverse of `forward`, from a batch of each leaf by name. With a table, each gets the nearest row."""
+        scale, shift, lowest, highest, _ = self.scaling
+        values = np.zeros((len(next(iter(actions.values()))), len(scale)))
+        for leaf, columns in zip(self.layout.leaves, self.columns, strict=True):
+            values[:, columns] = actions[leaf.name].reshape(len(values), -1)
+        if self.table is None:
+            return np.asarray((values.clip(lowest, highest) - shift) / np.where(scale, scale, 1), np.float32)
+        from scipy.spatial import KDTree
+
+        spans = np.ptp(self.table, axis=0).clip(1e-12)
+        return np.asarray(KDTree(self.table / spans).query(values / spans)[1][:, None], np.float32)
+
+    def forbidden(self, actions: Array, masks: Array) -> Array:
+        """The rows of encoded actions that make a choice which their row of (rows, logits) does not allow."""
+        chosen = actions[:, self.gaussians :].astype(int) + np.cumsum([0, *self.choice_sizes[:-1]])
+        return np.flatnonzero(~np.take_along_axis(masks != 0, chosen, axis=1).all(axis=1))
 
     def without_a_choice(self, masks: Array) -> Array:
         """The rows of (rows, logits) in which some choice has nothing left to choose."""

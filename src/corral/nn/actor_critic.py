@@ -1,10 +1,11 @@
 """The network of on-policy algorithms: a stochastic actor and a critic of the state's value."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
@@ -91,6 +92,33 @@ class ActorCritic(Network):
 
         latent, values = self._latent_and_values(inputs, state, remember)
         return self.head(latent, mask), values
+
+    def imitation_loss(
+        self,
+        inputs: dict[str, Tensor],
+        mask: Tensor | None,
+        actions: Tensor,
+        memory: tuple[Tensor | None, Tensor | None],
+        ent_coef: Tensor | float,
+    ) -> Tensor:
+        """The negative log-likelihood with a deviation of 1. A learned one would shrink to nothing on a controller."""
+        mean, _, log_probs = self(inputs, mask, *memory)[0]
+        gaussians, terms = self.head.gaussians, []
+        if mean is not None:
+            terms.append(0.5 * (mean - actions[:, :gaussians]).square().sum(1))
+        if log_probs is not None:
+            choices = Distribution(None, None, log_probs)
+            terms.append(-choices.log_prob(actions[:, gaussians:]) - ent_coef * choices.entropy())
+        return torch.stack(terms, dim=1).sum(1)
+
+    def limit_noise(self, deviation: float) -> None:
+        if not self.settings.use_sde:
+            self.head.log_std.data.clamp_(max=math.log(deviation))
+
+    def actor_parameters(self) -> list[nn.Parameter]:
+        """All that its actions depend on, with those that the critic shares."""
+        parts = self.encoder, self.actor_memory, self.actor, self.head
+        return [parameter for part in parts if part is not None for parameter in part.parameters()]
 
     def _latent_and_values(
         self, inputs: dict[str, Tensor], state: Tensor | None, remember: Callable[[Memory, Tensor, Tensor], Tensor]

@@ -80,6 +80,25 @@ class Network(nn.Module, ABC):
     def explore(self, inputs: dict[str, Tensor], state: Tensor, mask: Tensor | None, noise: Tensor) -> Exploration:
         """Act in a rollout, on the preprocessed observations. `state` is zero where an episode starts."""
 
+    @abstractmethod
+    def imitation_loss(
+        self,
+        inputs: dict[str, Tensor],
+        mask: Tensor | None,
+        actions: Tensor,
+        memory: tuple[Tensor | None, Tensor | None],
+        ent_coef: Tensor | float,
+    ) -> Tensor:
+        """How far each row's best action is from the given one. `memory` is a `RolloutBatch`'s `state` and `keep`."""
+
+    @property
+    def can_imitate(self) -> bool:
+        """Whether `imitation_loss` has a gradient."""
+        return True
+
+    def limit_noise(self, deviation: float) -> None:
+        """After cloning: explore continuous actions with no more than this, on a scale from -1 to 1."""
+
     @property
     @abstractmethod
     def noise_columns(self) -> tuple[int, int]:

@@ -84,6 +84,15 @@ def _misreading(leaf: Leaf, array: Array, image: ImageInput | None, is_wide: boo
 
 def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: Space, actions: Space) -> None:
     """Refuse an env that the policy cannot act in. Float precision, observation bounds and unused keys may differ."""
+    if not observes(preprocessor, preprocessor.used_leaves, observations):
+        ours = describe(preprocessor.layout.space)
+        raise InputError(f"The policy observes {ours}, but the env gives {describe(observations)}.")
+    if not takes_actions(own_actions, actions):
+        raise InputError(f"The policy acts in {describe(own_actions.space)}, but the env takes {describe(actions)}.")
+
+
+def observes(preprocessor: Preprocessor, leaves: list[Leaf], observations: Space, is_strict: bool = False) -> bool:
+    """Whether the space has these leaves of the policy's. Unless `is_strict`, an image's channels may have moved."""
     theirs = {leaf.path: leaf for leaf in Layout(observations).leaves}
     images = {image.leaf.name: image for image in preprocessor.images}
 
@@ -93,8 +102,12 @@ def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: 
             return other is not None and _alike(leaf, other)
         # An env's normaliser declares its images as floats, also after the policy has taken its place.
         same_range = (leaf.dtype == np.uint8) == (other.dtype == np.uint8) or image.moments is not None
-        return same_range and other.shape in (leaf.shape, _other_order(image))
+        return same_range and other.shape in (leaf.shape, leaf.shape if is_strict else _other_order(image))
 
+    return all(map(sees, leaves))
+
+
+def takes_actions(own_actions: Layout, actions: Space) -> bool:
     def acts(leaf: Leaf, other: Leaf) -> bool:
         if leaf.path != other.path or not _alike(leaf, other):
             return False
@@ -102,12 +115,8 @@ def check_spaces(preprocessor: Preprocessor, own_actions: Layout, observations: 
             return True
         return np.allclose(leaf.space.low, other.space.low) and np.allclose(leaf.space.high, other.space.high)
 
-    if not all(map(sees, preprocessor.used_leaves)):
-        ours = describe(preprocessor.layout.space)
-        raise InputError(f"The policy observes {ours}, but the env gives {describe(observations)}.")
     their_actions = Layout(actions).leaves
-    if len(their_actions) != len(own_actions.leaves) or not all(map(acts, own_actions.leaves, their_actions)):
-        raise InputError(f"The policy acts in {describe(own_actions.space)}, but the env takes {describe(actions)}.")
+    return len(their_actions) == len(own_actions.leaves) and all(map(acts, own_actions.leaves, their_actions))
 
 
 def _alike(leaf: Leaf, other: Leaf) -> bool:

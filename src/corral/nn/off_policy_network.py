@@ -36,6 +36,21 @@ class OffPolicyNetwork(Network):
             noise: Standard normal numbers to explore with, as (rows, `noise_size`). None asks for the best actions.
         """
 
+    def imitation_loss(
+        self,
+        inputs: dict[str, Tensor],
+        mask: Tensor | None,
+        actions: Tensor,
+        memory: tuple[Tensor | None, Tensor | None] = (None, None),
+        ent_coef: Tensor | float = 0.0,
+    ) -> Tensor:
+        """Half the squared error of `act`. A network that makes choices needs a loss of its own."""
+        return 0.5 * (self.act(self.encoder(inputs), mask, None) - actions).square().sum(1)
+
+    @property
+    def can_imitate(self) -> bool:
+        return not self.choices or type(self).imitation_loss is not OffPolicyNetwork.imitation_loss
+
     @property
     def noise_columns(self) -> tuple[int, int]:
         return self.noise_size, 1 + (self.choices or self.action_size)

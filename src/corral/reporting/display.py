@@ -3,7 +3,7 @@
 import shlex
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Protocol
 
@@ -129,6 +129,11 @@ class Display(Callback):
                 self.bar.update(self.task, completed=_share_done(trainer), description=self._status(trainer))
             elif not first:
                 self._say(self._status(trainer))
+
+    def on_log(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
+        if steps := metrics.get("cloning/gradient_steps"):
+            losses = f"loss {metrics['cloning/loss']:.3g}, held-out loss {metrics['cloning/held_out_loss']:.3g}"
+            self._say(f"cloned the demonstrations in {steps:,.0f} gradient steps: {losses}")
 
     def on_evaluation(self, trainer: TrainerView, result: Evaluation) -> None:
         progress, baselines = trainer.progress, self.get_diagnosis().baselines

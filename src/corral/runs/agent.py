@@ -17,6 +17,7 @@ from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_generator, derive_seeds
 from corral.data.actors import choose_actor
 from corral.data.collector import Collector
+from corral.data.demonstrations import Demonstrations
 from corral.data.experience import Experience
 from corral.data.local import LocalCollector
 from corral.data.rollout import Rollout
@@ -45,10 +46,16 @@ class Agent:
         policy: The policy to train, on its device.
         new_collector: Builds the collector from the generator of exploration noise. It is called once the
             optimisers have moved the weights to their final addresses.
+        demonstrations: The episodes of that setting, if any.
     """
 
     def __init__(
-        self, config: Config, envs: Envs, policy: Policy, new_collector: Callable[[np.random.Generator], Collector]
+        self,
+        config: Config,
+        envs: Envs,
+        policy: Policy,
+        new_collector: Callable[[np.random.Generator], Collector],
+        demonstrations: Demonstrations | None = None,
     ) -> None:
         self.config, self.envs, self.policy, self.env_state = config, envs, policy, EnvState(envs)
         self.lock = threading.RLock()  # held while the run's state changes, so that another thread can save it whole
@@ -56,7 +63,9 @@ class Agent:
         self._bytes = footprint.run_bytes(config, policy)
 
         cores, generator = available_cores(), derive_generator(config.seed, Stream.MINIBATCHES)
-        run = RunContext(count, generator, self._compute_reward, self._release_envs, bool(config.init_from), cores)
+        run = RunContext(
+            count, generator, self._compute_reward, self._release_envs, bool(config.init_from), cores, demonstrations
+        )
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 2)[1]), torch_threads(1):
             self.algorithm = config.algorithm(policy, config, run)
         self.algorithm.explore(0)

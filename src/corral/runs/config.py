@@ -62,6 +62,8 @@ class RunSettings(Settings):
     """[Learn while the envs step](overlap.md), so that they act on weights one update old. `auto`: where it pays."""
     init_from: str | None = None
     """A run or a policy file whose weights and statistics this run starts from."""
+    demonstrations: str | None = None
+    """The folder of a Minari dataset, whose actions the run [clones and then improves on](demonstrations.md)."""
 
     eval_every: Count | None = Field(None, ge=0)
     """Env steps between evaluations; 0 for none. By default [about ten a run](training.md#evaluation)."""
@@ -102,7 +104,7 @@ class RunSettings(Settings):
     wandb_kwargs: dict[str, Any] = {}
     """For `wandb.init`: `entity`, `name`, `id`, `group`, `job_type`, `notes`, `tags`, `mode`, `config`."""
 
-    @field_validator("init_from", "device", mode="before")
+    @field_validator("init_from", "demonstrations", "device", mode="before")
     @classmethod
     def _as_text(cls, value: Any) -> Any:
         return value if value is None else str(value)

@@ -27,12 +27,12 @@ def check_controller(controller: Any) -> None:
     if isinstance(controller, str):
         if controller not in (RANDOM, NEUTRAL):
             hint = suggestion(controller, (RANDOM, NEUTRAL)) or " For a run or a file, pass corral.load(path)."
-            raise InputError(f"evaluate takes {RANDOM!r} or {NEUTRAL!r} as text, not {controller!r:.80}.{hint}")
+            raise InputError(f"As text, a controller is {RANDOM!r} or {NEUTRAL!r}, not {controller!r:.80}.{hint}")
     elif inspect.isclass(controller):
-        raise InputError(f"evaluate takes an instance of {controller.__name__}, and not the class.")
+        raise InputError(f"Pass an instance of {controller.__name__}, and not the class.")
     elif not callable(getattr(controller, "predict", controller)):
         raise InputError(
-            "evaluate takes a policy, a function of one observation, an object with predict, or 'random', "
+            "A controller is a policy, a function of one observation, an object with predict, or 'random', "
             f"not {type(controller).__name__}."
         )
 

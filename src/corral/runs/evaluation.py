@@ -26,7 +26,7 @@ from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
 from corral.runs.opening import SHARED, open_envs_for, open_plain_envs
 from corral.runs.playing import BasePlayer, Player
-from corral.runs.recording import Recording
+from corral.runs.recording import StepListener
 
 MAX_EPISODE_STEPS = 30_000  # above Atari's own limit of 27,000
 MAX_ENVS = 16
@@ -115,10 +115,23 @@ def evaluate(
         make_options: Options of `corral.make`, such as `env_kwargs`. For a controller, `action_mask="env"` adds the
             env's mask to the observations.
     """
+    return evaluate_and_record(policy, env, episodes, seed, deterministic, max_episode_steps, make_options)
+
+
+def evaluate_and_record(
+    policy: Any,
+    env: Any,
+    episodes: int,
+    seed: int,
+    deterministic: bool,
+    max_episode_steps: int,
+    make_options: dict[str, Any],
+    recording: StepListener | None = None,
+) -> Evaluation:
     if not (is_trained := isinstance(policy, Policy)):
         check_controller(policy)
         if env is None:
-            raise InputError("Name an env to evaluate on. Only a trained policy records its own.")
+            raise InputError("Name an env to play in. Only a trained policy records its own.")
     check_evaluation(episodes, seed)
     forget_edited_files()
     source = policy.env.get("env") if env is None else env
@@ -133,7 +146,7 @@ def evaluate(
         player = (
             Player(policy, envs, deterministic, seed) if is_trained else player_for(policy, envs, deterministic, seed)
         )
-        return noting_cuts(play_episodes(player, episodes, seed, max_episode_steps))
+        return noting_cuts(play_episodes(player, episodes, seed, max_episode_steps, recording=recording))
 
 
 def changes_since_training(policy: Policy, envs: Envs, env: Any) -> str:
@@ -173,7 +186,7 @@ def play_episodes(
     max_episode_steps: int = MAX_EPISODE_STEPS,
     after_step: Callable[[], None] | None = None,
     prepare: Callable[[int], int] | None = None,
-    recording: Recording | None = None,
+    recording: StepListener | None = None,
 ) -> Evaluation:
     """Play in rounds of one episode for each env. Episode i has seed i, however many envs there are.
 
@@ -207,16 +220,20 @@ def play_episodes(
 
 
 def _play_round(
-    player: BasePlayer, wanted: int, max_steps: int, after_step: Callable[[], None] | None, recording: Recording | None
+    player: BasePlayer,
+    wanted: int,
+    max_steps: int,
+    after_step: Callable[[], None] | None,
+    recording: StepListener | None,
 ) -> tuple[list[Episode], int]:
     """An episode for each of the first `wanted` envs, and how many of those were cut short."""
     envs, ended = player.envs, dict[int, Episode]()
     totals, is_done = np.zeros(envs.num_envs), np.arange(envs.num_envs) >= wanted
     if recording:
-        recording.begin_round()
+        recording.begin_round(wanted)
     while len(ended) < wanted and player.steps < max_steps:
         hold = is_done if ended or wanted < envs.num_envs else None
-        numbers = player.step(hold, with_numbers=recording is not None and recording.has_room)
+        numbers = player.step(hold, with_numbers=recording is not None and recording.wants_numbers)
         totals += envs.buffers.rewards
         if recording:
             recording.add_step(numbers)

@@ -34,6 +34,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
         ),
         ("rewards", rewards),
         ("network", policy.network.describe()),
+        *([("demonstrated", shown.describe())] if (shown := agent.algorithm.run.demonstrations) else []),
         (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
         *(("", line) for line in more),
         *([("overlap", overlap)] if (overlap := agent.rounds.describe()) else []),

@@ -1,7 +1,7 @@
 """The steps of an evaluation's episodes, kept for the verdict and the report."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -59,8 +59,28 @@ def _first_columns(leaves: tuple[Leaf, ...], arrays: list[Array]) -> tuple[list[
     return columns, views
 
 
+class StepListener(Protocol):
+    """What `play_episodes` tells of its steps. They are in the envs' buffers."""
+
+    @property
+    def wants_numbers(self) -> bool:
+        """Whether `add_step` needs those of the infos."""
+
+    def begin(self, envs: Envs) -> None: ...
+
+    def begin_round(self, wanted: int) -> None:
+        """The envs have been reset, and the first `wanted` of them play an episode each."""
+
+    def add_step(self, numbers: Info) -> None: ...
+
+    def note_end(self, env: int) -> None: ...
+
+    def end_round(self, episodes: list[Episode]) -> None:
+        """Some may have been cut short."""
+
+
 class Recording:
-    """`play_episodes` fills it.
+    """A `StepListener`.
 
     Attributes:
         traces: One for each episode, in the order of their seeds.
@@ -76,8 +96,7 @@ class Recording:
         self.traces, self.unchanged = list[Trace](), dict[str, Array]()
         self._room = _MAX_VALUES
 
-    def begin_round(self) -> None:
-        """The envs have been reset."""
+    def begin_round(self, wanted: int) -> None:
         if not self.traces:
             self.unchanged = {name: array[0].copy() for name, array in self._leaves.items()}
         self._rows: list[tuple[Array, Array, Array, Array]] = []
@@ -86,7 +105,7 @@ class Recording:
         self._observe()
 
     @property
-    def has_room(self) -> bool:
+    def wants_numbers(self) -> bool:
         return self._room > 0
 
     def _observe(self) -> None:
@@ -95,7 +114,7 @@ class Recording:
             del self.unchanged[name]
 
     def add_step(self, numbers: Info) -> None:
-        if self.has_room:
+        if self._room > 0:
             buffers, actions = self._buffers, np.concatenate(self._actions, axis=1)
             self._rows.append((self._seen, actions, buffers.rewards.copy(), buffers.valid.copy()))
             self._numbers.append(numbers)

@@ -12,6 +12,7 @@ from corral.data.collector import Collector
 from corral.data.local import LocalCollector
 from corral.envs.engine.envs import Envs
 from corral.envs.fingerprint import Fingerprint
+from corral.integrations.minari.reading import read_demonstrations
 from corral.integrations.ray.collector import RayCollector
 from corral.integrations.ray.engine import RayEngine
 from corral.nn.policy import Policy
@@ -64,7 +65,9 @@ def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | 
             return RayCollector(envs, policy, generator, *fast_paths)
         return LocalCollector(envs, policy, choose_actor(policy, envs.num_envs, *fast_paths), generator)
 
-    return Agent(config, envs, policy, new_collector)
+    if demonstrations := read_demonstrations(config.demonstrations) if config.demonstrations else None:
+        demonstrations.check_fit(policy)
+    return Agent(config, envs, policy, new_collector, demonstrations)
 
 
 def record_recipe(policy: Policy, config: Config, simulator: Fingerprint) -> None:

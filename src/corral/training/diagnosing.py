@@ -45,6 +45,7 @@ class Diagnosis:
         self.baselines: dict[str, Play] = {}
         self.latest: Verdict | None = None
         self.is_finished = False  # whether the run has reached its goal
+        self.has_cloned = False  # which trains a policy without an env step
         self._players: dict[str, NewPlayer | None] = {}  # None for a baseline that the simulator has refused
         self._deadline = math.inf  # on `corral.core.clock`, by which a play must be expected to end
         self._episode_cap, self._judged_at = self.progress.episode_cap, -math.inf
@@ -57,7 +58,7 @@ class Diagnosis:
     def is_behind(self) -> bool:
         """Whether the run has trained since its latest verdict."""
         is_current = self.latest is not None and self.latest.steps == self.progress.steps
-        return self.is_wanted and self.evaluations.collected > 0 and not is_current
+        return self.is_wanted and (self.evaluations.collected > 0 or self.has_cloned) and not is_current
 
     @property
     def is_due(self) -> bool:

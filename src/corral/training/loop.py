@@ -15,10 +15,12 @@ from corral.runs.faults.watchdog import Watchdog
 from corral.runs.progress import Progress, evaluation_metrics, is_due, next_due
 from corral.runs.storage.records import Records
 from corral.training.auto.trials import Trials
+from corral.training.cloning import clone
 from corral.training.diagnosing import Diagnosis
 from corral.training.time_budget import SECONDS_TO_FINISH, TimeBudget
 
 _SECONDS_BETWEEN_PAUSES = 0.025  # in which cheap rounds follow each other without a look at what else is due
+_CLONING_SHARE = 0.25  # of the time, at most, where training follows; otherwise that is left for scoring
 
 
 class Loop:
@@ -93,7 +95,7 @@ class Loop:
         trials = self.trials
         while not self._is_finished:
             try:
-                self._iterate()
+                self._clone() if self.agent.algorithm.wants_cloning else self._iterate()
             except TrainingError as error:
                 if not (trials and trials.is_on):
                     raise
@@ -104,7 +106,8 @@ class Loop:
     @property
     def _is_paused(self) -> bool:
         """Whether the run is meant to go on: after a signal, or in the next of the calls that share a `total_steps`."""
-        is_short = self.stop_reason is None and self.progress.steps < (self.agent.config.total_steps or 0)
+        horizon = (self.agent.algorithm.learns_from_envs and self.agent.config.total_steps) or 0
+        is_short = self.stop_reason is None and self.progress.steps < horizon
         return is_short or self.stop_reason == "interrupted"
 
     def _diagnose_if_due(self) -> None:
@@ -160,6 +163,26 @@ class Loop:
     @property
     def _is_finished(self) -> bool:
         return self.progress.steps >= self.progress.goal or self.stop_reason is not None
+
+    def _clone(self) -> None:
+        """The clone is scored, so the run's best policy is never worse than it."""
+        algorithm, budget, progress = self.agent.algorithm, self.budget, self.progress
+        is_all = not algorithm.learns_from_envs
+        deadline = clock.now() + (1 - _CLONING_SHARE if is_all else _CLONING_SHARE) * budget.left
+        with progress.timing("update"):
+            trained = clone(self.agent, lambda: self.stop_reason is not None or clock.now() > deadline)
+        if self.stop_reason:
+            return
+        algorithm.has_cloned = self.diagnosis.has_cloned = True
+        progress.other_seconds += self._tick()
+        progress.goal = progress.steps if is_all else progress.goal
+        with self._saving_on(BaseException):
+            is_scored = self.evaluations.is_on and (budget.is_cap or self.evaluations.recurring_seconds() < math.inf)
+            self.log(progress.metrics(()) | {f"cloning/{name}": value for name, value in trained.items()})
+            if result := self._evaluate() if is_scored else None:
+                self.log(progress.metrics(()) | evaluation_metrics(result, self.agent.config.info_keywords))
+        if self.records and not is_all:
+            self._save(self.records)
 
     def _iterate(self) -> None:
         agent, progress = self.agent, self.progress

@@ -34,6 +34,7 @@ from corral.runs.faults.signals import deferring_signals
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.plan import describe_run
 from corral.runs.preset_arguments import with_env_kwargs
+from corral.runs.presets import default_steps
 from corral.runs.progress import Progress
 from corral.runs.storage import agent_state, env_changes, resuming, stored_config
 from corral.runs.storage.checkpoints import Checkpoint
@@ -301,7 +302,7 @@ class Trainer:
         return scrubbed("\n".join(f"{label:<13} {text}" for label, text in rows))
 
     def learn(self, steps: int | float | None = None, *, time: float | str | TimeBudget | None = None) -> Self:
-        """Train for more steps or more time. With neither, for the setting `total_time`.
+        """Train for more steps or more time. With neither, for the setting `total_time`. Cloning alone needs neither.
 
         Ctrl-C, SIGTERM and SIGHUP save a checkpoint, and then raise KeyboardInterrupt or SystemExit.
 
@@ -311,6 +312,9 @@ class Trainer:
                 schedules follow the clock. With them it is a cap.
         """
         self._check_open()
+        if only_clones := not self.config.algorithm.learns_from_envs:  # it ends by itself, so a time is only a cap
+            time = self.config.total_time if time is None else time
+            steps = default_steps(self.config) if self._agent.algorithm.wants_cloning and steps != 0 else 0
         budget = budget_for(steps, time, self.config)
         self.was_too_short = False
         if steps != 0:
@@ -335,7 +339,7 @@ class Trainer:
             self._agent.follow_network_changes()
             require_attributes(self._agent.envs.engine)
             self._loop.run(self._watchdog)
-        if self.stop_reason == ("time limit" if budget.is_cap else None):
+        if not only_clones and self.stop_reason == ("time limit" if budget.is_cap else None):
             self.was_too_short = not self._agent.algorithm.gradient_steps
             say_if_too_short(self._agent, self.progress)
         return self

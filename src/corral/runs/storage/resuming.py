@@ -65,7 +65,8 @@ def read_settings(folder: RunFolder, changes: Mapping[str, Any], trust: bool) ->
         RaySettings.parse(
             {name: changes[name] for name in RaySettings.model_fields if name in changes}
         ).check_collector()
-    for name in (*_FIXED, *config.algorithm.defaults_with):  # the latter chose defaults, which are stored by now
+    switches = config.algorithm.defaults_with.keys() & config.algorithm.Settings.model_fields
+    for name in (*_FIXED, *sorted(switches)):  # the latter chose defaults, which are stored by now
         is_given_again = name == "algo" and names_code(stored.get(name))  # as a class, or in a file that has moved
         if name in changes and name in stored and getattr(config, name) != stored[name] and not is_given_again:
             raise InputError(f"A resume cannot change {name} from {stored[name]!r}. Start a new run, with init_from.")

@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from corral.algorithms.registry import stored_name
 from corral.core.credentials import Hidden, hidden, is_marker, revealed
 from corral.core.errors import InputError
+from corral.core.files import expand_home
 from corral.core.yaml_files import format_yaml, without_version
 from corral.envs.adapters.remote_names import anchor_program, is_program
 from corral.nn.encoders import named
@@ -131,6 +132,7 @@ def to_data(config: Config, with_unused: bool = False) -> dict[str, Any]:
     unused = set() if with_unused else config.of_other_algorithms()
     data = {name: _plain(value, paths=name == "init_from") for name, value in config if name not in unused}
     data |= own_settings_as_data(dict(config))
+    data["demonstrations"] = config.demonstrations and str(expand_home(config.demonstrations).resolve())
     data["env"], data["eval_env"] = env_as_data(config.env), env_as_data(config.eval_env)
     for name in ("env_kwargs", "eval_env_kwargs"):
         arguments = _plain(getattr(config, name), paths=True, tuples=True)

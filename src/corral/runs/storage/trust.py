@@ -26,11 +26,14 @@ _CODE = ("env", "env_kwargs", "eval_env", "eval_env_kwargs", "wrappers", "encode
 _ALGORITHM = ("algo",)
 _UPLOADS = ("wandb", "wandb_kwargs")
 _PARENT = ("init_from",)
+_DEMONSTRATIONS = ("demonstrations",)
 _CLUSTER = ("ray_address", "ray_files")  # a cluster gets the files, and what it sends back is unpickled
+_OUTSIDE = _UPLOADS, _CLUSTER, _PARENT, _DEMONSTRATIONS
 _EFFECTS = {
     "wandb": "logs to the W&B project",
     "wandb_kwargs": "gives W&B the arguments",
     "init_from": "starts from",
+    "demonstrations": "reads the dataset",
     "ray_address": "joins the Ray cluster at",
     "ray_files": "sends Ray the files",
 }
@@ -83,7 +86,7 @@ def remember(data: Mapping[str, Any], always: bool = False) -> None:
         always: Record the env even if its settings are harmless, because other files of the run hold text for it.
     """
     data = without_credentials(data)  # or a guess could be tried against the digest
-    groups: list[tuple[str, ...]] = [names for names in (_UPLOADS, _PARENT, _CLUSTER) if any(map(data.get, names))]
+    groups: list[tuple[str, ...]] = [names for names in _OUTSIDE if any(map(data.get, names))]
     groups += [_ALGORITHM, _CODE] if names_code(data.get("algo")) else []
     groups += [_CODE] if always or named_code(data) or unknown_text(data) else []
     markers = [_marker(data, names) for names in groups]
@@ -132,7 +135,7 @@ def check_trusted(
     if names_code(kept.get("algo")) and not made_here(stored, _ALGORITHM):
         raise InputError(f"{origin} names code to run: {_listed([kept['algo']])}. {_ADVICE}.")
     check_algorithm_settings({**kept, "algo": (given or {}).get("algo", kept.get("algo"))}, origin)
-    for names in (_UPLOADS, _CLUSTER, _PARENT):
+    for names in _OUTSIDE:
         for name in names:
             if kept.get(name) and not made_here(stored, names):
                 effect = f"{_EFFECTS[name]} {_listed([str(kept[name])])}"

@@ -33,7 +33,9 @@ def algorithms_for(given: Mapping[str, Any]) -> list[str]:
         return ALGORITHMS[algo].uses(name, given[name]) or given[name] == Config.model_fields[name].default
 
     names = given.keys() & LEARNER_SETTINGS
-    ordered = sorted(ALGORITHMS, key=lambda algo: algo != DEFAULT_ALGORITHM)
+    ordered = sorted(
+        (algo for algo in ALGORITHMS if ALGORITHMS[algo].learns_from_envs), key=lambda algo: algo != DEFAULT_ALGORITHM
+    )
     return [algo for algo in ordered if all(heeds(algo, name) for name in names)]
 
 
@@ -54,6 +56,7 @@ def _settled_by(given: Mapping[str, Any]) -> set[str]:
 def _proposals(survey: Survey, given: Mapping[str, Any]) -> dict[str, Proposal]:
     keeps_images = any(_is_on(name, given) for name in _IMAGE_SETTINGS) and given.get("encoder") != "mlp"
     survey = replace(survey, batch_size=given.get("batch_size"), keeps_images=keeps_images)
+    survey = replace(survey, has_demonstrations=bool(given.get("demonstrations")))
     own = (algo for algo in algorithms_for(given) if "propose" in vars(ALGORITHMS[algo]))
     return {algo: proposal for algo in own if (proposal := ALGORITHMS[algo].propose(survey)) and proposal.merit > 0}
 
@@ -100,6 +103,8 @@ def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Confi
     They share the run's envs and its evaluations, so they differ only in the learner's settings.
     """
     assert state.survey
+    if config.demonstrations:  # a clone starts high, so a flat curve does not show that it is stuck
+        return []
     given = {name: getattr(config, name) for name in state.given if name in Config.model_fields}
     settled = {*_settled_by(given), "action_mask", *(Config.model_fields.keys() - LEARNER_SETTINGS)}
     found: list[tuple[float, Candidate]] = []

@@ -1,0 +1,1 @@
+"""Demonstrations as Minari datasets: reading them, and recording them."""
