@@ -27,6 +27,7 @@ from corral.nn.heads import Distribution
 _LARGEST_WEIGHT = 2.0  # of a step that older weights took; the limit trades a little bias for a bounded variance
 # How long only the critic learns after cloning: each env takes that many horizons, within that share of the run.
 _CRITIC_HORIZONS, _CRITIC_SHARE = 3, 0.1
+_CRITIC_EPOCHS, _CRITIC_LEARNING_RATE = 20, 3e-3
 
 
 class OnPolicySettings(AlgorithmSettings):
@@ -100,8 +101,10 @@ class OnPolicy(Algorithm):
     def update(self, progress: float) -> dict[str, float]:
         rollout, source, learning_rate = self.rollout, self.source, self.follow_schedules(progress)
         importance, self._importance = self._importance, 1.0
-        count = source.shuffle(self.advantages(progress), self.settings.n_epochs, self.generator, importance)
-        with self._keeping_actor() if self._trains_only_critic(progress) else nullcontext():
+        only_critic = self._trains_only_critic(progress)
+        epochs = max(self.settings.n_epochs, _CRITIC_EPOCHS) if only_critic else self.settings.n_epochs
+        count = source.shuffle(self.advantages(progress), epochs, self.generator, importance)
+        with self._keeping_actor() if only_critic else nullcontext():
             result = self.train_minibatches(count, rollout.rewards, rollout.frames[0])
         self.updates += math.ceil(result.steps / source.batches_per_epoch)
         # Only now, so that the update saw exactly the inputs that the rollout did.
@@ -118,6 +121,8 @@ class OnPolicy(Algorithm):
     def _keeping_actor(self) -> Iterator[None]:
         """Undoing its steps works with any loss, and lets the optimiser learn the size of its gradients meanwhile."""
         kept = {parameter: parameter.detach().clone() for parameter in self.network.actor_parameters()}
+        for optimizer in self.optimizers.values():
+            optimizer.set_learning_rate(_CRITIC_LEARNING_RATE)
         try:
             yield
         finally:

@@ -77,6 +77,7 @@ class RacerSettings(BaseModel):
     wall_penalty: float = 0.1
     wall_decay: NotNegative = 3.0
     crash_penalty: float = 100.0
+    idle_is_crash: bool = False
 
     # The car
     front_axle: Drawn[Positive] = 0.15532

@@ -77,9 +77,13 @@ def _step(
 
 
 @inline
+def _is_idle(car: Record, rules: Record) -> bool:
+    return bool(car.steps - car.furthest_at >= rules.max_idle_steps)
+
+
+@inline
 def _is_at_a_limit(car: Record, rules: Record) -> bool:
-    idle = car.steps - car.furthest_at
-    return bool(car.steps >= rules.max_steps or car.laps >= rules.laps or idle >= rules.max_idle_steps)
+    return bool(car.steps >= rules.max_steps or car.laps >= rules.laps or _is_idle(car, rules))
 
 
 @subroutine
@@ -152,7 +156,9 @@ def run(
             _step(cars, first, last, actions, rewards, delayed, boxes, finished, rules, areas, clearance, points)
             for index in range(first, last):
                 terminated[index] = cars[index].crashed
-                truncated[index] = not cars[index].crashed and _is_at_a_limit(cars[index], rules)
+                if rules.idle_is_crash and not terminated[index] and _is_idle(cars[index], rules):
+                    terminated[index], rewards[index] = True, rewards[index] - rules.crash_penalty
+                truncated[index] = not terminated[index] and _is_at_a_limit(cars[index], rules)
                 valid[index] = has_final[index] = True
         _observe(observations, cars, boxes, first, last, rules, areas, squares, points, directions, fans)
 
