@@ -128,7 +128,19 @@ class PPO(OnPolicy):
         "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
         "racer": Preset(1_100_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
         "lidar racer": Preset(
-            4_000_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9, net_arch=[128, 128], activation="relu"
+            8_000_000,
+            encoder={"scan": "ranges"},
+            activation="relu",
+            n_envs=128,
+            n_steps=32,
+            batch_size=512,
+            n_epochs=3,
+            gamma=0.985,
+            gae_lambda=0.9,
+            learning_rate=[1e-3, 7e-4, 3e-5],
+            log_std_init=-0.8,
+            clip_reward=20,
+            eval_episodes=128,
         ),
         "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
         "tile rays": Preset(

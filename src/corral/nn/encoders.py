@@ -13,10 +13,17 @@ from torch import Tensor, nn
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.nn import cnn_layers
 from corral.nn.preprocessing import Preprocessor
-from corral.nn.settings import PolicySettings
+from corral.nn.settings import RANGES, PolicySettings
 
 CNNS = {"small": cnn_layers.small, "nature": cnn_layers.nature, "impala": cnn_layers.impala}
-BUILT_IN = ("auto", "mlp", *CNNS)
+BUILT_IN = ("auto", "mlp", RANGES, *CNNS)
+
+
+class InverseRanges(nn.Module):
+    """Raw distances in metres become their scaled inverses, so a small thing nearby counts for more than a far wall."""
+
+    def forward(self, ranges: Tensor) -> Tensor:
+        return 4 / (ranges.flatten(1).clamp(min=0) + 0.5) - 1.6
 
 
 def named(encoder: Any) -> Any:
@@ -60,14 +67,14 @@ class Encoder(nn.Module):
                 self._add_custom(choice, inputs[key], kwargs)
             else:
                 self._add_built_in(key, choice, kwargs)
-        if kwargs and all(choice == "mlp" for choice in choices.values()):
+        if kwargs and all(choice in ("mlp", RANGES) for choice in choices.values()):
             raise InputError("encoder_kwargs is set, but no encoder takes it.")
 
     def _add_built_in(self, key: str, choice: Any, kwargs: Mapping[str, Any]) -> None:
         shape = self.shapes[key]
         part: nn.Module
-        if choice == "mlp":
-            part, width = nn.Flatten(), math.prod(shape)
+        if choice in ("mlp", RANGES):
+            part, width = nn.Flatten() if choice == "mlp" else InverseRanges(), math.prod(shape)
         elif isinstance(choice, str):
             features = kwargs.get("features_dim", 1)
             is_whole = type(features) in (int, float) and features > 0 and features % 1 == 0
@@ -77,7 +84,7 @@ class Encoder(nn.Module):
                 raise InputError(f"The {choice} encoder takes only features_dim, a positive whole number.")
         else:
             part, width = cnn_layers.from_layer_list(shape, choice)
-        if choice != "mlp":
+        if choice not in ("mlp", RANGES):
             name = f"{choice} CNN" if isinstance(choice, str) else f"{len(choice)} layers"
             size = "x".join(map(str, shape[1:]))
             seen = f"{shape[0]} channels of {size}" if size else f"{shape[0]} values"
@@ -146,6 +153,8 @@ def _by_key(setting: Any, keys: list[str], images: set[str]) -> dict[str, Any]:
             if choice in CNNS and key not in images:
                 subject = f"{key!r}" if key else "the observation"
                 raise InputError(f"The {choice} encoder needs an image, and {subject} is none.")
+            if choice == RANGES and key in images:
+                raise InputError(f"The {RANGES} encoder takes no image. Set image_layout=flat, or choose another.")
         elif not isinstance(choice, str | type | list | tuple):
             raise InputError(
                 f"encoder should be one of {', '.join(BUILT_IN)}, a list of layers or a module class "

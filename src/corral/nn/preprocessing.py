@@ -99,9 +99,10 @@ class Preprocessor(nn.Module):
         self.parts = nn.ModuleList([*self.vectors, *self.images])
 
         normalized = np.zeros(self.columns, bool)
+        self._ranges = [vector for vector in self.vectors if settings.holds_ranges(vector.leaf.name)]
         for vector in self.vectors:
             is_box = isinstance(vector.leaf.space, spaces.Box)
-            normalized[vector.columns] = is_box and settings.normalizes_observations
+            normalized[vector.columns] = is_box and settings.normalizes_observations and vector not in self._ranges
         self.normalizes = bool(normalized.any())
         self.moments = RobustMoments(self.columns)
         # The normalised keys whose type is wider than float32. Only their columns have origins other than 0.
@@ -251,8 +252,8 @@ class Preprocessor(nn.Module):
     def describe(self) -> list[str]:
         steps = {image.leaf.name: image.describe() for image in self.images}
         for vector in self.vectors:
-            plain = "as it is"
-            if self.normalizes and isinstance(vector.leaf.space, spaces.Box):
+            plain = "distances, as their inverses" if vector in self._ranges else "as it is"
+            if self._is_normalized[vector.start]:
                 plain = f"normalised, clipped to ±{self.clip:g}"
             steps[vector.leaf.name] = f"{vector.width} one-hot inputs" if vector.one_hot else plain
         for leaf in self.critic_leaves:

@@ -9,6 +9,7 @@ from pydantic import Field, field_validator, model_validator
 from corral.core.settings import Count, Settings
 
 MAX_TABLE = 4096  # actions
+RANGES = "ranges"  # the encoder for distances
 Width = Annotated[Count, Field(ge=1, le=65_536)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
@@ -30,7 +31,7 @@ class PolicySettings(Settings):
     ortho_init: bool = True
     """Orthogonal initial weights, with a small last layer for the actor."""
     encoder: Any = "auto"
-    """`auto`, `mlp`, `small`, `nature`, `impala`, a list of layers, a module class, or one for each key."""
+    """`auto`, `mlp`, `ranges`, `small`, `nature`, `impala`, a list of layers, a module class, or one for each key."""
     encoder_kwargs: dict[str, Any] = {}
     """Arguments for your own encoder class. The built-in CNNs take `features_dim`."""
     memory: Literal["none", "lstm", "gru"] = "none"
@@ -130,6 +131,11 @@ class PolicySettings(Settings):
     @property
     def normalizes_rewards(self) -> bool:
         return self.normalize in (True, "reward")
+
+    def holds_ranges(self, key: str) -> bool:
+        """Whether that key's encoder takes raw distances, which must not be normalised."""
+        choice = self.encoder.get(key) if isinstance(self.encoder, Mapping) else self.encoder
+        return isinstance(choice, str) and choice.lower() == RANGES
 
     def hidden_widths(self, side: Literal["pi", "vf"]) -> list[int]:
         if not isinstance(self.net_arch, dict):

@@ -78,7 +78,14 @@ _REAL_CARS = {
     "lidar_dropout": 0.005,
     "speed_noise": 0.1,
 }
-_LIDAR_PRACTICE = {**_REAL_CARS, "start_angle": 0.4, "max_steps": 300, "max_idle_steps": 30, "idle_is_crash": True}
+_LIDAR_PRACTICE = {
+    **_REAL_CARS,
+    "start_angle": 0.4,
+    "max_steps": 300,
+    "max_idle_steps": 30,
+    "idle_is_crash": True,
+    "wall_penalty": 0.4,
+}
 _LIDAR_LAP = {"max_steps": 5000, "max_idle_steps": 100, "laps": 1, "start_angle": 0.0}
 
 FAMILIES = (

@@ -3,6 +3,8 @@ import pygame
 import pytest
 
 from corral.core.errors import InputError
+from corral.integrations.minari.reading import read_demonstrations
+from corral.integrations.minari.writing import DatasetWriter
 from corral.reporting.viewing import keyboard
 from corral.runs.config import Config
 from corral.runs.presets import family_of
@@ -57,6 +59,17 @@ def test_keys_drive_the_racer_and_the_wheels_come_back(monkeypatch):
     _, steps = played(monkeypatch, "corral/Racer-v0", RacerEnv, frames)
     speed, steering = np.array([info["state"][3:5] for _, info in steps]).T
     assert (speed[-1] > 0.5, steering[12] > 0.4, abs(steering[-1]) < 0.01) == (True, True, True)
+
+
+def test_a_persons_driving_is_stored_also_when_they_quit(monkeypatch, tmp_path):
+    pytest.importorskip("minari")
+    frames, writer = ["", "", "+up", "", "+r -r", "", ""], DatasetWriter(tmp_path)
+    _, steps = played(monkeypatch, "racer", RacerEnv, frames, writer, obs="lidar")
+    episodes = read_demonstrations(str(tmp_path)).episodes
+    assert [(one.steps, one.terminated) for one in episodes] == [(3, False), (2, False)]
+    np.testing.assert_array_equal(
+        np.concatenate([one.actions[""] for one in episodes]), [action for action, _ in steps]
+    )
 
 
 def test_mistakes_are_one_line(run_corral, monkeypatch):
