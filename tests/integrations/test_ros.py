@@ -165,7 +165,7 @@ def node(package, monkeypatch):
             self.callbacks["timer"] = callback
 
         def get_clock(self):
-            return Mock(**{"now().to_msg.return_value": messages.blank("builtin_interfaces/msg/Time")})
+            return Mock(now=lambda: Mock(to_msg=lambda: messages.blank("builtin_interfaces/msg/Time")))
 
     for name in ("rclpy", "rclpy.qos", "rclpy.signals", "nav_msgs.msg", "sensor_msgs.msg"):
         monkeypatch.setitem(sys.modules, name, Mock())

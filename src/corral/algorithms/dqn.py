@@ -129,7 +129,7 @@ class DQN(OffPolicy):
             choices.append(Choice("the env has goals, so every episode reaches some", hindsight="future", gamma=0.95))
         else:
             choices.append(recipes.discount(survey, steps, share=0.5))
-        merit = 0.7 if survey.has_goals or steps < 50_000 else 0.1
+        merit = 0.7 if survey.has_goals or steps < (200_000 if survey.has_demonstrations else 50_000) else 0.1
         reason = "replay learns the most from few steps"
         return Proposal(merit, reason, choices, [recipes.frame_stack(survey)], patience=round(min(steps / 2, 40_000)))
 

@@ -170,9 +170,10 @@ class SAC(OffPolicy):
         per_step = min(max(seconds / size.seconds / steps, 1 / 16), 2 if survey.step_seconds else 1)
         train_freq = math.ceil(8 / (per_step * n_envs))
         updates, rate = round(per_step * n_envs * train_freq), round(0.16 / size.width, 5)
+        first_steps = round(min(steps / 20, 500 if survey.has_demonstrations else 4000))
         choices = [
             Choice("few envs, since replay already mixes their steps", n_envs=n_envs),
-            Choice("a short start without learning", learning_starts=round(min(steps / 20, 4000))),
+            Choice("a short start without learning", learning_starts=first_steps),
             Choice(
                 "as many updates as the budget allows", train_freq=train_freq, gradient_steps=updates, policy_delay=2
             ),

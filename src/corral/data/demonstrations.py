@@ -15,6 +15,7 @@ from corral.nn.observations import observes, takes_actions
 from corral.nn.policy import Policy
 
 _ROWS_AT_ONCE = 1024
+_WEIGHT_OF_STATISTICS = 500_000  # steps
 
 
 class Demonstration(NamedTuple):
@@ -97,7 +98,7 @@ class Demonstrations:
         return kept, held_out
 
     def give_statistics(self, policy: Policy) -> None:
-        """Start the preprocessor's from these observations."""
+        """Start the preprocessor's from these observations. A clone needs them to change only slowly."""
         preprocessor, each = policy.preprocessor, max(2**26 // frame_bytes(policy) // len(self.episodes), 1)
         samples = {
             leaf.name: np.concatenate([one.observations[leaf.name][:: -(-one.steps // each)] for one in self.episodes])
@@ -105,6 +106,7 @@ class Demonstrations:
         }
         nested = preprocessor.layout.unflatten([samples.get(leaf.name) for leaf in preprocessor.layout.leaves])
         preprocessor.start_from_raw(nested, np.ones(len(next(iter(samples.values()))), bool))
+        preprocessor.weigh_statistics(_WEIGHT_OF_STATISTICS)
 
     def describe(self) -> str:
         mean = np.mean([episode.rewards.sum() for episode in self.episodes])

@@ -191,6 +191,11 @@ class Preprocessor(nn.Module):
     def lacks_statistics(self) -> bool:
         return any(not moments.count for _, moments in self._statistics())
 
+    def weigh_statistics(self, steps: int) -> None:
+        """Let those so far count as if they came from at least that many steps."""
+        for _, moments in self._statistics():
+            moments.count.clamp_(min=steps)
+
     def _statistics(self) -> list[tuple[int, RunningMoments]]:
         by_frame = [self.moments if self.normalizes else None, *(image.moments for image in self.images)]
         return [(index, moments) for index, moments in enumerate(by_frame) if moments]

@@ -30,7 +30,7 @@ class Typist:
             pygame.event.post(pygame.event.Event(kind, key=pygame.key.key_code(word[1:].replace("_", " "))))
 
 
-def played(monkeypatch, name, env_class, frames, **env_kwargs):
+def played(monkeypatch, name, env_class, frames, dataset=None, **env_kwargs):
     """The lines printed, and each step's action and info."""
     steps, step = [], env_class.step
 
@@ -41,7 +41,7 @@ def played(monkeypatch, name, env_class, frames, **env_kwargs):
 
     monkeypatch.setattr(env_class, "step", recorded)
     monkeypatch.setattr(keyboard, "time", Typist(*frames))
-    return list(keyboard.play(keyboard.find_game(name), env_kwargs, seed=0)), steps
+    return list(keyboard.play(keyboard.find_game(name), env_kwargs, seed=0, dataset)), steps
 
 
 def test_keys_walk_the_tile_world(monkeypatch):
