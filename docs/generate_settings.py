@@ -19,10 +19,11 @@ GROUPS = {
     "On-policy algorithms": OnPolicySettings,
     "Off-policy algorithms": OffPolicySettings,
     "Off-policy, with continuous actions": ActorCriticSettings,
-    **{one.__name__: one.Settings for one in ALGORITHMS.values() if "Settings" in vars(one)},
+    **{one.__name__: one.Settings for one in ALGORITHMS.values() if "Settings" in vars(one) and one.learns_from_envs},
     "Ray": RaySettings,
 }
 SHARED = AlgorithmSettings.model_fields.keys()
+LEARNERS = sum(one.learns_from_envs for one in ALGORITHMS.values())
 INTRODUCTION = """# Settings
 
 Generated from the config by `docs/generate_settings.py`. These are the plain defaults; presets, the algorithm and the
@@ -37,7 +38,7 @@ def page() -> str:
         for name in group.__annotations__:
             field = Config.model_fields[name]
             users = algorithms_using(name, field.default) if name in group.model_fields.keys() & SHARED else ALGORITHMS
-            only = f" For {', '.join(users)}." if len(users) < len(ALGORITHMS) else ""
+            only = f" For {', '.join(users)}." if len(users) < LEARNERS else ""
             default = "" if field.default is None else f"`{json.dumps(field.default).strip(chr(34))}`"
             lines.append(f"| `{name}` | {default} | {field.description}{only} |")
         lines.append("")

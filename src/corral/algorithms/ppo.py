@@ -104,6 +104,16 @@ class PPO(OnPolicy):
         reason = "it learns the most in a second where steps are cheap"
         return Proposal(0.5, reason, choices, _remedies(survey, n_steps), patience=round(min(steps / 5, 150_000)))
 
+    # With a short horizon, a walker's clone learns to lunge and fall.
+    defaults_with = {
+        "demonstrations": {
+            "gamma": 0.997,
+            "n_steps": 64,
+            "batch_size": 128,
+            "learning_rate": [1e-3, 3e-5],
+            "activation": "relu",
+        }
+    }
     # Falling schedules end above zero, so that learning goes on when `learn` is called again.
     _RACING = {
         "n_envs": 128,
@@ -210,6 +220,8 @@ def _has_many_motors(survey: Survey) -> bool:
 
 def _longest_horizon(survey: Survey, steps: float) -> int:
     """A long one credits how an episode ends, but first teaches a walker that can fall to stand still."""
+    if survey.has_demonstrations:
+        return 300
     if survey.continuous_actions:
         return 100 if _has_many_motors(survey) and steps < 1e6 else 200
     return 1000 if survey.terminates else 100
