@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -62,6 +62,14 @@ def beats(result: Evaluation, baseline: Evaluation, random: Evaluation, errors: 
     return result.mean - baseline.mean > max(errors * error_of_gap(result, baseline), least)
 
 
+def is_ahead(result: Evaluation, baseline: Evaluation, random: Evaluation) -> bool:
+    """The final call. Where a baseline had time for only a few episodes, it is enough to be ahead of its best one."""
+    if len(baseline.returns) < min(_FEWEST_PAIRS, len(result.returns)):
+        luckiest = replace(baseline, returns=[max(baseline.returns)])
+        return beats(result, baseline, random) or beats(result, luckiest, random)
+    return beats(result, baseline, random)
+
+
 @dataclass
 class Evidence:
     progress: Progress
@@ -77,14 +85,14 @@ class Evidence:
         """The name of the best baseline that the policy does not beat."""
         results = {name: play.result for name, play in self.baselines.items()}
         names = [
-            name for name in results if self.play and not beats(self.play.result, results[name], results[RANDOM_PLAY])
+            name for name in results if self.play and not is_ahead(self.play.result, results[name], results[RANDOM_PLAY])
         ]
         return max(names, key=lambda name: results[name].mean, default=None)
 
     @property
     def beats_random_play(self) -> bool:
         random = self.baselines[RANDOM_PLAY].result
-        return self.play is not None and beats(self.play.result, random, random)
+        return self.play is not None and is_ahead(self.play.result, random, random)
 
     @property
     def has_learned(self) -> bool | None:
