@@ -41,7 +41,7 @@ def gap_follower(driver: type, **settings: float) -> type:
 
 def tuned_gap_follower(driver: type, obstacles: int) -> type:
     """The settings with the most clean laps of berlin, and then the quickest, on other starts than those that count."""
-    names, grid = ("lookahead", "cornering", "braking"), itertools.product((1.5, 2.5, 3.5), (3, 6), (1.5, 2.5, 4))
+    names, grid = ("lookahead", "cornering", "braking"), itertools.product((1.0, 1.5, 2.5), (3, 6, 9), (1.5, 2.5, 4))
     followers = [gap_follower(driver, **dict(zip(names, values, strict=True))) for values in grid]
     results = [drive_laps(follower, BERLIN, 16, obstacles, seed=0) for follower in followers]
     return followers[min(range(len(results)), key=lambda index: (-results[index][0], results[index][1]))]

@@ -11,7 +11,7 @@ HALF_WIDTH = 0.4  # of the corridor that the car wants, in metres
 WHEELBASE, MAX_STEERING = 0.33, 0.4189
 
 
-def follow_the_gap(observation, lookahead=2.5, cornering=4.0, braking=3.0):
+def follow_the_gap(observation, lookahead=1.5, cornering=6.0, braking=2.5):
     """Steer into the direction in which the car could go furthest, and no faster than it can turn or stop."""
     ranges = observation["scan"]
     angles = np.linspace(-0.75 * np.pi, 0.75 * np.pi, len(ranges))

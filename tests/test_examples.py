@@ -69,3 +69,7 @@ def test_atari_and_procgen(tmp_path, run_example):
     output = run_example("atari_and_procgen.py", "--steps", 1, "--envs", 16, "--episodes", 1)
     assert "Pong: took all its steps, best score -" in output
     assert (tmp_path / "runs/starpilot/best.safetensors").exists()
+
+
+def test_following_the_gap(run_example):
+    assert "lap_time" in run_example("follow_the_gap.py")

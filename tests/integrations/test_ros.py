@@ -85,8 +85,14 @@ def test_it_stops_without_a_usable_scan_or_speed(new_driver):
     driver, (ranges, *angles) = new_driver(), scan()
     steering_angle, speed = driver.drive(ranges, *angles, 1.0)
     assert speed > 0
-    blind_ahead = np.where(np.abs(np.linspace(-HALF, HALF, 108)) < 1, np.nan, ranges)
-    for bad_ranges, bad_speed in (ranges * np.nan, 1.0), (ranges * 0, 1.0), (blind_ahead, 1.0), (ranges, math.nan):
+    blind_ahead = np.where(np.abs(np.linspace(-HALF, HALF, 108)) < 0.2, np.nan, ranges)
+    for bad_ranges, bad_speed in (
+        (ranges * np.nan, 1.0),
+        (ranges * 0, 1.0),
+        (ranges * np.inf, 1.0),
+        (blind_ahead, 1.0),
+        (ranges, math.nan),
+    ):
         assert driver.drive(bad_ranges, *angles, bad_speed) == (steering_angle, 0.0)
 
 
@@ -149,7 +155,7 @@ def node(package, monkeypatch):
         def __init__(self, name):
             self.parameters, self.callbacks, self.published, self.get_logger = {}, {}, [], Mock()
 
-        def declare_parameter(self, name, value):
+        def declare_parameter(self, name, value, descriptor):
             return self.parameters.setdefault(name, SimpleNamespace(value=value))
 
         def get_parameter(self, name):
@@ -161,13 +167,21 @@ def node(package, monkeypatch):
         def create_subscription(self, kind, topic, callback, qos):
             self.callbacks[topic] = lambda message: callback(messages.sent(message))
 
-        def create_timer(self, period, callback):
+        def create_timer(self, period, callback, clock):
             self.callbacks["timer"] = callback
 
         def get_clock(self):
             return Mock(now=lambda: Mock(to_msg=lambda: messages.blank("builtin_interfaces/msg/Time")))
 
-    for name in ("rclpy", "rclpy.qos", "rclpy.signals", "nav_msgs.msg", "sensor_msgs.msg"):
+    for name in (
+        "rcl_interfaces.msg",
+        "rclpy",
+        "rclpy.clock",
+        "rclpy.qos",
+        "rclpy.signals",
+        "nav_msgs.msg",
+        "sensor_msgs.msg",
+    ):
         monkeypatch.setitem(sys.modules, name, Mock())
     monkeypatch.setitem(sys.modules, "rclpy.node", Mock(Node=Node))
     stamped = Mock(AckermannDriveStamped=lambda: messages.blank("ackermann_msgs/msg/AckermannDriveStamped"))
@@ -196,8 +210,17 @@ def test_the_node_drives_within_its_limit_and_stops_when_a_sensor_goes_stale(nod
     assert speed_after("scan") == 0  # no odometry yet
     assert speed_after("odom", "scan", "timer") == 2
     assert node.published[-1].steering_angle == pytest.approx(new_driver().drive(*scan(1080), 1.5)[0], abs=1e-4)
-    node.parameters["max_speed"].value = 1.0
+    node.parameters["max_speed"].value = 1
     assert speed_after("odom", "scan") == 1
     assert speed_after("odom", "timer", seconds=0.3) == 0
     assert speed_after("odom", "scan") == 1
     assert speed_after("scan", seconds=0.3) == 0
+
+
+def test_the_node_takes_a_reading_below_the_lidars_range_for_an_obstacle(node):
+    node._driver.drive = Mock(return_value=(0.0, 0.0))
+    node.parameters["ignore_within"].value = 0.03
+    node.laser.ranges[:3] = 0.02, 0.05, 31
+    node.callbacks["odom"](node.odometry)
+    node.callbacks["scan"](node.laser)
+    np.testing.assert_equal(node._driver.drive.call_args[0][0][:3], [np.nan, -np.inf, np.inf])

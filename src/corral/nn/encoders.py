@@ -23,6 +23,7 @@ class InverseRanges(nn.Module):
     """Raw distances in metres become their scaled inverses, so a small thing nearby counts for more than a far wall."""
 
     def forward(self, ranges: Tensor) -> Tensor:
+        # From 6.4 at a touch, through 0 at 2 m, to about -1.2 at 10 m.
         return 4 / (ranges.flatten(1).clamp(min=0) + 0.5) - 1.6
 
 

@@ -14,7 +14,7 @@ Width = Annotated[Count, Field(ge=1, le=65_536)]
 Widths = Annotated[list[Width], Field(max_length=256)]
 ImageLayout = Literal["auto", "channels_first", "channels_last", "flat"]
 # What a stored policy or run that lacks these settings was trained with.
-WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False, "critic_obs_keys": None}
+WHEN_NOT_STORED = {"replace_normalizers": False, "grid_images": False, "critic_obs_keys": list[str]()}
 
 
 class PolicySettings(Settings):

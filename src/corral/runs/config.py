@@ -204,7 +204,7 @@ class Config(_BuiltInSettings, RaySettings, RunSettings, EnvSettings):
         """Refuse a setting that the algorithm does not know, or would ignore."""
         config, algorithm = self.with_algorithm(), self.algorithm
         for name, field in sorted(_BuiltInSettings.model_fields.items()):
-            if not algorithm.uses(name, value := getattr(config, name)) and value != field.default:
+            if not algorithm.uses(name, value := getattr(config, name)) and value not in (field.default, []):
                 hint = " frame_stack works with every algorithm." if name == "memory" else ""
                 users = " or ".join(algorithms_using(name, value))
                 own = self.algo if self.algo in ALGORITHMS else self.algorithm_name

@@ -34,8 +34,11 @@ def complete_config(given: Config, envs: Envs, device: torch.device) -> Config:
 
 def _hiding_critic_key(given: Config, space: Space) -> Config:
     """A key of that name holds what a deployed actor will not have."""
-    others = [key for key in space.spaces if key != CRITIC_KEY] if isinstance(space, spaces.Dict) else []
-    if not (isinstance(space, spaces.Dict) and 0 < len(others) < len(space)) or "critic_obs_keys" in given.given():
+    keys = list(space.spaces) if isinstance(space, spaces.Dict) else []
+    others = [key for key in keys if key != CRITIC_KEY]
+    if given.critic_obs_keys is not None or CRITIC_KEY not in keys or not others:
+        return given
+    if CRITIC_KEY in (given.obs_keys or ()):
         return given
     if given.algorithm.uses("critic_obs_keys", [CRITIC_KEY]):
         return given.with_algorithm(given.given() | {"critic_obs_keys": [CRITIC_KEY]})

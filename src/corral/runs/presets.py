@@ -23,10 +23,11 @@ class EnvFamily:
     training_kwargs: Mapping[str, Any] = field(default_factory=dict)
     evaluation_kwargs: Mapping[str, Any] = field(default_factory=dict)
     suits: Callable[[Config], bool] = lambda config: True  # beside the name
+    is_for_any_algorithm: bool = False  # its env arguments then hold for one that has no preset, too
 
     def fits(self, name: str, config: Config) -> bool:
         is_named = re.fullmatch(self.pattern, name) is not None
-        return is_named and self.name in config.algorithm.presets and self.suits(config)
+        return is_named and (self.is_for_any_algorithm or self.name in config.algorithm.presets) and self.suits(config)
 
 
 def _argument(config: Config, name: str, default: object = None) -> str:
@@ -47,10 +48,6 @@ def _is_lidar(config: Config) -> bool:
     return _argument(config, "obs") == "lidar"
 
 
-def _is_lidar_without_a_map(config: Config) -> bool:
-    return _is_lidar(config) and config.env_kwargs.get("map") is None
-
-
 _STEPS_WITHOUT_A_PRESET = 1_000_000
 _RACER = r"corral/Racer-v\d"
 # Without a wandering centreline, a policy trusts the map more than its lidar and crashes anywhere else.
@@ -63,11 +60,12 @@ _REAL_CARS = {
     "action_delay": [1, 7],
     "servo_lag": [0.0, 0.08],
     "motor_lag": [0.05, 0.3],
-    "brake_lag": [0.04, 0.2],
+    "brake_lag": [0.03, 0.15],
     "steering_offset": [-0.02, 0.02],
     "max_steering": [0.36, 0.4189],
     "max_steering_rate": [2.8, 5.0],
-    "gravity_height": [0.015, 0.075],
+    "gravity_height": [0.04, 0.09],
+    "friction": [0.85, 1.6],
     "wheel_inertia": [0.002, 0.008],
     "rear_grip": [1.0, 1.25],
     "body_length": [0.5, 0.64],
@@ -80,20 +78,19 @@ _REAL_CARS = {
 }
 _LIDAR_PRACTICE = {
     **_REAL_CARS,
+    "circuits": 64,
     "start_angle": 0.4,
     "max_steps": 300,
-    "max_idle_steps": 30,
-    "idle_is_crash": True,
+    "max_stall_time": 1.5,
     "wall_penalty": 0.4,
 }
-_LIDAR_LAP = {"max_steps": 5000, "max_idle_steps": 100, "laps": 1, "start_angle": 0.0}
+_LIDAR_LAP = {"max_steps": 10_000, "max_stall_time": 5.0, "laps": 1, "start_angle": 0.0}
 
 FAMILIES = (
     EnvFamily("CartPole", r"CartPole-v\d"),
     EnvFamily("Pendulum", r"Pendulum-v\d"),
     EnvFamily("LunarLander", r"LunarLander(Continuous)?-v\d"),
-    EnvFamily("lidar racer", _RACER, _LIDAR_PRACTICE | {"circuits": 64}, _LIDAR_LAP, suits=_is_lidar_without_a_map),
-    EnvFamily("lidar racer", _RACER, _LIDAR_PRACTICE, _LIDAR_LAP, suits=_is_lidar),
+    EnvFamily("lidar racer", _RACER, _LIDAR_PRACTICE, _LIDAR_LAP, suits=_is_lidar, is_for_any_algorithm=True),
     # At 20 Hz a policy learns from a third of the steps. Driven at 60 Hz it reacts sooner, and rarely crashes.
     EnvFamily(
         "racer",

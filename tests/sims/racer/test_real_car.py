@@ -122,8 +122,13 @@ def test_obstacles_are_drawn():
     assert (env.render()[:, :600] == OBSTACLE).all(axis=2).sum() > 50
 
 
+def test_a_map_replaces_the_circuits_that_a_run_stored():
+    assert len(RacerEnv(circuits=2).tracks) == 2
+    assert len(RacerEnv(0, circuits=2).tracks) == 1
+
+
 def test_standing_still_can_count_as_a_crash():
-    env = RacerEnv(obs="lidar", max_idle_steps=3, idle_is_crash=True, wall_penalty=0, progress_reward=0)
+    env = RacerEnv(obs="lidar", action_repeat=2, max_stall_time=0.1, wall_penalty=0, progress_reward=0)
     env.reset(seed=0)
     assert [env.step([0, 0])[1:4] for _ in range(3)][1:] == [(0, False, False), (pytest.approx(-100), True, False)]
 
@@ -154,8 +159,11 @@ def test_bad_settings_are_refused(settings, message):
         RacerEnv(**settings)
 
 
-@pytest.mark.parametrize("settings", [{"algo": "sac"}, {"preset": False}, {"algo": "dqn", "action_grid": 3}])
+@pytest.mark.parametrize(
+    "settings", [{"algo": "sac"}, {"preset": False, "critic_obs_keys": None}, {"algo": "dqn", "action_grid": 3}]
+)
 def test_no_algorithms_actor_sees_the_map(settings):
     arguments = {"obs": "lidar", "map": 0}
     with corral.Trainer("corral/Racer-v0", env_kwargs=arguments, n_envs=2, verbose=False, **settings) as trainer:
         assert [leaf.name for leaf in trainer.policy.preprocessor.used_leaves] == ["scan", "speed"]
+        assert ("action_delay" in trainer.config.env_kwargs) == settings.get("preset", True)

@@ -19,7 +19,10 @@ from corral.sims.racer.settings import MAP_ARGUMENTS, TICKS_PER_SECOND, RacerSet
 
 _RACER = r"corral/Racer(-v\d+)?|corral\.sims\.racer\.env:Racer(Vector)?Env"
 _TEMPLATES = ("package.xml", "setup.py", "setup.cfg", "README.md", "launch/drive.launch.py")
-_IMPORTED = {"launch", "launch_ros", "numpy", "onnxruntime", "rclpy", "ackermann_msgs", "nav_msgs", "sensor_msgs"}
+_IMPORTED = {
+    *("launch", "launch_ros", "numpy", "onnxruntime", "rclpy"),
+    *("ackermann_msgs", "nav_msgs", "rcl_interfaces", "sensor_msgs"),
+}
 
 
 def export_ros(policy: Policy, out: Path) -> str:

@@ -6,7 +6,7 @@ from gymnasium.spaces import Box
 from corral.core.jit import inline
 from corral.core.spaces import Array
 from corral.sims.racer.records import Record
-from corral.sims.racer.settings import TICKS_PER_SECOND, RacerSettings
+from corral.sims.racer.settings import LEAGUE_CAR, TICKS_PER_SECOND, RacerSettings
 
 _TICK = 1 / TICKS_PER_SECOND
 
@@ -14,7 +14,9 @@ _TICK = 1 / TICKS_PER_SECOND
 def action_space(settings: RacerSettings) -> Box:
     if settings.obs != "lidar":
         return Box(-1, 1, (2,), np.float32)
-    lock = settings.highest("max_steering")
+    lock = max(
+        settings.highest("max_steering"), LEAGUE_CAR["max_steering"]
+    )  # so one policy fits any car that turns less
     return Box(np.array([-lock, settings.min_speed], np.float32), np.array([lock, settings.max_speed], np.float32))
 
 
@@ -37,15 +39,20 @@ def _follow(car: Record, angle: float, speed: float, rules: Record) -> tuple[flo
 
 
 @inline
+def _after_delay(car: Record, steering: float, drive: float, delayed: Array) -> tuple[float, float]:
+    """Send an action, and return the one that arrives. `delayed` is a ring of the latest, for the longest delay."""
+    sent_at = car.ticks - int(car.action_delay)
+    due, newest = delayed[max(sent_at, 0) % len(delayed)], delayed[car.ticks % len(delayed)]
+    arriving = (steering, drive) if sent_at == car.ticks else (due[0] * 1.0, due[1] * 1.0)  # as float64
+    newest[0], newest[1] = steering, drive
+    return arriving if sent_at >= 0 else (0.0, 0.0)
+
+
+@inline
 def take_action(car: Record, action: Array, delayed: Array, rules: Record) -> None:
-    """`delayed` is a ring of the latest actions, as long as the longest delay."""
-    first, second = _within(action[0], -1e6, 1e6), _within(action[1], -1e6, 1e6)
+    steering, drive = _within(action[0], -1e6, 1e6), _within(action[1], -1e6, 1e6)
     if len(delayed):
-        sent_at, newest = car.ticks - int(car.action_delay), delayed[car.ticks % len(delayed)]
-        due = delayed[max(sent_at, 0) % len(delayed)]
-        arriving = (first, second) if sent_at == car.ticks else (due[0] * 1.0, due[1] * 1.0)
-        newest[0], newest[1] = first, second
-        first, second = arriving if sent_at >= 0 else (0.0, 0.0)
+        steering, drive = _after_delay(car, steering, drive, delayed)
     if rules.lidar_only:
-        first, second = _follow(car, first, second, rules)
-    car.steer, car.throttle = _within(first, -1.0, 1.0), _within(second, -1.0, 1.0)
+        steering, drive = _follow(car, steering, drive, rules)
+    car.steer, car.throttle = _within(steering, -1.0, 1.0), _within(drive, -1.0, 1.0)

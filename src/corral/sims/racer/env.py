@@ -99,7 +99,7 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
     Args:
         num_envs: The number of cars.
         map: A ROS map's YAML file, the seed of a generated circuit, a `Track`, or a list of these to draw from.
-        circuits: How many generated circuits of varied shapes to draw from, beside those of `map`.
+        circuits: Without a `map`, how many generated circuits of varied shapes to draw from.
         centerline: A CSV of the line to follow, or one for each map. By default the line is found from the walls.
         direction: Clockwise or anticlockwise.
         free_thresh: Replaces the value in the map's YAML file.
@@ -219,9 +219,11 @@ class RacerEnv(_Racer, gymnasium.Env[Any, Array]):
 def _tracks(
     maps: Maps, circuits: int, centerline: Centerlines, direction: Direction | None, free_thresh: float | None
 ) -> tuple[Track, ...]:
-    generated = [varied_circuit(seed) for seed in range(whole(circuits, "circuits", 0, MAX_CIRCUITS))]
-    own = open_tracks(maps, centerline, direction, free_thresh) if maps is not None or not generated else ()
-    return own + (open_tracks(list(generated), None if own else centerline, direction, None) if generated else ())
+    if (count := whole(circuits, "circuits", 0, MAX_CIRCUITS)) and maps is None:
+        if centerline is not None:
+            raise InputError("A centerline belongs to a map. Give that too, with map=.")
+        maps = [varied_circuit(seed) for seed in range(count)]
+    return open_tracks(maps, centerline, direction, free_thresh)
 
 
 def _states(cars: Array) -> Array:

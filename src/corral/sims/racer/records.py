@@ -73,7 +73,7 @@ RULES = np.dtype(
 def pack_rules(settings: RacerSettings, autoreset: bool) -> Array:
     """The settings as an array of one record."""
     values = {name: getattr(settings, name) for name in _SINGLE_VALUES}
-    values |= {limit: values[limit] or 2**62 for limit in ("laps", "max_idle_steps")}
+    values |= {limit: values[limit] or 2**62 for limit in ("laps", "max_idle_steps", "max_stall_time")}
     ranges = np.array([(settings.lowest(name), settings.highest(name)) for name in _RANGES], float)  # None is NaN
     return np.array([(*values.values(), *ranges, settings.obs == "lidar", autoreset)], RULES)
 

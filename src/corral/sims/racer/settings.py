@@ -49,6 +49,7 @@ class RacerSettings(BaseModel):
     max_steps: Count = 10_000
     laps: Count | None = None
     max_idle_steps: Count | None = None
+    max_stall_time: Positive | None = None
     randomization: Annotated[float, Field(ge=0, le=0.9)] = 0.2
     start_angle: Annotated[float, Field(ge=0, le=math.pi)] = 0.0
     action_repeat: Annotated[int, Field(ge=1, le=60)] = 1
@@ -77,7 +78,6 @@ class RacerSettings(BaseModel):
     wall_penalty: float = 0.1
     wall_decay: NotNegative = 3.0
     crash_penalty: float = 100.0
-    idle_is_crash: bool = False
 
     # The car
     front_axle: Drawn[Positive] = 0.15532

@@ -14,6 +14,7 @@ from corral.sims.racer.lidar import aim, cast
 from corral.sims.racer.observation import write_pose_features, write_ranges
 from corral.sims.racer.obstacles import scatter
 from corral.sims.racer.records import Record
+from corral.sims.racer.settings import TICKS_PER_SECOND
 from corral.sims.racer.starting import restart
 from corral.sims.racer.walls import clearance_at, move
 
@@ -30,6 +31,7 @@ def _advance(car: Record, boxes: Array, area: Record, clearance: Array, points: 
     """Move a car that has been driven, and return its reward."""
     car.ticks += 1
     car.crashed = move(car, area, clearance)
+    car.crashed |= car.ticks - car.furthest_at * rules.action_repeat >= rules.max_stall_time * TICKS_PER_SECOND
     room = clearance_at(area, clearance, car.x, car.y)
     for index in range(len(boxes)):
         distance = distance_to(boxes[index], car.x, car.y)
@@ -77,13 +79,9 @@ def _step(
 
 
 @inline
-def _is_idle(car: Record, rules: Record) -> bool:
-    return bool(car.steps - car.furthest_at >= rules.max_idle_steps)
-
-
-@inline
 def _is_at_a_limit(car: Record, rules: Record) -> bool:
-    return bool(car.steps >= rules.max_steps or car.laps >= rules.laps or _is_idle(car, rules))
+    is_idle = car.steps - car.furthest_at >= rules.max_idle_steps
+    return bool(car.steps >= rules.max_steps or car.laps >= rules.laps or is_idle)
 
 
 @subroutine
@@ -156,8 +154,6 @@ def run(
             _step(cars, first, last, actions, rewards, delayed, boxes, finished, rules, areas, clearance, points)
             for index in range(first, last):
                 terminated[index] = cars[index].crashed
-                if rules.idle_is_crash and not terminated[index] and _is_idle(cars[index], rules):
-                    terminated[index], rewards[index] = True, rewards[index] - rules.crash_penalty
                 truncated[index] = not terminated[index] and _is_at_a_limit(cars[index], rules)
                 valid[index] = has_final[index] = True
         _observe(observations, cars, boxes, first, last, rules, areas, squares, points, directions, fans)

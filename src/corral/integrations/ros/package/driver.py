@@ -16,7 +16,8 @@ import numpy as np
 import onnxruntime
 
 _LEAST_VALID = 0.2  # of the beams; with fewer readings the car stops
-_AHEAD = math.pi / 4  # and it stops if no reading lies within this angle of straight ahead
+# It also stops where that wide a sector without a reading lies within this angle of straight ahead.
+_BLIND_SECTOR, _AHEAD = math.radians(20), math.radians(45)
 
 
 class Driver:
@@ -47,7 +48,7 @@ class Driver:
         blank = np.zeros((1, self._inputs.get("state", (1, 0))[1]), np.float32)
         # Where scans come faster than the policy's steps did, several memories take turns, each at the trained rate.
         self._states = deque([blank] * self._scans_per_step, self._scans_per_step)
-        self._steering_angle = 0.0
+        self._steering_angle, self.is_blind = 0.0, False  # whether the latest call of `drive` had nothing to go by
 
     def drive(self, ranges: Any, angle_min: float, angle_increment: float, speed: float) -> tuple[float, float]:
         """The steering angle, in radians and positive to the left, and the speed in m/s.
@@ -61,7 +62,8 @@ class Driver:
             speed: The car's own, in m/s.
         """
         scan = self.resample(ranges, angle_min, angle_increment)
-        if scan is None or not math.isfinite(speed):
+        self.is_blind = scan is None or not math.isfinite(speed)
+        if self.is_blind:
             return self._steering_angle, 0.0
         own_speed = np.array([[min(max(speed, self._speed_limits[0]), self._speed_limits[1])]], np.float32)
         offered = {"observation.scan": scan[None], "observation.speed": own_speed, "state": self._states[0]}
@@ -84,7 +86,9 @@ class Driver:
         ranges = ranges[self._order]
         is_valid = (ranges > 0) | (ranges == -math.inf)  # ROS reports what is too close to measure as -inf
         angles, ranges = self._scan_angles[is_valid], ranges[is_valid]
-        if len(ranges) < _LEAST_VALID * len(is_valid) or not (np.abs(angles) < _AHEAD).any():
+        widest_gap = np.diff(angles[np.abs(angles) < _AHEAD], prepend=-_AHEAD, append=_AHEAD).max()
+        is_blind = widest_gap > min(max(_BLIND_SECTOR, 2.5 * abs(angle_increment)), 1.5 * _AHEAD)
+        if is_blind or len(ranges) < _LEAST_VALID * len(is_valid) or not np.isfinite(ranges).any():
             return None
         nearest = np.interp(self._angles, angles, np.arange(len(angles))).round().astype(int)
         windows = np.sort(ranges.take(nearest[:, None] + self._window, mode="clip"), axis=1)
@@ -92,9 +96,10 @@ class Driver:
 
     def _learn_geometry(self, beams: int, angle_min: float, angle_increment: float) -> None:
         angles = (angle_min + angle_increment * np.arange(beams) + math.pi) % math.tau - math.pi
-        self._order = np.argsort(angles)
-        self._scan_angles = angles[self._order]
         spacing = np.ptp(self._angles) / max(len(self._angles) - 1, 1)
+        order = np.argsort(angles)
+        self._order = order[np.abs(angles[order]) <= self._angles.max() + spacing]  # further back is the car itself
+        self._scan_angles = angles[self._order]
         reach = min(int(spacing / abs(angle_increment) / 2), beams)
         self._window = np.arange(-reach, reach + 1)
         self._geometry = beams, angle_min, angle_increment
