@@ -34,7 +34,7 @@ def mountain_car(folder: Path, seeds: list[int]) -> None:
 def train_hopper(goal: float, steps: int, seed: int, **settings) -> corral.Trainer:
     """`auto`, until an evaluation reaches the goal."""
     settings |= {"stop_reward": goal, "total_steps": steps, "seed": seed, "verbose": False}
-    with corral.Trainer(HOPPER, "auto", eval_every=steps // 50, eval_episodes=5, **settings) as trainer:
+    with corral.Trainer(HOPPER, "auto", eval_every=2400, eval_episodes=5, **settings) as trainer:
         return trainer.learn(steps)
 
 
@@ -46,7 +46,8 @@ def hopper(folder: Path, seeds: list[int]) -> None:
 
     def cell(trainer: corral.Trainer) -> str:
         fresh = corral.evaluate(trainer.policy, episodes=20, seed=1000).mean
-        return f"{'' if trainer.stop_reason else 'over '}{trainer.steps:,} ({trainer.config.algo}; {fresh:,.0f} on fresh episodes)"
+        steps = f"{'' if trainer.stop_reason else 'over '}{trainer.steps:,}"
+        return f"{steps} ({trainer.config.algo}; {fresh:,.0f} on fresh episodes)"
 
     def row(seed: int) -> tuple:
         helped = train_hopper(GOOD_HOPPER, 120_000, seed, demonstrations=folder / "hops")

@@ -77,6 +77,16 @@ def test_cloning_takes_no_env_step_and_ends_with_a_scored_policy(demos, tmp_path
         assert error_of(resumed.learn().policy) == error_of(trainer.policy)
 
 
+def test_a_clone_that_ran_out_of_time_goes_on_and_then_starts_ppo(demos, tmp_path):
+    with corral.Trainer(Mirror, "bc", demonstrations=demos, out=tmp_path, **SMALL) as trainer:
+        assert trainer.learn(time=1e-6).stop_reason == "time limit"
+    with corral.Trainer.resume(tmp_path, Mirror, verbose=False) as resumed:
+        assert resumed.learn().stop_reason is None
+    with corral.Trainer(Mirror, init_from=tmp_path, n_steps=16, total_steps=10_000, verbose=False) as trainer:
+        assert (trainer.config.algo, trainer.config.normalizes_rewards) == ("ppo", True)
+        assert error_of(trainer.learn(1).policy) == pytest.approx(error_of(corral.load(tmp_path)), abs=0.01)
+
+
 def test_the_held_out_loss_stops_a_clone_of_noise(tmp_path, monkeypatch):
     monkeypatch.setattr(bc, "_MOST_UPDATES", 200)
     corral.record("random", Mirror, tmp_path, episodes=2)

@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 import corral
 from corral.envs.engine.buffers import Episode
+from corral.reporting.diagnosis.evidence import is_ahead
 from corral.reporting.diagnosis.reward_terms import REST, reward_weights, term_totals
+from corral.runs.evaluation import Evaluation
 from corral.runs.recording import Trace
 from tests.diagnosis import sims
 from tests.runs.test_report import Parsed
@@ -199,3 +201,12 @@ def test_numbers_that_do_not_add_up_are_no_terms():
     assert reward_weights([trace_of(rewards, a=a, b=b)]) == {}
     assert reward_weights([trace_of(rewards[:2], a=a[:2], b=b[:2])]) == {}  # any two numbers fit two steps
     assert reward_weights([trace_of(a + b, speed=a, reward_speed=a, reward_b=b)]) == {"reward_speed": 1, "reward_b": 1}
+
+
+def test_a_policy_beats_a_baseline_of_few_episodes_by_beating_its_best():
+    def result(*returns):
+        return Evaluation(list(returns), [1] * len(returns), {})
+
+    random = result(0, 600)
+    assert is_ahead(result(*[950, 960] * 5), random, random)
+    assert not is_ahead(result(*[550, 560] * 5), random, random)

@@ -148,8 +148,8 @@ def test_a_damaged_dataset_is_refused_with_the_cause(tmp_path, damage, message):
 @pytest.mark.parametrize(
     ("env", "message"),
     [
-        ("Acrobot-v1", r"observations of Box\(2 float32.*env gives Box\(6"),
-        ("MountainCarContinuous-v0", r"actions of Discrete\(3\)"),
+        ("Acrobot-v1", r"observations in .* are Box\(2 float32.*env gives Box\(6"),
+        ("MountainCarContinuous-v0", r"actions in .* are Discrete\(3\)"),
     ],
 )
 def test_a_dataset_of_another_env_is_refused_before_anything_is_written(tmp_path, env, message):
@@ -157,3 +157,15 @@ def test_a_dataset_of_another_env_is_refused_before_anything_is_written(tmp_path
     with pytest.raises(InputError, match=message):
         corral.Trainer(env, demonstrations=tmp_path / "demos", n_envs=1, out=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("wrapper", [gymnasium.wrappers.NormalizeObservation, gymnasium.wrappers.NormalizeReward])
+def test_values_that_training_would_not_see_are_not_recorded(wrapper, tmp_path):
+    with pytest.raises(InputError, match="has a wrapper that normalises"):
+        corral.record(lean, lambda: wrapper(gymnasium.make("CartPole-v1")), tmp_path)
+
+
+@pytest.mark.parametrize("key", ["arm/angle", 3])
+def test_a_key_that_hdf5_cannot_hold_is_refused(key, tmp_path):
+    with pytest.raises(InputError, match="cannot hold the key"):
+        corral.record("random", Sampled(spaces.Dict({key: spaces.Discrete(2)})), tmp_path)

@@ -102,7 +102,7 @@ def continue_run(started: float, run: str | Path, options: Continuation) -> int:
             print(f"The run is complete at {trainer.steps:,} steps: {reason}.")
             print("To go on, --set stop_reward=null or stop_plateau=null.")
         elif not config.algorithm.learns_from_envs:
-            if progress.seconds["update"] and not progress.goal:
+            if progress.seconds["update"] and not progress.goal:  # a finished clone takes its goal back to 0
                 print("The clone is complete. To improve on it, train another algorithm with the same demonstrations.")
             else:
                 trainer.learn(time=seconds)

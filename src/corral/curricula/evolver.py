@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from corral.algorithms.registry import ALGORITHMS, AUTO, canonical
+from corral.algorithms.registry import ALGORITHMS, AUTO, CLONER, canonical
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.core.files import writing
 from corral.core.notices import notice
@@ -50,6 +50,8 @@ class Evolver(Trainer):
         config = resumed.read_config() if resumed else {}
         if canonical(settings.get("algo")) == AUTO:
             raise InputError("Evolving levels needs one learner throughout, so name an algorithm in place of auto.")
+        if ALGORITHMS.get(canonical(settings.get("algo"))) is CLONER:
+            raise InputError("Cloning plays no levels. To evolve them, give the demonstrations to another algorithm.")
         self._given, rest = split_settings(settings, config.get("algo"))
         parsed, self._is_resumed = CurriculumSettings.parse(self._given), resumed is not None
         self._foreign: RunFolder | None = None

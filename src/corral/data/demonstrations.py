@@ -10,6 +10,7 @@ import torch
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array, Layout, Space, describe
+from corral.core.text import count_text
 from corral.data.rollout import Frames, Rollout, frame_bytes
 from corral.nn.observations import observes, takes_actions
 from corral.nn.policy import Policy
@@ -69,13 +70,16 @@ class Demonstrations:
     def check_fit(self, policy: Policy) -> None:
         """Keys that neither the actor nor the critic sees may be missing."""
         preprocessor = policy.preprocessor
-        if not observes(preprocessor, [*preprocessor.leaves, *preprocessor.used_leaves], self.observation_space, True):
+        needed = [*preprocessor.leaves, *preprocessor.used_leaves]
+        if not observes(preprocessor, needed, self.observation_space, is_strict=True):
             theirs, ours = describe(self.observation_space), describe(policy.observation_space)
-            raise InputError(f"{self.origin} holds observations of {theirs}, and the env gives {ours}.")
+            raise InputError(f"The observations in {self.origin} are {theirs}, and the env gives {ours}.")
         if not takes_actions(policy.coding.layout, self.action_space):
             theirs, ours = describe(self.action_space), describe(policy.action_space)
-            raise InputError(f"{self.origin} holds actions of {theirs}, and the env takes {ours}.")
-        check_fits(self.origin, 2 * self.steps * frame_bytes(policy), "Use fewer episodes, or resize the images.")
+            raise InputError(f"The actions in {self.origin} are {theirs}, and the env takes {ours}.")
+        check_fits(
+            f"All of {self.origin}", 2 * self.steps * frame_bytes(policy), "Use fewer episodes, or resize the images."
+        )
         if mask := preprocessor.mask_leaf:
             for number, episode in enumerate(self.episodes):
                 masks = episode.observations[mask.name][:-1].reshape(episode.steps, -1)
@@ -110,7 +114,7 @@ class Demonstrations:
 
     def describe(self) -> str:
         mean = np.mean([episode.rewards.sum() for episode in self.episodes])
-        return f"{len(self.episodes):,} episodes, {self.steps:,} steps, mean return {mean:.4g}"
+        return f"{count_text(len(self.episodes), 'episode')}, {count_text(self.steps, 'step')}, mean return {mean:.4g}"
 
 
 def rollout_for(policy: Policy, episodes: Sequence[Demonstration], sequence_length: int = 1) -> Rollout:

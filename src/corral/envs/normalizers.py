@@ -5,6 +5,7 @@ evaluation. The user's objects are not changed: the layers above a normaliser ar
 subprocess of the user's vector env, which can only be changed in place.
 """
 
+import functools
 import math
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,6 +21,10 @@ from corral.envs.wrapper_effects import OBSERVATIONS, REWARDS, copy_wrapper, nor
 
 _INNER_ATTRIBUTES = ("env", "venv", "foreign")
 _CLIP_SETTINGS = {OBSERVATIONS: "clip_obs", REWARDS: "clip_reward"}
+_WRAPPERS = {
+    OBSERVATIONS: (gymnasium.wrappers.NormalizeObservation, vector.NormalizeObservation),
+    REWARDS: (gymnasium.wrappers.NormalizeReward, vector.NormalizeReward),
+}
 _METADATA_KEY = "replaced_normalizers"
 _ORIGINAL = "_with_normalizers"
 
@@ -59,22 +64,25 @@ def without_normalizers(env: Any) -> Any:
 
 def check_no_normalizer(envs: Envs) -> None:
     """Refuse envs that normalise observations and are open already, since no wrapper can be taken from those."""
-    if _METADATA_KEY in envs.metadata:
-        return
-    batched = envs.engine.batched_env
-    kinds = gymnasium.wrappers.NormalizeObservation, vector.NormalizeObservation
-    if _normalizes_observations(batched) or any(envs.is_wrapped(kind, 0)[0] for kind in kinds):
+    if has_normalizer(envs, OBSERVATIONS):
         raise InputError(
             f"{envs.name} was opened by corral.make with a wrapper that normalises observations, whose statistics "
             "are not the policy's. Pass the env and its wrappers themselves, or leave that wrapper out."
         )
 
 
-def _normalizes_observations(layer: Any) -> bool:
+def has_normalizer(envs: Envs, part: str) -> bool:
+    if _METADATA_KEY in envs.metadata:
+        return False
+    return _normalizes(part, envs.engine.batched_env) or any(envs.is_wrapped(kind, 0)[0] for kind in _WRAPPERS[part])
+
+
+def _normalizes(part: str, layer: Any) -> bool:
+    ask = functools.partial(_normalizes, part)
     if has_subprocesses(layer):
-        return _may_normalize(layer) and any(apply_to_envs(layer, _normalizes_observations))
+        return _may_normalize(layer) and any(apply_to_envs(layer, ask))
     inner = _members(layer) or [vars(layer)[name] for name in _INNER_ATTRIBUTES if _wraps(layer, name)]
-    return OBSERVATIONS in normalized_parts(layer) or any(map(_normalizes_observations, inner))
+    return part in normalized_parts(layer) or any(map(ask, inner))
 
 
 def _rebuild(layer: Any, replaced: Replaced) -> tuple[Any, set[str]]:

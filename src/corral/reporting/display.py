@@ -133,7 +133,8 @@ class Display(Callback):
     def on_log(self, trainer: TrainerView, metrics: Mapping[str, float]) -> None:
         if steps := metrics.get("cloning/gradient_steps"):
             losses = f"loss {metrics['cloning/loss']:.3g}, held-out loss {metrics['cloning/held_out_loss']:.3g}"
-            self._say(f"cloned the demonstrations in {steps:,.0f} gradient steps: {losses}")
+            ending = "" if metrics["cloning/converged"] else ", until its time ran out"
+            self._say(f"cloned the demonstrations in {steps:,.0f} gradient steps{ending}: {losses}")
 
     def on_evaluation(self, trainer: TrainerView, result: Evaluation) -> None:
         progress, baselines = trainer.progress, self.get_diagnosis().baselines

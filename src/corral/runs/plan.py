@@ -23,6 +23,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
     rewards = f"clipped to {' at first, then '.join(limits)}" if agent.algorithm.clips_rewards else "as they are"
     if config.normalizes_rewards:
         rewards = f"scaled, {rewards}"
+    cloning = "" if agent.algorithm.wants_cloning or agent.algorithm.has_cloned else "; this policy is not cloned"
     return [
         ("env", f"{envs.name} x {envs.num_envs}"),
         *(("", line) for line in (*envs.plan, *describe_pace(envs, agent.rollout), *describe_env_kwargs(config))),
@@ -34,7 +35,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
         ),
         ("rewards", rewards),
         ("network", policy.network.describe()),
-        *([("demonstrated", shown.describe())] if (shown := agent.algorithm.run.demonstrations) else []),
+        *([("demonstrated", shown.describe() + cloning)] if (shown := agent.algorithm.run.demonstrations) else []),
         (config.algorithm_name, f"{first}; {preset} preset" if preset else first),
         *(("", line) for line in more),
         *([("overlap", overlap)] if (overlap := agent.rounds.describe()) else []),

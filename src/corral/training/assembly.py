@@ -5,7 +5,7 @@ import functools
 import numpy as np
 import torch
 
-from corral.algorithms.registry import algorithm_for_acting, names_code
+from corral.algorithms.registry import ALGORITHMS, AUTO, CLONER, DEFAULT_ALGORITHM, algorithm_for_acting, names_code
 from corral.core.errors import InputError
 from corral.data.actors import choose_actor
 from corral.data.collector import Collector
@@ -32,6 +32,20 @@ def load_parent(given: Config, trust: bool) -> Policy | None:
     encoder = given.encoder if isinstance(given.encoder, type) else None
     algo = given.algo if isinstance(given.algo, type) or names_code(given.algo) else None
     return load(given.init_from, trust, encoder=encoder, algo=algo)
+
+
+def with_parents_settings(given: Config, parent: Policy) -> Config:
+    """Where the user gave none. A run that starts from a clone goes on to learn from rewards."""
+    inherited = dict(parent.settings)
+    if _is_clone(parent):
+        inherited["algo"] = DEFAULT_ALGORITHM
+        if given.algo == AUTO or given.algorithm.learns_from_envs:
+            inherited["normalize"] = parent.settings.normalizes_observations or "reward"
+    return Config.parse(inherited | given.given() | ({"algo": inherited["algo"]} if given.algo == AUTO else {}))
+
+
+def _is_clone(policy: Policy) -> bool:
+    return ALGORITHMS.get(policy.settings.algo) is CLONER
 
 
 def open_training_envs(given: Config, count: int | None = None) -> Envs:
@@ -67,7 +81,9 @@ def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | 
 
     if demonstrations := read_demonstrations(config.demonstrations) if config.demonstrations else None:
         demonstrations.check_fit(policy)
-    return Agent(config, envs, policy, new_collector, demonstrations)
+    agent = Agent(config, envs, policy, new_collector, demonstrations)
+    agent.algorithm.has_cloned = parent is not None and _is_clone(parent) and agent.algorithm.learns_from_envs
+    return agent
 
 
 def record_recipe(policy: Policy, config: Config, simulator: Fingerprint) -> None:

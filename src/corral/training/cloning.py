@@ -32,4 +32,4 @@ def clone(agent: Agent, must_stop: Callable[[], bool]) -> Metrics:
         agent.policy.load_state_dict(cloner.policy.state_dict())
         algorithm.start_from_clone(math.sqrt(2 * cloner.best_loss / agent.policy.coding.width))
     agent.rounds.refresh_actor()
-    return metrics
+    return {**metrics, "converged": float(cloner.has_converged)}

@@ -95,7 +95,10 @@ class Loop:
         trials = self.trials
         while not self._is_finished:
             try:
-                self._clone() if self.agent.algorithm.wants_cloning else self._iterate()
+                if self.agent.algorithm.wants_cloning:
+                    self._clone()
+                else:
+                    self._iterate()
             except TrainingError as error:
                 if not (trials and trials.is_on):
                     raise
@@ -167,21 +170,25 @@ class Loop:
     def _clone(self) -> None:
         """The clone is scored, so the run's best policy is never worse than it."""
         algorithm, budget, progress = self.agent.algorithm, self.budget, self.progress
-        is_all = not algorithm.learns_from_envs
-        deadline = clock.now() + (1 - _CLONING_SHARE if is_all else _CLONING_SHARE) * budget.left
+        only_clones = not algorithm.learns_from_envs
+        deadline = clock.now() + (1 - _CLONING_SHARE if only_clones else _CLONING_SHARE) * budget.left
         with progress.timing("update"):
             trained = clone(self.agent, lambda: self.stop_reason is not None or clock.now() > deadline)
         if self.stop_reason:
             return
-        algorithm.has_cloned = self.diagnosis.has_cloned = True
+        self.diagnosis.has_cloned = True
+        algorithm.has_cloned = bool(trained["converged"]) or not only_clones
         progress.other_seconds += self._tick()
-        progress.goal = progress.steps if is_all else progress.goal
+        if only_clones and algorithm.has_cloned:
+            progress.goal = progress.steps
         with self._saving_on(BaseException):
             is_scored = self.evaluations.is_on and (budget.is_cap or self.evaluations.recurring_seconds() < math.inf)
             self.log(progress.metrics(()) | {f"cloning/{name}": value for name, value in trained.items()})
             if result := self._evaluate() if is_scored else None:
                 self.log(progress.metrics(()) | evaluation_metrics(result, self.agent.config.info_keywords))
-        if self.records and not is_all:
+        if not algorithm.has_cloned:
+            self.stop("time limit")
+        if self.records and not only_clones:
             self._save(self.records)
 
     def _iterate(self) -> None:

@@ -45,7 +45,7 @@ from corral.runs.storage.policy_file import write_policy
 from corral.runs.storage.records import Records
 from corral.runs.storage.trust import remember
 from corral.training import folder_claim
-from corral.training.assembly import load_parent, new_agent, open_training_envs, record_recipe
+from corral.training.assembly import load_parent, new_agent, open_training_envs, record_recipe, with_parents_settings
 from corral.training.auto.first_choice import FirstChoice
 from corral.training.auto.resuming import resumed_learner
 from corral.training.auto.trials import Trials
@@ -100,8 +100,7 @@ class Trainer:
         if folder and not move_old:
             folder_claim.check_vacant(folder)
         if (parent := load_parent(given, trust)) is not None:
-            inherited = {"algo": parent.settings.algo} if given.algo == AUTO else {}
-            given = Config.parse(dict(parent.settings) | given.given() | inherited)
+            given = with_parents_settings(given, parent)
         given = with_env_kwargs(given)  # only now, since the parent's memory decides the preset
         with ExitStack() as resources, ExitStack() as starting:
             is_moving = folder is not None and move_old and folder.holds_a_run()

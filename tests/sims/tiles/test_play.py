@@ -41,7 +41,7 @@ def played(monkeypatch, name, env_class, frames, dataset=None, **env_kwargs):
 
     monkeypatch.setattr(env_class, "step", recorded)
     monkeypatch.setattr(keyboard, "time", Typist(*frames))
-    return list(keyboard.play(keyboard.find_game(name), env_kwargs, seed=0, dataset)), steps
+    return list(keyboard.play(keyboard.find_game(name), env_kwargs, 0, dataset)), steps
 
 
 def test_keys_walk_the_tile_world(monkeypatch):

@@ -1,4 +1,5 @@
 import inspect
+import traceback
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,7 +29,6 @@ def command(
     """Store a controller's or a policy's episodes as demonstrations."""
     env_kwargs = parse_pairs(env_args, "--env-arg")
 
-    from corral.envs.engine.faults import fault_from
     from corral.envs.locate import locate_object
     from corral.integrations.minari.recording import record
     from corral.runs.controllers import NEUTRAL, RANDOM
@@ -49,5 +49,8 @@ def command(
     except Exception as error:
         if isinstance(error, CorralError) or not is_code:
             raise
-        raise fault_from(error, controller, range(0), "a call") from None
+        own_files = str(Path(__file__).parents[2]), "<frozen"
+        frames = [one for one in traceback.extract_tb(error.__traceback__) if not one.filename.startswith(own_files)]
+        where = "".join(traceback.format_list(frames))
+        raise InputError(f"{controller} raised {type(error).__name__}: {error}\n{where}".rstrip()) from None
     print(f"Wrote {out}: {printable(str(result))}")

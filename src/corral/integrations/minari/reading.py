@@ -51,17 +51,19 @@ def _read(data: Path, origin: str) -> Demonstrations:
             except ImportError:
                 raise
             except Exception as error:
-                raise ValueError(f"in episode {number}, {error}") from None
+                raise ValueError(f"in episode {number}, {_cause(error)}") from None
     except CorralError:
         raise
     except Exception as error:  # Minari, h5py, PyArrow and Pillow share no class of errors
-        cause = printable(str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__)
-        raise InputError(
-            f"Cannot read {origin}: {'it lacks ' if isinstance(error, KeyError) else ''}{cause}."
-        ) from None
+        raise InputError(f"Cannot read {origin}: {_cause(error)}.") from None
     if not (episodes := [episode for episode in episodes if episode.steps]):
         raise InputError(f"There are no steps in {origin}.")
     return Demonstrations(origin, storage.observation_space, storage.action_space, episodes)
+
+
+def _cause(error: Exception) -> str:
+    text = printable(str(error).strip().partition("\n")[0][:200].rstrip(".") or type(error).__name__)
+    return f"it lacks {text}" if isinstance(error, KeyError) and " " not in text else text
 
 
 def _checked(episode: Mapping[str, Any], observed: Layout, acted: Layout) -> Demonstration:

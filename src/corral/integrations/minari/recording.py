@@ -5,11 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.data.demonstrations import Demonstration
 from corral.envs.engine.block import Info
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
+from corral.envs.normalizers import has_normalizer, without_normalizers
+from corral.envs.wrapper_effects import OBSERVATIONS, REWARDS
 from corral.integrations.minari.writing import DatasetWriter
 from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, evaluate_and_record
 
@@ -53,7 +56,13 @@ class _Recorder:
 
     def begin(self, envs: Envs) -> None:
         self._envs, made_with = envs, envs.arguments or {}
-        is_plain = not any(isinstance(one, str | type | dict) for one in made_with.get("wrappers") or ())
+        for part in (OBSERVATIONS, REWARDS):
+            if has_normalizer(envs, part):
+                raise InputError(
+                    f"{envs.name} has a wrapper that normalises {part}. Training leaves that out, so the recording "
+                    "would not match what a policy sees. Record without it."
+                )
+        is_plain = all(one is without_normalizers for one in made_with.get("wrappers") or ())
         env, arguments = made_with.get("env") if is_plain else None, dict(made_with.get("env_kwargs") or {})
         self._writer.describe_env(envs.single_observation_space, envs.single_action_space, env, arguments)
 

@@ -7,11 +7,13 @@ from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.envs.registration import EnvSpec
 
 from corral.core.credentials import hidden
 from corral.core.errors import InputError, import_extra
 from corral.core.files import expand_home, writing
+from corral.core.notices import notice
 from corral.core.spaces import Layout, Space
 from corral.data.demonstrations import Demonstration
 from corral.integrations.minari.reading import DATA_FOLDER
@@ -31,9 +33,14 @@ class DatasetWriter:
 
     def describe_env(self, observations: Space, actions: Space, env: Any, arguments: dict[str, Any]) -> None:
         """With `env` as a Gymnasium id, Minari's `recover_environment` can build it again."""
+        _check_keys(spaces.Tuple([observations, actions]))
         self._layouts, self._spec = (Layout(observations), Layout(actions)), _spec_of(env, arguments)
 
     def add(self, episode: Demonstration) -> None:
+        numbers = episode.rewards, *episode.observations.values(), *episode.actions.values()
+        if not all(np.isfinite(values).all() for values in numbers):
+            notice("An episode holds NaN or infinity, so it is left out of the dataset.")
+            return
         observations, actions = (
             layout.unflatten([arrays[leaf.name] for leaf in layout.leaves])
             for layout, arrays in zip(self._layouts, (episode.observations, episode.actions), strict=True)
@@ -64,12 +71,24 @@ class DatasetWriter:
         return storage
 
 
+def _check_keys(space: Space) -> None:
+    """HDF5 would take such a key for a path, and the dataset could not be read."""
+    for key in space.spaces if isinstance(space, spaces.Dict) else ():
+        if not isinstance(key, str) or "/" in key or key in ("", "."):
+            raise InputError(f"A Minari dataset cannot hold the key {key!r}. Its keys are text, without a slash.")
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for inner in space.values() if isinstance(space, spaces.Dict) else space:
+            _check_keys(inner)
+
+
 def _spec_of(env: Any, arguments: dict[str, Any]) -> EnvSpec | None:
     """None where that would store a credential, or anything that JSON cannot hold."""
     if not (isinstance(env, str) and env in gymnasium.registry) or hidden(arguments) != arguments:
         return None
     spec = gymnasium.registry[env]
+    kwargs = spec.kwargs | arguments
+    limit = kwargs.pop("max_episode_steps", spec.max_episode_steps)
     try:
-        return EnvSpec.from_json(dataclasses.replace(spec, kwargs=spec.kwargs | arguments).to_json())
+        return EnvSpec.from_json(dataclasses.replace(spec, kwargs=kwargs, max_episode_steps=limit).to_json())
     except (TypeError, ValueError):
         return None

@@ -84,9 +84,8 @@ class Evidence:
     def unbeaten(self) -> str | None:
         """The name of the best baseline that the policy does not beat."""
         results = {name: play.result for name, play in self.baselines.items()}
-        names = [
-            name for name in results if self.play and not is_ahead(self.play.result, results[name], results[RANDOM_PLAY])
-        ]
+        own = self.play.result if self.play else None
+        names = [name for name in results if own and not is_ahead(own, results[name], results[RANDOM_PLAY])]
         return max(names, key=lambda name: results[name].mean, default=None)
 
     @property

@@ -30,7 +30,9 @@ def no_better_than_a_baseline(evidence: Evidence) -> Finding | None:
         return None
     own, other = evidence.play.result, evidence.baselines[name].result
     gap, margin = own.mean - other.mean, 2 * error_of_gap(own, other)
-    if name == RANDOM_PLAY:
+    if not evidence.progress.steps:
+        advice = "A clone is at best as good as its teacher. Record more or better episodes, or go on with algo=auto."
+    elif name == RANDOM_PLAY:
         advice = "Train for longer, and see with `corral check` whether actions and observations reach the simulator."
     elif name != NEUTRAL_ACTION:
         advice = "If that action really is the best, all is well. If it means doing nothing, make acting pay more."
