@@ -33,7 +33,7 @@ benchmarks: .venv/tools  ## Add the peers that the tests do without; see docs/be
 	touch $@
 
 .venv/tools: .venv/base requirements/test.txt requirements/zoo.txt
-	$(BIN)/python $(PINNED) --editable ".[atari,envpool,minari,onnx,play,ray,rpc,sb3,search,wandb]" --requirement requirements/test.txt
+	$(BIN)/python $(PINNED) --editable ".[atari,envpool,minari,onnx,pettingzoo,play,ray,rpc,sb3,search,wandb]" --requirement requirements/test.txt
 	$(BIN)/python $(INSTALL) --no-deps --requirement requirements/zoo.txt
 	touch $@
 

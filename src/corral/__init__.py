@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from corral.runs.callbacks import Callback
     from corral.runs.evaluation import Evaluation, evaluate
     from corral.runs.storage.loading import load
+    from corral.sims.racer.parallel_race import RaceEnv as RaceEnv  # not in __all__, since it needs PettingZoo
     from corral.training.config_files import read_config_file
     from corral.training.trainer import Trainer
 
@@ -74,6 +75,7 @@ _HOMES = {
     "Evaluation": "corral.runs.evaluation",
     "Experience": "corral.data.experience",
     "Policy": "corral.nn.policy",
+    "RaceEnv": "corral.sims.racer.parallel_race",
     "Trainer": "corral.training.trainer",
     "Verdict": "corral.reporting.diagnosis.verdict",
     "evaluate": "corral.runs.evaluation",
@@ -94,6 +96,8 @@ for _name in ("Racer", "Tiles"):
             entry_point=f"corral.sims.{_name.lower()}.env:{_name}Env",
             vector_entry_point=f"corral.sims.{_name.lower()}.env:{_name}VectorEnv",
         )
+if "corral/Race-v0" not in gymnasium.registry:
+    gymnasium.register("corral/Race-v0", vector_entry_point="corral.sims.racer.race:RaceVectorEnv")
 
 
 def __getattr__(name: str) -> Any:

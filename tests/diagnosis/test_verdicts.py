@@ -205,7 +205,7 @@ def test_numbers_that_do_not_add_up_are_no_terms():
 
 def test_a_policy_beats_a_baseline_of_few_episodes_by_beating_its_best():
     def result(*returns):
-        return Evaluation(list(returns), [1] * len(returns), {})
+        return Evaluation(list(returns), [1] * len(returns), {}, 0)
 
     random = result(0, 600)
     assert is_ahead(result(*[950, 960] * 5), random, random)

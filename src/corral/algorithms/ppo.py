@@ -102,7 +102,8 @@ class PPO(OnPolicy):
         if not survey.sees_pictures:  # those keep the defaults for images
             choices += [*_updates(survey, n_envs * n_steps), *_exploration(survey)]
         reason = "it learns the most in a second where steps are cheap"
-        return Proposal(0.5, reason, choices, _remedies(survey, n_steps), patience=round(min(steps / 5, 150_000)))
+        merit = 0.9 if survey.has_several_agents else 0.5  # replay would keep steps against others who have changed
+        return Proposal(merit, reason, choices, _remedies(survey, n_steps), patience=round(min(steps / 5, 150_000)))
 
     # With a short horizon, a walker's clone learns to lunge and fall.
     defaults_with = {
@@ -115,6 +116,20 @@ class PPO(OnPolicy):
         }
     }
     # Falling schedules end above zero, so that learning goes on when `learn` is called again.
+    _LIDAR_RACING = {
+        "encoder": {"scan": "ranges"},
+        "activation": "relu",
+        "n_envs": 128,
+        "n_steps": 32,
+        "batch_size": 512,
+        "n_epochs": 3,
+        "gamma": 0.985,
+        "gae_lambda": 0.9,
+        "learning_rate": [1e-3, 7e-4, 3e-5],
+        "log_std_init": -0.8,
+        "clip_reward": 20,
+        "eval_episodes": 128,
+    }
     _RACING = {
         "n_envs": 128,
         "batch_size": 512,
@@ -137,21 +152,8 @@ class PPO(OnPolicy):
         ),
         "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
         "racer": Preset(1_100_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
-        "lidar racer": Preset(
-            8_000_000,
-            encoder={"scan": "ranges"},
-            activation="relu",
-            n_envs=128,
-            n_steps=32,
-            batch_size=512,
-            n_epochs=3,
-            gamma=0.985,
-            gae_lambda=0.9,
-            learning_rate=[1e-3, 7e-4, 3e-5],
-            log_std_init=-0.8,
-            clip_reward=20,
-            eval_episodes=128,
-        ),
+        "lidar racer": Preset(6_000_000, **_LIDAR_RACING),
+        "race": Preset(10_000_000, **_LIDAR_RACING),
         "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
         "tile rays": Preset(
             10_000_000,
@@ -249,7 +251,7 @@ def _exploration(survey: Survey) -> list[Choice]:
         choices.append(Choice("noise that narrows slowly, which avoids the first gait that works", **noise))
         choices.append(Choice("short credit, as many motors make returns noisy", gae_lambda=0.93, activation="relu"))
     # Where random play already scores, the bonus only distracts.
-    if survey.reward_rate < (0.01 if survey.lowest_reward >= 0 else 0.5):
+    if not survey.has_several_agents and survey.reward_rate < (0.01 if survey.lowest_reward >= 0 else 0.5):
         choices.append(Choice("most steps pay the same, so new observations pay too at first", novelty=[0.03, 0, 0]))
     return choices
 

@@ -38,6 +38,9 @@ OwnAlgo = Annotated[
 Seed = Annotated[int | None, typer.Option(metavar="N", help="Fixes the whole run. 0 by default.")]
 Out = Annotated[Path | None, typer.Option(metavar="FOLDER", help="The run folder. By default a new one under runs/.")]
 OtherEnv = Annotated[str | None, typer.Option(metavar="ENV", help="Another env than the one that the policy records.")]
+Against = Annotated[
+    str | None, typer.Option(metavar="RUN", help="With opposed agents, who plays the other side: a run, or random.")
+]
 Stochastic = Annotated[
     bool | None,
     typer.Option(
@@ -73,6 +76,13 @@ def is_deterministic(run: str, stochastic: bool | None) -> bool:
         )
     except InputError:  # a policy file outside its run, or a folder that has lost its settings
         return True
+
+
+def load_opponent(against: str | None, trust: bool) -> Any:
+    from corral.runs.controllers import RANDOM
+    from corral.runs.storage.loading import load
+
+    return against if against is None or against == RANDOM else load(against, trust)
 
 
 @contextmanager

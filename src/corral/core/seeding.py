@@ -17,6 +17,7 @@ class Stream(IntEnum):
     VIDEO = 6
     SURVEY = 7
     RANDOM_PLAY = 8
+    OPPONENTS = 9
     LEVELS = 10
     RAY_WORKERS = 20
 

@@ -20,6 +20,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from corral.core.errors import CorralError, InputError, suggestion
 from corral.envs.engine.faults import fault_from
+from corral.envs.multi_agent.petting_zoo import factory_in, find_factory
 
 _importing: set[tuple[int, str]] = set()  # the imports under way, as (thread id, module or file)
 # The original path of each file that was sent from another machine, so that its classes keep their names.
@@ -33,12 +34,19 @@ def locate_env(name: str) -> Any:
     if not place:
         if name.endswith(".py"):
             raise InputError(f"Say which class or function of {name} builds the env: {name}:MyEnv.")
-        return _find_spec(name, None)
+        return _find_id(name, None)
     module = load_module(place)
     is_path = all(part.isidentifier() for part in member.split("."))
     if is_path and (hasattr(module, member.partition(".")[0]) or not _versions(member)):
-        return _member(module, place, member)
-    return _find_spec(member, place)
+        found = find_factory(member) if not hasattr(module, member.partition(".")[0]) else None
+        found = found or _member(module, place, member)
+        return (factory_in(found) or found) if isinstance(found, ModuleType) else found
+    return _find_id(member, place)
+
+
+def _find_id(name: str, place: str | None) -> Any:
+    """In Gymnasium's registry, or else in PettingZoo's."""
+    return (None if name in gymnasium.registry else find_factory(name)) or _find_spec(name, place)
 
 
 def locate_object(path: str) -> Any:

@@ -17,6 +17,10 @@ from corral.envs.completion import complete
 from corral.envs.engine.sources import Source
 from corral.envs.factories import COUNT_PARAMETERS, Factory, check_names, parameters_of, seed_parameter
 from corral.envs.locate import anchor, locate_env, locate_object
+from corral.envs.masks import ExposeActionMask
+from corral.envs.multi_agent.joint import with_state
+from corral.envs.multi_agent.petting_zoo import has_several_agents, to_joint
+from corral.envs.normalizers import without_normalizers
 from corral.envs.registrations import Registrations, portable
 from corral.envs.rendering import replace_dummy_driver
 from corral.envs.unsized import without_unsized
@@ -96,8 +100,11 @@ class _EnvBuilder:
     def __call__(self) -> Any:
         self.registrations.install()
         replace_dummy_driver()
-        env = self._keeping_open(to_gymnasium(self.create(), self.request.name))
+        env = self.create()
         replace_dummy_driver()  # the env's module may have chosen it as it was imported
+        if has_several_agents(env):
+            return self._joint(env)
+        env = self._keeping_open(to_gymnasium(env, self.request.name))
         if (seed_name := self.seed_name) and hasattr(type(env), "rebuild_with"):
             env.rebuild_with(lambda seed: self.create(**{seed_name: seed}))
         has_discounts = (getattr(env, "metadata", None) or {}).get("discounts")
@@ -114,6 +121,15 @@ class _EnvBuilder:
         if has_discounts and not self.request.evaluation and isinstance(env, gymnasium.Env):
             return TerminateByDiscount(env)  # outermost, so that the user's wrappers see whole episodes
         return env
+
+    def _joint(self, env: Any) -> Any:
+        """The user's wrappers are PettingZoo's kind, such as SuperSuit's, so they go on before the adapter."""
+        for wrapper, kwargs in self.wrappers:
+            if wrapper not in (ExposeActionMask, without_normalizers):
+                env = (locate_object(wrapper) if isinstance(wrapper, str) else wrapper)(env, **kwargs)
+        if not has_several_agents(env):  # a wrapper has made it an ordinary one
+            return to_gymnasium(env, self.request.name)
+        return to_joint(env, wants_state=any(wrapper is with_state for wrapper, _ in self.wrappers))
 
     def _keeping_open(self, env: Any) -> Any:
         if self.live_env is not None:

@@ -6,9 +6,10 @@ from collections.abc import Mapping
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
+import gymnasium
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Dict
 from torch import Tensor, nn
 
 from corral.core.cores import torch_threads
@@ -19,6 +20,7 @@ from corral.envs.fingerprint import Fingerprint
 from corral.nn.action_tables import ActionKind, check_mask_of_table
 from corral.nn.actions import ActionCoding
 from corral.nn.compiled_policy import MOST_ROWS, PolicyPrograms, Prediction, State
+from corral.nn.lineup import Lineup
 from corral.nn.network import Network, NetworkSpec
 from corral.nn.observations import read_observation
 from corral.nn.preprocessing import MASK_KEY, Preprocessor
@@ -61,6 +63,7 @@ class Policy(nn.Module):
         self.network = network_class(NetworkSpec(self.preprocessor, self.coding, settings))
         self.env: dict[str, Any] = {}  # how to rebuild the env that it was trained on
         self.simulator = Fingerprint()  # of that env's code, as it was then
+        self.lineup: Lineup | None = None  # where that env has several agents
         self.trusted = False  # whether the code that `env` names may run
         self.steps = 0  # env steps that it was trained for
         self.generator = np.random.default_rng()  # for `deterministic=False`
@@ -146,12 +149,34 @@ class Policy(nn.Module):
             if self.settings.action_mask != "env":
                 raise InputError("action_masks is only for a policy that was trained with action_mask=env.")
             observation = {"observation": observation, MASK_KEY: action_masks}
+        observation = self.as_trained(observation) if self.lineup else observation
         prediction = self.programs.predict(self, observation, state, episode_start, bool(deterministic), self.generator)
         return prediction or self.predict_in_torch(observation, state, episode_start, deterministic)
 
+    def predict_with(
+        self, generator: np.random.Generator, observation: Any, state: State | None, start: Array, deterministic: bool
+    ) -> Prediction:
+        """`predict`, with noise that leaves the policy's own generator alone."""
+        prediction = self.programs.predict(self, observation, state, start, deterministic, generator)
+        return prediction or self.predict_in_torch(observation, state, start, deterministic, generator)
+
+    def as_trained(self, own: Any) -> Any:
+        """An agent's observation or its space. Beside the critic's `state`, one that is no Dict has a key too."""
+        space = self.observation_space
+        if isinstance(own, Mapping) or not (
+            isinstance(space, Dict) and space.spaces.keys() == {"observation", "state"}
+        ):
+            return own
+        return Dict(observation=own) if isinstance(own, gymnasium.Space) else {"observation": own}
+
     @torch.no_grad()
     def predict_in_torch(
-        self, observation: Any, state: State | None = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: State | None = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        generator: np.random.Generator | None = None,
     ) -> Prediction:
         """`predict` without the kernels. It defines what they compute, and explains any bad input."""
         tensors, rows, single = self._read(observation)
@@ -165,7 +190,7 @@ class Policy(nn.Module):
             start = torch.tensor(np.ravel(episode_start), dtype=torch.bool, device=self.device)
         noise = None
         if not deterministic:
-            noise = torch.from_numpy(next(self.network.noise(self.generator, rows, 1))).to(self.device)
+            noise = torch.from_numpy(next(self.network.noise(generator or self.generator, rows, 1))).to(self.device)
         # On a busy machine, threads that meet at every small operation make it a hundred times slower.
         is_large = self.preprocessor.images or rows > MOST_ROWS
         with spinning_only_if_spare(torch.get_num_threads()) if is_large else torch_threads(1):

@@ -142,7 +142,7 @@ class Display(Callback):
             self._say(f"baseline, {name}: {baselines[name].result}")
             self.baselines_told.add(name)
         is_on_trial = progress.auto and progress.auto.leader
-        is_best = result.mean == progress.best and not (is_on_trial or progress.evaluations_since_best)
+        is_best = result.score == progress.best and not (is_on_trial or progress.evaluations_since_best)
         # A baseline has had too few episodes so far to say more than that the policy is not ahead of it.
         ahead = max(baselines, key=lambda name: baselines[name].result.mean, default=None)
         if ahead and not beats(result, baselines[ahead].result, baselines[RANDOM_PLAY].result, errors=0):

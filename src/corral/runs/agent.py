@@ -22,14 +22,17 @@ from corral.data.experience import Experience
 from corral.data.local import LocalCollector
 from corral.data.rollout import Rollout
 from corral.data.warm_up import warm_up
+from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
 from corral.nn.convolutions import CnnThreads
+from corral.nn.lineup import Lineup
 from corral.nn.policy import Policy
 from corral.nn.torch_rng import seeded_torch
 from corral.runs import footprint
 from corral.runs.config import Config
 from corral.runs.curriculum_hook import CurriculumHook
 from corral.runs.env_state import EnvState
+from corral.runs.evaluation import Evaluation
 from corral.runs.overlap.rounds import Rounds
 
 # Below these, PyTorch's threads cost more than they give: a network's parameters, and a batch's inputs.
@@ -90,6 +93,29 @@ class Agent:
     def rollout(self) -> Rollout:
         """The one that was collected last."""
         return self.rounds.rollout
+
+    @property
+    def learner(self) -> "Agent":
+        """In a `Team`, the member whose turn it is."""
+        return self
+
+    @property
+    def learners(self) -> list["Agent"]:
+        return [self]
+
+    def pop_episodes(self) -> list[Episode]:
+        return self.envs.pop_episodes()
+
+    def rated(self, against_random: Evaluation, play_against: Callable[[Lineup], Evaluation]) -> Evaluation:
+        """In self-play, add a rating, for which it may play against earlier selves."""
+        return against_random
+
+    def note_evaluation(self, result: Evaluation) -> None:
+        """A periodic evaluation has counted."""
+
+    def describe_agents(self) -> list[str]:
+        """Lines for the plan, where the env has several."""
+        return []
 
     def follow_network_changes(self) -> None:
         """Compile again if the user has added, replaced, moved or frozen a part of the policy since the last call."""

@@ -64,6 +64,10 @@ class RunSettings(Settings):
     """A run or a policy file whose weights and statistics this run starts from."""
     demonstrations: str | None = None
     """The folder of a Minari dataset, whose actions the run [clones and then improves on](demonstrations.md)."""
+    policies: dict[str, str] = {}
+    """With [several agents](multi-agent.md): the name of the policy for an agent or a role. By default its role."""
+    sides: list[list[str]] | None = None
+    """The agents or roles that win and lose together. By default random play shows them."""
 
     eval_every: Count | None = Field(None, ge=0)
     """Env steps between evaluations; 0 for none. By default [about ten a run](training.md#evaluation)."""

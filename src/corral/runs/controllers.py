@@ -14,7 +14,6 @@ from corral.envs.engine.envs import Envs
 from corral.envs.engine.values import as_array, unfit_value
 from corral.envs.factories import parameters_of
 from corral.nn.action_tables import UNBOUNDED, bounds, choice_sizes
-from corral.nn.policy import Policy
 from corral.nn.preprocessing import MASK_KEY
 from corral.runs.playing import BasePlayer
 
@@ -35,24 +34,6 @@ def check_controller(controller: Any) -> None:
             "A controller is a policy, a function of one observation, an object with predict, or 'random', "
             f"not {type(controller).__name__}."
         )
-
-
-def player_for(controller: Any, envs: Envs, deterministic: bool, seed: int) -> BasePlayer:
-    """For anything that passes `check_controller`."""
-    if not isinstance(controller, str):
-        return FunctionPlayer(controller, envs, deterministic)
-    if controller == RANDOM:
-        return RandomPlayer(envs, seed)
-    if (action := neutral_action(envs.action_layout)) is None:
-        raise InputError(f"The actions {describe(envs.single_action_space)} have no neutral one.")
-    return FixedPlayer(envs, action)
-
-
-def baseline_players(policy: Policy, seed: int) -> dict[str, NewPlayer]:
-    """Those that a policy must beat. A mask may forbid the neutral action."""
-    mask, zeros = policy.preprocessor.mask_leaf, neutral_action(policy.coding.layout)
-    players: dict[str, NewPlayer] = {RANDOM_PLAY: lambda envs: RandomPlayer(envs, seed, mask.name if mask else None)}
-    return players | ({NEUTRAL_ACTION: lambda envs: FixedPlayer(envs, zeros)} if zeros and not mask else {})
 
 
 def neutral_action(layout: Layout) -> list[Array] | None:
@@ -76,20 +57,20 @@ class FixedPlayer(BasePlayer):
         return self._action
 
 
-class RandomPlayer(BasePlayer):
+class RandomActions:
     """Uniform among the actions that the observation's key `mask` allows. Standard normal where there are no bounds."""
 
-    def __init__(self, envs: Envs, seed: int, mask: str | None = MASK_KEY) -> None:
-        super().__init__(envs)
-        self._generator = derive_generator(seed, Stream.RANDOM_PLAY)
-        self._leaves = [(leaf, np.clip(bounds(leaf), -1e300, 1e300)) for leaf in envs.action_layout.leaves]
-        choices = (leaf for leaf in envs.action_layout.leaves if not isinstance(leaf.space, spaces.Box))
+    def __init__(self, acted: Layout, observed: Layout, mask: str | None, generator: np.random.Generator) -> None:
+        self._generator = generator
+        self._leaves = [(leaf, np.clip(bounds(leaf), -1e300, 1e300)) for leaf in acted.leaves]
+        choices = (leaf for leaf in acted.leaves if not isinstance(leaf.space, spaces.Box))
         options = sum(int(choice_sizes(leaf).sum()) for leaf in choices)
-        seen = zip(envs.observation_layout.leaves, envs.buffers.observations, strict=True)
-        self._mask = next((values for leaf, values in seen if leaf.name == mask and leaf.size == options), None)
+        self._mask = next(
+            (index for index, leaf in enumerate(observed.leaves) if leaf.name == mask and leaf.size == options), None
+        )
 
-    def act(self) -> list[Array]:
-        count, generator, actions, column = self.envs.num_envs, self._generator, [], 0
+    def __call__(self, observations: list[Array]) -> list[Array]:
+        count, generator, actions, column = len(observations[0]), self._generator, [], 0
         for leaf, (low, high) in self._leaves:
             is_whole, is_bounded = leaf.dtype.kind != "f", high - low < UNBOUNDED
             values = low + (high - low + is_whole) * generator.random((count, leaf.size))
@@ -98,11 +79,21 @@ class RandomPlayer(BasePlayer):
                 values = np.where(is_bounded, values, normal)
             elif self._mask is not None and not isinstance(leaf.space, spaces.Box):
                 for entry, size in enumerate(choice_sizes(leaf).tolist()):
-                    is_allowed = self._mask.reshape(count, -1)[:, column : column + size] != 0
+                    is_allowed = observations[self._mask].reshape(count, -1)[:, column : column + size] != 0
                     values[:, entry] = low[entry] + (is_allowed + generator.random((count, size))).argmax(1)
                     column += size
             actions.append((np.floor(values) if is_whole else values).reshape(count, *leaf.shape))
         return actions
+
+
+class RandomPlayer(BasePlayer):
+    def __init__(self, envs: Envs, seed: int, mask: str | None = MASK_KEY) -> None:
+        super().__init__(envs)
+        generator = derive_generator(seed, Stream.RANDOM_PLAY)
+        self._random = RandomActions(envs.action_layout, envs.observation_layout, mask, generator)
+
+    def act(self) -> list[Array]:
+        return self._random(self.envs.buffers.observations)
 
 
 class FunctionPlayer(BasePlayer):
@@ -133,9 +124,9 @@ class FunctionPlayer(BasePlayer):
             "deterministic": self._deterministic,
         }
         result = self._predict(observation, **{name: offered[name] for name in offered if name in self._parameters})
-        action = self._as_action(result)
+        action = as_action(result, envs.action_layout)
         if isinstance(result, tuple) and len(result) == 2 and (action is None or "state" in self._parameters):
-            action, self._state = self._as_action(result[0]), result[1]  # as Stable-Baselines3 returns them
+            action, self._state = as_action(result[0], envs.action_layout), result[1]  # as SB3 returns them
         if action is None:
             space = describe(envs.single_action_space)
             raise InputError(
@@ -148,21 +139,18 @@ class FunctionPlayer(BasePlayer):
             rows[0] = own
         return actions
 
-    def _as_action(self, value: Any) -> list[Array] | None:
-        """As with a plain loop, it is for the env to clip continuous values."""
-        parts = []
-        for leaf in self.envs.action_layout.leaves:
-            try:
-                part = as_array(leaf.pick(value)).reshape(leaf.shape)
-            except (LookupError, TypeError, ValueError):
-                return None
-            if (
-                part.dtype.kind not in "biuf"
-                or not np.isfinite(part).all()
-                or unfit_value(part, leaf.dtype) is not None
-            ):
-                return None
-            if not (isinstance(leaf.space, spaces.Box) or leaf.space.contains(part.astype(leaf.dtype))):
-                return None
-            parts.append(part)
-        return parts
+
+def as_action(value: Any, layout: Layout) -> list[Array] | None:
+    """As with a plain loop, it is for the env to clip continuous values."""
+    parts = []
+    for leaf in layout.leaves:
+        try:
+            part = as_array(leaf.pick(value)).reshape(leaf.shape)
+        except (LookupError, TypeError, ValueError):
+            return None
+        if part.dtype.kind not in "biuf" or not np.isfinite(part).all() or unfit_value(part, leaf.dtype) is not None:
+            return None
+        if not (isinstance(leaf.space, spaces.Box) or leaf.space.contains(part.astype(leaf.dtype))):
+            return None
+        parts.append(part)
+    return parts

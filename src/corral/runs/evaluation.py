@@ -21,11 +21,12 @@ from corral.envs.fingerprint import fingerprint
 from corral.envs.locate import forget_edited_files
 from corral.envs.resolve import name_of
 from corral.nn.policy import Policy
-from corral.runs.controllers import check_controller, player_for
+from corral.runs.controllers import check_controller
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.footprint import check_evaluation_fits
 from corral.runs.opening import SHARED, open_envs_for, open_plain_envs
-from corral.runs.playing import BasePlayer, Player
+from corral.runs.players import player_for
+from corral.runs.playing import BasePlayer
 from corral.runs.recording import StepListener
 
 MAX_EPISODE_STEPS = 30_000  # above Atari's own limit of 27,000
@@ -45,6 +46,13 @@ class Evaluation:
     """How many episodes had not ended at `max_episode_steps`."""
     info: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each number in the steps' infos, an episode's `sum`, `mean` and `last` value, averaged over the episodes."""
+    rating: float | None = None
+    """In self-play, a run's own evaluations have an Elo rating, on which random play is 0."""
+
+    @property
+    def score(self) -> float:
+        """What a run's best policy goes by."""
+        return self.mean if self.rating is None else self.rating
 
     @property
     def mean(self) -> float:
@@ -59,6 +67,9 @@ class Evaluation:
             f"return {score_text(self.mean)} ± {score_text(self.std)}",
             f"length {statistics.fmean(self.lengths):,.0f}",
         ]
+        parts = (
+            parts if self.rating is None else [f"rating {self.rating:,.0f}; against random play, {parts[0]}", parts[1]]
+        )
         parts += [f"{printable(name)} {value:.4g}" for name, value in self.metrics.items()]
         if self.cut_short:
             parts.append(f"{self.cut_short} cut short")
@@ -98,6 +109,7 @@ def evaluate(
     deterministic: bool = True,
     *,
     max_episode_steps: int = MAX_EPISODE_STEPS,
+    against: Any = None,
     **make_options: Any,
 ) -> Evaluation:
     """Score a policy or a controller by the returns of whole episodes.
@@ -112,10 +124,13 @@ def evaluate(
         seed: Fixes the episodes, and the actions if they are sampled.
         deterministic: Take the most likely actions, and not sampled ones.
         max_episode_steps: The length at which an episode is cut short.
+        against: With opposed agents, who plays the other sides, in any form that `policy` takes. By default `random`.
         make_options: Options of `corral.make`, such as `env_kwargs`. For a controller, `action_mask="env"` adds the
             env's mask to the observations.
     """
-    return evaluate_and_record(policy, env, episodes, seed, deterministic, max_episode_steps, make_options)
+    return evaluate_and_record(
+        policy, env, episodes, seed, deterministic, max_episode_steps, make_options, against=against
+    )
 
 
 def evaluate_and_record(
@@ -127,26 +142,33 @@ def evaluate_and_record(
     max_episode_steps: int,
     make_options: dict[str, Any],
     recording: StepListener | None = None,
+    against: Any = None,
 ) -> Evaluation:
+    if not (against is None or isinstance(against, Policy)):
+        check_controller(against)
     if not (is_trained := isinstance(policy, Policy)):
         check_controller(policy)
         if env is None:
             raise InputError("Name an env to play in. Only a trained policy records its own.")
     check_evaluation(episodes, seed)
     forget_edited_files()
-    source = policy.env.get("env") if env is None else env
+    host = host_of(policy, against)
+    source = host.env.get("env") if env is None else env
     with ExitStack() as stack:
         stack.enter_context(Watchdog(name_of(source), make_options.get("step_timeout")).watching())
         envs, count = env, default_env_count(source, episodes) if is_trained or isinstance(policy, str) else 1
         if not isinstance(env, Envs):
-            opening = functools.partial(open_envs_for, policy) if is_trained else open_plain_envs
+            opening = functools.partial(open_envs_for, host) if is_trained else open_plain_envs
             envs = stack.enter_context(opening(env, count, seed=seed, **make_options))
-        if is_trained and (changes := changes_since_training(policy, envs, env)):
+        if is_trained and (changes := changes_since_training(host, envs, env)):
             notice(changes)
-        player = (
-            Player(policy, envs, deterministic, seed) if is_trained else player_for(policy, envs, deterministic, seed)
-        )
+        player = player_for(policy, envs, deterministic, seed, against=against)
         return noting_cuts(play_episodes(player, episodes, seed, max_episode_steps, recording=recording))
+
+
+def host_of(policy: Any, against: Any) -> Any:
+    """The one whose env a match is played in. A policy that trained alone, such as a racer, goes to its opponent's."""
+    return against if getattr(against, "lineup", None) and not getattr(policy, "lineup", True) else policy
 
 
 def changes_since_training(policy: Policy, envs: Envs, env: Any) -> str:
@@ -212,7 +234,7 @@ def play_episodes(
             player.reset(seeds[len(finished) : len(finished) + count])
             played, cut = _play_round(player, wanted, max_episode_steps, after_step, recording)
             finished, cut_short = finished + played, cut_short + cut
-    for episode in finished:
+    for episode in (finished := player.scored(finished)):
         if not math.isfinite(episode.total_reward):
             raise SimulatorError(f"Evaluation env {episode.env} returned a reward that is NaN or infinite.")
     returns, lengths = [float(one.total_reward) for one in finished], [int(one.length) for one in finished]

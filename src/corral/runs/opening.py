@@ -13,6 +13,7 @@ from corral.envs.engine.envs import Envs
 from corral.envs.engine.options import EnvCountError
 from corral.envs.make import make
 from corral.envs.masks import ExposeActionMask
+from corral.envs.multi_agent.joint import STATE, with_state
 from corral.envs.normalizers import check_no_normalizer, without_normalizers
 from corral.envs.resolve import as_list, is_instance, name_of, resolve
 from corral.nn.encoders import named
@@ -87,7 +88,10 @@ def borrows_envs(config: Config) -> bool:
 
 
 def training_options(config: Config) -> dict[str, Any]:
-    return EnvSettings.values_in(config) | {"replace_normalizers": config.replace_normalizers}
+    options = EnvSettings.values_in(config) | {"replace_normalizers": config.replace_normalizers}
+    if STATE in (config.critic_obs_keys or ()) and not isinstance(config.env, Envs):
+        options["wrappers"] = [*config.wrappers, with_state]
+    return options
 
 
 def evaluation_options(training: Mapping[str, Any], eval_env: Any, eval_kwargs: Mapping[str, Any]) -> dict[str, Any]:

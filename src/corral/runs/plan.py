@@ -10,7 +10,8 @@ from corral.runs.preset_arguments import describe_env_kwargs
 
 def describe_run(agent: Agent) -> list[tuple[str, str]]:
     """A label, which may be empty, and a text for each line."""
-    config, envs, policy = agent.config, agent.envs, agent.policy
+    config, envs, policy, agents = agent.config, agent.envs, agent.policy, agent.describe_agents()
+    agent = agent.learners[0]
     preset, table = presets.family_of(config).name, policy.coding.table
     gpu_is_idle = policy.device.type != devices.choose_device(config.device).type
     fallback_reason, fused = agent.algorithm.backend.fallback_reason, agent.algorithm.backend.fused
@@ -26,12 +27,13 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
     cloning = "" if agent.algorithm.wants_cloning or agent.algorithm.has_cloned else "; this policy is not cloned"
     return [
         ("env", f"{envs.name} x {envs.num_envs}"),
-        *(("", line) for line in (*envs.plan, *describe_pace(envs, agent.rollout), *describe_env_kwargs(config))),
-        ("observations", describe(envs.single_observation_space)),
+        *(("", line) for line in (*envs.plan, *describe_pace(agent.envs, agent.rollout), *describe_env_kwargs(config))),
+        *(("" if index else "agents", line) for index, line in enumerate(agents)),
+        ("observations", describe(policy.observation_space)),
         *(("", line) for line in policy.preprocessor.describe()),
         (
             "actions",
-            describe(envs.single_action_space) + ("" if table is None else f", as a choice of {len(table):,}"),
+            describe(policy.action_space) + ("" if table is None else f", as a choice of {len(table):,}"),
         ),
         ("rewards", rewards),
         ("network", policy.network.describe()),

@@ -12,6 +12,7 @@ from corral.core.errors import SimulatorError
 from corral.core.seeding import Stream, derive_generator
 from corral.core.spaces import Array, describe
 from corral.envs.engine.block import Info
+from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
 from corral.envs.normalizers import check_no_normalizer
 from corral.nn.convolutions import CnnThreads
@@ -37,6 +38,10 @@ class BasePlayer(ABC):
     @abstractmethod
     def act(self) -> list[Array]:
         """The actions for the observations in the buffers, as an array for each leaf."""
+
+    def scored(self, episodes: list[Episode]) -> list[Episode]:
+        """Those of an evaluation, in the order of their seeds, as they count for this player."""
+        return episodes
 
     def step(self, hold: Array | None = None, with_numbers: bool = False) -> Info:
         """Act and step. The arguments and the result are those of `Envs.step_except`."""

@@ -48,6 +48,10 @@ def _is_lidar(config: Config) -> bool:
     return _argument(config, "obs") == "lidar"
 
 
+def _is_lidar_race(config: Config) -> bool:
+    return _argument(config, "obs", "lidar") == "lidar"
+
+
 _STEPS_WITHOUT_A_PRESET = 1_000_000
 _RACER = r"corral/Racer-v\d"
 # Without a wandering centreline, a policy trusts the map more than its lidar and crashes anywhere else.
@@ -90,7 +94,23 @@ FAMILIES = (
     EnvFamily("CartPole", r"CartPole-v\d"),
     EnvFamily("Pendulum", r"Pendulum-v\d"),
     EnvFamily("LunarLander", r"LunarLander(Continuous)?-v\d"),
-    EnvFamily("lidar racer", _RACER, _LIDAR_PRACTICE, _LIDAR_LAP, suits=_is_lidar, is_for_any_algorithm=True),
+    # With the usual bonus for speed, a policy leaves no margin for a car that differs from these.
+    EnvFamily(
+        "lidar racer",
+        _RACER,
+        _LIDAR_PRACTICE | {"speed_bonus": 0.04},
+        _LIDAR_LAP,
+        suits=_is_lidar,
+        is_for_any_algorithm=True,
+    ),
+    EnvFamily(
+        "race",
+        r"corral/Race-v\d",
+        _LIDAR_PRACTICE | {"start_angle": 0.1},
+        _LIDAR_LAP,
+        suits=_is_lidar_race,
+        is_for_any_algorithm=True,
+    ),
     # At 20 Hz a policy learns from a third of the steps. Driven at 60 Hz it reacts sooner, and rarely crashes.
     EnvFamily(
         "racer",

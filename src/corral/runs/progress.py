@@ -22,7 +22,7 @@ _RECENT = 100
 _GROWTH_BETWEEN_POINTS = 1.04
 _OUR_NAMES = {
     "rollout": ("ep_rew_mean", "ep_len_mean", "reward_per_step", "restarts", "exploration_rate"),
-    "eval": ("mean_reward", "std_reward", "mean_ep_length"),
+    "eval": ("mean_reward", "std_reward", "mean_ep_length", "rating"),
 }
 
 
@@ -111,8 +111,8 @@ class Progress:
     def add_evaluation(self, result: Evaluation) -> None:
         self.scores.add(result.returns)
         self.scores.close_point(self.steps, least_episodes=1)
-        if self.best is None or result.mean > self.best:
-            self.best, self.best_returns, self.evaluations_since_best = result.mean, result.returns, 0
+        if self.best is None or result.score > self.best:
+            self.best, self.best_returns, self.evaluations_since_best = result.score, result.returns, 0
             self.return_at_best = self.recent_return
         else:
             self.evaluations_since_best += 1
@@ -192,6 +192,7 @@ def evaluation_metrics(result: Evaluation, keywords: Collection[str] = ()) -> di
         "std_reward": result.std,
         "mean_ep_length": statistics.fmean(result.lengths),
     }
+    spread |= {} if result.rating is None else {"rating": result.rating}
     of_env = _of_env("eval", result.metrics | _last_values(result.info, keywords))
     return of_env | {f"eval/{name}": value for name, value in spread.items()}
 

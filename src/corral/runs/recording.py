@@ -10,6 +10,7 @@ from corral.envs.engine.block import Info
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.info_totals import MAX_NAMES
+from corral.envs.multi_agent.views import roster_of
 
 MAX_COLUMNS = 32  # of the observations, and of the actions
 _MAX_VALUES = 4_000_000  # after which no further step is kept
@@ -89,12 +90,13 @@ class Recording:
 
     def begin(self, envs: Envs) -> None:
         buffers = self._buffers = envs.buffers
+        self.is_joint = roster_of(envs) is not None  # then its columns would mix the agents' turns
         self.observed, self._observations = _first_columns(envs.observation_layout.leaves, buffers.observations)
         self.acted, self._actions = _first_columns(envs.action_layout.leaves, buffers.actions)
         self.leaves = envs.observation_layout.leaves
         self._leaves = {leaf.name: array for leaf, array in zip(self.leaves, buffers.observations, strict=True)}
         self.traces, self.unchanged = list[Trace](), dict[str, Array]()
-        self._room = _MAX_VALUES
+        self._room = 0 if self.is_joint else _MAX_VALUES
 
     def begin_round(self, wanted: int) -> None:
         if not self.traces:

@@ -26,6 +26,13 @@ def uniform(owner: Record) -> float:
 
 
 @inline
+def new_stream(owner: Record) -> Any:
+    """The state of another stream, which this one's next number fixes."""
+    owner.random_state += SPLIT_MIX_STEP
+    return _mix(owner.random_state)
+
+
+@inline
 def draw(owner: Record, bounds: Array) -> float:
     """Uniform between a low and a high bound. Where they are equal, the stream is left alone."""
     value: float = bounds[0] + (bounds[1] - bounds[0]) * uniform(owner) if bounds[0] < bounds[1] else bounds[0]

@@ -12,17 +12,25 @@ from corral.data.collector import Collector
 from corral.data.local import LocalCollector
 from corral.envs.engine.envs import Envs
 from corral.envs.fingerprint import Fingerprint
+from corral.envs.multi_agent.joint import Roster
+from corral.envs.multi_agent.views import roster_of
 from corral.integrations.minari.reading import read_demonstrations
 from corral.integrations.ray.collector import RayCollector
 from corral.integrations.ray.engine import RayEngine
+from corral.nn.lineup import Lineup
 from corral.nn.policy import Policy
 from corral.runs import presets
 from corral.runs.agent import Agent
 from corral.runs.config import Config
+from corral.runs.multi_agent.seats import Seats
+from corral.runs.multi_agent.sides import assign_policies, checked_sides, find_sides
+from corral.runs.multi_agent.team import Team
 from corral.runs.new_policy import complete_config, new_policy
 from corral.runs.opening import open_envs, training_options
 from corral.runs.storage import stored_config
 from corral.runs.storage.loading import load
+
+_EPISODES_FOR_A_RATING = 64  # against each opponent
 
 
 def load_parent(given: Config, trust: bool) -> Policy | None:
@@ -71,7 +79,43 @@ def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | 
         device: The one that is available. With `device=auto`, a small MLP stays on the CPU.
         parent: A policy whose weights and statistics the new one starts from.
     """
-    config = complete_config(given, envs, device)
+    if roster := roster_of(envs):
+        return _new_team(given, envs, roster, device, parent)
+    for name in ("policies", "sides"):
+        if getattr(given, name):
+            raise InputError(f"The setting {name} needs an env with several agents, and {envs.name} has one.")
+    return _new_learner(complete_config(given, envs, device), envs, device, parent)
+
+
+def _new_team(given: Config, envs: Envs, roster: Roster, device: torch.device, parent: Policy | None) -> Team:
+    if given.overlap is True or given.ray_overlap or given.demonstrations or not given.algorithm.learns_from_envs:
+        raise InputError("overlap and demonstrations do not work with several agents.")
+    names = assign_policies(roster, given.policies)
+    sides = checked_sides(roster, given.sides) if given.sides else find_sides(envs, given)
+    values = (
+        given.given()
+        | {"sides": sides, "overlap": False}
+        | ({"action_mask": "env"} if roster.has_masks_in_info else {})
+    )
+    seats = {
+        name: Envs(Seats(envs, [agent for agent in names if names[agent] == name], sides))
+        for name in dict.fromkeys(names.values())
+    }
+    defaults = {"eval_episodes": _EPISODES_FOR_A_RATING} if len(sides) > 1 and not presets.family_of(given).name else {}
+    config, members = complete_config(given.with_algorithm(defaults | values), next(iter(seats.values())), device), {}
+    for number, (name, own) in enumerate(seats.items()):
+        agent = next(agent for agent in names if names[agent] == name)
+        start = (
+            parent.lineup.policy_for(agent) if parent and parent.lineup and len(parent.lineup.policies) > 1 else parent
+        )
+        members[name] = _new_learner(
+            config.model_copy(update={"seed": config.seed + number * 2**32, "collector": "local"}), own, device, start
+        )
+    lineup = Lineup(names, sides, {name: member.policy for name, member in members.items()})
+    return Team(config.model_copy(update={"n_envs": envs.num_envs}), envs, members, lineup)
+
+
+def _new_learner(config: Config, envs: Envs, device: torch.device, parent: Policy | None) -> Agent:
     policy, fast_paths = new_policy(config, envs, device, parent), (config.kernels, config.cuda_graphs)
 
     def new_collector(generator: np.random.Generator) -> Collector:
@@ -92,5 +136,5 @@ def record_recipe(policy: Policy, config: Config, simulator: Fingerprint) -> Non
     for name in ("encoder_kwargs", *config.algorithm.network_settings):
         if not stored_config.is_saved(data[name]):
             raise InputError(f"{name} must be plain data, since the policy file stores it.")
-    policy.env = {name: data[name] for name in stored_config.RECIPE}
-    policy.simulator = simulator
+    for one in policy.lineup.policies.values() if policy.lineup else [policy]:
+        one.env, one.simulator = {name: data[name] for name in stored_config.RECIPE}, simulator

@@ -16,9 +16,9 @@ from corral.reporting.diagnosis.evidence import Evidence, Play, beats, standard_
 from corral.reporting.diagnosis.findings import action_text, usual_action
 from corral.reporting.diagnosis.judging import judge
 from corral.reporting.diagnosis.verdict import Verdict
-from corral.runs.controllers import NEUTRAL_ACTION, RANDOM_PLAY, FixedPlayer, NewPlayer, baseline_players
+from corral.runs.controllers import NEUTRAL_ACTION, RANDOM_PLAY, FixedPlayer, NewPlayer
 from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, baseline_length
-from corral.runs.playing import Player
+from corral.runs.players import baseline_players, player_for
 from corral.runs.recording import Recording
 from corral.runs.storage.loading import load
 from corral.training.periodic_evaluation import PeriodicEvaluation
@@ -73,7 +73,7 @@ class Diagnosis:
         if self.progress.episode_cap != self._episode_cap:  # returns of cut episodes and of whole ones do not compare
             self._episode_cap, self.play, self.baselines = self.progress.episode_cap, None, {}
         is_first, self._deadline = self.play is None, self.evaluations.budget.end
-        if not (self._has_best and self.play and self.play.result.mean > result.mean):
+        if not (self._has_best and self.play and self.play.result.score > result.score):
             self.play = Play(result, recording, self.progress.steps)
         with suppress(RolloutAbandonedError):
             if is_first:
@@ -132,14 +132,14 @@ class Diagnosis:
 
     def _acting(self, policy: Policy, deterministic: bool) -> NewPlayer:
         config = self.evaluator.agent.config
-        return lambda envs: Player(policy, envs, deterministic, config.seed, config.kernels)
+        return lambda envs: player_for(policy, envs, deterministic, config.seed, config.kernels)
 
     def _play_the_users_policy(self, after_step: AfterStep) -> None:
         """Unless a periodic evaluation has: the last one, or a best one from before a resume."""
         progress, policy, config = self.progress, self.evaluator.agent.policy, self.evaluator.agent.config
         episodes, length = config.eval_episodes, progress.episode_cap or MAX_EPISODE_STEPS
         if self.records and progress.best is not None:
-            if self.play and self.play.result.mean >= progress.best:
+            if self.play and self.play.result.score >= progress.best:
                 return
             encoder, algo = (kind if isinstance(kind, type) else None for kind in (config.encoder, config.algo))
             with suppress(CorralError):
@@ -215,7 +215,7 @@ class Diagnosis:
         assert self.play
         agent, greedy, curve = self.evaluator.agent, self.play.result, self.progress.curve
         training = curve.around(1).mean if curve.points else self.progress.recent_return
-        if training is None or not (agent.config.eval_deterministic and self.baselines):
+        if training is None or agent.policy.lineup or not (agent.config.eval_deterministic and self.baselines):
             return None
         span = training - min(greedy.mean, self.baselines[RANDOM_PLAY].result.mean)
         if training - greedy.mean <= max(2 * standard_error(greedy.returns), span / 4):

@@ -13,11 +13,15 @@ from corral.core.memory import usable_memory
 from corral.core.notices import notice
 from corral.envs.engine.engine import Engine
 from corral.envs.engine.envs import Envs
+from corral.nn.lineup import Lineup
 from corral.runs.agent import Agent
 from corral.runs.controllers import NewPlayer
 from corral.runs.evaluation import MAX_EPISODE_STEPS, Evaluation, check_evaluation, default_env_count, play_episodes
+from corral.runs.multi_agent.acting import Contestant
+from corral.runs.multi_agent.matches import MatchPlayer
 from corral.runs.opening import borrows_envs, evaluation_options, open_envs, training_options
-from corral.runs.playing import Player
+from corral.runs.players import player_for
+from corral.runs.playing import BasePlayer
 from corral.runs.recording import Recording
 
 _QUICK_BUILD_SECONDS = 0.5
@@ -58,7 +62,7 @@ class Evaluator:
         if is_other_env and not self._borrows:
             # A mistake in these should show now, and not an hour into the run.
             try:
-                Player(agent.policy, self._own_envs(), True, 0, kernels=False)
+                player_for(agent.policy, self._own_envs(), True, 0, kernels=False)
             except BaseException:
                 self.close()
                 raise
@@ -130,11 +134,18 @@ class Evaluator:
         prepare: Callable[[int], int] | None = None,
     ) -> Evaluation:
         policy, config, length = self.agent.policy, self.agent.config, self.max_episode_steps
+
+        def play(player: BasePlayer, recording: Recording | None) -> Evaluation:
+            return play_episodes(player, episodes, config.seed, length, after_step, prepare, recording)
+
+        def play_against(earlier: Lineup) -> Evaluation:
+            """Both sample their actions, or a game without chance would be the same every time."""
+            return play(MatchPlayer(Contestant(policy), Contestant(earlier.first), envs, config.seed), None)
+
         if self._new_player:
-            player = self._new_player(envs)
-        else:
-            player = Player(policy, envs, deterministic, config.seed, config.kernels)
-        return play_episodes(player, episodes, config.seed, length, after_step, prepare, self._recording)
+            return play(self._new_player(envs), self._recording)
+        result = play(player_for(policy, envs, deterministic, config.seed, config.kernels), self._recording)
+        return self.agent.rated(result, play_against)
 
     @contextmanager
     def recording(self, new_player: NewPlayer | None = None) -> Iterator[Recording]:

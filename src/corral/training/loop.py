@@ -88,8 +88,12 @@ class Loop:
             self.stop_reason = "failed" if isinstance(error, Exception) else "interrupted"
             raise
         finally:
-            self.agent.collector.deadline = math.inf
+            self._set_deadline(math.inf)
             self.agent.rounds.end_thread()
+
+    def _set_deadline(self, deadline: float) -> None:
+        for learner in self.agent.learners:
+            learner.collector.deadline = deadline
 
     def _train(self) -> None:
         trials = self.trials
@@ -157,7 +161,7 @@ class Loop:
 
     def interrupt(self) -> None:
         self.stop_reason = "interrupted"
-        self.agent.collector.deadline = time.monotonic() + SECONDS_TO_FINISH
+        self._set_deadline(time.monotonic() + SECONDS_TO_FINISH)
 
     def in_simulator(self) -> bool:
         """Whether the loop is collecting or evaluating, where an interruption leaves the weights consistent."""
@@ -192,9 +196,9 @@ class Loop:
             self._save(self.records)
 
     def _iterate(self) -> None:
-        agent, progress = self.agent, self.progress
+        progress = self.progress
         self._tick()
-        agent.collector.deadline = self.budget.deadline
+        self._set_deadline(self.budget.deadline)
         before = progress.steps
         try:
             trained = self._train_until_pause()
@@ -295,7 +299,7 @@ class Loop:
         vars(agent.policy)["steps"] = progress.steps  # a module is slow to set an attribute
         progress.restarts += (restarts := envs.restarts) - self._restarts
         self._restarts = restarts
-        progress.add_rollout(agent.rounds.rollout, episodes := envs.pop_episodes())
+        progress.add_rollout(agent.rounds.rollout, episodes := agent.pop_episodes())
         if episodes and self.records:
             self.records.logs.add_episodes(episodes, progress.elapsed)
         return episodes
@@ -342,7 +346,7 @@ class Loop:
             self.evaluations.record(result, counts)
         if counts and recording:
             self.diagnosis.add(result, recording, self.evaluations.abandoning(self._must_leave))
-        if counts and (reason := self.progress.reason_to_stop(self.agent.config, result.mean)):
+        if counts and (reason := self.progress.reason_to_stop(self.agent.config, result.score)):
             self.stop(reason)
         self.emit("on_evaluation", result)
         return result

@@ -134,8 +134,9 @@ class PeriodicEvaluation:
         progress.evaluated_at, progress.evaluation_steps = progress.steps, max(result.lengths) * len(result.lengths)
         if counts:
             progress.add_evaluation(result)
+            self.agent.note_evaluation(result)
             if self.records:
-                self.records.save_if_best(result.mean)
+                self.records.save_if_best(result.score)
 
     def record_unscored(self) -> None:
         """Where the last policy could not be scored in time, it counts as the best unless training has got worse."""

@@ -67,3 +67,11 @@ def test_the_time_limit_ends_a_slow_rollout_quietly_and_a_hang_with_an_error(tmp
         with pytest.raises(SimulatorError, match=r"Pauses \(envs 0 to 1\) on Ray worker 0 has not returned from step"):
             trainer.learn(512)
         trainer.envs.engine.ray_workers.close(seconds=0)
+
+
+def test_several_agents_learn_as_locally():
+    pytest.importorskip("pettingzoo")
+    game, settings = "pettingzoo.classic.tictactoe_v3", {"sides": [["player_1"], ["player_2"]], "n_steps": 8}
+    settings |= {"n_envs": 2, "eval_every": 0, "verbose": False, "backend": "inline"}
+    with corral.Trainer(game, **settings) as local, corral.Trainer(game, **settings, **ON_RAY) as ray:
+        assert torch.allclose(weights(local.learn(48)), weights(ray.learn(48)), rtol=1e-4, atol=1e-5)

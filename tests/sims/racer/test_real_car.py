@@ -16,7 +16,7 @@ from corral.sims.racer.rendering import OBSTACLE
 ROUGH = {"obs": "lidar", "obstacles": 4, "action_delay": [0, 4], "lidar_dropout": 0.1, "lidar_angle": [-0.1, 0.1]}
 
 
-def corners(x, y, cos, sin, half_length, half_width):
+def corners(x, y, cos, sin, half_length, half_width, *_):
     return np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)]) * (half_length, half_width) @ [(cos, sin), (-sin, cos)] + (
         x,
         y,

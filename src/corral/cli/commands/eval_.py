@@ -6,6 +6,7 @@ import typer
 
 from corral.cli.commands import compare
 from corral.cli.options import (
+    Against,
     EnvArgs,
     OtherEnv,
     OwnAlgo,
@@ -13,6 +14,7 @@ from corral.cli.options import (
     Stochastic,
     Trust,
     is_deterministic,
+    load_opponent,
     output_to_stderr,
     parse_pairs,
 )
@@ -28,25 +30,32 @@ def command(
     stochastic: Stochastic = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False,
     watch: Annotated[bool, typer.Option("--watch", help="Show the episodes live.")] = False,
+    against: Against = None,
     algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
-    """Score a policy, or watch it."""
+    """Score a policy, play a match, or watch either."""
     env_kwargs = parse_pairs(env_args, "--env-arg")
 
     from corral.runs.evaluation import evaluate
     from corral.runs.storage.loading import load
     from corral.runs.storage.seed_group import is_group
 
-    if is_group(run) and not watch:
+    if is_group(run) and not (watch or against):
         compare.command([run], episodes, env, env_args, seed, stochastic, as_json, algo, trust)
         return
     with output_to_stderr():
         policy, deterministic = load(run, trust, algo=algo), is_deterministic(run, stochastic)
+        opponent = load_opponent(against, trust)
         if watch:
             from corral.reporting.viewing.watching import watch_episodes
 
-            result = watch_episodes(policy, env, episodes, seed, deterministic, env_kwargs)
+            result = watch_episodes(policy, env, episodes, seed, deterministic, env_kwargs, opponent)
         else:
-            result = evaluate(policy, env, episodes, seed, deterministic, env_kwargs=env_kwargs)
-    print(json.dumps({"mean": result.mean, "std": result.std, **asdict(result)}) if as_json else printable(str(result)))
+            result = evaluate(policy, env, episodes, seed, deterministic, against=opponent, env_kwargs=env_kwargs)
+    rates = {name: result.metrics[name] for name in ("win_rate", "draw_rate", "loss_rate") if name in result.metrics}
+    print(
+        json.dumps({"mean": result.mean, "std": result.std, **rates, **asdict(result)})
+        if as_json
+        else printable(str(result))
+    )

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,6 +16,7 @@ def command(
     ros: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write a ROS 2 package that drives the car, for obs=lidar.")
     ] = None,
+    agent: Annotated[str | None, typer.Option(metavar="NAME", help="Whose policy, where agents have several.")] = None,
     algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
@@ -24,21 +25,30 @@ def command(
     if ros:
         if out:
             raise InputError("Give --out or --ros, not both. The package holds the ONNX file.")
-        _export_package(source, ros, algo, trust)
+        _export_package(_policy(source, agent, algo, trust), ros)
         return
     out = out or unless_taken(source / "policy.onnx" if source.is_dir() else source.with_suffix(".onnx"))
 
     from corral.integrations.onnx_export import export_onnx
-    from corral.runs.storage.loading import load
 
     if source.resolve() == out.expanduser().resolve():
         raise InputError(f"{out} is the policy itself. Choose another name for the ONNX file.")
-    print(f"Wrote {export_onnx(load(source, trust, algo=algo), out)}. It acts as the policy does in onnxruntime.")
+    print(f"Wrote {export_onnx(_policy(source, agent, algo, trust), out)}. It acts as the policy does in onnxruntime.")
 
 
-def _export_package(source: Path, folder: Path, algo: str | None, trust: bool) -> None:
-    from corral.integrations.ros.export import export_ros
+def _policy(source: Path, agent: str | None, algo: str | None, trust: bool) -> Any:
     from corral.runs.storage.loading import load
 
-    name = export_ros(load(source, trust, algo=algo), folder)
+    policy = load(source, trust, algo=algo, agent=agent)
+    if agent is None and policy.lineup and len(policy.lineup.policies) > 1:
+        raise InputError(
+            f"{source} has several policies. Choose one with --agent: {', '.join(policy.lineup.policies)}."
+        )
+    return policy
+
+
+def _export_package(policy: Any, folder: Path) -> None:
+    from corral.integrations.ros.export import export_ros
+
+    name = export_ros(policy, folder)
     print(f"Wrote the package {name} to {folder}. Build it with colcon, then: ros2 launch {name} drive.launch.py")

@@ -3,7 +3,18 @@ from typing import Annotated
 
 import typer
 
-from corral.cli.options import EnvArgs, OtherEnv, OwnAlgo, RunArgument, Stochastic, Trust, is_deterministic, parse_pairs
+from corral.cli.options import (
+    Against,
+    EnvArgs,
+    OtherEnv,
+    OwnAlgo,
+    RunArgument,
+    Stochastic,
+    Trust,
+    is_deterministic,
+    load_opponent,
+    parse_pairs,
+)
 
 
 def command(
@@ -24,6 +35,7 @@ def command(
     env_args: EnvArgs = None,
     seed: Annotated[int, typer.Option(min=0, metavar="N", help="Fixes the episodes, as in corral eval.")] = 1,
     stochastic: Stochastic = None,
+    against: Against = None,
     algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
@@ -58,5 +70,6 @@ def command(
         deterministic=is_deterministic(run, stochastic),
         env_kwargs=env_kwargs,
         overwrite=names_file,
+        against=load_opponent(against, trust),
     )
     print(f"Wrote {written}")

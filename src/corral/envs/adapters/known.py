@@ -13,6 +13,8 @@ from corral.envs.adapters.foreign import descends_from
 from corral.envs.adapters.gym_three import Gym3, is_gym3
 from corral.envs.adapters.legacy_gym import LegacyGym, build_gym, is_gym, is_gym_name
 from corral.envs.adapters.remote_names import is_remote
+from corral.envs.multi_agent.petting_zoo import has_several_agents, to_joint
+from corral.envs.multi_agent.super_suit import SuperSuitBatch, is_super_suit_batch
 
 # Integrations build on this package, so their parts are named here and loaded when an env first needs them.
 _FROM_SB3 = "corral.integrations.sb3.from_vec_env:FromVecEnv"
@@ -33,6 +35,8 @@ def _build_remote(request: Request) -> Any:
 
 
 ADAPTERS: tuple[Adapter, ...] = (
+    Adapter(is_super_suit_batch, SuperSuitBatch),
+    Adapter(has_several_agents, to_joint),
     Adapter(is_pool, EnvPoolAdapter),
     Adapter(is_vec_env, _adapt_vec_env),
     Adapter(is_gym, LegacyGym),

@@ -13,6 +13,7 @@ from corral.envs.checker.findings import CheckFinding, UncheckableError
 from corral.envs.checker.masks import ActionMasks, find_mask
 from corral.envs.checker.values import judge_keys, judge_leaf, observation_arrays
 from corral.envs.engine.block import Info
+from corral.envs.engine.probe import made_legal
 from corral.envs.engine.reach import Reach
 from corral.envs.engine.reset_rules import declared_rule
 from corral.envs.engine.values import as_array
@@ -124,7 +125,7 @@ class Subject:
 
     def _choose(self) -> Any:
         """A random action. A simulator with a mask may well refuse an illegal one."""
-        action = self.actions.sample()
+        action = made_legal(self.env, self.actions.sample())
         if self._has_box_actions and self._generator.random() < _SHARE_AT_LIMITS:
             action = self._at_limits(action)
         return action if self._mask is None else self._masks.draw(self._mask, action, self._generator)

@@ -24,6 +24,11 @@ class StepCost(NamedTuple):
     cpu_seconds: float
 
 
+def made_legal(env: Any, action: Any) -> Any:
+    """A random action, kept to the masks of a simulator with several agents."""
+    return env.made_legal(action) if hasattr(type(env), "made_legal") else action
+
+
 class Spare:
     """An env that is only tried out. A call that raises returns None, and keeps the error in `failure`.
 
@@ -54,7 +59,7 @@ class Spare:
         return self._try(self._timed_step)
 
     def _timed_step(self) -> Any:
-        action = self._actions.sample()
+        action = made_legal(self._core, self._actions.sample())
         starved, cpu, wall = starved_seconds(), time.process_time(), time.perf_counter()
         observation, reward, terminated, truncated, _ = self._core.step(action)
         wall, cpu, starved = time.perf_counter() - wall, time.process_time() - cpu, starved_seconds() - starved

@@ -11,6 +11,7 @@ from corral.data.demonstrations import Demonstration
 from corral.envs.engine.block import Info
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
+from corral.envs.multi_agent.views import roster_of
 from corral.envs.normalizers import has_normalizer, without_normalizers
 from corral.envs.wrapper_effects import OBSERVATIONS, REWARDS
 from corral.integrations.minari.writing import DatasetWriter
@@ -55,6 +56,8 @@ class _Recorder:
         self._writer = writer
 
     def begin(self, envs: Envs) -> None:
+        if roster_of(envs):
+            raise InputError(f"{envs.name} has several agents, and a Minari dataset holds the episodes of one.")
         self._envs, made_with = envs, envs.arguments or {}
         for part in (OBSERVATIONS, REWARDS):
             if has_normalizer(envs, part):

@@ -17,7 +17,7 @@ from corral.runs.storage.stored_config import with_tuples
 from corral.sims.racer.lidar import beam_angles
 from corral.sims.racer.settings import MAP_ARGUMENTS, TICKS_PER_SECOND, RacerSettings
 
-_RACER = r"corral/Racer(-v\d+)?|corral\.sims\.racer\.env:Racer(Vector)?Env"
+_RACER = r"corral/Racer?(-v\d+)?|corral\.sims\.racer\.env:Racer(Vector)?Env"
 _TEMPLATES = ("package.xml", "setup.py", "setup.cfg", "README.md", "launch/drive.launch.py")
 _IMPORTED = {
     *("launch", "launch_ros", "numpy", "onnxruntime", "rclpy"),
@@ -67,8 +67,9 @@ def _racer_settings(policy: Policy) -> RacerSettings:
         raise InputError(f"This policy needs the centreline, which a real car does not have. {advice}")
     if policy.env.get("wrappers"):
         raise InputError("This policy was trained with wrappers, which the car would lack. Train one without them.")
-    others = (*MAP_ARGUMENTS, "num_envs", "render_mode")
-    return RacerSettings.parse({name: value for name, value in arguments.items() if name not in others})
+    others = (*MAP_ARGUMENTS, "num_envs", "render_mode", "cars")
+    own = {name: value for name, value in arguments.items() if name not in others}
+    return RacerSettings.parse({"obs": "lidar"} | own)
 
 
 def _package_name(folder: str) -> str:

@@ -16,7 +16,6 @@ from corral.envs.resolve import name_of
 from corral.nn.policy import Policy
 from corral.reporting.report.groups import Group, grouped, named
 from corral.reporting.report.reading import Run, read_runs
-from corral.runs.controllers import baseline_players
 from corral.runs.evaluation import (
     baseline_length,
     changes_since_training,
@@ -27,7 +26,7 @@ from corral.runs.evaluation import (
 )
 from corral.runs.faults.watchdog import Watchdog
 from corral.runs.opening import SHARED, open_envs_for
-from corral.runs.playing import Player
+from corral.runs.players import baseline_players, player_for
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.loading import load
 from corral.runs.storage.seed_group import SeedPlan, is_group
@@ -104,7 +103,7 @@ class Scoring:
             for run in runs:
                 policy = first if run is runs[0] else load(run.folder.path, self.trust, algo=self.algo)
                 is_greedy = run.settings.get("eval_deterministic") is not False
-                player = Player(
+                player = player_for(
                     policy, envs, is_greedy if self.deterministic is None else self.deterministic, self.seed
                 )
                 result = noting_cuts(play_episodes(player, self.episodes, self.seed))

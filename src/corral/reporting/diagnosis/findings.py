@@ -348,3 +348,4 @@ RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
     still_improving,
     slow_simulator,
 )
+RULES_WITHOUT_STEPS = no_better_than_a_baseline, slow_simulator  # for an env with several agents

@@ -6,7 +6,7 @@ from corral.core.spaces import Array
 from corral.core.text import score_text
 from corral.nn.action_tables import UNBOUNDED, bounds
 from corral.reporting.diagnosis.evidence import Evidence, Play
-from corral.reporting.diagnosis.findings import RULES
+from corral.reporting.diagnosis.findings import RULES, RULES_WITHOUT_STEPS
 from corral.reporting.diagnosis.reward_terms import term_steps, term_totals
 from corral.reporting.diagnosis.verdict import POLICY, Finding, Histogram, Line, ShownEpisode, Verdict
 from corral.runs.controllers import NEUTRAL_ACTION, RANDOM_PLAY
@@ -18,7 +18,8 @@ _LARGEST = 1e100
 
 def judge(evidence: Evidence) -> Verdict:
     with np.errstate(all="ignore"):  # a simulator's numbers may be of any size
-        findings = sorted(filter(None, (rule(evidence) for rule in RULES)), key=lambda one: not one.is_problem)
+        rules = RULES_WITHOUT_STEPS if evidence.play and evidence.play.recording.is_joint else RULES
+        findings = sorted(filter(None, (rule(evidence) for rule in rules)), key=lambda one: not one.is_problem)
         play, weights = evidence.play, evidence.weights
         plays = ({POLICY: play} if play else {}) | evidence.baselines
         return Verdict(
@@ -51,7 +52,7 @@ def _summary(evidence: Evidence, findings: list[Finding]) -> str:
     which = (
         "last policy" if evidence.play.steps == evidence.progress.steps else f"policy of step {evidence.play.steps:,}"
     )
-    if evidence.has_best_file and evidence.play.result.mean >= (evidence.progress.best or 0):
+    if evidence.has_best_file and evidence.play.result.score >= (evidence.progress.best or 0):
         which = "best policy"
     return f"{headline} The {which} scores {score_text(evidence.play.result.mean)}, against {against}."
 

@@ -37,7 +37,7 @@ from corral.runs.storage.logs import STEPS, column_name
 MAX_VIDEO_BYTES = 10_000_000  # for the whole page
 _MAX_CHARTS = 36  # in one section
 _RETURN, _EVALUATION = "rollout/ep_rew_mean", "eval/mean_reward"
-_PER_STEP = "rollout/reward_per_step"
+_PER_STEP, _RATING = "rollout/reward_per_step", "eval/rating"
 _SECONDS, _SPEED = "time/time_elapsed", "time/fps"
 _OF_LEVELS = "difficulty/", "curriculum/"
 _OF_UPDATES = "train/", "auto/"
@@ -63,7 +63,7 @@ def page(groups: Sequence[Group]) -> str:
     runs = [run for group in groups for run in group.runs]
     title = escape(runs[0].name if len(runs) == 1 else f"{len(runs)} runs")
     metrics = sorted({metric for run in runs for metric in run.columns})
-    shown = (_RETURN, _EVALUATION, "eval/std_reward", *_LENGTHS)
+    shown = (_RETURN, _EVALUATION, _RATING, "eval/std_reward", *_LENGTHS)
     of_env = [name for name in metrics if name.startswith(("rollout/", "eval/")) and name not in shown]
     difficulty, of_curriculum = ([name for name in metrics if name.startswith(kind)] for kind in _OF_LEVELS)
     of_updates = [name for name in metrics if name.startswith(_OF_UPDATES)]
@@ -76,9 +76,10 @@ def page(groups: Sequence[Group]) -> str:
     if not returns:  # no episode has ended
         returns = _chart(groups, _PER_STEP, "Training reward per step", LARGE)
         of_env = [name for name in of_env if name != _PER_STEP]
-    returns += _chart(
-        groups, _EVALUATION, "Return on unseen levels" if evolves else "Evaluation return", LARGE, marks=baselines
-    )
+    scored = "Return on unseen levels" if evolves else "Evaluation return"
+    if rating := _chart(groups, _RATING, "Elo rating, with random play at 0", LARGE):
+        returns, scored = rating, "Return against random play"  # against itself, a return says nothing
+    returns += _chart(groups, _EVALUATION, scored, LARGE, marks=baselines)
     speed = _chart(groups, _RETURN, "Training return by time", LARGE, _SECONDS)
     speed += _chart(groups, _SPEED, "Steps per second, since the start", LARGE)
     differing, shared = _settings(groups)
@@ -121,6 +122,12 @@ def _facts(run: Run) -> dict[str, str]:
         ("Time", run.latest(_SECONDS), duration_text),
         ("Steps per second", run.latest(_SPEED), "{:,.0f}".format),
     )
+    if _RATING in run.columns:
+        facts = (
+            ("Best rating", run.highest(_RATING), score_text),
+            ("Last rating", run.latest(_RATING), score_text),
+            *facts[2:],
+        )
     found = {name: ABSENT if value is None else show(value) for name, value, show in facts}
     return found | {"Seed": ABSENT if run.seed is None else setting_text(run.seed)}
 

@@ -22,9 +22,10 @@ from corral.reporting.viewing.pictures import RENDER_MODE, drawing, frame_rate, 
 from corral.reporting.viewing.video_files import video_format, write_video
 from corral.runs.agent import Agent
 from corral.runs.callbacks import Callback, TrainerView
-from corral.runs.evaluation import MAX_EPISODE_STEPS
+from corral.runs.evaluation import MAX_EPISODE_STEPS, host_of
 from corral.runs.opening import borrows_envs, evaluation_options, open_envs, open_envs_for, training_options
-from corral.runs.playing import Player
+from corral.runs.players import player_for
+from corral.runs.playing import BasePlayer
 from corral.runs.progress import is_due
 from corral.runs.storage.folder import RunFolder
 
@@ -41,6 +42,7 @@ def record_video(
     deterministic: bool = True,
     env_kwargs: dict[str, Any] | None = None,
     overwrite: bool = False,
+    against: Any = None,
 ) -> Path:
     """Record a policy at play, by default for one episode. Returns the path that was written.
 
@@ -55,13 +57,19 @@ def record_video(
         deterministic: Whether the policy takes its best action, or samples one.
         env_kwargs: Arguments for the env's constructor.
         overwrite: Whether to replace an existing file. Otherwise the new one gets a number.
+        against: Who plays the other sides, if agents are opposed. By default the policy itself.
     """
     video_format(path)
     with (
         drawing(),
-        open_envs_for(policy, env, tiles, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE) as envs,
+        open_envs_for(
+            host_of(policy, against), env, tiles, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE
+        ) as envs,
     ):
-        player, count = Player(policy, envs, deterministic, seed), envs.num_envs
+        player, count = (
+            player_for(policy, envs, deterministic, seed, against=against or _itself_as_rival(policy)),
+            envs.num_envs,
+        )
         tiles = min(tiles, count)
         seeds = derive_seeds(seed, Stream.EVALUATION_ENVS, (episodes or 1) * tiles + count)
         if length and not episodes:
@@ -71,6 +79,10 @@ def record_video(
             frames = itertools.chain.from_iterable(_episode_frames(player, tiles, one) for one in rounds)
         with torch_threads(1):
             return _write(path, itertools.islice(frames, length), envs, overwrite)
+
+
+def _itself_as_rival(policy: Policy) -> Policy | None:
+    return policy if policy.lineup and len(policy.lineup.sides) > 1 else None
 
 
 def _write(path: Path, frames: Iterator[list[Array]], envs: Envs, overwrite: bool = False) -> Path:
@@ -90,7 +102,7 @@ def _write(path: Path, frames: Iterator[list[Array]], envs: Envs, overwrite: boo
     return written
 
 
-def _endless_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[list[Array]]:
+def _endless_frames(player: BasePlayer, tiles: int, seeds: list[int]) -> Iterator[list[Array]]:
     player.reset(seeds)
     while True:
         yield render(player.envs, range(tiles))
@@ -98,7 +110,7 @@ def _endless_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[li
         player.envs.pop_episodes()
 
 
-def _episode_frames(player: Player, tiles: int, seeds: list[int]) -> Iterator[list[Array]]:
+def _episode_frames(player: BasePlayer, tiles: int, seeds: list[int]) -> Iterator[list[Array]]:
     """One episode in each tile. A tile that is done keeps its last frame."""
     player.reset(seeds)
     playing, frames = list(range(tiles)), dict[int, Array]()
@@ -119,7 +131,7 @@ class Clips(Callback):
         self.agent, self.folder, self.announce = agent, folder, on_video
         self.filmed_at = 0
         with self._envs() as envs:  # an env that cannot render should say so now, and not an hour in
-            player = Player(agent.policy, envs, True, 0, kernels=False)
+            player = player_for(agent.policy, envs, True, 0, kernels=False)
             player.reset(derive_seeds(agent.config.seed, Stream.VIDEO, envs.num_envs))
             render(envs, [0])
 
@@ -161,7 +173,14 @@ class Clips(Callback):
         config = self.agent.config
         path = self.folder.videos / f"step-{steps:010}.{config.video_format}"
         with self._envs() as envs, torch_threads(1):
-            player = Player(self.agent.policy, envs, config.eval_deterministic, config.seed, config.kernels)
+            player = player_for(
+                policy := self.agent.policy,
+                envs,
+                config.eval_deterministic,
+                config.seed,
+                config.kernels,
+                _itself_as_rival(policy),
+            )
             seeds = derive_seeds(config.seed, Stream.VIDEO, envs.num_envs)
             frames = _endless_frames(player, min(config.video_envs, envs.num_envs), seeds)
             return _write(path, self._while_in_time(frames), envs)

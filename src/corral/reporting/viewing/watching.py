@@ -7,9 +7,9 @@ from corral.core.notices import notice
 from corral.nn.policy import Policy
 from corral.reporting.viewing.pictures import RENDER_MODE, drawing, frame_rate, render
 from corral.reporting.viewing.window import Window
-from corral.runs.evaluation import Evaluation, changes_since_training, check_evaluation, play_episodes
+from corral.runs.evaluation import Evaluation, changes_since_training, check_evaluation, host_of, play_episodes
 from corral.runs.opening import open_envs_for
-from corral.runs.playing import Player
+from corral.runs.players import player_for
 
 _MOST_DRAWS_PER_SECOND = 60
 
@@ -21,15 +21,18 @@ def watch_episodes(
     seed: int = 1,
     deterministic: bool = True,
     env_kwargs: dict[str, Any] | None = None,
+    against: Any = None,
 ) -> Evaluation:
     """`evaluate`, an episode at a time, at the env's frame rate. Closing the window skips to the score."""
     check_evaluation(episodes, seed)
     with (
         Window("corral video writes a file instead.") as window,
         drawing(),
-        open_envs_for(policy, env, 1, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE) as envs,
+        open_envs_for(
+            host := host_of(policy, against), env, 1, seed=seed, env_kwargs=env_kwargs, render_mode=RENDER_MODE
+        ) as envs,
     ):
-        if changes := changes_since_training(policy, envs, env):
+        if changes := changes_since_training(host, envs, env):
             notice(changes)
         period, due, drawn = 1 / frame_rate(envs), 0.0, 0.0
 
@@ -46,4 +49,6 @@ def watch_episodes(
             due = max(due + period, now)  # after a slow frame, do not rush to catch up
             time.sleep(due - now)
 
-        return play_episodes(Player(policy, envs, deterministic, seed), episodes, seed, after_step=show)
+        return play_episodes(
+            player_for(policy, envs, deterministic, seed, against=against), episodes, seed, after_step=show
+        )

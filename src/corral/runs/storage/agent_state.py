@@ -7,6 +7,7 @@ from corral.core.seeding import Stream, derive_seeds
 from corral.nn.weights import from_arrays, to_arrays
 from corral.runs.agent import Agent
 from corral.runs.config import Config
+from corral.runs.multi_agent.team import Team
 from corral.runs.new_policy import check_shapes
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.env_attributes import attributes_to_store
@@ -15,6 +16,28 @@ from corral.runs.storage.env_changes import has_other_env
 
 def checkpoint(agent: Agent) -> Checkpoint:
     """Everything except the unfinished episodes. It makes no call to a simulator, so it works while one hangs."""
+    first, *others = map(_of_learner, agent.learners)
+    header, groups = first.header | {"n_envs": agent.envs.num_envs}, first.groups
+    groups["attributes"] = attributes_to_store(agent.envs)
+    if isinstance(agent, Team):
+        pool, pool_groups = agent.pool.state() if agent.pool else (None, {})
+        counters = {
+            "turn": agent.turn,
+            "next_self_at": agent.next_self_at,
+            "random": agent.generator.bit_generator.state,
+        }
+        header["team"] = counters | {
+            "agents": agent.lineup.agents,
+            "others": [one.header for one in others],
+            "pool": pool,
+        }
+        for number, other in enumerate(others, start=1):
+            groups |= {f"{number}.{name}": group for name, group in other.groups.items()}
+        groups |= pool_groups
+    return Checkpoint(header, groups)
+
+
+def _of_learner(agent: Agent) -> Checkpoint:
     header, groups = agent.algorithm.state()
     rounds_header, pending = agent.rounds.state()
     groups |= pending
@@ -28,7 +51,6 @@ def checkpoint(agent: Agent) -> Checkpoint:
     }
     groups["policy"] = to_arrays(agent.policy)
     groups["teacher"] = agent.curriculum_hook.get_state()  # the name under which stored runs have their curriculum
-    groups["attributes"] = attributes_to_store(agent.envs)
     return Checkpoint(header, groups)
 
 
@@ -44,6 +66,25 @@ def check_fits(agent: Agent, checkpoint: Checkpoint) -> None:
 
 
 def restore(agent: Agent, checkpoint: Checkpoint) -> None:
+    team = checkpoint.header.get("team", {})
+    if team.get("agents") != (agent.lineup.agents if isinstance(agent, Team) else None):
+        raise InputError("The checkpoint is of other agents than this env has. Start a new run, with init_from.")
+    _restore_learner(agent.learners[0], checkpoint)
+    if isinstance(agent, Team):
+        for number, (learner, header) in enumerate(zip(agent.learners[1:], team["others"], strict=True), start=1):
+            own = {
+                name.partition(".")[2]: group
+                for name, group in checkpoint.groups.items()
+                if name.startswith(f"{number}.")
+            }
+            _restore_learner(learner, Checkpoint(header, own))
+        agent.turn, agent.next_self_at = team["turn"], team["next_self_at"]
+        agent.generator.bit_generator.state = team["random"]
+        if agent.pool and team["pool"]:
+            agent.pool.restore(team["pool"], checkpoint.groups)
+
+
+def _restore_learner(agent: Agent, checkpoint: Checkpoint) -> None:
     header, groups = checkpoint.header, checkpoint.groups
     check_fits(agent, checkpoint)
     from_arrays(agent.policy, groups["policy"])
@@ -63,7 +104,7 @@ def restore(agent: Agent, checkpoint: Checkpoint) -> None:
             agent.collector.restore(groups["collector"])
             agent.algorithm.restore_episodes(groups["episodes"])
             agent.in_episodes = True
-    elif agent.fresh_starts:
+    elif agent.fresh_starts and not agent.policy.lineup:
         notice("The checkpoint holds no state for these envs, so they start fresh episodes.")
     agent.rounds.restore(header, groups, has_same_envs=not has_other_env(checkpoint, agent.policy))
 

@@ -18,7 +18,9 @@ from corral.runs.storage.stored_config import without_credentials
 from corral.runs.storage.trust import check_algorithm_settings, check_no_text, code_made_here, made_here
 
 
-def load(path: str | Path, trust: bool = False, *, encoder: Any = None, algo: Any = None) -> Policy:
+def load(
+    path: str | Path, trust: bool = False, *, encoder: Any = None, algo: Any = None, agent: str | None = None
+) -> Policy:
     """Load a policy, on the CPU.
 
     Args:
@@ -28,9 +30,20 @@ def load(path: str | Path, trust: bool = False, *, encoder: Any = None, algo: An
             A run folder that this user made needs no trust.
         encoder: Your encoder class, where the stored name cannot be imported, as from a script or a notebook.
         algo: Likewise your algorithm, as a class or as `file.py:Class`.
+        agent: Where the env has several, the one whose policy is wanted. By default the first.
     """
-    path = Path(path).expanduser()
-    given = {name: kind for name, kind in (("encoder", encoder), ("algo", algo)) if kind}
+    policy = _load(
+        Path(path).expanduser(), trust, {name: kind for name, kind in (("encoder", encoder), ("algo", algo)) if kind}
+    )
+    if agent is None:
+        return policy
+    if not policy.lineup:
+        raise InputError(f"{path} was trained on an env with a single agent, so it has no agent {agent!r}.")
+    found: Policy = policy.lineup.policy_for(str(agent))
+    return found
+
+
+def _load(path: Path, trust: bool, given: dict[str, Any]) -> Policy:
     if not path.is_dir():
         if not path.exists():
             raise InputError(f"There is no run folder or policy file at {path}.")

@@ -13,6 +13,7 @@ from corral.core.spaces import Array
 from corral.core.text import printable
 from corral.envs.fingerprint import Fingerprint
 from corral.nn.encoders import code_named_by, named
+from corral.nn.lineup import Lineup
 from corral.nn.policy import Policy
 from corral.nn.settings import WHEN_NOT_STORED
 from corral.nn.tensor_files import DamagedFileError, read_tensors, write_tensors
@@ -25,19 +26,29 @@ _MALFORMED = (ValueError, TypeError, LookupError, AssertionError, OverflowError,
 
 
 def write_policy(path: Path, policy: Policy, score: float | None = None) -> None:
-    """`score` is the mean return of the evaluation that made it a run's best policy."""
-    settings = dict(policy.settings) | own_settings_as_data(dict(policy.settings))
-    settings |= {"algo": stored_name(policy.settings.algo), "encoder": named(policy.settings.encoder)}
-    header = {
+    """`score` is that of the evaluation that made it a run's best policy. The file holds all of a lineup."""
+    first, *others = policy.lineup.policies.values() if policy.lineup else [policy]
+    settings = dict(first.settings) | own_settings_as_data(dict(first.settings))
+    settings |= {"algo": stored_name(first.settings.algo), "encoder": named(first.settings.encoder)}
+    header = _spaces(first) | {
+        "settings": without_credentials(settings),
+        "env": first.env,
+        "simulator": first.simulator.model_dump(),
+    }
+    header, arrays = header | {"steps": first.steps, "score": score}, to_arrays(first)
+    if lineup := policy.lineup:
+        names = {"agents": lineup.agents, "sides": lineup.sides, "policies": list(lineup.policies)}
+        header["lineup"] = names | {"others": list(map(_spaces, others))}
+        for number, other in enumerate(others, start=1):
+            arrays |= {f"{number}/{name}": array for name, array in to_arrays(other).items()}
+    write_tensors(path, "policy", VERSION, header, arrays)
+
+
+def _spaces(policy: Policy) -> dict[str, Any]:
+    return {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
-        "settings": without_credentials(settings),
-        "env": policy.env,
-        "simulator": policy.simulator.model_dump(),
-        "steps": policy.steps,
-        "score": score,
     }
-    write_tensors(path, "policy", VERSION, header, to_arrays(policy))
 
 
 def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], given: Mapping[str, Any] | None = None) -> Policy:
@@ -49,7 +60,33 @@ def read_policy(path: Path, trusts: Callable[[dict[str, Any]], bool], given: Map
         given: Settings from the user that replace the stored ones, such as the class of an encoder.
     """
     header, arrays = read_tensors(path, "policy", VERSION)
-    given = given or {}
+    first = _build(
+        path, header, {name: array for name, array in arrays.items() if "/" not in name}, trusts, given or {}
+    )
+    if "lineup" not in header:
+        return first
+    try:
+        stored, policies = header["lineup"], [first]
+        for number, other in enumerate(stored["others"], start=1):
+            own = {name.partition("/")[2]: array for name, array in arrays.items() if name.startswith(f"{number}/")}
+            spaces = {name: other[name] for name in ("observation_space", "action_space")}
+            policies.append(_build(path, header | spaces, own, trusts, given or {}))
+        agents, sides = dict(stored["agents"]), [list(map(str, side)) for side in stored["sides"]]
+        Lineup(agents, sides, dict(zip(stored["policies"], policies, strict=True)))
+    except InputError:
+        raise
+    except _MALFORMED as error:
+        raise DamagedFileError(f"{path} is damaged: {error}") from None
+    return first
+
+
+def _build(
+    path: Path,
+    header: dict[str, Any],
+    arrays: dict[str, Array],
+    trusts: Callable[[dict[str, Any]], bool],
+    given: Mapping[str, Any],
+) -> Policy:
     try:
         kept = {name: value for name, value in {**WHEN_NOT_STORED, **header["settings"]}.items() if name not in given}
         spaces = space_from_json(header["observation_space"]), space_from_json(header["action_space"])

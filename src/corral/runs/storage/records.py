@@ -86,7 +86,7 @@ class Records:
         started, agent = time.monotonic(), self.agent
         episodes = agent_state.episode_groups(agent) if with_episodes else {}  # outside the lock, since it may hang
         with agent.lock:
-            if not all(parameter.isfinite().all() for parameter in agent.policy.parameters()):
+            if not all(parameter.isfinite().all() for one in agent.learners for parameter in one.policy.parameters()):
                 raise TrainingError("The policy's weights are not finite, so the last checkpoint stays as it is.")
             state = agent_state.checkpoint(agent)
             header = {**state.header, **self.progress.to_data(), "logs": self.logs.sync()}

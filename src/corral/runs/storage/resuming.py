@@ -31,6 +31,7 @@ _FIXED = (
     "noise_correlation",
     "noise_type",
     "obs_keys",
+    "policies",
     *WHEN_NOT_STORED,
 )
 

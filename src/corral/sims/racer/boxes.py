@@ -1,6 +1,7 @@
 """Boxes on the track: what the lidar sees of one, and whether a car touches it.
 
-A box is a row of its centre, the cosine and the sine of its heading, and half of its length and its width.
+A box is a row of its centre, the cosine and the sine of its heading, and half of its length and its width. A
+scripted opponent also has its station on the centreline, its top speed, and how far to the left it keeps.
 """
 
 import math
@@ -10,8 +11,15 @@ from corral.core.spaces import Array
 from corral.sims.racer.lanes import WIDTH, load, maximum, minimum, store, where
 from corral.sims.racer.records import Record
 
-BOX_SIZE = 6
-X, Y, COS, SIN, HALF_LENGTH, HALF_WIDTH = range(BOX_SIZE)
+BOX_SIZE = 9
+X, Y, COS, SIN, HALF_LENGTH, HALF_WIDTH, STATION, PACE, ASIDE = range(BOX_SIZE)
+NOWHERE = 1e6  # the place of a box that is not on the track
+
+
+@inline
+def shape_like(box: Array, car: Record, heading: float) -> None:
+    box[COS], box[SIN] = math.cos(heading), math.sin(heading)
+    box[HALF_LENGTH], box[HALF_WIDTH] = car.body_length / 2, car.body_width / 2
 
 
 @inline

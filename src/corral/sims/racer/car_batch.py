@@ -1,6 +1,7 @@
 """The cars of one env and their state. The single and the vector Gymnasium env both wrap this."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from gymnasium.error import ResetNeeded
@@ -38,10 +39,21 @@ class CarBatch:
         settings: The car and the task.
         autoreset: Whether a car restarts in the step that ends its episode.
         trails: Whether to keep recent positions, which rendering needs.
+        rivals: How many other cars each one meets, in a race.
     """
 
+    _kernel: Any
+    _more_arguments: tuple[Any, ...] = ()
+
     def __init__(
-        self, count: int, tracks: tuple[Track, ...], settings: RacerSettings, *, autoreset: bool, trails: bool
+        self,
+        count: int,
+        tracks: tuple[Track, ...],
+        settings: RacerSettings,
+        *,
+        autoreset: bool,
+        trails: bool,
+        rivals: int = 0,
     ) -> None:
         self.count, self.settings, self.tracks = count, settings, tracks
         self.observation_space, self.action_space = observation_space(settings), action_space(settings)
@@ -54,7 +66,7 @@ class CarBatch:
         for name in (*RANDOMIZED, *FITTINGS):
             self._padded_cars[name] = settings.highest(name) or 0
         self._delayed = np.zeros((count, settings.highest("action_delay"), 2), np.float32)
-        self._boxes = np.zeros((count, settings.obstacles, BOX_SIZE))
+        self._boxes = np.zeros((count, settings.obstacles + settings.opponents + rivals, BOX_SIZE))
         self._trails = np.zeros((count, TRAIL_STEPS, 3), np.float32) if trails else None
         self._metrics = np.zeros((len(stepping.METRICS), count))
         self._rules = pack_rules(settings, autoreset)
@@ -66,7 +78,7 @@ class CarBatch:
         self._choices = self._list_choices()
         self._checked_buffers: StepBuffers | None = None
         self._thread_pool = ThreadPool(min(available_cores(), count // CARS_PER_THREAD) - 1)
-        self._started = False
+        self._kernel, self._started = stepping.run, False
 
     @property
     def cars(self) -> Array:
@@ -222,10 +234,11 @@ class CarBatch:
             self._directions,
             self._choices,
             *self._maps,
+            *self._more_arguments,
         )
         if kind == stepping.STEP:
-            self._thread_pool.submit(stepping.run, job, lambda: new_fans(self._directions), arguments)
-        endings = stepping.run(job, self._fans, *arguments)
+            self._thread_pool.submit(self._kernel, job, lambda: new_fans(self._directions), arguments)
+        endings = self._kernel(job, self._fans, *arguments)
         if self._rows is not None:
             for leaf, columns in enumerate(columns_by_key(self.settings).values()):
                 buffers.observations[leaf][:] = rows[:, columns]

@@ -58,7 +58,7 @@ class _Racer:
         free_thresh: float | None = None,
     ) -> None:
         """Change maps. Unless a reset comes first, the next step truncates every episode on the old ones."""
-        self._cars.change_tracks(_tracks(map, circuits, centerline, direction, free_thresh))
+        self._cars.change_tracks(tracks_for(map, circuits, centerline, direction, free_thresh))
 
     def get_state(self) -> dict[str, Array]:
         """A copy of all that later steps depend on, random streams included."""
@@ -68,7 +68,7 @@ class _Racer:
         self._cars.set_state(state)
 
     def _set_actions(self, actions: Any, shape: tuple[int, ...]) -> None:
-        values = _finite_array(actions, "action")
+        values = finite_array(actions, "action")
         if values.shape != shape:
             raise InputError(f"The racer takes actions of shape {shape}, not {values.shape}.")
         self._cars.buffers.actions[0][:] = values
@@ -86,7 +86,7 @@ class _Racer:
                 raise InputError(f"The racer has no reset option {name!r}.{hint}")
         if "pose" not in options:
             return self._cars.reset(seeds, mask)
-        poses = _finite_array(options["pose"], "pose")
+        poses = finite_array(options["pose"], "pose")
         if poses.shape not in ((3,), (count, 3)):
             raise InputError(f"pose must be x, y and heading, for all cars or for each, not {poses.shape}.")
         self._cars.reset(seeds, mask)
@@ -120,9 +120,9 @@ class RacerVectorEnv(_Racer, BuiltInVectorEnv):
         **settings: Any,
     ) -> None:
         self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_CARS), checked_render_mode(render_mode)
-        parsed, tracks = RacerSettings.parse(settings), _tracks(map, circuits, centerline, direction, free_thresh)
+        parsed, tracks = RacerSettings.parse(settings), tracks_for(map, circuits, centerline, direction, free_thresh)
         self._cars = CarBatch(self.num_envs, tracks, parsed, autoreset=True, trails=render_mode is not None)
-        self._declare(self._cars.observation_space, self._cars.action_space, _metadata(parsed))
+        self._declare(self._cars.observation_space, self._cars.action_space, metadata_for(parsed))
 
     def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Array, Info]:
         """The options are `reset_mask` and `pose`."""
@@ -176,8 +176,8 @@ class RacerEnv(_Racer, gymnasium.Env[Any, Array]):
         **settings: Any,
     ) -> None:
         self.render_mode = checked_render_mode(render_mode)
-        parsed, tracks = RacerSettings.parse(settings), _tracks(map, circuits, centerline, direction, free_thresh)
-        self.metadata = _metadata(parsed)
+        parsed, tracks = RacerSettings.parse(settings), tracks_for(map, circuits, centerline, direction, free_thresh)
+        self.metadata = metadata_for(parsed)
         self._cars = CarBatch(1, tracks, parsed, autoreset=False, trails=render_mode is not None)
         self.observation_space, self.action_space = self._cars.observation_space, self._cars.action_space
 
@@ -216,7 +216,7 @@ class RacerEnv(_Racer, gymnasium.Env[Any, Array]):
         return info
 
 
-def _tracks(
+def tracks_for(
     maps: Maps, circuits: int, centerline: Centerlines, direction: Direction | None, free_thresh: float | None
 ) -> tuple[Track, ...]:
     if (count := whole(circuits, "circuits", 0, MAX_CIRCUITS)) and maps is None:
@@ -237,7 +237,7 @@ def _batch_info(cars: Array, present: Array) -> Info:
     return info | with_masks(lap_times, present & (info["laps"] > 0))
 
 
-def _finite_array(values: Any, name: str) -> Array:
+def finite_array(values: Any, name: str) -> Array:
     try:
         array = np.asarray(values, np.float64)
     except (TypeError, ValueError):
@@ -247,5 +247,5 @@ def _finite_array(values: Any, name: str) -> Array:
     return array
 
 
-def _metadata(settings: RacerSettings) -> Info:
+def metadata_for(settings: RacerSettings) -> Info:
     return {**RacerEnv.metadata, "render_fps": TICKS_PER_SECOND / settings.action_repeat}

@@ -5,7 +5,7 @@ import math
 from corral.core.errors import InputError
 from corral.core.jit import inline, subroutine
 from corral.core.spaces import Array
-from corral.sims.racer.boxes import COS, HALF_LENGTH, HALF_WIDTH, SIN, X, Y
+from corral.sims.racer.boxes import COS, HALF_LENGTH, HALF_WIDTH, NOWHERE, SIN, X, Y
 from corral.sims.racer.course import point_at
 from corral.sims.racer.records import Record
 from corral.sims.racer.tracks import Track
@@ -18,7 +18,6 @@ _LEAST_SPACING = 2.5  # along the centreline
 _FURTHEST_ASIDE = 1.0  # from it; further out, a box would be in nobody's way
 _PASSING_ROOM = 0.6  # beside a box, beyond the car's width
 _WIDEST_ROOM = 5.0
-_NOWHERE = 1e6
 _TRIES = 40
 
 
@@ -46,7 +45,7 @@ def scatter(boxes: Array, car: Record, area: Record, clearance: Array, points: A
     """One box in each equal part of the lap that lies ahead of the car. A part that is too narrow stays empty."""
     for index in range(len(boxes)):
         box, part = boxes[index], (area.length - _CLEAR_AHEAD - _CLEAR_BEHIND) / len(boxes)
-        box[X] = box[Y] = _NOWHERE
+        box[X] = box[Y] = NOWHERE
         for _ in range(_TRIES):
             turn = math.pi * uniform(car)
             box[COS], box[SIN] = math.cos(turn), math.sin(turn)

@@ -57,8 +57,11 @@ MAP = np.dtype(
     align=True,
 )
 
-_WHOLE_NUMBERS = ("max_steps", "laps", "max_idle_steps", "action_repeat", "obstacles", "beams", "lookahead_points")
-_RANGES = (*RANDOMIZED, *FITTINGS, "obstacle_size")
+_WHOLE_NUMBERS = (
+    *("max_steps", "laps", "max_idle_steps", "action_repeat"),
+    *("obstacles", "opponents", "beams", "lookahead_points"),
+)
+_RANGES = (*RANDOMIZED, *FITTINGS, "obstacle_size", "opponent_speed")
 _SINGLE_VALUES = [name for name in RacerSettings.model_fields if name not in ("obs", *_RANGES)]
 RULES = np.dtype(
     [

@@ -23,7 +23,7 @@ TOP_SPEED = 10.0  # of the colour scale
 
 OUTSIDE, ROAD, WALL = (13, 16, 23), (39, 44, 56), (226, 231, 240)
 MUTED, BEAM, BODY = (140, 150, 170), (110, 205, 255), (250, 250, 252)
-OBSTACLE = (255, 150, 60)
+OBSTACLE = (255, 150, 60)  # and other cars
 SPEED_COLOURS = np.array([(70, 110, 255), (30, 210, 215), (130, 235, 90), (255, 205, 50), (255, 70, 80)])
 _PANEL = (FRAME_WIDTH - INSET_SIDE - 2 * MARGIN, 0, FRAME_WIDTH, FRAME_HEIGHT)
 _VIEW_CENTRE = complex(_PANEL[0], FRAME_HEIGHT) / 2
@@ -45,7 +45,7 @@ def draw_frame(track: Track, car: Record, ranges: Array, trail: Array, boxes: Ar
     scenery, zoom = _scenery(track), PIXELS_PER_METRE * track.resolution
     here = complex(_on_ground(track, [(car["x"], car["y"])])[0])
     image = _view(scenery.ground, here - _VIEW_CENTRE / zoom, zoom)
-    for corners in map(_corners, boxes):
+    for corners in map(_corners, boxes[: settings.obstacles]):
         outline = (_on_ground(track, corners) - here) * zoom + _VIEW_CENTRE
         if np.abs(outline).max() < 2 * FRAME_WIDTH:
             ImageDraw.Draw(image).polygon([(point.real, point.imag) for point in outline], OBSTACLE)
@@ -72,12 +72,17 @@ def draw_frame(track: Track, car: Record, ranges: Array, trail: Array, boxes: Ar
     dots = _on_ground(track, boxes[:, :2]) * scenery.inset_scale + scenery.inset_corner
     _stroke(frame, dots, dots, 1.8, OBSTACLE, 1.0)
     _stroke(frame, far[-1], far[-1], 3.2, BODY, 1.0)
-    _draw_car(view, car, forward)
+    for x, y, cos, sin in boxes[settings.obstacles :, :4]:
+        centre = (complex(_on_ground(track, [(x, y)])[0]) - here) * zoom + _VIEW_CENTRE
+        if abs(centre) < 2 * FRAME_WIDTH:
+            ahead = complex(cos, -sin) * np.exp(1j * track.origin[2]) * PIXELS_PER_METRE
+            _draw_car(view, car, centre, ahead, 0.0, OBSTACLE)
+    _draw_car(view, car, _VIEW_CENTRE, forward, car["steering"], SPEED_COLOURS[-1] if car["crashed"] else BODY)
     return frame
 
 
 def _corners(box: Array) -> Array:
-    x, y, cos, sin, half_length, half_width = box
+    x, y, cos, sin, half_length, half_width = box[:6]
     own = np.array([(1, 1), (1, -1), (-1, -1), (-1, 1)]) * (half_length, half_width)
     return np.asarray(own @ [(cos, sin), (-sin, cos)] + (x, y))
 
@@ -137,22 +142,16 @@ def _write_readings(pen: ImageDraw.ImageDraw, car: Record) -> None:
     pen.text((left, 378), f"{car['speed']:.1f} m/s", BODY, _font(28))
 
 
-def _draw_car(view: Array, car: Record, forward: complex) -> None:
+def _draw_car(view: Array, car: Record, centre: complex, forward: complex, steering: float, colour: ArrayLike) -> None:
+    """One of that car's size."""
     length, width = car["body_length"], car["body_width"]
-    wheels = _VIEW_CENTRE + forward * (np.array([1, 1, -1, -1]) * 0.3 * length + np.array([1, -1] * 2) * 0.45j * width)
-    tread = forward * 0.08 * length * np.exp(-1j * car["steering"] * np.array([1, 1, 0, 0]))
+    wheels = centre + forward * (np.array([1, 1, -1, -1]) * 0.3 * length + np.array([1, -1] * 2) * 0.45j * width)
+    tread = forward * 0.08 * length * np.exp(-1j * steering * np.array([1, 1, 0, 0]))
     radius, nose = 0.4 * width * PIXELS_PER_METRE, forward * max(length / 2 - 0.4 * width, 0)
-    _stroke(view, _VIEW_CENTRE - nose, _VIEW_CENTRE + nose, radius + 1.2, OUTSIDE, 0.8)
+    _stroke(view, centre - nose, centre + nose, radius + 1.2, OUTSIDE, 0.8)
     _stroke(view, wheels - tread, wheels + tread, 0.42 * radius, (0, 0, 0), 1.0)
-    _stroke(
-        view,
-        _VIEW_CENTRE - nose,
-        _VIEW_CENTRE + nose,
-        radius,
-        SPEED_COLOURS[-1] if car["crashed"] else BODY,
-        1.0,
-    )
-    _stroke(view, _VIEW_CENTRE, _VIEW_CENTRE + 0.5 * nose, 0.55 * radius, ROAD, 1.0)
+    _stroke(view, centre - nose, centre + nose, radius, colour, 1.0)
+    _stroke(view, centre, centre + 0.5 * nose, 0.55 * radius, ROAD, 1.0)
 
 
 def _stroke(

@@ -56,6 +56,8 @@ class RacerSettings(BaseModel):
     action_delay: Drawn[Annotated[int, Field(ge=0, le=600)]] = 0  # ticks
     obstacles: Annotated[int, Field(ge=0, le=256)] = 0
     obstacle_size: Drawn[Annotated[float, Field(ge=0.01, le=10)]] = (0.2, 0.5)
+    opponents: Annotated[int, Field(ge=0, le=7)] = 0
+    opponent_speed: Drawn[Annotated[float, Field(ge=0, le=50)]] = (2.0, 4.0)
 
     # Sensors
     beams: Annotated[int, Field(ge=1, le=8192)] = 108

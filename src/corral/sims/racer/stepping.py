@@ -13,6 +13,7 @@ from corral.sims.racer.lanes import WIDTH
 from corral.sims.racer.lidar import aim, cast
 from corral.sims.racer.observation import write_pose_features, write_ranges
 from corral.sims.racer.obstacles import scatter
+from corral.sims.racer.opponents import drive_opponents, line_up
 from corral.sims.racer.records import Record
 from corral.sims.racer.settings import TICKS_PER_SECOND
 from corral.sims.racer.starting import restart
@@ -27,7 +28,7 @@ STEP, RESET, SCATTER = range(3)  # the kinds
 
 
 @inline
-def _advance(car: Record, boxes: Array, area: Record, clearance: Array, points: Array, rules: Record) -> float:
+def advance(car: Record, boxes: Array, area: Record, clearance: Array, points: Array, rules: Record) -> float:
     """Move a car that has been driven, and return its reward."""
     car.ticks += 1
     car.crashed = move(car, area, clearance)
@@ -73,19 +74,21 @@ def _step(
             if tick and car.crashed:  # its lane was driven on with the others
                 cars[index] = finished[index]
                 continue
-            rewards[index] += _advance(car, boxes[index], areas[car.map], clearance, points, rules)
+            if rules.opponents:
+                drive_opponents(boxes[index, rules.obstacles :], car, areas[car.map], clearance, points)
+            rewards[index] += advance(car, boxes[index], areas[car.map], clearance, points, rules)
             if car.crashed:
                 finished[index] = car
 
 
 @inline
-def _is_at_a_limit(car: Record, rules: Record) -> bool:
+def is_at_a_limit(car: Record, rules: Record) -> bool:
     is_idle = car.steps - car.furthest_at >= rules.max_idle_steps
     return bool(car.steps >= rules.max_steps or car.laps >= rules.laps or is_idle)
 
 
 @subroutine
-def _observe(
+def observe(
     seen: Array,
     cars: Array,
     boxes: Array,
@@ -154,9 +157,9 @@ def run(
             _step(cars, first, last, actions, rewards, delayed, boxes, finished, rules, areas, clearance, points)
             for index in range(first, last):
                 terminated[index] = cars[index].crashed
-                truncated[index] = not terminated[index] and _is_at_a_limit(cars[index], rules)
+                truncated[index] = not terminated[index] and is_at_a_limit(cars[index], rules)
                 valid[index] = has_final[index] = True
-        _observe(observations, cars, boxes, first, last, rules, areas, squares, points, directions, fans)
+        observe(observations, cars, boxes, first, last, rules, areas, squares, points, directions, fans)
 
         for index in range(first, last):
             car, ended = cars[index], truncated[index] or (stepping and terminated[index])
@@ -174,8 +177,9 @@ def run(
                 if rules.autoreset or not stepping:
                     if job[KIND] != SCATTER:
                         restart(car, choices[index], areas, points, starts, rules)
-                    scatter(boxes[index], car, areas[car.map], clearance, points, rules)
-                    _observe(
+                    scatter(boxes[index, : rules.obstacles], car, areas[car.map], clearance, points, rules)
+                    line_up(boxes[index, rules.obstacles :], car, areas[car.map], clearance, points, rules)
+                    observe(
                         observations, cars, boxes, index, index + 1, rules, areas, squares, points, directions, fans
                     )
         if endings:

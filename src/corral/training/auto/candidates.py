@@ -103,7 +103,8 @@ def challengers(state: AutoState, leader: Candidate, trend: Trend, config: Confi
     They share the run's envs and its evaluations, so they differ only in the learner's settings.
     """
     assert state.survey
-    if config.demonstrations:  # a clone starts high, so a flat curve does not show that it is stuck
+    # A clone starts high, and in self-play the opponents improve too, so a flat curve does not show that it is stuck.
+    if config.demonstrations or state.survey.has_several_agents:
         return []
     given = {name: getattr(config, name) for name in state.given if name in Config.model_fields}
     settled = {*_settled_by(given), "action_mask", *(Config.model_fields.keys() - LEARNER_SETTINGS)}

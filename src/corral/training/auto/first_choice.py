@@ -11,6 +11,7 @@ from corral.algorithms.registry import ALGORITHMS
 from corral.core.errors import InputError, SimulatorError
 from corral.envs.adapters.remote_names import is_remote
 from corral.envs.engine.envs import Envs
+from corral.envs.multi_agent.views import roster_of
 from corral.nn.actions import ActionCoding
 from corral.runs import presets
 from corral.runs.agent import Agent
@@ -71,7 +72,8 @@ class FirstChoice:
         self._is_count_settled |= keeps_envs or has_own_number
         for algo in self._algorithms:
             with suppress(InputError):  # it takes other actions
-                ActionCoding(envs.single_action_space, self._given, ALGORITHMS[algo].actions)
+                for actions in roster.action_spaces if (roster := roster_of(envs)) else [envs.single_action_space]:
+                    ActionCoding(actions, self._given, ALGORITHMS[algo].actions)
                 self._scouting = Config.parse(self.values | {"algo": algo})
                 break
         return new_agent(self._scouting, envs, self._device)
@@ -80,12 +82,15 @@ class FirstChoice:
         """The agent for that budget, in which either part may be infinite."""
         if reason := self._settled_reason():
             return self._build(plain_candidate(self._scouting.algo, reason))
-        survey = survey_simulator(scout or self.scout(), steps, seconds)
+        scout = scout or self.scout()
+        survey = replace(survey_simulator(scout.learner, steps, seconds), has_several_agents=bool(scout.policy.lineup))
+        self.values |= {"sides": scout.config.sides} if scout.config.sides else {}  # finding them takes steps
         was_settled = self._is_count_settled
         agent = self._follow_proposals(survey)
         if self._is_count_settled != was_settled:  # they were made for a number of envs that would not start
             agent = self._follow_proposals(survey)
-        limit_warm_up(agent, survey)
+        for learner in agent.learners:
+            limit_warm_up(learner, survey)
         return agent
 
     def _follow_proposals(self, survey: Survey) -> Agent:

@@ -1,0 +1,110 @@
+"""Which agents share a policy, and which of them play against each other."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from corral.core import clock
+from corral.core.errors import InputError, suggestion
+from corral.core.seeding import Stream, derive_generator, derive_seeds
+from corral.core.spaces import Array, describe
+from corral.envs.engine.envs import Envs
+from corral.envs.multi_agent.joint import RETURN, REWARD, Roster, role_of
+from corral.envs.multi_agent.views import AgentViews
+from corral.runs.config import Config
+from corral.runs.controllers import RANDOM
+from corral.runs.multi_agent.acting import Acting, Contestant
+
+_FEWEST_STEPS, _MOST_STEPS, _SHARE_OF_BUDGET = 300, 4000, 0.03
+_ENOUGH_EVENTS, _FEWEST_EVENTS, _FEWEST_EPISODES = 30, 3, 8
+_OPPOSED, _ALLIED = -0.5, 0.8  # how two agents' rewards agree, from -1 to 1
+
+
+def _named(roster: Roster, name: str, setting: str) -> list[str]:
+    """The agent of that name, or all of that role."""
+    if found := [name] if name in roster.agents else [agent for agent in roster.agents if role_of(agent) == name]:
+        return found
+    hint = suggestion(name, roster.agents) or f" It has {', '.join(roster.agents[:8])}."
+    raise InputError(f"{setting}: the env has no agent or role {name!r}.{hint}")
+
+
+def assign_policies(roster: Roster, chosen: Mapping[str, str]) -> dict[str, str]:
+    """The name of each agent's policy. By default its role, or its own name if the role has other spaces."""
+    spaces = dict(zip(roster.agents, zip(roster.observation_spaces, roster.action_spaces, strict=True), strict=True))
+    names: dict[str, str] = {}
+    for agent in roster.agents:
+        alike = (other for other in names if role_of(other) == role_of(agent))
+        peers = [names[other] for other in alike if spaces[other] == spaces[agent]]
+        names[agent] = peers[0] if peers else agent if role_of(agent) in names.values() else role_of(agent)
+    for key in sorted(chosen, key=lambda key: key in roster.agents):  # an agent's own entry wins over its role's
+        names |= dict.fromkeys(_named(roster, key, "policies"), chosen[key])
+    first: dict[str, str] = {}
+    for agent, name in names.items():
+        if spaces[other := first.setdefault(name, agent)] != spaces[agent]:
+            ours, theirs = (" and ".join(map(describe, spaces[one])) for one in (agent, other))
+            raise InputError(
+                f"policies: {agent} and {other} cannot share {name!r}. One has {ours}, and the other {theirs}."
+            )
+    return names
+
+
+def checked_sides(roster: Roster, given: Sequence[Sequence[str]]) -> list[list[str]]:
+    sides = [[agent for name in side for agent in _named(roster, name, "sides")] for side in given]
+    listed = [agent for side in sides for agent in side]
+    for agent in roster.agents:
+        if listed.count(agent) != 1:
+            raise InputError(f"sides must name each agent once, and has {agent} {listed.count(agent)} times.")
+    return [side for side in sides if side]
+
+
+def find_sides(envs: Envs, config: Config) -> list[list[str]]:
+    """From how the rewards of random play move together. One side holds all agents unless some are opposed."""
+    views = AgentViews(envs)
+    agents = views.roster.agents
+    if views.roster.is_opposed or len(agents) == 1:
+        return [[agent] for agent in agents]
+    rewards, returns = _play_at_random(envs, views, config)
+    agreement, events = _agreement(rewards)
+    is_opposed = ((agreement < _OPPOSED) & (events >= _FEWEST_EVENTS)).any()
+    if len(returns) >= _FEWEST_EPISODES and (spread := returns.var(axis=0).sum()):
+        is_opposed |= returns.sum(axis=1).var() < spread / 4  # what one gains, the others lose
+    if not is_opposed:
+        return [list(agents)]
+    sides: list[list[int]] = []
+    for agent in range(len(agents)):
+        allies = (
+            side
+            for side in sides
+            if (rewards[:, agent] == rewards[:, side[0]]).all() or (agreement[agent, side] > _ALLIED).all()
+        )
+        if (side := next(allies, None)) is None:
+            sides.append(side := [])
+        side.append(agent)
+    return [[agents[number] for number in side] for side in sides]
+
+
+def _agreement(rewards: Array) -> tuple[Array, Array]:
+    """For each pair, over the steps in which both got an unusual reward: how the signs agree, and how many."""
+    signs = np.sign(rewards - np.median(rewards, axis=0))
+    events = np.abs(signs).T @ np.abs(signs)
+    return signs.T @ signs / events.clip(1), events
+
+
+def _play_at_random(envs: Envs, views: AgentViews, config: Config) -> tuple[Array, Array]:
+    """The rewards of each step and the returns of each episode, with a column for each agent."""
+    acting = Acting(views, [Contestant(RANDOM)], derive_generator(config.seed, Stream.SURVEY))
+    envs.reset_in_place(derive_seeds(config.seed, Stream.SURVEY, envs.num_envs))
+    most = np.clip(_SHARE_OF_BUDGET * (config.total_steps or math.inf), _FEWEST_STEPS, _MOST_STEPS)
+    deadline, rewards = clock.now() + _SHARE_OF_BUDGET * (config.total_time or math.inf), list[Array]()
+    while (steps := len(rewards) * envs.num_envs) < most and not (rewards and clock.now() > deadline):
+        acting.act(np.zeros(acting.is_fresh.shape, int))
+        envs.step_in_place()
+        rewards.append(views.status_of_step()[1][envs.buffers.valid, :, REWARD])
+        is_look_due = steps >= _FEWEST_STEPS and len(rewards) % 25 == 0
+        if is_look_due and _agreement(np.concatenate(rewards))[1].min() >= _ENOUGH_EVENTS:
+            break
+    returns = [
+        [one.metrics.get(f"{agent}/{RETURN}", 0.0) for agent in views.roster.agents] for one in envs.pop_episodes()
+    ]
+    return np.concatenate(rewards), np.array(returns)

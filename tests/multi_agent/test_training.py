@@ -1,0 +1,116 @@
+"""Envs with several agents, through the trainer and the command."""
+
+import json
+
+import numpy as np
+import pytest
+
+import corral
+from corral.core.errors import InputError
+from corral.runs.multi_agent.pool import elo_rating
+from corral.runs.storage.logs import read_progress
+from tests.multi_agent.games import Alternate, Guess, Shifts
+
+SMALL = {"n_envs": 4, "n_steps": 16, "n_epochs": 2, "net_arch": [16], "backend": "inline", "verbose": False}
+GUESS, TIC_TAC_TOE = "tests.multi_agent.games:Guess", "pettingzoo.classic.tictactoe_v3"
+NUMBERS = np.float32([[0], [1], [2]])
+
+
+@pytest.mark.parametrize(("rivalry", "sides"), [(1, 2), (-1, 1), (0, 1)])
+def test_random_play_shows_who_is_opposed(rivalry, sides):
+    with corral.Trainer(Guess, env_kwargs={"rivalry": rivalry}, **SMALL) as trainer:
+        assert len(trainer.config.sides) == sides
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    settings = SMALL | {"n_envs": 16, "learning_rate": 0.01, "n_epochs": 4, "eval_every": 4096, "eval_episodes": 32}
+    with corral.Trainer(GUESS, out=tmp_path_factory.mktemp("guess"), **settings) as trainer:
+        return trainer.learn(16_384).out
+
+
+def test_unlike_roles_each_learn_a_policy_of_their_own(run):
+    speaker, listener = (corral.load(run, agent=agent) for agent in Guess.possible_agents)
+    assert (speaker.action_space.n, listener.action_space.n) == (3, 4)
+    assert speaker.predict(NUMBERS)[0].tolist() == listener.predict(NUMBERS)[0].tolist() == [0, 1, 2]
+
+
+def test_self_play_is_rated_and_resumes_with_its_pool(run):
+    ratings = [row["eval/rating"] for row in read_progress(run / "progress.csv") if "eval/rating" in row]
+    assert len(ratings) == 4
+    assert max(ratings) > 100
+    with corral.Trainer.resume(run, verbose=False) as resumed:
+        assert [one.rating for one in resumed._agent.pool.members if one.rating is not None] == pytest.approx(ratings)
+        assert all(
+            policy.predict(NUMBERS)[0].tolist() == [0, 1, 2] for policy in resumed.policy.lineup.policies.values()
+        )
+
+
+def test_a_match_and_the_report_and_an_export(run, run_corral, tmp_path):
+    assert corral.evaluate(policy := corral.load(run), against=policy, episodes=20).metrics["draw_rate"] == 1
+    result = json.loads(run_corral("eval", run, "--against", "random", "--episodes", 40, "--json").stdout)
+    assert result["win_rate"] > 0.5
+    assert result["loss_rate"] == 0
+    assert run_corral("report", run).returncode == 0
+    assert "Elo rating" in (run / "report.html").read_text()
+    assert "--agent: speaker, listener" in run_corral("export", run).stderr
+
+
+def test_a_rating_follows_elos_formula():
+    assert elo_rating([(100, 0.75, 10**9)]) == pytest.approx(100 + 400 * np.log10(3))
+    assert elo_rating([(0, 1, 9)]) == pytest.approx(400 * np.log10(19))  # 9.5 points of 10
+
+
+@pytest.mark.parametrize("settings", [{}, {"memory": "gru", "memory_size": 4}, {"algo": "dqn"}, {"algo": "auto"}])
+def test_masks_hold_in_training_and_in_evaluation(settings):
+    common = {"backend": "inline", "verbose": False, "n_envs": 4} if "algo" in settings else SMALL
+    with corral.Trainer(Alternate, sides=[["player_0"], ["player_1"]], eval_episodes=4, **common | settings) as trainer:
+        assert trainer.learn(400).evaluate(2).returns == [609, 906]  # the env asserts that each action is allowed
+
+
+def test_a_critic_sees_the_state_and_the_actor_does_not(tmp_path):
+    with corral.Trainer(Shifts, critic_obs_keys="state", out=tmp_path, **SMALL) as trainer:
+        assert [leaf.name for leaf in trainer.learn(200).policy.preprocessor.used_leaves] == ["observation"]
+    assert corral.load(tmp_path).predict(np.float32([1]))[0] in range(3)
+    assert corral.evaluate(corral.load(tmp_path), Shifts, 2).lengths == [4, 4]
+
+
+def test_the_user_maps_agents_to_policies_and_passes_an_instance():
+    with corral.Trainer(Shifts(), policies={"worker_1": "late"}, n_steps=16, verbose=False) as trainer:
+        assert trainer.learn(400).policy.lineup.agents == {"worker_0": "worker", "worker_1": "late"}
+        assert all(member.algorithm.gradient_steps for member in trainer._agent.learners)
+
+
+@pytest.mark.parametrize(
+    ("env", "settings", "message"),
+    [
+        (Guess, {"policies": {"speaker": "one", "listener": "one"}}, "cannot share 'one'"),
+        (Guess, {"policies": {"speeker_0": "one"}}, "Did you mean 'speaker_0'"),
+        (Guess, {"sides": [["speaker"]]}, "listener_0 0 times"),
+        (Guess, {"critic_obs_keys": "state"}, r"needs the env's state\(\)"),
+        ("CartPole-v1", {"sides": [["a"]]}, "needs an env with several agents"),
+        ("mpe2.simple_spread_v1", {}, "Did you mean 'mpe2.simple_spread_v"),
+    ],
+)
+def test_mistakes_are_named(env, settings, message):
+    with pytest.raises(corral.CorralError if "state" in message else InputError, match=message):
+        corral.Trainer(env, **SMALL | settings)
+
+
+def test_tic_tac_toe_is_checked_trained_in_workers_and_filmed(run_corral, tmp_path):
+    checked = run_corral("check", TIC_TAC_TOE)
+    assert (checked.returncode, "Illegal" in checked.stdout + checked.stderr) == (0, False), checked.stdout
+    trained = run_corral("train", TIC_TAC_TOE, "--steps", 600, "--set", "backend=process", "--out", tmp_path / "run")
+    assert "rating" in trained.stdout, trained.stderr
+    assert "Illegal" not in trained.stdout + trained.stderr
+    assert run_corral("video", tmp_path / "run", "--against", "random").returncode == 0
+
+
+@pytest.mark.parametrize("base_class", ["gymnasium", "stable_baselines3"])
+def test_supersuits_vector_envs_train(base_class):
+    supersuit, spread = pytest.importorskip("supersuit"), pytest.importorskip("mpe2.simple_spread_v4")
+    one = supersuit.pettingzoo_env_to_vec_env_v1(spread.parallel_env(max_cycles=5))
+    batch = supersuit.concat_vec_envs_v1(one, 2, base_class=base_class)
+    with corral.Trainer(batch, n_steps=10, verbose=False) as trainer:
+        experience = trainer.learn(60).collect(10)
+        assert (trainer.envs.num_envs, experience.truncated.sum(), experience.terminated.sum()) == (6, 12, 0)
