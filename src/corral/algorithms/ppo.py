@@ -86,7 +86,9 @@ class PPO(OnPolicy):
     @classmethod
     def propose(cls, survey: Survey) -> Proposal | None:
         steps = survey.affordable_steps(learning_seconds=2e-5)
-        n_envs = survey.n_envs or (64 if survey.is_batched else 16 if steps > 20_000 else 4)
+        # Seating several agents costs as much for one game as for many, and that is most of what the survey timed.
+        is_batched = survey.is_batched or (survey.has_several_agents and steps > 5000 and survey.steps > 20_000)
+        n_envs = survey.n_envs or (64 if is_batched else 16 if steps > 20_000 else 4)
         n_steps = 2 ** round(math.log2(max(min(max(steps / 200, 256), 8192) / n_envs, 16)))
         while n_steps * n_envs < (survey.batch_size or 0):
             n_steps *= 2
@@ -152,7 +154,7 @@ class PPO(OnPolicy):
         ),
         "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
         "racer": Preset(1_100_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
-        "lidar racer": Preset(6_000_000, **_LIDAR_RACING),
+        "lidar racer": Preset(7_000_000, **_LIDAR_RACING),
         "race": Preset(10_000_000, **_LIDAR_RACING),
         "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
         "tile rays": Preset(

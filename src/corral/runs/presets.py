@@ -94,11 +94,10 @@ FAMILIES = (
     EnvFamily("CartPole", r"CartPole-v\d"),
     EnvFamily("Pendulum", r"Pendulum-v\d"),
     EnvFamily("LunarLander", r"LunarLander(Continuous)?-v\d"),
-    # With the usual bonus for speed, a policy leaves no margin for a car that differs from these.
     EnvFamily(
         "lidar racer",
         _RACER,
-        _LIDAR_PRACTICE | {"speed_bonus": 0.04},
+        _LIDAR_PRACTICE,
         _LIDAR_LAP,
         suits=_is_lidar,
         is_for_any_algorithm=True,

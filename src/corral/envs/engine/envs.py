@@ -84,7 +84,7 @@ class Envs(VectorEnv):
         """As `step_in_place`.
 
         Args:
-            hold: Marks envs that are at the start of an episode, and may stay there.
+            hold: Marks single envs that stay as they are. Those of a batched simulator step all the same.
             with_numbers: Return the numbers in the step's infos, as a flat, batched info.
         """
         hold = hold if self.engine.description.batch_size is None else None  # a batch gains nothing

@@ -133,8 +133,11 @@ class RayEngine(BaseEngine):
 
     def step(self, with_info: InfoWanted = False, hold: Array | None = None) -> Info:
         before = self.ray_workers.losses.copy()
-        actions = {worker: select_rows(self.buffers, rows).actions for worker, rows in enumerate(self.shares)}
-        info = self._absorb(self.ray_workers.ask("step", {worker: (own, with_info) for worker, own in actions.items()}))
+        requests = {
+            worker: (select_rows(self.buffers, rows).actions, with_info, None if hold is None else hold[rows])
+            for worker, rows in enumerate(self.shares)
+        }
+        info = self._absorb(self.ray_workers.ask("step", requests))
         for worker in self.ray_workers.losses - before:
             self._mark_lost(self.shares[worker])
         return info

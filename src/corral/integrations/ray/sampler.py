@@ -134,10 +134,10 @@ class Sampler:
     ) -> tuple[StepBuffers, Info, Tally]:
         return self.envs.buffers, self.envs.engine.reset(seeds, options, mask, with_info), self._tally()
 
-    def step(self, actions: list[Array], with_info: InfoWanted) -> tuple[StepBuffers, Info, Tally]:
+    def step(self, actions: list[Array], with_info: InfoWanted, hold: Array | None) -> tuple[StepBuffers, Info, Tally]:
         for buffer, values in zip(self.envs.buffers.actions, actions, strict=True):
             buffer[...] = values
-        return self.envs.buffers, self.envs.engine.step(with_info) or {}, self._tally()
+        return self.envs.buffers, self.envs.engine.step(with_info, hold) or {}, self._tally()
 
     def on_envs(self, indices: list[int], method: str, *arguments: Any) -> tuple[Any, ...]:
         engine, arguments = self.envs.engine, copy.deepcopy(arguments)

@@ -1,5 +1,6 @@
 """Earlier selves to play against, and Elo ratings on which random play is 0."""
 
+import bisect
 import copy
 import math
 from collections.abc import Mapping, Sequence
@@ -85,7 +86,6 @@ def elo_rating(results: Sequence[tuple[float, float, int]]) -> float:
             share * games + 0.5 - (games + 1) * one for (_, share, games), one in zip(results, expected, strict=True)
         )
 
-    from scipy.optimize import brentq
-
-    others = [other for other, _, _ in results]
-    return float(brentq(surplus, min(others) - 5000, max(others) + 5000))
+    others = [round(other) for other, _, _ in results]
+    ratings = range(min(others) - 5000, max(others) + 5000)
+    return float(ratings[bisect.bisect_left(ratings, 0, key=lambda rating: -surplus(rating))])

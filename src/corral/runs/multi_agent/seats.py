@@ -19,7 +19,10 @@ from corral.nn.preprocessing import MASK_KEY
 from corral.runs.multi_agent.acting import NOBODY, Acting
 from corral.runs.multi_agent.matches import seen_from
 
-LATEST = 0  # the contestant that holds the policies in training
+LATEST, AT_RANDOM = 0, 3  # the contestant that holds the policies in training, and the one that needs none
+# Where agents take turns, an opponent opens with this many random moves on average. Otherwise the learner would meet
+# good play only after the few openings that it likes itself.
+_RANDOM_OPENING = 1.5
 _LONGEST_WAIT = 100_000  # moves
 
 
@@ -67,7 +70,7 @@ class Seats(BaseEngine):
         self.description = replace(envs.engine.description, observation_space=observed, action_space=acted, metadata={})
         self.buffers = allocate_buffers(layout := Layout(observed), Layout(acted), self.count)
         self._mask = next((index for index, leaf in enumerate(layout.leaves) if leaf.name == MASK_KEY), None)
-        self._options, self._opponents = np.zeros((2, envs.num_envs), int)
+        self._options, self._opponents, self._random_moves = np.zeros((3, envs.num_envs), int)
         self._envs = np.arange(self.count) // width  # of each row
         self.joins_games_under_way = False  # at the next reset, in place of starting new ones
 
@@ -110,6 +113,8 @@ class Seats(BaseEngine):
         count = np.count_nonzero(envs)
         self._options[envs] = self.acting.generator.integers(len(self._sides), size=count)
         self._opponents[envs] = self.draw_opponents(int(count))
+        if self.views.roster.takes_turns:
+            self._random_moves[envs] = self.acting.generator.geometric(1 / (1 + _RANDOM_OPENING), count) - 1
         self._seats = self._places[self._options].ravel()  # the agent of each row
         others = np.where(self._is_opponent[self._options], self._opponents[:, None], LATEST)
         self._assigned = np.where(self._is_seated[self._options], NOBODY, others)
@@ -131,13 +136,21 @@ class Seats(BaseEngine):
                 self._show(self.buffers.observations, self.views.observations, self.views.state, self._is_due())
                 self._allow_some_action(self.buffers.observations, ~self._is_due())
                 return
-            self.acting.act(np.where(is_moving[:, None], self._assigned, NOBODY))
+            self.acting.act(self._with_openings(np.where(is_moving[:, None], self._assigned, NOBODY)))
             self.joint.step_except(None if is_moving.all() else ~is_moving)
             self.acting.after_step()
             is_pending = self._note_outcomes(is_moving, is_pending)
             is_moving = self._must_wait()
         agent = self.views.roster.agents[self._seats[is_moving.argmax()]]
         raise SimulatorError(f"{self.name} has given {agent} no turn in {_LONGEST_WAIT:,} moves.")
+
+    def _with_openings(self, assigned: Array) -> Array:
+        if not self._random_moves.any():
+            return assigned
+        is_due = (assigned != NOBODY) & self._is_opponent[self._options] & (self.views.status[..., ACTS] > 0)
+        is_opening = is_due & (self._random_moves > 0)[:, None]
+        self._random_moves -= is_opening.any(axis=1)
+        return np.where(is_opening, AT_RANDOM, assigned)
 
     def _note_outcomes(self, is_moving: Array, is_pending: Array) -> Array:
         views, buffers, (is_over, status) = self.views, self.buffers, self.views.status_of_step()
