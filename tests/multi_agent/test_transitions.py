@@ -14,7 +14,7 @@ from tests.multi_agent.games import Alternate, Shifts
 def transitions(joint, agents, sides, steps):
     """For each row, its valid steps: the observation, the reward, and how it ended with which last observation."""
     seats = Seats(joint, agents, sides)
-    seats.acting = Acting(AgentViews(joint), [Contestant("random")] * 4, np.random.default_rng(0))
+    seats.acting = Acting(AgentViews(joint), [Contestant("random")], np.random.default_rng(0))
     seats.draw_opponents = lambda count: np.zeros(count, int)
     envs, buffers = Envs(seats), seats.buffers
     envs.reset_in_place([0] * envs.num_envs)

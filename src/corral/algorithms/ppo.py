@@ -245,7 +245,10 @@ def _exploration(survey: Survey) -> list[Choice]:
     if survey.has_demonstrations:
         return [Choice("a clone needs no help to explore", activation="relu")]
     choices = [_LASTING_NOISE] if recipes.has_few_motors(survey) else []
-    if survey.discrete_actions:
+    if survey.discrete_actions and survey.is_self_play:
+        mixed = {"ent_coef": [0.06, 0.06, 0.03], "net_arch": [128, 128], "learning_rate": [2e-3, 2e-4]}
+        choices.append(Choice("play that stays varied, or its weak spots would never show", activation="relu", **mixed))
+    elif survey.discrete_actions:
         choices.append(Choice("every choice stays open until late", activation="relu", ent_coef=[0.01, 0.01, 0.0]))
     elif _has_many_motors(survey):
         motors = survey.continuous_actions

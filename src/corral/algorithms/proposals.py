@@ -53,6 +53,8 @@ class Survey:
     """The user's own, if any."""
     has_several_agents: bool = False
     """Then the survey is of the first policy's agents, and the others change as they learn."""
+    is_self_play: bool = False
+    """Whether those agents are opposed."""
     has_demonstrations: bool = False
     """Whether the learner starts from a clone, which needs no help to explore."""
     keeps_images: bool = False

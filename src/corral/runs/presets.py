@@ -68,10 +68,10 @@ _REAL_CARS = {
     "steering_offset": [-0.02, 0.02],
     "max_steering": [0.36, 0.4189],
     "max_steering_rate": [2.8, 5.0],
-    "gravity_height": [0.04, 0.09],
+    "gravity_height": [0.06, 0.09],  # high, so that a policy learns not to brake hard in a bend
     "friction": [0.85, 1.6],
     "wheel_inertia": [0.002, 0.008],
-    "rear_grip": [1.0, 1.25],
+    "rear_grip": [0.95, 1.2],
     "body_length": [0.5, 0.64],
     "body_width": [0.27, 0.37],
     "lidar_offset": [0.0, 0.3],
@@ -105,7 +105,7 @@ FAMILIES = (
     EnvFamily(
         "race",
         r"corral/Race-v\d",
-        _LIDAR_PRACTICE | {"start_angle": 0.1},
+        _LIDAR_PRACTICE | {"start_angle": 0.1, "speed_bonus": 0.3},
         _LIDAR_LAP,
         suits=_is_lidar_race,
         is_for_any_algorithm=True,

@@ -20,9 +20,6 @@ from corral.runs.multi_agent.acting import NOBODY, Acting
 from corral.runs.multi_agent.matches import seen_from
 
 LATEST, AT_RANDOM = 0, 3  # the contestant that holds the policies in training, and the one that needs none
-# Where agents take turns, an opponent opens with this many random moves on average. Otherwise the learner would meet
-# good play only after the few openings that it likes itself.
-_RANDOM_OPENING = 1.5
 _LONGEST_WAIT = 100_000  # moves
 
 
@@ -49,6 +46,7 @@ class Seats(BaseEngine):
 
     acting: Acting
     draw_opponents: Callable[[int], Array]  # gives a contestant for each of that many episodes
+    random_opening = 0.0  # the mean number of random moves with which a game begins, from which nobody learns
 
     def __init__(self, envs: Envs, agents: Sequence[str], sides: Sequence[Sequence[str]]) -> None:
         super().__init__(may_restart=envs.engine.may_restart)
@@ -113,8 +111,8 @@ class Seats(BaseEngine):
         count = np.count_nonzero(envs)
         self._options[envs] = self.acting.generator.integers(len(self._sides), size=count)
         self._opponents[envs] = self.draw_opponents(int(count))
-        if self.views.roster.takes_turns:
-            self._random_moves[envs] = self.acting.generator.geometric(1 / (1 + _RANDOM_OPENING), count) - 1
+        if self.random_opening:
+            self._random_moves[envs] = self.acting.generator.geometric(1 / (1 + self.random_opening), count) - 1
         self._seats = self._places[self._options].ravel()  # the agent of each row
         others = np.where(self._is_opponent[self._options], self._opponents[:, None], LATEST)
         self._assigned = np.where(self._is_seated[self._options], NOBODY, others)
@@ -124,7 +122,10 @@ class Seats(BaseEngine):
         return is_due
 
     def _must_wait(self) -> Array:
-        return ~self._is_due() if self.views.roster.takes_turns else np.zeros(self.joint.num_envs, bool)
+        if not self.views.roster.takes_turns:
+            return np.zeros(self.joint.num_envs, bool)
+        must_wait: Array = ~self._is_due() | (self._random_moves > 0)
+        return must_wait
 
     def _rows_by_agent(self, chosen: Array) -> list[tuple[int, Array]]:
         return [(agent, rows) for agent in self._agents if len(rows := np.flatnonzero(chosen & (self._seats == agent)))]
@@ -136,7 +137,7 @@ class Seats(BaseEngine):
                 self._show(self.buffers.observations, self.views.observations, self.views.state, self._is_due())
                 self._allow_some_action(self.buffers.observations, ~self._is_due())
                 return
-            self.acting.act(self._with_openings(np.where(is_moving[:, None], self._assigned, NOBODY)))
+            self.acting.act(self._movers(is_moving))
             self.joint.step_except(None if is_moving.all() else ~is_moving)
             self.acting.after_step()
             is_pending = self._note_outcomes(is_moving, is_pending)
@@ -144,13 +145,10 @@ class Seats(BaseEngine):
         agent = self.views.roster.agents[self._seats[is_moving.argmax()]]
         raise SimulatorError(f"{self.name} has given {agent} no turn in {_LONGEST_WAIT:,} moves.")
 
-    def _with_openings(self, assigned: Array) -> Array:
-        if not self._random_moves.any():
-            return assigned
-        is_due = (assigned != NOBODY) & self._is_opponent[self._options] & (self.views.status[..., ACTS] > 0)
-        is_opening = is_due & (self._random_moves > 0)[:, None]
-        self._random_moves -= is_opening.any(axis=1)
-        return np.where(is_opening, AT_RANDOM, assigned)
+    def _movers(self, is_moving: Array) -> Array:
+        is_opening = is_moving & (self._random_moves > 0)
+        self._random_moves -= is_opening
+        return np.where(is_opening[:, None], AT_RANDOM, np.where(is_moving[:, None], self._assigned, NOBODY))
 
     def _note_outcomes(self, is_moving: Array, is_pending: Array) -> Array:
         views, buffers, (is_over, status) = self.views, self.buffers, self.views.status_of_step()

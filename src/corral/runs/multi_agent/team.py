@@ -26,6 +26,8 @@ from corral.runs.multi_agent.seats import Seats
 
 # How often the opponent is the latest self, one of two earlier selves, and random play.
 _OPPONENTS = np.array([0.5, 0.2, 0.2, 0.1])
+# Random moves that begin a turn-based game, on average. Otherwise self-play knows only the openings that it likes.
+_RANDOM_OPENING = 1.5
 _SELVES_IN_A_RUN = 32
 _STEPS_IN_A_TURN = 128  # at least, for each row; the earlier selves also change that often
 
@@ -53,6 +55,7 @@ class Team(Agent):
         for member in members.values():
             seats = _seats_of(member)
             seats.acting, seats.draw_opponents = acting, self._draw_opponents
+            seats.random_opening = _RANDOM_OPENING if self.pool and seats.views.roster.takes_turns else 0.0
             member.lock = member.rounds.lock = self.lock
 
     @property

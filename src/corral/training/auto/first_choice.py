@@ -83,7 +83,9 @@ class FirstChoice:
         if reason := self._settled_reason():
             return self._build(plain_candidate(self._scouting.algo, reason))
         scout = scout or self.scout()
-        survey = replace(survey_simulator(scout.learner, steps, seconds), has_several_agents=bool(scout.policy.lineup))
+        survey = survey_simulator(scout.learner, steps, seconds)
+        if lineup := scout.policy.lineup:
+            survey = replace(survey, has_several_agents=True, is_self_play=len(lineup.sides) > 1)
         self.values |= {"sides": scout.config.sides} if scout.config.sides else {}  # finding them takes steps
         was_settled = self._is_count_settled
         agent = self._follow_proposals(survey)
