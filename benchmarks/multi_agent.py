@@ -163,10 +163,13 @@ def race(folder: Path, seeds: list[int]) -> None:
             corral.evaluate(one, against=other, episodes=200).metrics
             for one, other in ((policy, rival), (rival, policy))
         )
-        shares = (f"{ours[name]:.1%}" for name in ("win_rate", "loss_rate", "contact"))
+        shares = (f"{share:.1%}" for share in (ours["is_success"], theirs["is_success"], ours["contact"]))
         return seed, f"{policy.steps:,}", *shares, f"{ours['lap_time']:.2f}", f"{theirs['lap_time']:.2f}"
 
-    print_table(("Seed", "Steps", "Won (65%)", "Lost", "Contact (15%)", "Lap, s", "The rival's"), map(row, seeds))
+    print_table(
+        ("Seed", "Steps", "Finished first (65%)", "The rival did", "Contact (15%)", "Lap, s", "The rival's"),
+        map(row, seeds),
+    )
 
 
 if __name__ == "__main__":

@@ -83,6 +83,7 @@ def briefly(readers_files, tmp_path, monkeypatch):
 
     def start_small(self, env, algo=None, **settings):
         small = {"buffer_size": 100} if find_algorithm(algo).off_policy else {"n_steps": 8, "batch_size": 16}
+        small = small if find_algorithm(algo).learns_from_envs else {}
         if isinstance(self, corral.curricula.Evolver):
             small |= {"round_steps": 1, "max_round_steps": 8, "levels_at_once": 1, "eval_episodes": 2}
         start(self, env, algo, **TINY | settings | small)
@@ -94,6 +95,7 @@ def briefly(readers_files, tmp_path, monkeypatch):
 
     monkeypatch.setattr(corral.Trainer, "__init__", start_small)
     monkeypatch.setattr(corral.Trainer, "learn", lambda self, steps=None, time=None: learn(self, 1))
+    monkeypatch.setattr("corral.algorithms.bc._MOST_UPDATES", 1)
     monkeypatch.setattr(BasePlayer, "step", hurry)
     yield
     for name in ("sim", "my_sim"):  # other tests have modules of these names

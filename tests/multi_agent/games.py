@@ -100,3 +100,28 @@ class Guess(Spaces, pettingzoo.ParallelEnv):
         rewards = dict(zip(self.agents, (first - self.rivalry * second, second - self.rivalry * first), strict=True))
         self.agents = []
         return self.shown, rewards, dict.fromkeys(rewards, True), dict.fromkeys(rewards, False), {}
+
+
+class Tricks(Alternate):
+    """Four players. Each move pays ±1 at random to the even ones, and that times `other_teams` to the odd ones."""
+
+    possible_agents = [f"player_{number}" for number in range(4)]
+
+    def __init__(self, other_teams, moves=8):
+        self.other_teams, self.length, self.generator = other_teams, moves, np.random.default_rng(0)
+
+    def reset(self, seed=None, options=None):
+        self.generator = self.generator if seed is None else np.random.default_rng(seed)
+        super().reset()
+
+    def _pass_turn(self):
+        self.agent_selection, self.infos = self.possible_agents[self.moves % 4], {agent: {} for agent in self.agents}
+
+    def step(self, action):
+        self.moves, self._cumulative_rewards[self.agent_selection] = self.moves + 1, 0
+        paid = self.generator.choice([-1, 1])
+        self.rewards = {agent: paid * self.other_teams ** (int(agent[-1]) % 2) for agent in self.agents}
+        self._accumulate_rewards()
+        self._pass_turn()
+        if self.moves == self.length:
+            self.agents = []  # with no last turn for anyone

@@ -6,20 +6,50 @@ import numpy as np
 import pytest
 
 import corral
+from corral.cli.app import build_app
 from corral.core.errors import InputError
 from corral.runs.multi_agent.pool import elo_rating
 from corral.runs.storage.logs import read_progress
-from tests.multi_agent.games import Alternate, Guess, Shifts
+from tests.multi_agent.games import Alternate, Guess, Shifts, Tricks
 
 SMALL = {"n_envs": 4, "n_steps": 16, "n_epochs": 2, "net_arch": [16], "backend": "inline", "verbose": False}
 GUESS, TIC_TAC_TOE = "tests.multi_agent.games:Guess", "pettingzoo.classic.tictactoe_v3"
 NUMBERS = np.float32([[0], [1], [2]])
 
 
+def command(*arguments):
+    assert not build_app()(list(map(str, arguments)), standalone_mode=False)
+
+
 @pytest.mark.parametrize(("rivalry", "sides"), [(1, 2), (-1, 1), (0, 1)])
 def test_random_play_shows_who_is_opposed(rivalry, sides):
     with corral.Trainer(Guess, env_kwargs={"rivalry": rivalry}, **SMALL) as trainer:
         assert len(trainer.config.sides) == sides
+
+
+@pytest.mark.parametrize(
+    ("other_teams", "moves", "teams"), [(1, 8, ["0123"]), (-1, 8, ["02", "13"]), (-1, 61, ["02", "13"])]
+)
+def test_returns_show_the_teams_of_a_turn_based_game(other_teams, moves, teams):
+    arguments = {"other_teams": other_teams, "moves": moves}
+    with corral.Trainer(Tricks, env_kwargs=arguments, total_steps=1000, **SMALL | {"n_envs": 64}) as trainer:
+        assert ["".join(agent[-1] for agent in side) for side in trainer.config.sides] == teams
+
+
+def test_agents_that_never_meet_are_not_opposed(caplog):
+    with corral.Trainer(Shifts, total_steps=1000, **SMALL) as trainer:
+        assert len(trainer.config.sides) == 1
+    assert "did not show who is opposed" in caplog.text
+
+
+def test_equal_players_get_half_of_the_points_among_four():
+    settings = {"cars": 4, "max_steps": 10}
+    metrics = corral.evaluate("random", "corral/Race-v0", 400, against="random", env_kwargs=settings).metrics
+    assert (metrics["win_rate"], metrics["rivals_beaten"]) == pytest.approx((0.25, 0.5), abs=0.03)
+
+
+def test_controllers_without_a_run_play_a_match():
+    assert corral.evaluate(lambda seen: int(seen[0]), Guess, 10, against="random").metrics["loss_rate"] == 0
 
 
 @pytest.fixture(scope="module")
@@ -46,14 +76,16 @@ def test_self_play_is_rated_and_resumes_with_its_pool(run):
         )
 
 
-def test_a_match_and_the_report_and_an_export(run, run_corral, tmp_path):
+def test_a_match_and_the_report_and_an_export(run, capsys):
     assert corral.evaluate(policy := corral.load(run), against=policy, episodes=20).metrics["draw_rate"] == 1
-    result = json.loads(run_corral("eval", run, "--against", "random", "--episodes", 40, "--json").stdout)
+    command("eval", run, "--against", "random", "--episodes", 40, "--json")
+    result = json.loads(capsys.readouterr().out)
     assert result["win_rate"] > 0.5
     assert result["loss_rate"] == 0
-    assert run_corral("report", run).returncode == 0
+    command("report", run)
     assert "Elo rating" in (run / "report.html").read_text()
-    assert "--agent: speaker, listener" in run_corral("export", run).stderr
+    with pytest.raises(InputError, match="--agent: speaker, listener"):
+        command("export", run)
 
 
 def test_a_rating_follows_elos_formula():
@@ -97,13 +129,14 @@ def test_mistakes_are_named(env, settings, message):
         corral.Trainer(env, **SMALL | settings)
 
 
-def test_tic_tac_toe_is_checked_trained_in_workers_and_filmed(run_corral, tmp_path):
-    checked = run_corral("check", TIC_TAC_TOE)
-    assert (checked.returncode, "Illegal" in checked.stdout + checked.stderr) == (0, False), checked.stdout
-    trained = run_corral("train", TIC_TAC_TOE, "--steps", 600, "--set", "backend=process", "--out", tmp_path / "run")
-    assert "rating" in trained.stdout, trained.stderr
-    assert "Illegal" not in trained.stdout + trained.stderr
-    assert run_corral("video", tmp_path / "run", "--against", "random").returncode == 0
+def test_tic_tac_toe_is_checked_trained_in_workers_and_filmed(tmp_path, capfd):
+    command("check", TIC_TAC_TOE, "--seconds", 1)
+    command("train", TIC_TAC_TOE, "--steps", 600, "--set", "backend=process", "--out", tmp_path)
+    command("video", tmp_path, "--against", "random")
+    said = "".join(capfd.readouterr())
+    assert "rating" in said
+    assert "Illegal" not in said
+    assert list(tmp_path.rglob("*.mp4"))
 
 
 @pytest.mark.parametrize("base_class", ["gymnasium", "stable_baselines3"])

@@ -8,7 +8,7 @@ from corral.envs.engine.envs import Envs
 from corral.envs.multi_agent.views import AgentViews
 from corral.runs.multi_agent.acting import Acting, Contestant
 from corral.runs.multi_agent.seats import Seats
-from tests.multi_agent.games import Alternate, Shifts
+from tests.multi_agent.games import Alternate, Shifts, Tricks
 
 
 def transitions(joint, agents, sides, steps):
@@ -51,6 +51,12 @@ def test_games_at_different_moves_wait_for_each_other(backend):
             game = FIRST if row[0][0] == 0 else SECOND
             assert row[: len(game)] == game[: len(row)]
             row = row[len(game) :]
+
+
+def test_an_agent_that_leaves_without_a_last_turn_keeps_its_reward():
+    with corral.make(Tricks, 1, env_kwargs={"other_teams": 1, "moves": 5}) as joint:
+        (row,) = transitions(joint, ["player_0"], [Tricks.possible_agents], 2)
+    assert (row[1][0], abs(row[1][1]), row[1][2]) == (4, 1, "terminated")
 
 
 def test_agents_that_join_late_or_die_early_have_only_their_own_steps():

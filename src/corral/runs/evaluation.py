@@ -168,7 +168,8 @@ def evaluate_and_record(
 
 def host_of(policy: Any, against: Any) -> Any:
     """The one whose env a match is played in. A policy that trained alone, such as a racer, goes to its opponent's."""
-    return against if getattr(against, "lineup", None) and not getattr(policy, "lineup", True) else policy
+    has_trained_alone = isinstance(policy, Policy) and not policy.lineup
+    return against if has_trained_alone and isinstance(against, Policy) and against.lineup else policy
 
 
 def changes_since_training(policy: Policy, envs: Envs, env: Any) -> str:

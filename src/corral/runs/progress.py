@@ -144,7 +144,8 @@ class Progress:
     def reason_to_stop(self, config: Config, score: float) -> str | None:
         """Which of `stop_reward` and `stop_plateau` is met, after an evaluation with that mean."""
         if config.stop_reward is not None and score >= config.stop_reward:
-            return f"reached a return of {config.stop_reward:g}"
+            measure = "rating" if len(config.sides or ()) > 1 else "return"
+            return f"reached a {measure} of {config.stop_reward:g}"
         if config.stop_plateau and self.evaluations_since_best >= config.stop_plateau:
             return f"no better in {config.stop_plateau} evaluations"
         return None

@@ -63,5 +63,5 @@ class Roster:
 
 
 def with_state(env: Any) -> Any:
-    """As a wrapper, it asks a simulator with several agents for its `state()`. Any other stays as it is."""
+    """A marker among the wrappers: where `corral.envs.resolve` finds it, the joint form gets the key `state`."""
     return env

@@ -87,11 +87,13 @@ class JointEnv(ForeignEnv):
     def __init__(self, env: Any, wants_state: bool) -> None:
         self._agents = list(env.possible_agents)
         self._numbers = {agent: number for number, agent in enumerate(self._agents)}
-        self._names, self._wants_state = list(map(str, self._agents)), wants_state
+        self._names = list(map(str, self._agents))
         self._status, self._returns = np.zeros((len(self._agents), 4)), np.zeros(len(self._agents))
         self._metrics, self._infos, self._steps, self._acting = dict[str, float](), Info(), 0, list[Any]()
         observed, acted = (list(map(space, self._agents)) for space in (env.observation_space, env.action_space))
-        infos = env.infos if (first := env.reset()) is None else first[1]
+        has_own_key = any(isinstance(one, spaces.Dict) and STATE in one.spaces for one in observed)
+        self._wants_state = wants_state and not has_own_key
+        infos = _infos_of_a_reset(env)
         mask = next((info[MASK] for info in infos.values() if isinstance(info, Mapping) and MASK in info), None)
         self._has_masks_in_info = mask is not None and not any(
             isinstance(one, spaces.Dict) and MASK in one.spaces for one in observed
@@ -105,7 +107,7 @@ class JointEnv(ForeignEnv):
         self._blanks, self._action_spaces = list(map(_blank, observed)), acted
         self._shown = list(self._blanks)
         self.observation_space, self.action_space = joint_spaces(
-            observed, acted, _state_space(env) if wants_state else None
+            observed, acted, _state_space(env) if self._wants_state else None
         )
         self.render_mode = getattr(env, "render_mode", None)
         self.metadata = {
@@ -131,9 +133,7 @@ class JointEnv(ForeignEnv):
             raise UnusableError(f"the agent {agent!r}, which is not in possible_agents")
         has_ended, name = bool(terminated or truncated), self._names[number]
         if observation is not None and self._has_masks_in_info:
-            if not (has_ended or MASK in info):
-                raise UnusableError(f"no {MASK} in the info of {name}")
-            mask = np.hstack(info[MASK]) if MASK in info else self._shown[number][MASK]
+            mask = np.hstack(info[MASK]) if MASK in info else np.ones_like(self._blanks[number][MASK])
             observation = {"observation": observation, MASK: mask}
         if observation is not None:
             self._shown[number] = observation
@@ -206,6 +206,15 @@ class JointEnv(ForeignEnv):
         return tuple(legal)
 
 
+def _infos_of_a_reset(env: Any) -> Mapping[Any, Any]:
+    result = env.reset()
+    if hasattr(env, "last"):
+        return dict(env.infos)
+    if not (isinstance(result, tuple) and len(result) == 2 and all(isinstance(part, Mapping) for part in result)):
+        raise InputError(f"{type(env).__name__}.reset must return the observations and the infos, as dicts by agent.")
+    return dict(result[1])
+
+
 def _state_space(env: Any) -> Space:
     try:
         shape = np.shape(env.state())
@@ -247,7 +256,13 @@ class AgentsInTurn(JointEnv):
         self._find_next_mover()
 
     def _advance(self, actions: dict[Any, Any]) -> None:
-        self.foreign.step(*actions.values())
+        env, present = self.foreign, list(self.foreign.agents)
+        env.step(*actions.values())
+        for agent in present:
+            if agent not in env.agents:  # it has left without the last turn that PettingZoo asks for
+                reward = env._cumulative_rewards.get(agent, env.rewards.get(agent, 0.0))
+                is_cut = bool(env.truncations.get(agent))
+                self._report(agent, None, reward, not is_cut, is_cut, env.infos.get(agent, {}))
         self._find_next_mover()
 
     def _find_next_mover(self) -> None:

@@ -19,6 +19,7 @@ from corral.runs.multi_agent.acting import Acting, Contestant
 from corral.runs.playing import BasePlayer
 
 WIN, DRAW, LOSS = "win_rate", "draw_rate", "loss_rate"
+POINTS = "rivals_beaten"  # with three sides or more, their share; a tie counts half
 
 
 def seen_from(episode: Episode, side: Sequence[str], has_roles: bool) -> Episode:
@@ -41,12 +42,18 @@ def seen_from(episode: Episode, side: Sequence[str], has_roles: bool) -> Episode
     return Episode(episode.env, total, length, metrics, info)
 
 
-def sides_for(roster: Roster, *controllers: Any) -> list[list[str]]:
-    """Those that a policy was trained with, if it was trained on these agents."""
-    for lineup in filter(None, (getattr(controller, "lineup", None) for controller in controllers)):
+def sides_for(roster: Roster, own: Any, opponent: Any = None) -> list[list[str]]:
+    """Those that a policy was trained with on these agents. In any other match, each role or each agent is a side."""
+    lineups = [lineup for controller in (own, opponent) if (lineup := getattr(controller, "lineup", None))]
+    for lineup in lineups:
         if lineup.agents.keys() == set(roster.agents):
             return list(lineup.sides)
-    return [[agent] for agent in roster.agents] if roster.is_opposed else [roster.agents]
+    if not (roster.is_opposed or opponent is not None or any(len(lineup.sides) > 1 for lineup in lineups)):
+        return [roster.agents]
+    roles = dict.fromkeys(map(role_of, roster.agents))
+    if roster.is_opposed or len(roles) == 1:
+        return [[agent] for agent in roster.agents]
+    return [[agent for agent in roster.agents if role_of(agent) == role] for role in roles]
 
 
 class MatchPlayer(BasePlayer):
@@ -101,26 +108,29 @@ class MatchPlayer(BasePlayer):
         own = [sides[number % count] for number, sides in enumerate(by_side)]
         if count == 1:
             return own
-        for episode, lead in zip(own, [self._lead(by_side, number) for number in range(len(own))], strict=True):
-            if lead is not None:
-                episode.metrics.update({WIN: float(lead > 0), DRAW: float(lead == 0), LOSS: float(lead < 0)})
-                episode.metrics.pop(SUCCESS, None)
+        for number, episode in enumerate(own):
+            if rivals := self._rivals(by_side, number):
+                points = [_points(episode, rival) for rival in rivals]
+                least = min(points)
+                episode.metrics.update({WIN: float(least == 1), DRAW: float(least == 0.5), LOSS: float(least == 0)})
+                episode.metrics.update({POINTS: statistics.fmean(points)} if len(rivals) > 1 else {})
         return own
 
-    def _lead(self, by_side: list[list[Episode]], number: int) -> float | None:
-        """Over the opponent, by the env's `is_success` if it has one and otherwise by return.
+    def _rivals(self, by_side: list[list[Episode]], number: int) -> list[Episode]:
+        """What that game of the controller's is measured against.
 
-        The returns of unlike sides do not compare. There it is the lead over what the opponent made of the same
-        side, from the same start, and None if that game was not played.
+        The returns of unlike sides do not compare. There it is what the opponent made of the same side, from the same
+        start, if that game was played.
         """
-        count, games = len(self.sides), by_side[number]
-        own = games[side := number % count]
+        count = len(self.sides)
+        side = number % count
         if self._is_symmetric:
-            others = [one for one in games if one is not own]
-        elif (paired := number - side + (side + 1) % count) < len(by_side):
-            others = [by_side[paired][side]]
-        else:
-            return None
-        if any(SUCCESS in one.metrics for one in games):
-            return own.metrics.get(SUCCESS, 0.0) - max(one.metrics.get(SUCCESS, 0.0) for one in others)
-        return own.total_reward - max(one.total_reward for one in others)
+            return by_side[number][:side] + by_side[number][side + 1 :]
+        paired = number - side + (side + 1) % count
+        return [by_side[paired][side]] if paired < len(by_side) else []
+
+
+def _points(own: Episode, rival: Episode) -> float:
+    """By success, and then by return."""
+    ours, theirs = ((one.metrics.get(SUCCESS, 0.0), one.total_reward) for one in (own, rival))
+    return 0.5 if ours == theirs else float(ours > theirs)

@@ -88,4 +88,4 @@ def elo_rating(results: Sequence[tuple[float, float, int]]) -> float:
 
     others = [round(other) for other, _, _ in results]
     ratings = range(min(others) - 5000, max(others) + 5000)
-    return float(ratings[bisect.bisect_left(ratings, 0, key=lambda rating: -surplus(rating))])
+    return float(ratings[bisect.bisect_left(ratings, 0.0, key=lambda rating: -surplus(rating))])

@@ -19,7 +19,7 @@ from corral.nn.preprocessing import MASK_KEY
 from corral.runs.multi_agent.acting import NOBODY, Acting
 from corral.runs.multi_agent.matches import seen_from
 
-LATEST, AT_RANDOM = 0, 3  # the contestant that holds the policies in training, and the one that needs none
+LATEST, AT_RANDOM = range(2)  # the first two contestants of `Seats.acting`: the policies in training, and random play
 _LONGEST_WAIT = 100_000  # moves
 
 
@@ -91,9 +91,11 @@ class Seats(BaseEngine):
         if not self.joins_games_under_way:
             self.joint.reset_in_place(seeds[: self.joint.num_envs], options)
             self.joint.pop_episodes()
-        self.joins_games_under_way = False
         self.acting.is_fresh[:] = True
         self._take_seats(np.ones(self.joint.num_envs, bool))
+        if self.joins_games_under_way:
+            self._random_moves[:] = 0
+        self.joins_games_under_way = False
         self._play(self._must_wait(), np.zeros(self.count, bool))
         return {}
 

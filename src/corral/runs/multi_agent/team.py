@@ -20,16 +20,16 @@ from corral.runs.config import Config
 from corral.runs.controllers import RANDOM
 from corral.runs.evaluation import Evaluation
 from corral.runs.multi_agent.acting import Acting, Contestant
-from corral.runs.multi_agent.matches import DRAW, WIN
+from corral.runs.multi_agent.matches import DRAW, POINTS, WIN
 from corral.runs.multi_agent.pool import OpponentPool, elo_rating
 from corral.runs.multi_agent.seats import Seats
 
-# How often the opponent is the latest self, one of two earlier selves, and random play.
-_OPPONENTS = np.array([0.5, 0.2, 0.2, 0.1])
+# How often the opponent is each contestant: the latest self, random play, and two earlier selves.
+_OPPONENTS = np.array([0.5, 0.1, 0.2, 0.2])
 # Random moves that begin a turn-based game, on average. Otherwise self-play knows only the openings that it likes.
 _RANDOM_OPENING = 1.5
 _SELVES_IN_A_RUN = 32
-_STEPS_IN_A_TURN = 128  # at least, for each row; the earlier selves also change that often
+_STEPS_IN_A_TURN = 120  # for each row; the earlier selves also change that often
 
 
 class Team(Agent):
@@ -49,7 +49,7 @@ class Team(Agent):
         self.pool = OpponentPool(lineup) if len(lineup.sides) > 1 else None
         self.next_self_at = 0.0  # in the schedules
         self._stand_ins = [self.pool.new_stand_in() for _ in range(3)] if self.pool else []  # the last is for ratings
-        contestants = [Contestant(one.first) for one in (lineup, *self._stand_ins[:2])] + [Contestant(RANDOM)]
+        contestants = [Contestant(one) for one in (lineup.first, RANDOM, *(own.first for own in self._stand_ins[:2]))]
         acting = Acting(AgentViews(envs), contestants, self.generator)
         self.lock = self.learner.lock
         for member in members.values():
@@ -82,7 +82,9 @@ class Team(Agent):
         return self.learner.acting() if len(self.members) == 1 else nullcontext()
 
     def collect(self, progress: float = 0.0) -> int:
-        if self._steps_in_turn >= _STEPS_IN_A_TURN:
+        if self._steps_in_turn > min(
+            _STEPS_IN_A_TURN, 4 * self.turn
+        ):  # short at first, so that a short run reaches all
             self._next_turn()
         if self.pool and not self._steps_in_turn:
             self._change_earlier_selves(self.pool, progress)
@@ -161,4 +163,5 @@ def _seats_of(member: Agent) -> Seats:
 
 
 def _points(result: Evaluation) -> float:
-    return result.metrics.get(WIN, 0.0) + result.metrics.get(DRAW, 1.0) / 2
+    """Against one rival at a time, so that equal players get half of them however many sides there are."""
+    return result.metrics.get(POINTS, result.metrics.get(WIN, 0.0) + result.metrics.get(DRAW, 1.0) / 2)

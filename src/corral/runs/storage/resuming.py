@@ -32,6 +32,7 @@ _FIXED = (
     "noise_type",
     "obs_keys",
     "policies",
+    "sides",
     *WHEN_NOT_STORED,
 )
 

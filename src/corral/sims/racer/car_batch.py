@@ -238,7 +238,7 @@ class CarBatch:
         )
         if kind == stepping.STEP:
             self._thread_pool.submit(self._kernel, job, lambda: new_fans(self._directions), arguments)
-        endings = self._kernel(job, self._fans, *arguments)
+        endings: int = self._kernel(job, self._fans, *arguments)
         if self._rows is not None:
             for leaf, columns in enumerate(columns_by_key(self.settings).values()):
                 buffers.observations[leaf][:] = rows[:, columns]
