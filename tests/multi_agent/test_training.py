@@ -1,6 +1,7 @@
 """Envs with several agents, through the trainer and the command."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from corral.cli.app import build_app
 from corral.core.errors import InputError
 from corral.runs.multi_agent.pool import elo_rating
 from corral.runs.storage.logs import read_progress
+from tests.conftest import REPOSITORY
 from tests.multi_agent.games import Alternate, Guess, Shifts, Tricks
 
 SMALL = {"n_envs": 4, "n_steps": 16, "n_epochs": 2, "net_arch": [16], "backend": "inline", "verbose": False}
@@ -86,6 +88,14 @@ def test_a_match_and_the_report_and_an_export(run, capsys):
     assert "Elo rating" in (run / "report.html").read_text()
     with pytest.raises(InputError, match="--agent: speaker, listener"):
         command("export", run)
+
+
+def test_a_stored_team_acts_as_it_did_and_resumes_with_its_pool(tmp_path):
+    run = shutil.copytree(REPOSITORY / "tests/fixtures/team-2", tmp_path / "run")
+    assert corral.load(run, agent="listener_0").predict(NUMBERS)[0].tolist() == [1, 1, 2]
+    with corral.Trainer.resume(run, trust=True, verbose=False) as trainer:
+        assert [member.rating for member in trainer._agent.pool.members] == [148, None, 148]
+        assert trainer.learn(16).steps == 80
 
 
 def test_a_rating_follows_elos_formula():
