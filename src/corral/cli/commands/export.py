@@ -20,7 +20,7 @@ def command(
     algo: OwnAlgo = None,
     trust: Trust = False,
 ) -> None:
-    """Write a policy as ONNX, to run without PyTorch, or a racer's as a ROS 2 package."""
+    """Write a policy as ONNX, or a racer's as a ROS 2 package."""
     source = Path(run).expanduser()
     if ros:
         if out:
