@@ -38,6 +38,7 @@ def command(
     env_kwargs = parse_pairs(env_args, "--env-arg")
 
     from corral.runs.evaluation import evaluate
+    from corral.runs.multi_agent.matches import DRAW, LOSS, WIN
     from corral.runs.storage.loading import load
     from corral.runs.storage.seed_group import is_group
 
@@ -53,7 +54,7 @@ def command(
             result = watch_episodes(policy, env, episodes, seed, deterministic, env_kwargs, opponent)
         else:
             result = evaluate(policy, env, episodes, seed, deterministic, against=opponent, env_kwargs=env_kwargs)
-    rates = {name: result.metrics[name] for name in ("win_rate", "draw_rate", "loss_rate") if name in result.metrics}
+    rates = {name: result.metrics[name] for name in (WIN, DRAW, LOSS) if name in result.metrics}
     print(
         json.dumps({"mean": result.mean, "std": result.std, **rates, **asdict(result)})
         if as_json

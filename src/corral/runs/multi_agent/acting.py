@@ -26,7 +26,6 @@ class _Group(NamedTuple):
     """The agents that one contestant plays in the same way."""
 
     agents: list[int]
-    layout: Layout  # of their observations
     choose: Callable[[list[Array], tuple[Array, Array]], list[Array]]  # from leaves, and their agents and envs
 
 
@@ -74,9 +73,8 @@ class Acting:
         roster, controller = self.views.roster, contestant.controller
         members: dict[Any, list[int]] = {}
         for number, agent in enumerate(roster.agents):
-            members.setdefault(_policy_of(controller, agent) if isinstance(controller, Policy) else number, []).append(
-                number
-            )
+            shared_by = _policy_of(controller, agent) if isinstance(controller, Policy) else number
+            members.setdefault(shared_by, []).append(number)
         groups = []
         for policy, agents in members.items():
             observed, acted = roster.layouts(agents[0])
@@ -86,7 +84,7 @@ class Acting:
                 choose = self._predicting(policy, observed, contestant.deterministic)
             else:
                 choose = self._without_a_policy(controller, observed, acted)
-            groups.append(_Group(agents, observed, choose))
+            groups.append(_Group(agents, choose))
         return groups
 
     def _predicting(self, policy: Policy, observed: Layout, deterministic: bool) -> Callable[..., list[Array]]:

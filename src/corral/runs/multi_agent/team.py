@@ -82,9 +82,8 @@ class Team(Agent):
         return self.learner.acting() if len(self.members) == 1 else nullcontext()
 
     def collect(self, progress: float = 0.0) -> int:
-        if self._steps_in_turn > min(
-            _STEPS_IN_A_TURN, 4 * self.turn
-        ):  # short at first, so that a short run reaches all
+        # The first turns are short, so that a short run trains every policy.
+        if self._steps_in_turn > min(_STEPS_IN_A_TURN, 4 * self.turn):
             self._next_turn()
         if self.pool and not self._steps_in_turn:
             self._change_earlier_selves(self.pool, progress)
