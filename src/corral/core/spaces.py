@@ -1,5 +1,6 @@
 """A nested Gymnasium space as a flat list of leaves, each of which is one array."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -25,12 +26,12 @@ class Leaf:
     path: tuple[str | int, ...]
     space: LeafSpace
 
-    @property
+    @functools.cached_property
     def name(self) -> str:
         """The path with dots between its parts; empty where the space is not nested."""
         return ".".join(map(str, self.path))
 
-    @property
+    @functools.cached_property
     def shape(self) -> tuple[int, ...]:
         return tuple(self.space.shape or ())
 
@@ -38,7 +39,7 @@ class Leaf:
     def size(self) -> int:
         return math.prod(self.shape)
 
-    @property
+    @functools.cached_property
     def dtype(self) -> np.dtype[Any]:
         return np.dtype(self.space.dtype)
 
@@ -58,6 +59,7 @@ class Layout:
         if not self.leaves:
             raise InputError(f"The space {space} is empty.")
         self.nested = self.leaves[0].path != ()
+        self._structure = _structure_of(space)
 
     def allocate(self, *batch_shape: int) -> list[Array]:
         return [np.zeros((*batch_shape, *leaf.shape), leaf.dtype) for leaf in self.leaves]
@@ -66,7 +68,7 @@ class Layout:
         return [leaf.pick(value) for leaf in self.leaves]
 
     def unflatten(self, parts: Sequence[Any]) -> Any:
-        return _nest(self.space, iter(parts)) if self.nested else parts[0]
+        return _nest(self._structure, iter(parts)) if self.nested else parts[0]
 
 
 def _find_leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
@@ -86,12 +88,17 @@ def _find_leaves(space: Space, path: tuple[str | int, ...]) -> Iterator[Leaf]:
         )
 
 
-def _nest(space: Space, parts: Iterator[Any]) -> Any:
+def _structure_of(space: Space) -> Any:
+    """Plain dicts and lists, with None for each leaf. A step walks these several times faster than spaces."""
     if isinstance(space, spaces.Dict):
-        return {key: _nest(child, parts) for key, child in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_nest(child, parts) for child in space.spaces)
-    return next(parts)
+        return {key: _structure_of(child) for key, child in space.spaces.items()}
+    return list(map(_structure_of, space.spaces)) if isinstance(space, spaces.Tuple) else None
+
+
+def _nest(structure: Any, parts: Iterator[Any]) -> Any:
+    if type(structure) is dict:
+        return {key: next(parts) if child is None else _nest(child, parts) for key, child in structure.items()}
+    return tuple([next(parts) if child is None else _nest(child, parts) for child in structure])
 
 
 def set_spaces(envs: VectorEnv, observations: Space, actions: Space) -> None:

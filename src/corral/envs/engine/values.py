@@ -63,6 +63,7 @@ def checked_leaves(layout: Layout, observation: Any, *batch_shape: int, rows: Ar
             if array.squeeze().shape != tuple(length for length in shape if length != 1):
                 raise UnusableError(f"an observation of shape {array.shape}{where}; its space says {shape}")
             array = array.reshape(shape)
-        check_fit(leaf, array if rows is None else array[rows])
+        if array.dtype != leaf.dtype:
+            check_fit(leaf, array if rows is None else array[rows])
         arrays.append(array)
     return arrays
