@@ -80,9 +80,13 @@ class RolloutSource(DataSource):
             targets[..., WEIGHT], targets[..., ADVANTAGE] = np.where(rollout.valid, weights, 0), advantages
             targets[..., LOG_PROB], targets[..., ACTION:] = rollout.log_probs, rollout.actions
             targets[..., VALUE], targets[..., RETURN] = rollout.values[:-1], rollout.values[:-1] + advantages
+        # Sequences without a valid step are left out, but for those that fill up the last minibatch.
+        is_empty = ~rollout.valid.reshape(-1, self.sequence_length, rollout.envs).any(axis=1).ravel()
+        self.batches_per_epoch = max(-(-int(np.count_nonzero(~is_empty)) // self.sequences_per_batch), 1)
         order = np.full((epochs, self.batches_per_epoch * self.sequences_per_batch), self.sequences)
+        used = np.sort(np.argsort(is_empty, kind="stable")[: order.shape[1]])
         for epoch in order:
-            epoch[: self.sequences] = generator.permutation(self.sequences)
+            epoch[: len(used)] = generator.permutation(used)
         self.order = order.reshape(-1, self.sequences_per_batch)
         return len(self.order)
 
