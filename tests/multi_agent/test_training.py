@@ -61,6 +61,21 @@ def run(tmp_path_factory):
         return trainer.learn(16_384).out
 
 
+def test_a_controller_with_a_memory_plays_one_game_at_a_time():
+    class Counting:
+        games = []
+
+        def reset(self):
+            self.games.append([])
+
+        def predict(self, observation, state):
+            self.games[-1].append(state)
+            return observation["action_mask"].argmax(), (state or 0) + 1
+
+    corral.evaluate("random", Alternate, 4, against=Counting())
+    assert Counting.games == [[None, 1], [None, 1, 2]] * 2
+
+
 def test_unlike_roles_each_learn_a_policy_of_their_own(run):
     speaker, listener = (corral.load(run, agent=agent) for agent in Guess.possible_agents)
     assert (speaker.action_space.n, listener.action_space.n) == (3, 4)

@@ -7,15 +7,15 @@ import corral
 from corral.envs.engine.envs import Envs
 from corral.envs.multi_agent.views import AgentViews
 from corral.runs.multi_agent.acting import Acting, Contestant
-from corral.runs.multi_agent.seats import Seats
+from corral.runs.multi_agent.seats import AT_RANDOM, LATEST, Seats
 from tests.multi_agent.games import Alternate, Shifts, Tricks
 
 
-def transitions(joint, agents, sides, steps):
+def transitions(joint, agents, sides, steps, opponent=LATEST):
     """For each row, its valid steps: the observation, the reward, and how it ended with which last observation."""
     seats = Seats(joint, agents, sides)
-    seats.acting = Acting(AgentViews(joint), [Contestant("random")], np.random.default_rng(0))
-    seats.draw_opponents = lambda count: np.zeros(count, int)
+    seats.acting = Acting(AgentViews(joint), [Contestant("random")] * 2, np.random.default_rng(0))
+    seats.draw_opponents = lambda count: np.full(count, opponent)
     envs, buffers = Envs(seats), seats.buffers
     envs.reset_in_place([0] * envs.num_envs)
     leaves = dict(zip((leaf.name for leaf in envs.observation_layout.leaves), range(2), strict=False))
@@ -64,3 +64,12 @@ def test_agents_that_join_late_or_die_early_have_only_their_own_steps():
         early, late = transitions(joint, Shifts.possible_agents, [Shifts.possible_agents], 8)
     assert early == [(0, 1), (1, 2, "terminated", 2)] * 2
     assert late == [(12, 3), (13, 4, "truncated", 14)] * 2
+
+
+@pytest.mark.parametrize(("opponent", "learners"), [(LATEST, 2), (AT_RANDOM, 1)])
+def test_only_a_game_against_its_latest_self_teaches_from_both_sides(opponent, learners):
+    expected = [[(0, 1), (1, 2, "terminated", 2)], [(12, 3), (13, 4, "truncated", 14)]]
+    with corral.make(Shifts, 1) as joint:
+        rows = transitions(joint, Shifts.possible_agents, [["worker_0"], ["worker_1"]], 4, opponent)
+    assert [row in ([], own) for row, own in zip(rows, expected, strict=True)] == [True, True]
+    assert sum(map(bool, rows)) == learners

@@ -96,6 +96,38 @@ class RandomPlayer(BasePlayer):
         return self._random(self.envs.buffers.observations)
 
 
+class ControllerCall:
+    """Asks a user's function or object for one agent's actions, and carries the state that SB3's `predict` returns."""
+
+    def __init__(self, controller: Any, acted: Layout, deterministic: bool) -> None:
+        self._acted, self._deterministic = acted, deterministic
+        self._predict = getattr(controller, "predict", controller)
+        self._parameters = parameters_of(self._predict) if hasattr(controller, "predict") else {}
+        self._state: Any = None
+        self._steps = 0
+
+    def __call__(self, observation: Any, is_first: bool) -> list[Array]:
+        if is_first:
+            self._state, self._steps = None, 0
+        offered = {"state": self._state, "episode_start": np.array([is_first]), "deterministic": self._deterministic}
+        result = self._predict(observation, **{name: offered[name] for name in offered if name in self._parameters})
+        action = _as_action(result, self._acted)
+        if isinstance(result, tuple) and len(result) == 2 and (action is None or "state" in self._parameters):
+            action, self._state = _as_action(result[0], self._acted), result[1]
+        if action is None:
+            space = describe(self._acted.space)
+            raise InputError(
+                f"The controller returned {result!r:.80} at step {self._steps}, which is no action of {space}."
+            )
+        self._steps += 1
+        return action
+
+
+def reset_controller(controller: Any) -> None:
+    if callable(reset := getattr(controller, "reset", None)):
+        reset()
+
+
 class FunctionPlayer(BasePlayer):
     """A function of one observation, or an object with `predict`. It may keep a state, so it plays only env 0."""
 
@@ -103,35 +135,17 @@ class FunctionPlayer(BasePlayer):
 
     def __init__(self, controller: Any, envs: Envs, deterministic: bool) -> None:
         super().__init__(envs)
-        self._controller, self._deterministic = controller, deterministic
-        self._predict = getattr(controller, "predict", controller)
-        self._parameters = parameters_of(self._predict) if hasattr(controller, "predict") else {}
+        self._controller, self._call = controller, ControllerCall(controller, envs.action_layout, deterministic)
         self._others = RandomPlayer(envs, 0)  # a batched simulator needs an action for each of its envs
-        self._state: Any = None
 
     def reset(self, seeds: list[int] | None) -> None:
         super().reset(seeds)
-        self._state = None
-        if callable(reset := getattr(self._controller, "reset", None)):
-            reset()
+        reset_controller(self._controller)
 
     def act(self) -> list[Array]:
         envs = self.envs
         observation = envs.observation_layout.unflatten([leaf[0].copy() for leaf in envs.buffers.observations])
-        offered = {
-            "state": self._state,
-            "episode_start": np.array([self.steps == 0]),
-            "deterministic": self._deterministic,
-        }
-        result = self._predict(observation, **{name: offered[name] for name in offered if name in self._parameters})
-        action = as_action(result, envs.action_layout)
-        if isinstance(result, tuple) and len(result) == 2 and (action is None or "state" in self._parameters):
-            action, self._state = as_action(result[0], envs.action_layout), result[1]  # as SB3 returns them
-        if action is None:
-            space = describe(envs.single_action_space)
-            raise InputError(
-                f"The controller returned {result!r:.80} at step {self.steps}, which is no action of {space}."
-            )
+        action = self._call(observation, self.steps == 0)
         if envs.num_envs == 1:
             return action
         actions = self._others.act()
@@ -140,7 +154,7 @@ class FunctionPlayer(BasePlayer):
         return actions
 
 
-def as_action(value: Any, layout: Layout) -> list[Array] | None:
+def _as_action(value: Any, layout: Layout) -> list[Array] | None:
     """As with a plain loop, it is for the env to clip continuous values."""
     parts = []
     for leaf in layout.leaves:

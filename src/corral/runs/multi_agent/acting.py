@@ -12,7 +12,7 @@ from corral.envs.multi_agent.views import AgentViews
 from corral.nn.observations import check_spaces
 from corral.nn.policy import Policy
 from corral.nn.preprocessing import MASK_KEY
-from corral.runs.controllers import NEUTRAL, RANDOM, RandomActions, as_action, neutral_action
+from corral.runs.controllers import NEUTRAL, RANDOM, ControllerCall, RandomActions, neutral_action
 
 NOBODY = -1
 
@@ -20,6 +20,11 @@ NOBODY = -1
 class Contestant(NamedTuple):
     controller: Any  # a policy, a function of one observation, an object with `predict`, `random` or `neutral`
     deterministic: bool = False
+
+    @property
+    def is_users_code(self) -> bool:
+        """That may keep a state of its own, so it must be assigned to one env only."""
+        return not isinstance(self.controller, Policy | str)
 
 
 class _Group(NamedTuple):
@@ -83,7 +88,7 @@ class Acting:
                     _check_fit(policy, roster.agents[number], *roster.layouts(number))
                 choose = self._predicting(policy, observed, contestant.deterministic)
             else:
-                choose = self._without_a_policy(controller, observed, acted)
+                choose = self._without_a_policy(contestant, observed, acted)
             groups.append(_Group(agents, choose))
         return groups
 
@@ -102,15 +107,16 @@ class Acting:
 
         return choose
 
-    def _without_a_policy(self, controller: Any, observed: Layout, acted: Layout) -> Callable[..., list[Array]]:
-        if not isinstance(controller, str):
-            function = getattr(controller, "predict", controller)
+    def _without_a_policy(self, contestant: Contestant, observed: Layout, acted: Layout) -> Callable[..., list[Array]]:
+        controller = contestant.controller
+        if contestant.is_users_code:
+            call = ControllerCall(controller, acted, contestant.deterministic)
 
-            def one_by_one(leaves: list[Array], _: object) -> list[Array]:
-                results = [function(observed.unflatten(row)) for row in zip(*leaves, strict=True)]
-                return list(map(np.array, zip(*(_checked(result, acted) for result in results), strict=True)))
+            def in_one_env(leaves: list[Array], at: tuple[Array, Array]) -> list[Array]:
+                action = call(observed.unflatten([leaf[0] for leaf in leaves]), self.is_fresh[at].item())
+                return [leaf[None] for leaf in action]
 
-            return one_by_one
+            return in_one_env
         if controller == NEUTRAL:
             if (zeros := neutral_action(acted)) is None:
                 raise InputError("Some agent's actions have no neutral one.")
@@ -133,12 +139,3 @@ def _check_fit(policy: Policy, agent: str, observed: Layout, acted: Layout) -> N
         check_spaces(policy.preprocessor, policy.coding.layout, policy.as_trained(observed.space), acted.space)
     except InputError as error:
         raise InputError(f"It cannot play {agent}. {error}") from None
-
-
-def _checked(result: Any, layout: Layout) -> list[Array]:
-    action = as_action(result, layout)
-    if action is None and isinstance(result, tuple) and len(result) == 2:  # with a state, as SB3 returns it
-        action = as_action(result[0], layout)
-    if action is None:
-        raise InputError(f"The controller returned {result!r:.80}, which is no action of {layout.space}.")
-    return action

@@ -14,7 +14,7 @@ from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
 from corral.envs.multi_agent.joint import LENGTH, RETURN, SUCCESS, Roster, role_of
 from corral.envs.multi_agent.views import AgentViews
-from corral.runs.controllers import RANDOM
+from corral.runs.controllers import RANDOM, reset_controller
 from corral.runs.multi_agent.acting import Acting, Contestant
 from corral.runs.playing import BasePlayer
 
@@ -79,7 +79,10 @@ class MatchPlayer(BasePlayer):
                 f"A match needs opposed agents, and those of {envs.name} are all on one side. See `sides`."
             )
         generator = derive_generator(seed, Stream.EVALUATION_ENVS)
-        self._acting = Acting(views, [own, opponent or Contestant(RANDOM)], generator)
+        contestants = [own, opponent or Contestant(RANDOM), Contestant(RANDOM)]  # the last is for envs that only wait
+        self._acting = Acting(views, contestants, generator)
+        self._users_code = [one.controller for one in contestants if one.is_users_code]
+        self.plays_one_env = bool(self._users_code)
         self._by_side = np.array([[agent not in side for agent in agents] for side in self.sides], int)
         self._has_roles, self._first_seed = len(set(map(role_of, agents))) > 1, -1
         self._is_symmetric = len({tuple(sorted(map(role_of, side))) for side in self.sides}) == 1
@@ -92,6 +95,9 @@ class MatchPlayer(BasePlayer):
             self._assigned, seeds = self._by_side[turns], ((seeds - turns) % 2**31).tolist()
         super().reset(seeds)
         self._acting.is_fresh[:] = True
+        for controller in self._users_code:
+            self._assigned[1:] = 2
+            reset_controller(controller)
 
     def act(self) -> list[Array]:
         self._acting.act(self._assigned)

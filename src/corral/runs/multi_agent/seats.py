@@ -35,6 +35,7 @@ class Seats(BaseEngine):
     """Each episode of a joint env seats the learner on one side, in the places of the agents that it plays.
 
     Where agents move at once, each of those has a row, whose steps are not valid before it joins and after it ends.
+    Against its latest self the learner gets the rows of the other sides too, since their steps are as much its own.
     Where they take turns, one of them has the env's only row, and a step lasts until its next turn. So a reward that
     comes during another's move goes to the move before it, and waiting makes no transition.
 
@@ -55,11 +56,13 @@ class Seats(BaseEngine):
         # An option is a side, and the agents on it that get the rows.
         options = [(side, own) for side in sides if (own := [agent for agent in side if agent in agents])]
         options = [(side, [one]) for side, own in options for one in own] if roster.takes_turns else options
-        self._sides, width = [side for side, _ in options], max(len(own) for _, own in options)
+        self._sides, width = [side for side, _ in options], 1 if roster.takes_turns else len(agents)
         self._places = np.array(
-            [[*map(roster.agents.index, own), *[NOBODY] * (width - len(own))] for _, own in options]
+            [
+                [roster.agents.index(one) if one in own else NOBODY for one in (own if roster.takes_turns else agents)]
+                for _, own in options
+            ]
         )
-        self._is_seated = np.array([[agent in own for agent in roster.agents] for _, own in options])
         self._is_opponent = np.array([[agent not in side for agent in roster.agents] for side in self._sides])
         self._agents = [roster.agents.index(agent) for agent in agents]
         self._has_roles = len(set(map(role_of, roster.agents))) > 1
@@ -115,9 +118,13 @@ class Seats(BaseEngine):
         self._opponents[envs] = self.draw_opponents(int(count))
         if self.random_opening:
             self._random_moves[envs] = self.acting.generator.geometric(1 / (1 + self.random_opening), count) - 1
-        self._seats = self._places[self._options].ravel()  # the agent of each row
+        places = self._places[self._options]
+        if not self.views.roster.takes_turns:
+            places[self._opponents == LATEST] = self._agents
+        self._seats = places.ravel()  # the agent of each row
+        is_seated = (places[..., None] == np.arange(len(self.views.roster.agents))).any(axis=1)
         others = np.where(self._is_opponent[self._options], self._opponents[:, None], LATEST)
-        self._assigned = np.where(self._is_seated[self._options], NOBODY, others)
+        self._assigned = np.where(is_seated, NOBODY, others)
 
     def _is_due(self) -> Array:
         is_due: Array = (self.views.status[self._envs, self._seats, ACTS] > 0) & (self._seats != NOBODY)
