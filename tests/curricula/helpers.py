@@ -5,8 +5,7 @@ import torch
 from corral.curricula import Evolver
 
 LADDER = "tests.curricula.ladder:Ladder"
-CURRICULA = ["random", "threshold", "plr", "accel"]
-# A round of the ladder takes one rollout or two.
+CURRICULA = ["random", "learnability", "threshold", "plr", "accel"]
 SMALL = {"n_envs": 4, "n_steps": 4, "n_epochs": 1, "net_arch": [4], "backend": "inline", "eval_episodes": 3}
 LEVELS = {"levels_at_once": 2, "threshold": 0.3, "stage_steps": 32, "level_episodes": 2, "level_buffer": 6}
 

@@ -1,3 +1,4 @@
+import itertools
 from types import SimpleNamespace
 
 import numpy as np
@@ -5,8 +6,10 @@ import pytest
 
 import corral
 from corral.algorithms import PPO
+from corral.curricula.learnability import expected_learnability
 from corral.curricula.replay import draw_replays
-from corral.curricula.rounds import Entry, RoundStatistics, positive_value_loss
+from corral.curricula.rotation import Rotation
+from corral.curricula.rounds import Entry, Round, regrets
 from corral.curricula.settings import with_defaults
 from corral.envs.engine.buffers import Episode
 from tests.curricula.helpers import CURRICULA, evolver, lines, weights
@@ -23,15 +26,73 @@ def rollout_of(rewards, values, terminated):
 def test_positive_value_loss_counts_only_the_pleasant_surprises():
     # The deltas are 0, -1.5, 2 and then -1, -1, -1; with lambda 0.5 the first env's advantages are -0.25, -0.5, 2.
     rollout = rollout_of([[0, 0, 2], [0, 0, 0]], [[1.5, 1.5, 0, 9], [3, 2, 1, 0]], [[0, 0, 1], [0, 0, 0]])
-    assert positive_value_loss(rollout, rollout.rewards, 1.0, 0.5).tolist() == [2, 0]
+    found = [regrets(rollout, rollout.rewards, 1.0, 0.5, name).sum(0) for name in ("positive_value_loss", "value_loss")]
+    assert np.array(found).tolist() == [[2, 0], [0.25 + 0.5 + 2, 1.75 + 1.5 + 1]]
 
 
-def test_a_level_is_scored_by_each_envs_first_episode_or_else_by_its_return_so_far():
-    tally, rollout = RoundStatistics.blank(3), rollout_of([[1, 1], [1, 1], [2, 2]], np.zeros((3, 3)), np.zeros((3, 2)))
-    tally.add(rollout, [Episode(0, 1.0, 1, {}), Episode(0, 50.0, 1, {})], np.array([1.0, 2, 3]))
-    tally.add(rollout, [Episode(0, 50.0, 1, {}), Episode(1, 3.0, 3, {})], np.array([1.0, 2, 3]))
-    tally.score(entries := [Entry("a"), Entry("b")], with_regret=True)
-    assert [(entry.returns, entry.regret) for entry in entries] == [([1], 2 / 4), ([3, 8], 10 / 8)]
+def test_steps_and_episodes_go_to_the_round_that_their_env_was_in():
+    rotation = Rotation(2, with_defaults({"levels_at_once": 1}, {}, 2), moves_singly=True)
+    rotation.current[0], rotation.following[0] = first, trial = Round(Entry("a")), Round(Entry("b"), learns=False)
+    rollout = rollout_of([[1, 2, 3], [4, 5, 6]], np.zeros((2, 4)), [[1, 1, 0], [0, 0, 0]])
+    in_following = rotation.in_following(rollout)
+    assert rotation.in_trial(in_following).T.tolist() == [[False, True, True], [False] * 3]
+    rotation.add_steps(rollout, in_following, rollout.rewards)
+    assert [rotation.add_episode(Episode(0, total, 1, {})) for total in (1, 2)] == [True, False]
+    assert (first.steps, first.regret_sum, trial.steps, trial.regret_sum) == (4, 16, 2, 5)
+    assert rotation.pop_finished() == []
+
+    assert rotation.end_overdue(np.array([1, 2048]))
+    assert (rotation.pop_finished(), rotation.current) == ([first], {0: trial})
+    assert (first.first_returns(), trial.first_returns()) == ({0: 1, 1: 15}, {0: 2})
+
+
+class Eager(Ladder):
+    """A level takes effect at once, so one that came in mid-episode would show."""
+
+    def __init__(self):
+        super().__init__()
+        self.episodes = []
+
+    def load_level(self, level):
+        self.loaded = self.rung = level["rung"]
+
+    def reset(self, **arguments):
+        self.episodes.append([])
+        return super().reset(**arguments)
+
+    def step(self, action):
+        self.episodes[-1].append(self.rung)
+        return super().step(action)
+
+
+@pytest.mark.parametrize("curriculum", CURRICULA)
+def test_no_level_cuts_an_episode_short(curriculum):
+    with evolver(curriculum, Eager, normalize=False) as run:
+        for episodes in run.learn(480).envs.get_attr("episodes"):
+            assert all(steps == [steps[0]] * (3 + steps[0] % 5) for steps in episodes[:-1])
+            assert len({steps[0] for steps in episodes[:-1]}) > 1 or curriculum == "threshold"
+
+
+def test_learnability_is_the_mean_of_p_times_one_less_p():
+    chances = np.random.default_rng(0).beta(0.9 + 2, 0.1 + 1, 200_000)
+    assert expected_learnability(2, 1, 0.9) == pytest.approx(np.mean(chances * (1 - chances)), rel=0.01)
+
+
+class Dice(Ladder):
+    """One level in eight is won half of the time. Of the others, one is never won and six always are."""
+
+    def step(self, action):
+        seen, _, ended, *_ = super().step(action)
+        has_won = bool(self.np_random.random() < {0: 0.5, 1: 0}.get(self.rung % 8, 1))
+        return seen, 0.0, ended, False, {"is_success": has_won}
+
+
+def test_learnability_replays_the_levels_that_are_sometimes_solved():
+    with evolver("learnability", Dice, threshold=None, levels_at_once=None, level_buffer=20, n_steps=16) as run:
+        played = np.concatenate(run.learn(12_800).envs.get_attr("played")) % 8
+    sometimes, never, *always = np.bincount(played)
+    assert sometimes > 1.5 * never
+    assert sometimes > 3 * max(always)
 
 
 def test_replays_follow_rank_and_staleness():
@@ -71,35 +132,19 @@ def test_threshold_says_once_that_it_finds_nothing_harder_and_goes_on(tmp_path, 
     assert [one["level"]["rung"] for one in lines(tmp_path)][:3] == [16, 21, 26]
 
 
-def rollouts_of(curriculum, out, **settings):
-    """For each: how many of the envs replay a kept level, and whether the weights changed."""
-    rollouts = []
+@pytest.mark.parametrize(("curriculum", "robust"), [("plr", True), ("accel", True), ("plr", False), ("accel", False)])
+def test_only_robust_replay_keeps_new_levels_from_the_learner(curriculum, robust, monkeypatch):
+    learned, update = [], PPO.update
 
-    class Watch(corral.Callback):
-        def on_start(self, trainer):
-            self.weights, self.rungs = weights(trainer), trainer.envs.get_attr("loaded")
+    def spy(self, progress):
+        learned.append(self.rollout.count_valid())
+        return update(self, progress)
 
-        def on_update(self, trainer):
-            rollouts.append((trainer.steps, self.rungs, weights(trainer) != self.weights))
-            self.on_start(trainer)
-
-    with evolver(curriculum, out=out, callbacks=[Watch()], level_buffer=1000, **settings) as run:
-        run.learn(640)
-    kept_at = {one["level"]["rung"]: one["steps"] for one in lines(out)}
-    return [(sum(kept_at.get(rung, now) < now for rung in rungs), learned) for now, rungs, learned in rollouts]
-
-
-def test_robust_replay_learns_from_kept_levels_alone(tmp_path):
-    rollouts = rollouts_of("plr", tmp_path, robust=True)
-    assert len(rollouts) == 40  # trials count as steps
-    assert set(rollouts) == {(0, False), (4, True)}
-
-
-@pytest.mark.parametrize("curriculum", ["plr", "accel"])
-def test_plain_replay_blends_kept_and_new_levels_and_learns_from_all(curriculum, tmp_path):
-    replays, learned = zip(*rollouts_of(curriculum, tmp_path, levels_at_once=None), strict=True)
-    assert all(learned)
-    assert {1, 2} <= set(replays)
+    monkeypatch.setattr(PPO, "update", spy)
+    with evolver(curriculum, robust=robust) as run:
+        assert run.learn(640).steps == 640 == sum(learned) + run._runner.trial_steps
+        trained = [entry.trained_at is not None for entry in run._runner.curriculum.buffer]
+        assert (0 < run._runner.trial_steps < 640, all(trained)) == (True, False) if robust else all(trained)
 
 
 @pytest.mark.parametrize(
@@ -115,11 +160,11 @@ def test_robust_replay_has_the_published_settings(given, expected):
     assert (settings.levels_at_once, settings.replay_rate, settings.temperature) == expected
 
 
-def test_only_a_round_of_training_lasts_for_round_steps(tmp_path):
-    learned = "".join(str(int(one)) for _, one in rollouts_of("plr", tmp_path, robust=True, round_steps=16))
-    assert lines(tmp_path)[0]["steps"] <= 32  # the first trial ends with its episodes
-    assert "1111" in learned
-    assert {len(run) % 4 for run in learned.split("0")[:-1]} == {0}
+def test_an_env_trains_on_a_level_for_round_steps():
+    with evolver("random", Eager, round_steps=20, levels_at_once=None, normalize=False) as run:
+        for episodes in run.learn(640).envs.get_attr("episodes"):
+            *stays, _ = (len(list(steps)) for _, steps in itertools.groupby(itertools.chain(*episodes)))
+            assert 20 <= min(stays) <= max(stays) < 20 + 4 + 7  # the rest of a rollout, and then of an episode
 
 
 def test_a_full_buffer_takes_only_levels_of_more_regret():
@@ -167,7 +212,8 @@ def test_the_logged_return_does_not_favour_short_episodes(tmp_path):
     with evolver("random", out=tmp_path, n_envs=1, n_steps=8) as run:
         progress = run.learn(160).progress
     assert progress.episodes > 20
-    assert progress.recent_return == pytest.approx(np.mean([one["reward"] for one in lines(tmp_path)]))
+    rewards = [one["reward"] for one in lines(tmp_path)]
+    assert [episode.total_reward for episode in progress.recent][: len(rewards)] == rewards
 
 
 def test_a_round_ends_at_its_cap_where_episodes_do_not(tmp_path):

@@ -120,7 +120,7 @@ def test_the_unity_game_evolves_within_its_own_tile_table(tmp_path):
     from tests.integrations.rpc.servers import listening
     from tests.integrations.rpc.unity import Unity
 
-    settings = {"n_envs": 1, "resize": [8, 8], "encoder": "mlp", "eval_every": 0}
+    settings = {"n_envs": 1, "resize": [8, 8], "encoder": "mlp", "eval_every": 0, "replay_rate": 0.8}
     kwargs = {"level": "flat", "tile_table": "published", "max_episode_steps": 3}
     with (
         listening(unity := Unity()) as name,

@@ -115,7 +115,7 @@ class Unloadable(gymnasium.Env):
         (LADDER, {"curriculum": "threshold"}, "--set threshold="),
         (LADDER, {"curriculum": "acel"}, "'plr' or 'accel'"),
         (LADDER, {"replay_rat": 1}, "Did you mean 'replay_rate'"),
-        (LADDER, {"algo": "dqn", "curriculum": "plr"}, "choose random or threshold"),
+        (LADDER, {"algo": "dqn", "curriculum": "plr"}, "such as learnability"),
         (LADDER, {"unseen": "absent.jsonl"}, "Cannot read"),
         ("corral/Tiles-v0", {"env_kwargs": {"agents": 2, "obs": "rays"}}, "agents=1"),
     ],

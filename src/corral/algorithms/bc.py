@@ -79,10 +79,12 @@ class BC(Algorithm):
                 value_at(self.settings.learning_rate, self.updates / _MOST_UPDATES) / 2**self._halvings
             )
         steps = _STEPS_WITH_IMAGES if self.policy.preprocessor.images else _STEPS_IN_AN_UPDATE
-        source.shuffle(
+        available = source.shuffle(
             np.zeros(source.rollout.valid.shape), math.ceil(steps / source.batches_per_epoch), self.generator
         )
-        total, count = self.train_minibatches(steps, source.rollout.rewards, source.rollout.frames[0]).totals["loss"]
+        total, count = self.train_minibatches(
+            min(steps, available), source.rollout.rewards, source.rollout.frames[0]
+        ).totals["loss"]
         self.updates += 1
         self._note(self._held_out_loss())
         return {"loss": total / count, "held_out_loss": self.best_loss, "gradient_steps": self.gradient_steps}

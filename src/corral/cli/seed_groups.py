@@ -1,4 +1,4 @@
-"""`corral train --seeds`, and `corral resume` of the group that it makes."""
+"""`--seeds`, and `corral resume` of the group that it makes."""
 
 import functools
 import math
@@ -15,6 +15,8 @@ from corral.core.credentials import revealed
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically
 from corral.core.text import count_text, duration_text, printable
+from corral.curricula.evolver import split_settings
+from corral.curricula.settings import CurriculumSettings
 from corral.envs.adapters.remote_names import is_server
 from corral.reporting.report.groups import read_groups
 from corral.reporting.report.page import write_report
@@ -27,7 +29,7 @@ from corral.runs.storage.given_again import AddedArguments, flags_for, give_agai
 from corral.runs.storage.previous_runs import moving_old_run
 from corral.runs.storage.seed_group import SeedPlan
 from corral.runs.storage.stored_config import without_arguments
-from corral.runs.storage.trust import check_trusted
+from corral.runs.storage.trust import check_no_text, check_trusted, made_here
 
 
 def _as_data(values: dict[str, Any]) -> dict[str, Any]:
@@ -42,8 +44,21 @@ def _as_data(values: dict[str, Any]) -> dict[str, Any]:
     return {name: data[name] for name in values if name != "seed"}
 
 
-def train_group(values: dict[str, Any], seeds: int, out: Path | None, trust: bool, move_old: bool) -> None:
-    plan = SeedPlan.parse({"first_seed": Config.parse(values).seed, "seeds": seeds, "settings": _as_data(values)})
+def _curriculum_data(given: dict[str, Any]) -> dict[str, Any]:
+    data = CurriculumSettings.parse(given).model_dump(mode="json", include=set(given))
+    return data | ({"unseen": str(Path(data["unseen"]).expanduser().absolute())} if data.get("unseen") else {})
+
+
+def train_group(
+    values: dict[str, Any],
+    seeds: int,
+    out: Path | None,
+    trust: bool,
+    move_old: bool,
+    curriculum: dict[str, Any] | None = None,
+) -> None:
+    data = {"settings": _as_data(values), "curriculum": None if curriculum is None else _curriculum_data(curriculum)}
+    plan = SeedPlan.parse({"first_seed": Config.parse(values).seed, "seeds": seeds, **data})
     stored_config.check_saved(plan.settings)
     with nullcontext(out) if out else unused_folder(str(values["env"])) as path, ExitStack() as stack:
         folder = RunFolder(path)
@@ -84,6 +99,11 @@ def continue_group(path: str, options: Continuation) -> None:
         folder.lock()
         stack.callback(folder.unlock)
         plan = SeedPlan.read(folder)
+        if plan.curriculum is not None:
+            if (unseen := plan.curriculum.get("unseen")) and not (options.trust or made_here(plan.settings)):
+                check_no_text([f"unseen={unseen!r:.80}"], folder.path)
+            own, changes = split_settings(changes, plan.settings.get("algo"))
+            plan = plan.model_copy(update={"curriculum": _curriculum_data(plan.curriculum | own)})
         added = changes.pop("env_kwargs") if isinstance(changes.get("env_kwargs"), AddedArguments) else {}
         settings, arguments = give_again(plan.settings, added)
         if not options.trust:
@@ -126,7 +146,9 @@ def _job(seed: int, run: RunFolder, plan: SeedPlan, options: Continuation) -> Se
     if run.config.exists():
         return functools.partial(continue_run, run=run.path, options=options)
     values = revealed(plan.settings) | {"seed": seed}
-    return functools.partial(train_new, values=values, out=run.path, trust=options.trust, cap=options.seconds)
+    return functools.partial(
+        train_new, values=values, out=run.path, trust=options.trust, curriculum=plan.curriculum, cap=options.seconds
+    )
 
 
 def _new_pool(plan: SeedPlan, options: Continuation) -> SeedPool:

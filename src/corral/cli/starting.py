@@ -11,6 +11,9 @@ from corral.core import clock
 from corral.core.errors import InputError
 
 MoveOld = Annotated[bool, typer.Option("--move-old", help="If the folder holds a run, move that into a subfolder.")]
+Seeds = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="Train N runs side by side, as one group. Each gets the budget.")
+]
 
 
 def start_run(
@@ -87,6 +90,6 @@ def start_run(
     if seeds:
         from corral.cli.seed_groups import train_group
 
-        train_group(values | ({"total_steps": count} if count else {}), seeds, out, trust, move_old)
+        train_group(values | ({"total_steps": count} if count else {}), seeds, out, trust, move_old, curriculum)
     elif status := train_new(started, values, out, trust, move_old, count, curriculum):
         raise typer.Exit(status)

@@ -10,7 +10,9 @@ from corral.curricula.space import Levels
 
 
 class Curriculum(ABC):
-    """Chooses the levels of each round from the scores of earlier ones. It never sees an env or a policy.
+    """Chooses the next levels from the scores of earlier ones. It never sees an env or a policy.
+
+    Rounds end in any order, and an env's next one is planned before its present one has been reviewed.
 
     Args:
         settings: The curriculum's settings.
@@ -27,16 +29,19 @@ class Curriculum(ABC):
         self.generator, self.width = levels.generator, settings.levels_at_once or 1
 
     @abstractmethod
-    def plan(self) -> Round:
-        """The next round, of at most `width` levels."""
+    def plan(self, count: int) -> list[Round]:
+        """That many new rounds."""
 
     @abstractmethod
-    def review(self, played: Round, steps: int) -> None:
-        """Take in a finished round, whose entries hold their scores. `steps` is how many env steps it took."""
+    def review(self, played: list[Round]) -> None:
+        """Take in finished rounds, whose entries hold their scores."""
 
     @abstractmethod
     def describe(self) -> str:
         """A line for the printed plan."""
+
+    def forget_rounds(self) -> None:  # noqa: B027
+        """Those that it has planned will never be reviewed, as after a resume with other envs."""
 
     def lineage_end(self) -> Entry | None:
         """The level whose ancestors the report shows."""
@@ -49,18 +54,22 @@ class Curriculum(ABC):
         return {name: getattr(self, name) for name in self.state}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        for name in self.state:
-            setattr(self, name, state[name])
+        vars(self).update({name: state[name] for name in self.state if name in state})
 
 
 class RandomLevels(Curriculum):
-    """New levels in every round. One of each round is kept, for the report."""
+    """A new level in every round. One in `width` is kept, for the report."""
 
-    def plan(self) -> Round:
-        return Round([Entry(self.levels.generate()) for _ in range(self.width)], learns=True)
+    state: ClassVar[tuple[str, ...]] = ("reviewed",)
+    reviewed = 0
 
-    def review(self, played: Round, steps: int) -> None:
-        self.keep(played.entries[0])
+    def plan(self, count: int) -> list[Round]:
+        return [Round(Entry(self.levels.generate())) for _ in range(count)]
+
+    def review(self, played: list[Round]) -> None:
+        for one in played[-self.reviewed % self.width :: self.width]:
+            self.keep(one.entry)
+        self.reviewed += len(played)
 
     def describe(self) -> str:
         return f"{self.width} new at a time"

@@ -14,9 +14,11 @@ from corral.core.seeding import Stream, derive_generator
 from corral.curricula.archive import Archive, kept_levels, read_levels, write_levels
 from corral.curricula.curriculum_runner import CURRICULA, CurriculumRunner
 from corral.curricula.level_evaluation import LevelEvaluator
+from corral.curricula.ranges import Ranges
 from corral.curricula.settings import CurriculumSettings, with_defaults
-from corral.curricula.space import Levels, load_levels, takes_separate_levels
+from corral.curricula.space import Levels, to_text
 from corral.curricula.state import levels_in
+from corral.data.experience import Experience
 from corral.runs.config import Config
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
@@ -25,7 +27,8 @@ from corral.runs.storage.stored_config import to_data
 from corral.runs.storage.trust import check_no_text, made_here, remember
 from corral.training.trainer import Trainer
 
-_FIXED = ("curriculum", "unseen")
+_FIXED = ("curriculum", "unseen", "ranges")
+_UNSEEN_ARGUMENTS = 50  # so that their worst tenth is several episodes
 
 
 def split_settings(settings: Mapping[str, Any], stored_algo: Any = None) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -57,14 +60,15 @@ class Evolver(Trainer):
         self._foreign: RunFolder | None = None
         if resumed is None:
             self._unseen = read_levels(Path(parsed.unseen).expanduser()) if parsed.unseen else []
-            return ({"eval_episodes": len(self._unseen)} if self._unseen else {}) | rest
+            episodes = len(self._unseen) or (_UNSEEN_ARGUMENTS if parsed.ranges else 0)
+            return ({"eval_episodes": episodes} if episodes else {}) | rest
         if not resumed.levels.exists():
             raise InputError(f"{resumed.path} holds no run of corral evolve. Start one from it, with init_from.")
         if not trust:
             resumed.check_no_links(*resumed.levels.files, resumed.levels.pictures)
         stored = resumed.levels.read_settings()
         for name in _FIXED:
-            if name in self._given and getattr(parsed, name) != stored.get(name):
+            if name in self._given and getattr(parsed, name) != getattr(CurriculumSettings.parse(stored), name):
                 raise InputError(f"A resume cannot change {name}. Start a new run, with init_from.")
         self._given, self._unseen = stored | self._given, read_levels(resumed.levels.unseen, unwrap=False)
         if not (trust or made_here(config)):
@@ -79,42 +83,47 @@ class Evolver(Trainer):
 
     def _new_evaluator(self) -> LevelEvaluator:
         agent, envs = self._agent, self.envs
-        levels = Levels(envs, derive_generator(self.config.seed, Stream.LEVELS))
+        given = CurriculumSettings.parse(self._given)
+        ranges = Ranges(given.ranges, self.config.env, self.config.env_kwargs) if given.ranges else None
+        levels = Levels(envs, derive_generator(self.config.seed, Stream.LEVELS), ranges)
         settings = with_defaults(self._given, levels.defaults, envs.num_envs)
         if CURRICULA[settings.curriculum].needs_regret and self.config.off_policy:
             raise InputError(
                 f"The {settings.curriculum} curriculum ranks levels by the critic of an on-policy algorithm. "
-                f"With {self.config.algo}, choose random or threshold."
+                f"With {self.config.algo}, choose another, such as learnability."
             )
-        levels.set_aside(self._unseen or levels.fixed_set(self.config.eval_episodes))
-        if not takes_separate_levels(envs, levels.fixed_set(1)[0]) and settings.levels_at_once != 1:
+        levels.set_aside(levels.fixed_set(1))
+        if not levels.are_separate_in(envs) and settings.levels_at_once != 1:
             notice(f"The load_level of {envs.name} reaches all of its envs, so they play one level at a time.")
             settings = settings.model_copy(update={"levels_at_once": 1})
-        for number, level in enumerate(self._unseen, 1):  # a mistake should show now, and not at the first evaluation
-            try:
-                load_levels(envs, [level])
+        levels.set_aside(self._unseen or levels.fixed_set(self.config.eval_episodes))
+        for number, level in enumerate(() if ranges else self._unseen, 1):
+            try:  # a mistake should show now, and not at the first evaluation
+                envs.call("load_level", json.loads(level))
             except CorralError as error:
                 raise InputError(f"Unseen level {number} does not load: {str(error).splitlines()[0]}") from None
         self._runner = agent.curriculum_hook = CurriculumRunner(agent, settings, levels)
+        evaluator = self._runner.evaluator
+        if ranges and not self._is_resumed:
+            evaluator.check_starts(list(map(to_text, ranges.ends())), "The env does not start at the ranges' ends.")
         if self._unseen and not self._is_resumed:
-            self._runner.evaluator.check_starts()
-        return self._runner.evaluator
+            evaluator.check_starts(self._unseen, "An unseen level does not start. Is there one on each line?")
+        return evaluator
 
     def _start_from(self, checkpoint: Checkpoint | None, folder: RunFolder | None) -> None:
         runner = self._runner
         if checkpoint:
             state = checkpoint.groups["teacher"]  # the file format's name for the curriculum's state
             self._check_levels(levels_in(state))
-            runner.set_state(state)
-        if checkpoint and runner.round is None:  # the envs' state goes with levels that will not be loaded again
-            checkpoint.groups.pop("envs", None)
-        runner.load_round()
+            if not runner.set_state(state):  # the envs' state goes with levels that will not be loaded again
+                checkpoint.groups.pop("envs", None)
+        runner.load_levels()
         if folder:
             with writing(folder.levels.path):
                 folder.levels.path.mkdir(exist_ok=True)
             runner.history.archive = Archive(folder.levels, runner.log_sizes, runner.history.kept)
             write_levels(folder.levels.unseen, runner.levels.unseen)
-            folder.levels.write_settings(dict(runner.settings))
+            folder.levels.write_settings(runner.settings.model_dump(mode="json"))
             data = to_data(self.config)
             is_ours = str(data["env"]).startswith("corral/")  # any other env may go on to generate text
             remember(data, always=not is_ours or bool(unknown_in_levels(map(json.loads, self._unseen), data["env"])))
@@ -126,4 +135,11 @@ class Evolver(Trainer):
     def plan(self) -> str:
         runner = self._runner
         levels = f"{runner.settings.curriculum}: {runner.curriculum.describe()}; {len(runner.levels.unseen):,} unseen"
-        return f"{super().plan}\n{'levels':<13} {levels}"
+        ranges = f"\n{'ranges':<13} {space.describe()}" if isinstance(space := runner.levels.space, Ranges) else ""
+        return f"{super().plan}\n{'levels':<13} {levels}{ranges}"
+
+    def collect(self, steps: int) -> Experience:
+        try:
+            return super().collect(steps)
+        finally:
+            self._agent.in_episodes = False  # envs have moved on to their next levels, unseen by the curriculum

@@ -2,72 +2,69 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from corral.core.errors import CorralError, InputError
-from corral.curricula.space import load_levels, takes_separate_levels
+from corral.curricula.space import Levels
 from corral.envs.engine.envs import Envs
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation, check_evaluation
 from corral.training.evaluator import Evaluator
 
 
+def one_level_each(envs: Envs, levels: Levels, played: Sequence[str]) -> Callable[[int], int]:
+    """The `prepare` of `play_episodes`, with which episode i is of level i."""
+    width = envs.num_envs if levels.are_separate_in(envs) else 1
+
+    def load_next(done: int) -> int:
+        chosen = played[done : done + width]
+        for env, level in enumerate(chosen):  # spare envs share the last level
+            rows = range(env, envs.num_envs if env == len(chosen) - 1 else env + 1)
+            levels.queue(envs, level, rows, 0 if levels.are_arguments else None)
+        return len(chosen)
+
+    return load_next
+
+
 class LevelEvaluator(Evaluator):
-    def __init__(self, agent: Agent, unseen: list[str], reload_round: Callable[[], None]) -> None:
-        """`reload_round` gives borrowed training envs their own levels again."""
+    def __init__(self, agent: Agent, levels: Levels, reload_levels: Callable[[], None]) -> None:
+        """`reload_levels` gives borrowed training envs their own again."""
         super().__init__(agent)
-        self.unseen, self.reload_round = unseen, reload_round
-        self._width = 0
+        self.levels, self.reload_levels = levels, reload_levels
 
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         check_evaluation(episodes, self.agent.config.seed)
-        return self.score(list(itertools.islice(itertools.cycle(self.unseen), episodes)), deterministic, after_step)
+        played = list(itertools.islice(itertools.cycle(self.levels.unseen), episodes))
+        result = self.score(played, deterministic, after_step)
+        return replace(result, metrics={"worst_tenth": result.worst_tenth} | result.metrics)
 
-    def close(self) -> None:
-        super().close()
-        self._width = 0  # the next envs may be fewer
-
-    def check_starts(self) -> None:
+    def check_starts(self, played: Sequence[str], problem: str) -> None:
         """Many envs read a level only at their reset, and a resume could not replace a bad one."""
-        if self.borrows:
-            return
-        envs = self._own_envs()
+        envs = self.agent.envs if self.borrows else self._own_envs()
         try:
-            width = self._width_of(envs)
-            for first in range(0, len(self.unseen), width):
-                load_levels(envs, self.unseen[first : first + width])
+            load_next, done = one_level_each(envs, self.levels, played), 0
+            while done < len(played):
+                done += load_next(done)
                 envs.reset_in_place([0] * envs.num_envs)
         except BaseException as error:
             self.close()
             if not isinstance(error, CorralError):
                 raise
-            cause = str(error).splitlines()[0]
-            raise InputError(f"An unseen level does not start. Is there one on each line? {cause}") from None
+            raise InputError(f"{problem} {str(error).splitlines()[0]}") from None
 
-    def score(self, levels: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None) -> Evaluation:
+    def score(self, played: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None) -> Evaluation:
         """One episode on each level."""
+
+        def play(envs: Envs) -> Evaluation:
+            prepare = one_level_each(envs, self.levels, played)
+            return self._play_on(envs, len(played), deterministic, after_step, prepare)
+
         if not self.borrows:
-            return self._play(self._own_envs(), levels, deterministic, after_step)
+            return play(self._own_envs())
         with self.agent.lending_envs() as envs:
             try:
-                return self._play(envs, levels, deterministic, after_step)
+                result = play(envs)
             finally:
-                self.reload_round()
-
-    def _width_of(self, envs: Envs) -> int:
-        """How many levels they can play at once."""
-        self._width = self._width or (envs.num_envs if takes_separate_levels(envs, self.unseen[0]) else 1)
-        return self._width
-
-    def _play(
-        self, envs: Envs, levels: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None
-    ) -> Evaluation:
-        width = self._width_of(envs)
-
-        def load_next(done: int) -> int:
-            chosen = levels[done : done + width]
-            # Spare envs share the last level, so that env i plays level i.
-            last = len(chosen) - 1
-            load_levels(envs, chosen, [*(range(env, env + 1) for env in range(last)), range(last, envs.num_envs)])
-            return len(chosen)
-
-        return self._play_on(envs, len(levels), deterministic, after_step, prepare=load_next)
+                self.reload_levels()
+            envs.reset_in_place()  # so that the state which they get back finds its levels in place
+            return result

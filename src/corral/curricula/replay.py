@@ -2,8 +2,8 @@
 (Parker-Holder et al. 2022, arXiv:2203.01302). Both hold the levels of most regret, and replay them.
 """
 
-import heapq
 from collections.abc import Callable
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from corral.curricula.space import Levels
 
 
 def draw_replays(
-    generator: np.random.Generator, regrets: Array, ages: Array, count: int, temperature: float, staleness: float
+    generator: np.random.Generator, priorities: Array, ages: Array, count: int, temperature: float, staleness: float
 ) -> list[int]:
     """`count` different indices. The first is i with the chance
 
@@ -23,8 +23,8 @@ def draw_replays(
 
     and each later one likewise, among those that are left. With replacement, one level would fill most envs.
     """
-    ranks = np.empty(len(regrets))
-    ranks[np.argsort(-regrets, kind="stable")] = np.arange(1, len(regrets) + 1)
+    ranks = np.empty(len(priorities))
+    ranks[np.argsort(-priorities, kind="stable")] = np.arange(1, len(priorities) + 1)
     log_weights = np.array([-np.log(ranks) / temperature, np.log(ages)])
     # Sorting by log weight plus Gumbel noise is drawing without replacement.
     orders = np.argsort(-log_weights - generator.gumbel(size=log_weights.shape))[:, :count]
@@ -37,50 +37,54 @@ def draw_replays(
 
 class PrioritizedReplay(Curriculum):
     needs_regret = True
-    state = ("buffer", "rounds", "replayed")
+    state: ClassVar[tuple[str, ...]] = ("buffer", "rounds", "replayed")
 
     def __init__(self, settings: CurriculumSettings, levels: Levels, envs: int, keep: Callable[[Entry], None]) -> None:
         super().__init__(settings, levels, envs, keep)
         self.buffer: list[Entry] = []
-        self.rounds = 0
-        self.replayed: list[Entry] = []  # in the last round
+        self.rounds = 0  # how often some were reviewed, which is the clock of staleness
+        self.replayed: list[Entry] = []  # those that wait to be mutated
 
-    def plan(self) -> Round:
-        settings, mutations = self.settings, self._mutations()
-        room = self.width - len(mutations)
-        if not settings.robust:  # a blend in every round teaches far better than rounds of one kind in turn
-            replays = self._replays(self.generator.binomial(room, settings.replay_rate))
-            return Round(mutations + replays + self._generated(room - len(replays)), learns=True)
-        if not mutations and self.buffer and self.generator.random() < settings.replay_rate:
-            return Round(self._replays(room), learns=True)
-        return Round(mutations or self._generated(room), learns=False)
+    def priorities(self, entries: list[Entry]) -> Array:
+        return np.array([entry.regret for entry in entries], float)
 
-    def _generated(self, count: int) -> list[Entry]:
-        return [Entry(self.levels.generate()) for _ in range(count)]
+    def plan(self, count: int) -> list[Round]:
+        parents, self.replayed = self.replayed[:count], self.replayed[count:]
+        replays = self._replays(self.generator.binomial(count - len(parents), self.settings.replay_rate))
+        new = [*map(self._mutated, parents)]
+        new += [Entry(self.levels.generate()) for _ in range(count - len(parents) - len(replays))]
+        rounds = [*map(Round, replays), *(Round(entry, learns=not self.settings.robust) for entry in new)]
+        return [rounds[index] for index in self.generator.permutation(count)]
 
-    def _mutations(self) -> list[Entry]:
-        return []
+    def _mutated(self, parent: Entry) -> Entry:
+        edits = int(self.generator.integers(1, self.settings.max_edits + 1))
+        return parent.child(self.levels.mutate(parent.level, edits))
 
     def _replays(self, most: int) -> list[Entry]:
-        settings, count = self.settings, min(most, len(self.buffer))
-        regrets = np.array([entry.regret for entry in self.buffer], float)
+        if not (count := min(most, len(self.buffer))):
+            return []
+        settings, priorities = self.settings, self.priorities(self.buffer)
         ages = self.rounds + 1 - np.array([entry.played_in for entry in self.buffer])
-        chosen = draw_replays(self.generator, regrets, ages, count, settings.temperature, settings.staleness)
+        chosen = draw_replays(self.generator, priorities, ages, count, settings.temperature, settings.staleness)
+        for index in chosen:
+            self.buffer[index].played_in = self.rounds
         return [self.buffer[index] for index in chosen]
 
-    def review(self, played: Round, steps: int) -> None:
+    def review(self, played: list[Round]) -> None:
         self.rounds += 1
-        for entry in played.entries:
-            entry.played_in = self.rounds
-        self.replayed = [entry for entry in played.entries if entry.id is not None]
-        self._admit([entry for entry in played.entries if entry.id is None])
+        for one in played:
+            one.entry.played_in = self.rounds
+        self._admit([one.entry for one in played if one.entry.id is None])
 
     def _admit(self, entries: list[Entry]) -> None:
-        """A full buffer takes a level only in place of one with less regret."""
+        """A full buffer takes a level only in place of one with a lower priority."""
+        if not entries:
+            return
         held = {entry.level for entry in self.buffer}
         buffer = self.buffer + list({entry.level: entry for entry in entries if entry.level not in held}.values())
         if len(buffer) > self.settings.level_buffer:
-            buffer = heapq.nlargest(self.settings.level_buffer, buffer, key=lambda entry: entry.regret or 0)
+            order = np.argsort(-self.priorities(buffer), kind="stable")[: self.settings.level_buffer]
+            buffer = [buffer[index] for index in order.tolist()]
         for entry in buffer:
             if entry.id is None:
                 self.keep(entry)
@@ -88,7 +92,7 @@ class PrioritizedReplay(Curriculum):
 
     def describe(self) -> str:
         settings = self.settings
-        replays = f"{settings.replay_rate:.0%} replays" + " (robust)" * settings.robust
+        replays = f"{settings.replay_rate:.0%} replays{' (robust)' if settings.robust else ''}"
         return f"{self.width} at a time, {replays}, a buffer of {settings.level_buffer:,}"
 
     def metrics(self) -> dict[str, float]:
@@ -96,13 +100,11 @@ class PrioritizedReplay(Curriculum):
 
 
 class Accel(PrioritizedReplay):
-    """Each replayed level is followed, in the next round, by a mutation of it."""
+    """Each replayed level is followed by a mutation of it."""
 
-    def _mutations(self) -> list[Entry]:
-        parents = self.replayed[: self.width]
-        edits = self.generator.integers(1, self.settings.max_edits + 1, len(parents)).tolist()
-        pairs = zip(parents, edits, strict=True)
-        return [parent.child(self.levels.mutate(parent.level, count)) for parent, count in pairs]
+    def review(self, played: list[Round]) -> None:
+        self.replayed += [one.entry for one in played if one.entry.id is not None]
+        super().review(played)
 
     def describe(self) -> str:
         return f"{super().describe()}, up to {self.settings.max_edits} edits"

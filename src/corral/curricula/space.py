@@ -2,13 +2,15 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Protocol
 
 import numpy as np
 
 from corral.core.errors import CorralError, InputError
 from corral.core.spaces import Array
+from corral.curricula.ranges import Ranges
+from corral.envs.engine.block import NextLevel
 from corral.envs.engine.envs import Envs
 from corral.envs.engine.faults import fault_from
 
@@ -57,54 +59,78 @@ def shares(envs: int, levels: int) -> list[range]:
     return [range(index * envs // levels, (index + 1) * envs // levels) for index in range(levels)]
 
 
-def load_levels(envs: Envs, levels: Sequence[str], rows: Iterable[range] | None = None) -> None:
-    for level, own in zip(levels, rows or shares(envs.num_envs, len(levels)), strict=True):
-        envs.call("load_level", json.loads(level), indices=own)
-
-
-def takes_separate_levels(envs: Envs, level: str) -> bool:
-    """Whether one env can have a level of its own. In a batched simulator, `load_level` may reach them all."""
-    try:
-        load_levels(envs, [level])
-    except AttributeError:
-        raise InputError(f"{envs.name} has a level_space, but no load_level(level).") from None
-    try:
-        load_levels(envs, [level], [range(1)])
-    except InputError:
-        return False
-    return True
+def holds_next_level(envs: Envs) -> bool:
+    """Whether a level can be given in mid-episode, and waits for the next. For single envs, the engine sees to that."""
+    description = envs.engine.description
+    is_able = description.batch_size is None or description.metadata.get("holds_next_level")
+    return bool(is_able) and not description.whole_games  # there, a reset need not begin a new game
 
 
 class Levels:
-    """Levels as text. None that it gives for training is one of `unseen`."""
+    """Levels as text. None that it gives for training is one of `unseen`.
 
-    def __init__(self, envs: Envs, generator: np.random.Generator) -> None:
-        self.name, self.generator = envs.name, generator
+    Args:
+        envs: Their `level_space` makes the levels, unless there are `ranges`.
+        generator: Draws the levels' seeds.
+        ranges: Of the env's arguments.
+    """
+
+    def __init__(self, envs: Envs, generator: np.random.Generator, ranges: Ranges | None = None) -> None:
+        self.name, self.generator, self.are_arguments = envs.name, generator, ranges is not None
+        if ranges and (envs.engine.description.batch_size is not None or envs.engine.borrowed):
+            kind = "built already" if envs.engine.borrowed else "batched"
+            raise InputError(f"Ranges build each env anew with its own arguments, and {envs.name} is {kind}.")
         try:
-            (self._space,) = envs.get_attr("level_space", 0)
+            (self.space,) = (ranges,) if ranges else envs.get_attr("level_space", 0)
         except AttributeError:
             raise InputError(
-                f"{envs.name} has no levels to evolve. An env needs a level_space with generate(seed) and "
-                "mutate(level, seed), and a load_level(level)."
+                f"{envs.name} has no levels to evolve. Give ranges for its arguments, as in --range mass=0.5:2, "
+                "or give it a level_space and a load_level."
             ) from None
         for method in ("generate", "mutate"):
-            if not callable(getattr(self._space, method, None)):
+            if not callable(getattr(self.space, method, None)):
                 raise InputError(f"The level_space of {envs.name} has no {method} method.")
-        self.defaults = getattr(self._space, "defaults", {})
-        if not isinstance(self.defaults, Mapping) or "unseen" in self.defaults:
+        self.defaults = getattr(self.space, "defaults", {})
+        if not isinstance(self.defaults, Mapping) or {"unseen", "ranges"} & self.defaults.keys():
             raise InputError("level_space.defaults must be a dict of the curriculum's settings, other than unseen.")
         self.unseen: list[str] = []
         self._barred: set[str] = set()
 
-    def set_aside(self, levels: list[str]) -> None:
-        self.unseen, self._barred = levels, set(map(_identity, levels))
+    def queue(self, envs: Envs, level: str, rows: Iterable[int], seed: int | None) -> None:
+        """Give these envs the level of their next episode. `seed` is from `seed_for_building`."""
+        if seed is not None:
+            for env in rows:
+                envs.engine.queue_level([env], NextLevel(json.loads(level), seed + env))
+        elif indices := list(rows):
+            envs.engine.queue_level(indices, NextLevel(json.loads(level)))
 
-    def fixed_set(self, count: int) -> list[str]:
+    def seed_for_building(self) -> int | None:
+        return self._seed() if self.are_arguments else None
+
+    def are_separate_in(self, envs: Envs) -> bool:
+        """Whether one env can have a level of its own. In a batched simulator, `load_level` may reach them all."""
+        if self.are_arguments:
+            return True
+        try:
+            envs.call("load_level", json.loads(self.unseen[0]))
+        except AttributeError:
+            raise InputError(f"{envs.name} has a level_space, but no load_level(level).") from None
+        try:
+            envs.call("load_level", json.loads(self.unseen[0]), indices=0)
+        except InputError:
+            return False
+        return True
+
+    def set_aside(self, levels: list[str]) -> None:
+        """Arguments are never barred: a few whole numbers would leave none, and the episodes are new in any case."""
+        self.unseen, self._barred = levels, set() if self.are_arguments else set(map(_identity, levels))
+
+    def fixed_set(self, count: int, first: int = 0) -> list[str]:
         """The same levels for every run, so that their scores compare."""
-        return [to_text(self._ask("generate", seed)) for seed in range(count)]
+        return [to_text(self._ask("generate", seed)) for seed in range(first, first + count)]
 
     def simplest(self) -> str:
-        level = to_text(self._ask("simplest")) if hasattr(self._space, "simplest") else None
+        level = to_text(self._ask("simplest")) if hasattr(self.space, "simplest") else None
         return self.generate() if level is None or _identity(level) in self._barred else level
 
     def generate(self) -> str:
@@ -125,7 +151,7 @@ class Levels:
         return self._first_allowed(edited) or level
 
     def measure(self, level: str) -> dict[str, float]:
-        if not hasattr(self._space, "measure"):
+        if not hasattr(self.space, "measure"):
             return {}
         found = self._ask("measure", json.loads(level))
         try:
@@ -134,7 +160,7 @@ class Levels:
             raise InputError(f"level_space.measure must return a dict of numbers, not {found!r:.60}.") from None
 
     def draw(self, level: str) -> Array | None:
-        if not hasattr(self._space, "draw"):
+        if not hasattr(self.space, "draw"):
             return None
         picture = np.asarray(self._ask("draw", json.loads(level)))
         if picture.dtype != np.uint8 or picture.shape[2:] != (3,) or not picture.size:
@@ -152,7 +178,7 @@ class Levels:
 
     def _ask(self, method: str, *arguments: Any) -> Any:
         try:
-            answer = getattr(self._space, method)(*arguments)
+            answer = getattr(self.space, method)(*arguments)
         except CorralError:
             raise
         except Exception as error:

@@ -1,37 +1,48 @@
 """Train on one level. Once the agent beats it, mutate it again and again, up to the first that it does not beat."""
 
+import math
+import statistics
+from collections.abc import Sequence
+
 from corral.core.notices import notice
 from corral.curricula.curriculum import Curriculum
 from corral.curricula.rounds import Entry, Round
 
 
 class Threshold(Curriculum):
-    """Several successive mutations are tried in one round, and judged in order."""
+    """Several successive mutations are tried at once, and judged in order. Envs that no trial needs go on training."""
 
-    state = ("current", "trained_steps", "chain", "earlier", "mutations", "hardest", "has_given_up")
+    state = (
+        *("current", "trained_steps", "recent", "chain", "earlier", "unplanned"),
+        *("mutations", "hardest", "has_given_up"),
+    )
 
     current: Entry | None = None
     trained_steps = 0  # since the current level was last judged
+    recent: Sequence[float] = ()  # its latest returns in training
     chain: list[Entry] | None = None  # the levels on trial
-    earlier: list[list[float]] | None = None  # their returns in earlier rounds, where one has too few envs
+    earlier: list[list[float]] | None = None  # their returns so far
+    unplanned: list[Entry] | None = None  # a level of the chain for each round that it still needs
     mutations = 0
     hardest: Entry | None = None  # of the mutations that were beaten
     has_given_up = False
 
-    def plan(self) -> Round:
-        if self.current is None:
-            self.current = Entry(self.levels.simplest())
-        if self.chain is None:
-            return Round([self.current], learns=True)
-        if self.earlier is None:
-            last = self.chain[-1] if self.chain else None
-            self.chain = self._next_chain(self.current, last)
+    def plan(self, count: int) -> list[Round]:
+        current = self.current = self.current or Entry(self.levels.simplest())
+        if self.chain is not None and self.earlier is None:
+            self.chain = self._next_chain(current, self.chain[-1] if self.chain else None)
             self.earlier = [[] for _ in self.chain]
-        del self.chain[self.width :], self.earlier[self.width :]  # after a resume with fewer envs
-        return Round(self.chain, learns=False)
+        if self.chain and self.earlier and self.unplanned is None:
+            lacking = (self.settings.level_episodes - len(returns) for returns in self.earlier)
+            rounds = (math.ceil(episodes / (self.envs // self.width)) for episodes in lacking)
+            self.unplanned = [entry for entry, needed in zip(self.chain, rounds, strict=True) for _ in range(needed)]
+        return [Round(self.unplanned.pop(0), learns=False) if self.unplanned else Round(current) for _ in range(count)]
+
+    def forget_rounds(self) -> None:
+        self.unplanned = None
 
     def _next_chain(self, current: Entry, last: Entry | None) -> list[Entry]:
-        """The chain starts with the current level, since training episodes are too few or too old to judge it by."""
+        """The chain starts with the current level, since training episodes are too old to judge it by."""
         links = [] if last else [current]
         count = min(self.width, max(self.envs // self.settings.level_episodes, 1))
         allowed = len(links) + max(self.settings.max_mutations - self.mutations, 1)
@@ -40,27 +51,33 @@ class Threshold(Curriculum):
             links.append(last)
         return links
 
-    def review(self, played: Round, steps: int) -> None:
-        if played.learns:
-            self._review_training(played.entries[0], steps)
-            return
-        assert self.earlier is not None
-        for entry, returns in zip(played.entries, self.earlier, strict=True):
-            returns += entry.returns
-            entry.returns = returns.copy()
-        if min(map(len, self.earlier)) >= self.settings.level_episodes:
-            self.earlier = None
-            self._judge(played.entries)
+    def review(self, played: list[Round]) -> None:
+        for one in played:
+            if one.learns and one.entry is self.current and self.chain is None:
+                self._review_training(one)
+            elif not one.learns and self.chain and self.earlier:
+                self._review_trial(one, self.chain, self.earlier)
 
-    def _review_training(self, entry: Entry, steps: int) -> None:
-        self.keep(entry)
-        self.trained_steps += steps
-        if self.trained_steps >= self.settings.stage_steps and self._is_beaten(entry):
+    def _review_training(self, played: Round) -> None:
+        self.keep(played.entry)
+        self.trained_steps += played.steps
+        self.recent = [*self.recent, *played.first_returns().values()][-self.envs :]
+        if self.trained_steps >= self.settings.stage_steps and self._is_beaten(self.recent):
             self.chain, self.mutations, self.hardest = [], 0, None
+
+    def _review_trial(self, played: Round, chain: list[Entry], earlier: list[list[float]]) -> None:
+        for entry, returns in zip(chain, earlier, strict=True):
+            returns += played.first_returns().values() if entry is played.entry else ()
+        if min(map(len, earlier)) < self.settings.level_episodes:
+            return
+        self.earlier = self.unplanned = None
+        for entry, returns in zip(chain, earlier, strict=True):
+            entry.returns = returns
+        self._judge(chain)
 
     def _judge(self, links: list[Entry]) -> None:
         for entry in links:
-            if not self._is_beaten(entry):
+            if not self._is_beaten(entry.returns):
                 self._train_on(entry)
                 return
             if entry is not self.current:
@@ -77,15 +94,15 @@ class Threshold(Curriculum):
             self._train_on(self.hardest)
 
     def _train_on(self, entry: Entry) -> None:
-        self.current, self.chain, self.trained_steps = entry, None, 0
+        self.current, self.chain, self.trained_steps, self.recent = entry, None, 0, ()
         self.keep(entry)
 
-    def _is_beaten(self, entry: Entry) -> bool:
+    def _is_beaten(self, returns: Sequence[float]) -> bool:
         assert self.settings.threshold is not None
-        return entry.reward > self.settings.threshold
+        return statistics.fmean(returns) > self.settings.threshold
 
     def describe(self) -> str:
         return f"one level, mutated while its mean return is above {self.settings.threshold:g}"
 
     def lineage_end(self) -> Entry | None:
-        return self.current
+        return self.current if self.current and self.current.id is not None else None

@@ -39,7 +39,7 @@ def compose(
         source = resolve(env, request, wrappers, vector_entry_point, autoreset)
     if source.remote:
         return source
-    found = [_located(entry) for entry in entries]
+    found = [located(entry) for entry in entries]
     reach = reach_of(None, *found, *request.kwargs.values(), *(wrapper for wrapper in wrappers if callable(wrapper)))
     reach = replace(
         reach,
@@ -62,7 +62,8 @@ def _joined(sources: list[Source]) -> Source:
     return replace(sources[0], name=name, builds=builds, remote=remote, batched=False)
 
 
-def _located(env: Any) -> Any:
+def located(env: Any) -> Any:
+    """The spec, class or function that a name stands for, where Python code builds it."""
     return locate_env(env) if isinstance(env, str) and not any(hook.claims(env) for hook in NAME_HOOKS) else env
 
 

@@ -30,7 +30,7 @@ class Factory:
         self._function, self._request = function, request
         self._takes_count: bool | None = None  # unknown until one env has been built
 
-    def __call__(self, **extra: Any) -> Any:
+    def __call__(self, /, **extra: Any) -> Any:
         request = self._request
         function = locate_env(self._function) if isinstance(self._function, str) else self._function
         parameters, kwargs = parameters_of(function), request.kwargs | extra

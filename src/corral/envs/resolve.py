@@ -3,7 +3,7 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import gymnasium
@@ -66,7 +66,7 @@ def resolve(
     create: Callable[..., Any]
     seed_name = None
     if hook is not None:
-        create, batched, remote = functools.partial(hook.build, request), not hook.remote, hook.remote
+        create, batched, remote = functools.partial(_from_hook, hook.build, request), not hook.remote, hook.remote
     elif isinstance(found, EnvSpec):
         batched = vector_entry_point or found.entry_point is None or found.namespace == "corral"
         names_its_module = isinstance(env, str) and ":" in env
@@ -97,16 +97,16 @@ class _EnvBuilder:
     registrations: Registrations
     live_env: Any | None  # the user's own object, if that is what `create` returns
 
-    def __call__(self) -> Any:
+    def __call__(self, /, **arguments: Any) -> Any:
         self.registrations.install()
         replace_dummy_driver()
-        env = self.create()
+        env = self.create(**arguments)
         replace_dummy_driver()  # the env's module may have chosen it as it was imported
         if has_several_agents(env):
             return self._joint(env)
         env = self._keeping_open(to_gymnasium(env, self.request.name))
         if (seed_name := self.seed_name) and hasattr(type(env), "rebuild_with"):
-            env.rebuild_with(lambda seed: self.create(**{seed_name: seed}))
+            env.rebuild_with(lambda seed: self.create(**arguments, **{seed_name: seed}))
         has_discounts = (getattr(env, "metadata", None) or {}).get("discounts")
         for wrapper, kwargs in self.wrappers:
             wrap = locate_object(wrapper) if isinstance(wrapper, str) else wrapper
@@ -168,9 +168,13 @@ def _parse_wrapper(wrapper: Wrapper) -> tuple[Callable[..., Any] | str, Mapping[
     return target, kwargs or {}
 
 
-def _from_spec(named: EnvSpec | str, request: Request, batched: bool) -> Any:
+def _from_hook(build: Callable[[Request], Any], request: Request, /, **arguments: Any) -> Any:
+    return build(replace(request, kwargs=request.kwargs | arguments))
+
+
+def _from_spec(named: EnvSpec | str, request: Request, batched: bool, /, **arguments: Any) -> Any:
     spec: EnvSpec = locate_env(named) if isinstance(named, str) else named
-    kwargs = dict(request.kwargs)
+    kwargs = request.kwargs | arguments
     if request.render_mode is not None:
         kwargs["render_mode"] = request.render_mode
     entry_point = spec.vector_entry_point if batched else spec.entry_point

@@ -169,6 +169,7 @@ class Agent:
         Args:
             progress: The fraction of the schedules, for an update that runs meanwhile.
         """
+        self.curriculum_hook.before_rollout()
         self.begin_episodes()
         self.in_episodes = False
         self.algorithm.hold_noise(self.collector.generator)
@@ -208,7 +209,7 @@ class Agent:
 
     def update(self, progress: float) -> Metrics:
         """Learn from the rollout at that fraction of the schedules, or keep it for the next round. Returns metrics."""
-        return self.rounds.update(progress, self.curriculum_hook.learns)
+        return self.rounds.update(progress, self.curriculum_hook.before_update())
 
     def _learn(self, progress: float, is_late: bool) -> Metrics:
         algorithm = self.algorithm

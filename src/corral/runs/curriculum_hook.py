@@ -9,9 +9,11 @@ from corral.envs.engine.buffers import Episode
 class CurriculumHook:
     """What the loop calls on a curriculum. This base class does nothing, and `corral.curricula` subclasses it."""
 
-    @property
-    def learns(self) -> bool:
-        """Whether the rollout under way goes to the learner. Its steps count either way."""
+    def before_rollout(self) -> None:
+        """It may change the envs, and begin their episodes."""
+
+    def before_update(self) -> bool:
+        """It may keep some of the rollout's steps from the learner, which count all the same. Says if any are left."""
         return True
 
     def after_update(self, episodes: Sequence[Episode]) -> Sequence[Episode]:

@@ -59,6 +59,11 @@ class Evaluation:
         return statistics.fmean(self.returns)
 
     @property
+    def worst_tenth(self) -> float:
+        """The mean of the lowest tenth of the returns, or the lowest where there are ten or fewer."""
+        return statistics.fmean(sorted(self.returns)[: math.ceil(len(self.returns) / 10)])
+
+    @property
     def std(self) -> float:
         return float(np.std(np.subtract(self.returns, self.returns[0])))  # exactly 0 for equal returns
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from corral.cli.options import ENV_FORMS, Algo, EnvArgs, Out, Seed, Settings, Steps, TimeLimit, Trust
-from corral.cli.starting import MoveOld, start_run
+from corral.cli.starting import MoveOld, Seeds, start_run
 
 
 def command(
@@ -13,10 +13,7 @@ def command(
     steps: Steps = None,
     time: TimeLimit = None,
     seed: Seed = None,
-    seeds: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Train N runs side by side, as one group. Each gets the budget."),
-    ] = None,
+    seeds: Seeds = None,
     out: Out = None,
     move_old: MoveOld = False,
     config: Annotated[

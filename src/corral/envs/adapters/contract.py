@@ -18,6 +18,7 @@ rules, so keep the source's own. Where the rule is not known, declare none, and 
 - Optional: `render_envs(indices)`; `get_state()` with `set_state(state)`; and, to reach single envs,
   `call_envs(indices, name, *args, **kwargs)` with `get_envs_attr(indices, name)` and
   `set_envs_attr(indices, name, values)`.
+- `metadata["holds_next_level"] = True` says that `load_level` leaves the episodes under way alone.
 - Optional: `step_into(buffers)` fills every field of a `StepBuffers` itself. It returns episode metrics
   as one array for each name if some episode ended, and otherwise None. It implies masked resets.
 

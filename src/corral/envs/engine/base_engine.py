@@ -8,7 +8,7 @@ import numpy as np
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
-from corral.envs.engine.block import Info, InfoWanted, Seeds, State
+from corral.envs.engine.block import Info, InfoWanted, NextLevel, Seeds, State
 from corral.envs.engine.buffers import Episode, StepBuffers
 from corral.envs.engine.sources import Description
 
@@ -29,7 +29,7 @@ class BaseEngine(ABC):
         self.before_next_call: Callable[[], None] | None = None
         self.attributes: dict[str, dict[int, Any]] = {}  # what `set_attr` set, by name and env
         self.lost_attributes: set[str] = set()  # set before a resume, to values that are not known
-        self._levels: dict[int, tuple[Any, ...]] = {}  # the arguments of each env's last `load_level`
+        self._levels: dict[int, tuple[Any, ...]] = {}  # the blocks' method that gave each env its level, and arguments
 
     @property
     def restarts(self) -> int:
@@ -93,8 +93,13 @@ class BaseEngine(ABC):
     def call(self, indices: list[int], name: str, args: tuple[Any, ...], kwargs: Info) -> tuple[Any, ...]:
         results = self.on_envs(indices, "call", name, args, kwargs)
         if self.may_restart and name == "load_level":
-            self._levels.update(dict.fromkeys(indices, (args, kwargs)))
+            self._levels.update(dict.fromkeys(indices, ("call", name, args, kwargs)))
         return results
+
+    def queue_level(self, indices: list[int], following: NextLevel) -> None:
+        self.on_envs(indices, "queue_level", following)
+        if self.may_restart:
+            self._levels.update(dict.fromkeys(indices, ("queue_level", following)))
 
     def set_attr(self, name: str, values: dict[int, Any]) -> None:
         self._set_attr(name, values)
@@ -112,7 +117,7 @@ class BaseEngine(ABC):
                 yield name, own
 
     def _levels_of(self, rows: range) -> Iterator[tuple[list[int], tuple[Any, ...]]]:
-        """What replacements of these envs must load: some of them, and the arguments for those."""
+        """What replacements of these envs must load: some of them, and the method and arguments for those."""
         for level in {id(self._levels[env]): self._levels[env] for env in rows if env in self._levels}.values():
             yield [env for env in rows if self._levels.get(env) is level], level
 

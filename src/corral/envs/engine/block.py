@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from corral.core.spaces import Array, Layout
 from corral.envs.engine.faults import FaultError
@@ -19,6 +19,13 @@ NUMBERS: Final = (
 InfoWanted = bool | Literal["numbers"]
 
 RESETTING = -2  # during the reset inside a step, a block's cursor holds this minus the env's index
+
+
+class NextLevel(NamedTuple):
+    """What an env takes on when it is next reset."""
+
+    level: Any  # for its `load_level`
+    seed: int | None = None  # with one, the level holds the arguments of a new env, which starts from this seed
 
 
 @dataclass
@@ -75,6 +82,10 @@ class Block(ABC):
 
     @abstractmethod
     def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]: ...
+
+    def queue_level(self, indices: list[int], following: NextLevel) -> list[Any]:
+        """A batched simulator resets its envs itself, so it gets the level at once."""
+        return self.call(indices, "load_level", (following.level,), {})
 
     @abstractmethod
     def render(self, indices: list[int]) -> list[Any]: ...

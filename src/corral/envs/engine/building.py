@@ -10,12 +10,12 @@ from corral.envs.engine.sources import Source
 _CONSTRUCTOR, _UNTIL_SEEDED = 1, 2
 
 
-def build_env(source: Source, index: int) -> Any:
+def build_env(source: Source, index: int, /, **arguments: Any) -> Any:
     # A generator that the user made and seeded may be meant to give every copy the same task.
     generators = PrivateGenerators(replace(source.reach, generators=()))
     generators.seed(source.seed_of(index), _CONSTRUCTOR)
     with generators:
-        return source.builds[index]() if source.builds else source.build()
+        return (source.builds[index] if source.builds else source.build)(**arguments)
 
 
 def reach_of_copy(source: Source, env: Any) -> Reach:

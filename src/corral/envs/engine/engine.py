@@ -210,8 +210,8 @@ class Engine(BaseEngine):
                     _run(part, "rebuild", rows)
                 for name, values in self._attributes_of(rows):
                     _run(part, "set_attr", list(values), name, values)
-                for indices, level in self._levels_of(rows):
-                    _run(part, "call", indices, "load_level", *level)
+                for indices, (method, *level) in self._levels_of(rows):
+                    _run(part, method, indices, *level)
                 if not (faults := self._reset_rows(part, rows, seeds, options)):
                     return rows
                 fault = faults[0]

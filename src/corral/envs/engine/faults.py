@@ -41,6 +41,8 @@ def fault_from(error: BaseException, name: str, rows: range, call: str) -> Fault
     """
     if is_interruption(error):
         raise error
+    if isinstance(error, FaultError):
+        return error
     if isinstance(error, UnusableError):
         return FaultError(f"{name_envs(name, rows)} returned {error}, in {call}.", rows)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(_OWN_FILES)]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import Space
 
-from corral.envs.engine.block import State
+from corral.envs.engine.block import NextLevel, State
 from corral.envs.engine.reach import GENERATOR_TYPES
 
 _PROTOCOL = 4  # later ones give back arrays as views
@@ -33,6 +33,8 @@ class PackedEnvs(NamedTuple):
     elapsed: list[int]  # the steps of each episode so far
     totals: list[dict[str, list[float]]]  # of the numbers in its infos
     generators: State  # each env's own states of the global generators
+    queued: dict[int, NextLevel]  # by row
+    attributes: dict[int, dict[str, Any]]  # what `set_attr` has set, by row
 
 
 class _ExactPickler(pickle.Pickler):

@@ -14,7 +14,7 @@ from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 from corral.core.errors import InputError
 from corral.core.memory import check_fits
 from corral.core.spaces import Array, describe
-from corral.envs.engine.block import NUMBERS, RESETTING, Block, Info, InfoWanted, Report, Seeds, State
+from corral.envs.engine.block import NUMBERS, RESETTING, Block, Info, InfoWanted, NextLevel, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers
 from corral.envs.engine.building import build_env, generators_for, reach_of_copy
 from corral.envs.engine.faults import UnusableError, close_simulator, discard, fault_from
@@ -92,6 +92,8 @@ class SingleBlock(Block):
         self._limits: list[float] = []
         self._elapsed = [0] * len(rows)
         self._totals: list[Totals] = [{} for _ in rows]
+        self._queued: dict[int, NextLevel] = {}  # by row
+        self._attributes: dict[int, dict[str, Any]] = {}
         self._plain_integers = False
         self._plain_shape = None if self.observation_layout.nested else buffers.observations[0].shape[1:]
         # Any numbers fit a buffer of floats, so there the shape is all that needs a check.
@@ -118,10 +120,10 @@ class SingleBlock(Block):
             self._generators.append(generators_for(self.source, reach, index))
         self._find_cores()
 
-    def _build(self, index: int) -> Any:
+    def _build(self, index: int, /, **arguments: Any) -> Any:
         self._cursor[0] = index
         try:
-            env = build_env(self.source, index)
+            env = build_env(self.source, index, **arguments)
             if hasattr(env, "single_observation_space"):
                 env.close()
                 raise UnusableError("a batched env, where env 0 is a single one")
@@ -219,10 +221,37 @@ class SingleBlock(Block):
         for final, latest in self._finals_and_latest:
             final[row] = latest[row]
         kept = snapshot(final_info) if final_info else None
-        observation, info = self._cores[row].reset()
+        if self._queued and (seed := self._take_level(row)) is not None:
+            observation, info = self._reset_row(row, seed, None)
+        else:
+            observation, info = self._cores[row].reset()
         self._store(self._buffers.observations, row, observation)
         self._elapsed[row] = 0
         return {**info, "final_info": kept} if kept else info
+
+    def _take_level(self, row: int) -> int | None:
+        """Put the queued level in place, if there is one. Returns the seed of an env that it has built anew."""
+        if row not in self._queued:
+            return None
+        (level, seed), index = self._queued.pop(row), self.rows[row]
+        if seed is None:
+            self.call([index], "load_level", (level,), {})
+            return None
+        discard(self._envs[row])  # first, since it may hold a port
+        self._envs[row] = env = self._build(index, **level)
+        for name, value in self._attributes.get(row, {}).items():
+            setattr(owner_of(env, name), name, value)
+        self._find_cores()
+        return seed
+
+    def _reset_row(self, row: int, seed: int | None, options: Info | None) -> tuple[Any, Info]:
+        if seed is not None:
+            self._generators[row].seed(seed)
+        with self._generators[row]:
+            result = self._envs[row].reset(seed=seed, options=copy.copy(options))
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UnusableError("something other than the pair (observation, info)")
+        return result
 
     def _store(self, targets: list[Array], row: int, observation: Any) -> None:
         is_plain = type(observation) is np.ndarray and observation.shape == self._plain_shape
@@ -239,12 +268,8 @@ class SingleBlock(Block):
             if mask[index]:
                 self._cursor[0] = index
                 try:
-                    if seeds[index] is not None:
-                        self._generators[row].seed(seeds[index])
-                    with self._generators[row]:
-                        result = self._envs[row].reset(seed=seeds[index], options=copy.copy(options))
-                    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-                        raise UnusableError("something other than the pair (observation, info)")
+                    own_seed = self._take_level(row)
+                    result = self._reset_row(row, own_seed if seeds[index] is None else seeds[index], options)
                     self._store(self._buffers.observations, row, result[0])
                     infos[row], self._elapsed[row], self._totals[row] = result[1], 0, {}
                 except BaseException as error:
@@ -277,6 +302,8 @@ class SingleBlock(Block):
     def set_attr(self, indices: list[int], name: str, values: Mapping[int, Any]) -> list[None]:
         done = self._each(indices, "set_attr()", lambda env, i: setattr(owner_of(env, name), name, values[i]))
         self._find_cores()  # the attribute may be the time limit
+        for index in indices:
+            self._attributes.setdefault(index - self.rows.start, {})[name] = values[index]
         return done
 
     def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
@@ -284,6 +311,10 @@ class SingleBlock(Block):
         return self._each(
             indices, f"{name}()", lambda _, i: found[i](*args, **kwargs) if callable(found[i]) else found[i]
         )
+
+    def queue_level(self, indices: list[int], following: NextLevel) -> list[Any]:
+        self._queued.update({index - self.rows.start: following for index in indices})
+        return [None] * len(indices)
 
     def render(self, indices: list[int]) -> list[Any]:
         return self._each(indices, "render()", lambda env, _: copy.copy(without_outer_wrappers(env)[0].render()))
@@ -320,7 +351,9 @@ class SingleBlock(Block):
         for index, generators in zip(self.rows, self._generators, strict=True):
             state |= generators.get_state(f"env{index}")
         try:
-            return PackedEnvs(list(map(pack_env, self._envs)), self._elapsed, self._totals, state)
+            return PackedEnvs(
+                list(map(pack_env, self._envs)), self._elapsed, self._totals, state, self._queued, self._attributes
+            )
         except Exception:
             return None
 
@@ -332,6 +365,7 @@ class SingleBlock(Block):
             return False
         self._envs, self._generators, self._elapsed = envs, [], list(packed.elapsed)
         self._totals = copy.deepcopy(packed.totals)
+        self._queued, self._attributes = dict(packed.queued), dict(packed.attributes)
         self.populate(None)
         for index, generators in zip(self.rows, self._generators, strict=True):
             generators.set_state(f"env{index}", packed.generators)

@@ -13,12 +13,12 @@ class Source:
     """How to get a simulator. `build` returns a Gymnasium env, single or vector, in whatever process."""
 
     name: str
-    build: Callable[[], Any]
+    build: Callable[..., Any]  # it may be given arguments for the constructor, which replace the usual ones
     borrowed: bool = False  # `build` returns the user's live env, so there is one, and we never close it
     autoreset: str | None = None  # a batched env's reset rule, where the user has stated it
     batched: bool = False  # known to be batched before it is built, so a worker may give it every core
     remote: bool = False  # each env waits for another program, and a spare one to time may be costly or refused
-    builds: tuple[Callable[[], Any], ...] = ()  # where each env has a factory of its own; the first is `build`
+    builds: tuple[Callable[..., Any], ...] = ()  # where each env has a factory of its own; the first is `build`
     seeds: Sequence[int] = ()  # for the global generators in each env's constructor
     reach: Reach = field(default_factory=Reach)  # of the factory and its arguments
     code: Any = None  # the user's class or function, where workers may get a copy of it

@@ -7,7 +7,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from corral.core.spaces import Array
-from corral.envs.engine.block import Block, Info, InfoWanted, Report, Seeds, State
+from corral.envs.engine.block import Block, Info, InfoWanted, NextLevel, Report, Seeds, State
 from corral.envs.engine.buffers import StepBuffers, select_rows
 from corral.envs.engine.infos import join_infos
 from corral.envs.engine.single import SingleBlock
@@ -127,6 +127,9 @@ class ThreadedBlock(Block):
 
     def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
         return self._at(indices, "call", name, args, kwargs)
+
+    def queue_level(self, indices: list[int], following: NextLevel) -> list[Any]:
+        return self._at(indices, "queue_level", following)
 
     def render(self, indices: list[int]) -> list[Any]:
         return self._at(indices, "render")

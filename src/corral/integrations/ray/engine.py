@@ -84,7 +84,7 @@ class RayEngine(BaseEngine):
             for name, values in self._attributes_of(rows):
                 requests += [("set_attr", (name, {env - rows.start: value for env, value in values.items()}))]
             for envs, level in self._levels_of(rows):
-                requests += [("on_envs", ([env - rows.start for env in envs], "call", "load_level", *level))]
+                requests += [("on_envs", ([env - rows.start for env in envs], *level))]
             seeds = derive_seeds(self._seed, Stream.RAY_WORKERS, rows.stop, 2 * generation + 1)[rows.start :]
             requests += [("start_afresh", (seeds,))]
         # For simulators that are seeded when they are built.

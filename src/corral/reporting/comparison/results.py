@@ -27,10 +27,11 @@ _OTHER_SIMULATORS = (
 )
 
 
-def comparison_data(groups: list[ScoredGroup], episodes: int, seed: int) -> dict[str, Any]:
+def comparison_data(groups: list[ScoredGroup], episodes: int, seed: int, worst_tenth: bool = False) -> dict[str, Any]:
     return {
         "episodes": episodes,
         "seed": seed,
+        "score": "worst_tenth" if worst_tenth else "mean",
         "groups": [_group_data(one) for one in groups],
         "comparisons": list(_pairs(groups)),
         "across_envs": _across_envs(groups),
@@ -45,6 +46,7 @@ def _group_data(scored: ScoredGroup) -> dict[str, Any]:
         "seeds": len(scored.scores),
         "scores": scored.values,
         "env": scored.env,
+        "levels": scored.levels or None,
         "baselines": scored.baselines,
         "runs": [str(run.folder.path) for run in scored.group.runs],
     }
@@ -146,8 +148,10 @@ def comparison_text(data: dict[str, Any]) -> str:
         rows.append([one["name"], str(one["seeds"]), score_text(one["mean"]), interval_text(one["interval"]), scores])
         if all(one["baselines"] != later["baselines"] for later in groups[index + 1 : index + 2]):
             rows += [[f"  {name}", "", score_text(mean), "", ""] for name, mean in one["baselines"].items()]
+    levels = next((f", on {one['levels']}" for one in groups if one["levels"]), "")
+    score = " Its score is the mean of its worst tenth." if data["score"] == "worst_tenth" else ""
     lines = [
-        f"Each run's best policy played the same {count_text(data['episodes'], 'fresh episode')}.",
+        f"Each run's best policy played the same {count_text(data['episodes'], 'fresh episode')}{levels}.{score}",
         "",
         *_table(rows),
     ]

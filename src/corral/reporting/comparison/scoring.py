@@ -3,7 +3,7 @@
 import itertools
 import json
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +17,7 @@ from corral.nn.policy import Policy
 from corral.reporting.report.groups import Group, grouped, named
 from corral.reporting.report.reading import Run, read_runs
 from corral.runs.evaluation import (
+    Evaluation,
     baseline_length,
     changes_since_training,
     check_evaluation,
@@ -39,6 +40,7 @@ class ScoredGroup:
     argument: int  # which of the given paths holds it
     env: str = ""
     simulator: str = ""  # equal for groups that were scored with the same env, arguments and wrappers
+    levels: str = ""  # which it played, if not the env's own
     scores: dict[Any, float] = field(default_factory=dict)  # by seed
     baselines: dict[str, float] = field(default_factory=dict)
 
@@ -69,6 +71,7 @@ class Scoring:
     deterministic: bool | None = None
     trust: bool = False
     algo: str | None = None
+    worst_tenth: bool = False
 
     def score(self, paths: Sequence[str | Path]) -> list[ScoredGroup]:
         """A path that holds several experiments gives a group for each."""
@@ -100,24 +103,37 @@ class Scoring:
         ):
             if changes := changes_since_training(first, envs, self.env):
                 notice(f"{scored.group.label}: {changes} It is scored on the simulator as it is now.")
+            prepare = self.choose_levels(scored, others, first, envs)
             for run in runs:
                 policy = first if run is runs[0] else load(run.folder.path, self.trust, algo=self.algo)
                 is_greedy = run.settings.get("eval_deterministic") is not False
                 player = player_for(
                     policy, envs, is_greedy if self.deterministic is None else self.deterministic, self.seed
                 )
-                result = noting_cuts(play_episodes(player, self.episodes, self.seed))
-                by_seed.setdefault(str(run.seed), []).append(result.mean)
+                result = noting_cuts(play_episodes(player, self.episodes, self.seed, prepare=prepare))
+                by_seed.setdefault(str(run.seed), []).append(self._score_of(result))
                 longest = max(longest, baseline_length(result))
             twin = next((one for one in others if one.simulator == scored.simulator and one.scores), None)
-            scored.baselines = twin.baselines if twin else self._baselines(first, envs, longest)
+            scored.baselines = twin.baselines if twin else self._baselines(first, envs, longest, prepare)
         if len(by_seed) < len(runs):
             notice(f"{scored.group.label}: runs of the same seed are not independent, so their mean counts as one.")
         scored.scores = {seed: statistics.fmean(scores) for seed, scores in by_seed.items()}
 
-    def _baselines(self, policy: Policy, envs: Envs, length: int) -> dict[str, float]:
+    def choose_levels(
+        self, scored: ScoredGroup, groups: list[ScoredGroup], policy: Policy, envs: Envs
+    ) -> Callable[[int], int] | None:
+        """A subclass may return the `prepare` of `play_episodes`."""
+        return None
+
+    def _score_of(self, result: Evaluation) -> float:
+        return result.worst_tenth if self.worst_tenth else result.mean
+
+    def _baselines(
+        self, policy: Policy, envs: Envs, length: int, prepare: Callable[[int], int] | None
+    ) -> dict[str, float]:
         scores = {}
         with suppress(SimulatorError):  # it may refuse actions that no policy takes
             for name, new_player in baseline_players(policy, self.seed).items():
-                scores[name] = play_episodes(new_player(envs), self.episodes, self.seed, length).mean
+                result = play_episodes(new_player(envs), self.episodes, self.seed, length, prepare=prepare)
+                scores[name] = self._score_of(result)
         return scores

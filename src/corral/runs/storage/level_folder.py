@@ -8,7 +8,7 @@ import yaml
 from corral.core.files import write_atomically
 from corral.core.yaml_files import read_yaml, without_version
 
-VERSION = 1
+VERSION = 2  # version 1 lacks some settings, and its checkpoints hold one round for all envs
 
 
 class LevelFolder:

@@ -23,6 +23,8 @@ class SeedPlan(Settings):
     seeds: int = Field(ge=1, le=MAX_SEEDS)
     settings: dict[str, Any]
     """Only those that the user gave, as in a config file."""
+    curriculum: dict[str, Any] | None = None
+    """Likewise, where the seeds evolve their levels."""
 
     @classmethod
     def read(cls, folder: RunFolder) -> "SeedPlan":
@@ -34,7 +36,7 @@ class SeedPlan(Settings):
 
     def write(self, folder: RunFolder) -> None:
         settings = without_credentials(self.settings)
-        trust.remember(settings)
+        trust.remember(settings, always=bool(self.curriculum and self.curriculum.get("unseen")))
         data = {"seeds_version": VERSION, **SeedPlan.values_in(self), "settings": markers_only(settings)}
         write_atomically(folder.seeds, format_yaml(data).encode())
 

@@ -129,7 +129,9 @@ class TilesVectorEnv(_Tiles, BuiltInVectorEnv):
     ) -> None:
         self.num_envs, self.render_mode = whole(num_envs, "num_envs", 1, MAX_ENVS), checked_render_mode(render_mode)
         self._open(self.num_envs, level, starts, foods, settings, autoreset=True)
-        self._declare(self._worlds.observation_space, self._worlds.action_space, TilesEnv.metadata)
+        self._declare(
+            self._worlds.observation_space, self._worlds.action_space, TilesEnv.metadata | {"holds_next_level": True}
+        )
 
     def reset(self, *, seed: Seed = None, options: Info | None = None) -> tuple[Array, Info]:
         """The one option is `reset_mask`."""
