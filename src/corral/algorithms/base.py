@@ -26,6 +26,7 @@ from corral.data.demonstrations import Demonstrations
 from corral.data.hindsight import RewardFunction
 from corral.data.minibatches import DataSource
 from corral.data.rollout import Rollout
+from corral.envs.engine.values import as_array
 from corral.nn.policy import Policy
 from corral.nn.torch_rng import seeded_torch
 from corral.nn.weights import from_arrays, to_arrays
@@ -50,6 +51,7 @@ class RunContext(NamedTuple):
     starts_trained: bool  # from another run's policy
     threads: int
     demonstrations: Demonstrations | None = None
+    stays_on_device: bool = False  # whether rollouts stay on the device of a tensor simulator
 
 
 class Algorithm(Declaration, ABC):
@@ -297,7 +299,7 @@ class Algorithm(Declaration, ABC):
             self.run.release_envs()
         result = self.backend.train_minibatches(count, self.gradient_steps)
         if not result.finite:
-            raise _not_finite(result, rewards, vector_frames)
+            raise _not_finite(result, rewards, as_array(vector_frames))
         self.gradient_steps += result.steps
         return result
 

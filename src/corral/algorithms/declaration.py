@@ -29,6 +29,7 @@ class Task(NamedTuple):
     n_envs: int | None = None  # None until the envs are open
     images: bool = False  # whether a CNN will see any
     on_cuda: bool = False
+    tensor_device: str | None = None  # that of a tensor simulator
 
 
 class Declaration:

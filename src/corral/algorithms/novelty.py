@@ -1,6 +1,7 @@
 """A bonus for rarely seen observations, by counting their hashes (Tang et al. 2017, arXiv:1611.04717)."""
 
 import numpy as np
+import torch
 
 from corral.core.errors import InputError
 from corral.core.spaces import Array
@@ -35,13 +36,21 @@ class Novelty:
         """
         if not rollout.valid.any():
             return np.zeros(rollout.valid.shape)
-        mean, scale, limit = self.preprocessor.normalization_arrays()
-        seen = ((rollout.frames[0][rollout.stack :] - mean) * scale).clip(-limit, limit)
-        # Not a matrix product, which would wake BLAS's threads on the cores that the envs need.
-        places = np.einsum("sec,dc->sed", seen, self.directions.T.copy()) + self.offsets
+        places = self._projections(rollout.frames[0][rollout.stack :]) + self.offsets
         slots = (np.floor(places) % _SLOTS).astype(np.int64) @ self.multipliers % _SLOTS
         np.add.at(self.counts, slots[rollout.valid], np.float32(1))
         rarity = np.maximum(self.counts[slots], 1) ** -0.5
         usual, spread = rarity.mean(where=rollout.valid), rarity.std(where=rollout.valid)
         bonus: Array = (rarity - usual) / max(usual, spread)
         return bonus
+
+    def _projections(self, frames: Array) -> Array:
+        device = self.preprocessor.origins.device
+        if device.type != "cpu" or isinstance(frames, torch.Tensor):
+            center, factor, bound = self.preprocessor.normalization()
+            scaled = ((torch.as_tensor(frames, device=device) - center) * factor).clamp(-bound, bound)
+            return (scaled @ torch.from_numpy(self.directions).to(device)).cpu().numpy()
+        mean, scale, limit = self.preprocessor.normalization_arrays()
+        # Not a matrix product, which would wake BLAS's threads on the cores that the envs need.
+        seen = ((frames - mean) * scale).clip(-limit, limit)
+        return np.asarray(np.einsum("sec,dc->sed", seen, self.directions.T.copy()))

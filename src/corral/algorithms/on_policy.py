@@ -18,6 +18,7 @@ from corral.algorithms.settings import AlgorithmSettings
 from corral.core.errors import InputError
 from corral.core.notices import notice
 from corral.core.spaces import Array
+from corral.data.on_device import DeviceRollout
 from corral.data.rollout import Rollout
 from corral.data.rollout_batches import ADVANTAGE, RETURN, RolloutBatch, RolloutSource
 from corral.kernels.returns import generalized_advantages
@@ -72,7 +73,9 @@ class OnPolicy(Algorithm):
         return batch.mean(term) if term.ndim else term
 
     def prepare_data(self) -> None:
-        self.rollout = Rollout(self.policy, self.settings.n_steps, self.run.n_envs, _sequence_length(self.settings))
+        kind = DeviceRollout if self.run.stays_on_device else Rollout
+        self.suits_overlap = self.suits_overlap and not self.run.stays_on_device
+        self.rollout = kind(self.policy, self.settings.n_steps, self.run.n_envs, _sequence_length(self.settings))
         self.source = RolloutSource(self.policy, self.rollout, self.settings.batch_size)
         self.novelty = Novelty(self.policy.preprocessor) if self.settings.novelty else None
         self._importance: Array | float = 1.0

@@ -1,18 +1,21 @@
 """Proximal policy optimisation (Schulman et al. 2017, arXiv:1707.06347)."""
 
 import math
+from typing import Any
 
 import torch
 from pydantic import Field
 from torch import Tensor
 
 from corral.algorithms import recipes
-from corral.algorithms.base import Preset
+from corral.algorithms.base import Preset, Task
 from corral.algorithms.on_policy import OnPolicy, OnPolicySettings
 from corral.algorithms.proposals import Choice, Proposal, Remedy, Survey
 from corral.algorithms.schedules import Schedule
 from corral.data.rollout_batches import RolloutBatch
 from corral.nn.heads import Distribution
+
+_MANY_ENVS = 256  # of a tensor simulator
 
 
 class PPOSettings(OnPolicySettings):
@@ -92,6 +95,7 @@ class PPO(OnPolicy):
         n_steps = 2 ** round(math.log2(max(min(max(steps / 200, 256), 8192) / n_envs, 16)))
         while n_steps * n_envs < (survey.batch_size or 0):
             n_steps *= 2
+        is_large_batch = survey.tensor_device is not None and n_envs >= _MANY_ENVS
         horizon = recipes.discount(survey, steps, share=1, longest=_longest_horizon(survey, steps))
         choices = [
             Choice("enough envs to act in batches", n_envs=n_envs),
@@ -102,10 +106,20 @@ class PPO(OnPolicy):
         if survey.terminates and horizon.settings["gamma"] > 0.995:
             choices.append(Choice("credit that reaches back from the end of a long episode", gae_lambda=0.98))
         if not survey.sees_pictures:  # those keep the defaults for images
-            choices += [*_updates(survey, n_envs * n_steps), *_exploration(survey)]
+            choices += [*_updates(survey, n_envs * n_steps, is_large_batch), *_exploration(survey)]
         reason = "it learns the most in a second where steps are cheap"
-        merit = 0.9 if survey.has_several_agents else 0.5  # replay would keep steps against others who have changed
+        # Replay would keep steps against others who have changed, and could not learn from most of a large batch.
+        merit = 0.9 if survey.has_several_agents or (is_large_batch and not survey.has_goals) else 0.5
         return Proposal(merit, reason, choices, _remedies(survey, n_steps), patience=round(min(steps / 5, 150_000)))
+
+    @classmethod
+    def default_settings(cls, task: Task) -> dict[str, Any]:
+        values, n_envs = super().default_settings(task), task.n_envs or 0
+        if not task.tensor_device or n_envs < _MANY_ENVS:
+            return values
+        n_steps = task.given.get("n_steps", 24)
+        updates = {} if task.images else _large_updates(n_envs * n_steps, task.tensor_device)
+        return values | {"n_steps": n_steps} | updates
 
     # With a short horizon, a walker's clone learns to lunge and fall.
     defaults_with = {
@@ -231,7 +245,11 @@ def _longest_horizon(survey: Survey, steps: float) -> int:
     return 1000 if survey.terminates else 100
 
 
-def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
+def _updates(survey: Survey, rollout_steps: int, is_large_batch: bool) -> list[Choice]:
+    if is_large_batch:
+        return [
+            Choice("updates that suit many envs and the device", **_large_updates(rollout_steps, survey.tensor_device))
+        ]
     row_seconds = 2e-8 * (survey.inputs + 64)  # about what one row takes in one epoch
     epochs = min(max(round((survey.step_seconds or 3e-5) / row_seconds), 3), 10)
     batch_size = min(max(rollout_steps // 8, 64), 256 if rollout_steps < 8192 else 512)
@@ -239,6 +257,12 @@ def _updates(survey: Survey, rollout_steps: int) -> list[Choice]:
         Choice("updates that cost at most as much as the simulator", n_epochs=epochs, batch_size=batch_size),
         Choice("large steps at first, and small ones to finish", learning_rate=[round(0.01 / epochs, 4), 3e-5]),
     ]
+
+
+def _large_updates(rollout_steps: int, device: str | None) -> dict[str, Any]:
+    """On a GPU, a gradient step takes about as long for thousands of rows as for a few."""
+    batch_size = max(rollout_steps // 32, 512) if device == "cpu" else rollout_steps // 4
+    return {"n_epochs": 5, "batch_size": batch_size, "learning_rate": [2e-3, 1e-4]}
 
 
 def _exploration(survey: Survey) -> list[Choice]:

@@ -59,6 +59,8 @@ class Survey:
     """Whether the learner starts from a clone, which needs no help to explore."""
     keeps_images: bool = False
     """Whether the user's settings treat images as such, so that none may be flattened."""
+    tensor_device: str | None = None
+    """Where the simulator keeps its tensors, if it takes and gives any."""
 
     @property
     def sees_pictures(self) -> bool:

@@ -43,22 +43,22 @@ class InputGatherer:
     def __init__(self, preprocessor: Preprocessor, rollout: Frames) -> None:
         self.preprocessor, self.rollout = preprocessor, rollout
         self.device = preprocessor.recency.device
-        self.frames = [torch.from_numpy(frames).flatten(0, 1).to(self.device) for frames in rollout.frames]
+        self.reads_arrays = self.device.type == "cpu" and isinstance(rollout.frames[0], np.ndarray)
+        self.frames = [torch.as_tensor(frames).flatten(0, 1).to(self.device) for frames in rollout.frames]
         self.ages = torch.from_numpy(rollout.ages).flatten().to(self.device)
         self.slots = torch.arange(rollout.stack, device=self.device) * rollout.envs
         self.normalization = preprocessor.normalization()
-        self.scalings = [_scaling(image) for image in preprocessor.images if self.device.type == "cpu"]
+        self.scalings = [_scaling(image) for image in preprocessor.images if self.reads_arrays]
 
     def __call__(self, rows: Tensor) -> dict[str, Tensor]:
-        preprocessor, on_cpu = self.preprocessor, self.device.type == "cpu"
-        inputs = {}
-        if preprocessor.vectors or not on_cpu:
+        preprocessor, inputs = self.preprocessor, {}
+        if preprocessor.vectors or not self.reads_arrays:
             slots = rows[:, None] + self.slots
             present = preprocessor.recency <= self.ages[rows, None] if preprocessor.stack > 1 else None
         if preprocessor.vectors:
             inputs = preprocessor.vector_inputs(self.frames[0][slots], present, self.normalization)
         for index, image in enumerate(preprocessor.images, start=1):
-            if on_cpu:
+            if self.reads_arrays:
                 inputs[image.leaf.name] = self._pixels(index, rows.numpy())
             else:
                 inputs[image.leaf.name] = image.to_input(self.frames[index][slots], present)

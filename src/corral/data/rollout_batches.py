@@ -59,8 +59,11 @@ class RolloutSource(DataSource):
         self.sequences_per_batch = min(max(batch_size // length, 1), self.sequences)
         self.batch_size = self.sequences_per_batch * length
         self.batches_per_epoch = -(-self.sequences // self.sequences_per_batch)
+        # Actions that are on the device already join the other targets there.
+        self._has_device_actions = isinstance(rollout.actions, Tensor)
+        self._host_actions = np.zeros((*rollout.valid.shape, 0)) if self._has_device_actions else rollout.actions
         # The tables end with the padding of an epoch's last minibatch: the first sequence again, with no weight.
-        self._targets = np.zeros((self.rows + length, ACTION + rollout.actions.shape[2]), np.float32)
+        self._targets = np.zeros((self.rows + length, ACTION + self._host_actions.shape[2]), np.float32)
         self.targets = self._targets[: self.rows].reshape(rollout.steps, rollout.envs, -1)
         self.order = np.zeros((0, self.sequences_per_batch), np.int64)
 
@@ -78,7 +81,7 @@ class RolloutSource(DataSource):
         rollout, targets = self.rollout, self.targets
         with np.errstate(over="ignore"):
             targets[..., WEIGHT], targets[..., ADVANTAGE] = np.where(rollout.valid, weights, 0), advantages
-            targets[..., LOG_PROB], targets[..., ACTION:] = rollout.log_probs, rollout.actions
+            targets[..., LOG_PROB], targets[..., ACTION:] = rollout.log_probs, self._host_actions
             targets[..., VALUE], targets[..., RETURN] = rollout.values[:-1], rollout.values[:-1] + advantages
         # Sequences without a valid step are left out, but for those that fill up the last minibatch.
         is_empty = ~rollout.valid.reshape(-1, self.sequence_length, rollout.envs).any(axis=1).ravel()
@@ -96,7 +99,7 @@ class RolloutSource(DataSource):
         rollout, length, size = self.rollout, self.sequence_length, self.sequences_per_batch
         if not self.policy.preprocessor.images:
             size = min(max(size, _ROWS_AT_ONCE // length), self.sequences)
-        self.targets[..., ACTION:] = rollout.actions
+        self.targets[..., ACTION:] = self._host_actions
         order = np.arange(-(-self.sequences // size) * size).reshape(-1, size)
         parts = [function(batch).view(length, size, -1) for batch in self._batches(order)]
         by_part = torch.cat(parts, dim=1)[:, : self.sequences].unflatten(1, (-1, rollout.envs))
@@ -110,9 +113,11 @@ class RolloutSource(DataSource):
         rollout, device, envs = self.rollout, self.policy.device, self.rollout.envs
 
         def rows_of(array: Array) -> Tensor:
-            return torch.from_numpy(array).flatten(0, 1).to(device)
+            return torch.as_tensor(array).flatten(0, 1).to(device)
 
         gather, all_targets = InputGatherer(self.policy.preprocessor, rollout), rows_of(self.targets)
+        if self._has_device_actions:
+            all_targets = torch.cat([all_targets, rows_of(rollout.actions)], dim=1)
         masks = rows_of(rollout.current(rollout.masks)) if rollout.masks.size else None
         states, keep = rows_of(rollout.states), rows_of((rollout.ages > 0).astype(np.float32))
         step_offsets = torch.arange(rollout.sequence_length, device=device)[:, None] * envs

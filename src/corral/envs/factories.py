@@ -9,6 +9,7 @@ from typing import Any
 from corral.core.errors import InputError, suggestion
 from corral.envs.adapters.contract import Request
 from corral.envs.adapters.gym_three import is_gym3
+from corral.envs.adapters.tensor_apis import tensor_api_of
 from corral.envs.locate import locate_env
 
 COUNT_PARAMETERS = ("num_envs", "num")  # Gymnasium's and gym3's
@@ -88,7 +89,9 @@ def _batch_size(env: Any) -> int | None:
     if is_gym3(env):
         return int(env.num)
     is_batched = hasattr(env, "single_observation_space") or hasattr(env, "step_async") or hasattr(env, "all_env_ids")
-    return int(getattr(env, "num_envs", 0)) if is_batched else None
+    if is_batched:
+        return int(getattr(env, "num_envs", 0))
+    return api.count if (api := tensor_api_of(env)) else None
 
 
 def seed_parameter(function: Any, given: Mapping[str, Any]) -> str | None:

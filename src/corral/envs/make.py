@@ -12,7 +12,7 @@ from corral.envs.adapters.contract import Request
 from corral.envs.composing import compose
 from corral.envs.engine.engine import Engine
 from corral.envs.engine.envs import Envs
-from corral.envs.engine.options import EngineOptions, EnvCountError, require_count
+from corral.envs.engine.options import DefaultCount, EngineOptions, EnvCountError, require_count
 from corral.envs.engine.reset_rules import reset_rule
 from corral.envs.resolve import Wrapper, as_list, name_of
 
@@ -64,7 +64,7 @@ def make(
     n_envs = kwargs.get("num_envs") if n_envs is None else n_envs
     if n_envs is not None:
         require_count("n_envs", n_envs, 1)
-        n_envs = int(n_envs)
+        n_envs = n_envs if isinstance(n_envs, DefaultCount) else int(n_envs)
     if isinstance(env, list | tuple):
         if not env:
             raise InputError("The list of envs is empty.")
@@ -82,12 +82,12 @@ def make(
 
     stream = Stream.EVALUATION_ENVS if evaluation else Stream.TRAINING_ENVS
     seeds = None if seed is None else derive_seeds(seed, stream, n_envs or 1)
-    request = Request(name_of(env), n_envs or 1, seeds, kwargs, render_mode, evaluation)
+    request = Request(name_of(env), int(n_envs or 1), seeds, kwargs, render_mode, evaluation)
     source = compose(env, request, wrappers, vector_entry_point, source_rule)
     source = replace(source, seeds=CONSTRUCTOR_SEEDS.get() or seeds or (), is_brief=evaluation)
     CONSTRUCTOR_SEEDS.set(())  # an env may call `make` itself
     envs = Envs(Engine(source, n_envs, options, seed, stream), rule == "next_step")
-    envs.arguments = arguments
+    envs.arguments = arguments | ({"n_envs": envs.num_envs} if isinstance(n_envs, DefaultCount) else {})
     if seed is not None:
         envs.action_space.seed(int(seed))
     return envs

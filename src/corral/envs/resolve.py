@@ -13,7 +13,9 @@ from corral.core.errors import InputError
 from corral.envs.adapters.contract import Request
 from corral.envs.adapters.discounts import TerminateByDiscount
 from corral.envs.adapters.known import ADAPTERS, NAME_HOOKS
+from corral.envs.adapters.tensors import adapt_tensors
 from corral.envs.completion import complete
+from corral.envs.engine.reach import reach_of
 from corral.envs.engine.sources import Source
 from corral.envs.factories import COUNT_PARAMETERS, Factory, check_names, parameters_of, seed_parameter
 from corral.envs.locate import anchor, locate_env, locate_object
@@ -26,6 +28,7 @@ from corral.envs.rendering import replace_dummy_driver
 from corral.envs.unsized import without_unsized
 from corral.envs.wrapping import apply_wrapper, keep_open
 
+TENSOR_ENVS = 256  # of a tensor simulator whose factory has no default of its own
 Wrapper = Callable[[Any], Any] | str | Mapping[str, Mapping[str, Any] | None]
 
 
@@ -46,6 +49,16 @@ def name_of(env: Any) -> str:
     if isinstance(spec, EnvSpec):
         return spec.id
     return str(getattr(env, "__name__", type(env).__name__)).replace("<lambda>", "lambda")
+
+
+def tensor_env_count(env: Any) -> int | None:
+    """How many envs to ask of a factory that may build a tensor simulator, which pays only for large batches."""
+    is_foreign_name = isinstance(env, str) and any(hook.claims(env) for hook in NAME_HOOKS)
+    found = locate_env(env) if isinstance(env, str) and not is_foreign_name else env
+    parameter = parameters_of(found).get("num_envs") if callable(found) else None
+    if parameter is None or not reach_of(None, found).uses_torch:
+        return None
+    return parameter.default if type(parameter.default) is int and parameter.default > 1 else TENSOR_ENVS
 
 
 def resolve(
@@ -104,7 +117,7 @@ class _EnvBuilder:
         replace_dummy_driver()  # the env's module may have chosen it as it was imported
         if has_several_agents(env):
             return self._joint(env)
-        env = self._keeping_open(to_gymnasium(env, self.request.name))
+        env = self._keeping_open(to_gymnasium(adapt_tensors(env), self.request.name))
         if (seed_name := self.seed_name) and hasattr(type(env), "rebuild_with"):
             env.rebuild_with(lambda seed: self.create(**arguments, **{seed_name: seed}))
         has_discounts = (getattr(env, "metadata", None) or {}).get("discounts")

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from corral.core.spaces import Array
+from corral.envs.engine.values import as_array
 from corral.kernels.sequences import Call, Job
 from corral.kernels.statistics import column_moments, find_wide_columns, merge_moments, observe_unless_wide
 
@@ -14,6 +15,7 @@ _USUAL_CHANGE = 100  # no simulator's fault needs to be assumed behind a change 
 _LEAST_SPREAD = 1e-14  # below this, a column holds only float64's rounding errors
 _LEAST_RATIO = 4.0  # a batch whose mean squared distance is within this many variances is always ordinary
 _REPEATS = 4  # batches with such a change, after which it belongs to the column
+_VALUES_AT_ONCE = 2**24
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -31,7 +33,7 @@ class RunningMoments(nn.Module):
         self.register_buffer("count", torch.zeros((), dtype=torch.float64))
 
     def observe(self, rows: Array, valid: Array) -> None:
-        """Merge in the valid rows."""
+        """Merge in the valid rows. They may be a tensor on any device, if all are valid."""
         added = int(np.count_nonzero(valid))
         if not added:
             return
@@ -46,6 +48,8 @@ class RunningMoments(nn.Module):
 
     def _batch_moments(self, rows: Array, valid: Array, added: int, mean: Array, variance: Array) -> Array:
         """The mean and the variance that `added` valid rows bring, given those so far."""
+        if isinstance(rows, Tensor):
+            return _moments_on_device(rows)
         moments = np.zeros((2, len(mean)))
         column_moments(moments[0], moments[1], rows, valid)
         return moments
@@ -88,7 +92,7 @@ class RobustMoments(RunningMoments):
                 return moments
             columns = columns[:count]
 
-        values = rows[:, columns][valid].astype(np.float64).clip(-FLOAT32_MAX, FLOAT32_MAX)
+        values = as_array(rows[:, columns])[valid].astype(np.float64).clip(-FLOAT32_MAX, FLOAT32_MAX)
         center, spread = median_and_spread(values) if is_first else (mean[columns], np.sqrt(variance[columns]))
         was_constant, distances = _is_rounding_noise(spread, center), np.abs(values - center)
         reach = OUTLIER_DEVIATIONS * np.where(was_constant, np.maximum(np.abs(center), 1), spread)
@@ -110,6 +114,14 @@ class RobustMoments(RunningMoments):
 
     def scale(self) -> Tensor:
         return (self.variance + self.epsilon).rsqrt()
+
+
+def _moments_on_device(rows: Tensor) -> Array:
+    """In parts, since a rollout's images would not fit as float64."""
+    parts = rows.split(max(_VALUES_AT_ONCE // rows.shape[1], 1))
+    mean = torch.stack([part.double().sum(0) for part in parts]).sum(0) / len(rows)
+    variance = torch.stack([(part - mean).square().sum(0) for part in parts]).sum(0) / len(rows)
+    return torch.stack([mean, variance]).cpu().numpy()
 
 
 def median_and_spread(values: Array) -> tuple[Array, Array]:

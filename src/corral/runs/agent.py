@@ -22,6 +22,7 @@ from corral.data.experience import Experience
 from corral.data.local import LocalCollector
 from corral.data.rollout import Rollout
 from corral.data.warm_up import warm_up
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.engine.buffers import Episode
 from corral.envs.engine.envs import Envs
 from corral.nn.convolutions import CnnThreads
@@ -31,6 +32,7 @@ from corral.nn.torch_rng import seeded_torch
 from corral.runs import footprint
 from corral.runs.config import Config
 from corral.runs.curriculum_hook import CurriculumHook
+from corral.runs.devices import why_rollouts_use_host
 from corral.runs.env_state import EnvState
 from corral.runs.evaluation import Evaluation
 from corral.runs.overlap.rounds import Rounds
@@ -66,9 +68,11 @@ class Agent:
         self._bytes = footprint.run_bytes(config, policy)
 
         cores, generator = available_cores(), derive_generator(config.seed, Stream.MINIBATCHES)
-        run = RunContext(
-            count, generator, self._compute_reward, self._release_envs, bool(config.init_from), cores, demonstrations
+        calls, stays_on_device = (
+            (self._compute_reward, self._release_envs),
+            not why_rollouts_use_host(config, envs, policy),
         )
+        run = RunContext(count, generator, *calls, bool(config.init_from), cores, demonstrations, stays_on_device)
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 2)[1]), torch_threads(1):
             self.algorithm = config.algorithm(policy, config, run)
         self.algorithm.explore(0)
@@ -161,6 +165,8 @@ class Agent:
         if preprocessor.lacks_statistics:
             with self.acting():
                 warm_up(self.collector, self.policy, count, self.rollout.steps)
+        if tensor_device(self.envs):
+            self.envs.call("stagger_episodes", seeds[0])
         self.in_episodes = True
 
     def collect(self, progress: float = 0.0) -> int:

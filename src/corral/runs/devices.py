@@ -3,6 +3,9 @@
 import torch
 
 from corral.core.errors import InputError
+from corral.envs.adapters.tensors import tensor_device
+from corral.envs.engine.envs import Envs
+from corral.envs.engine.tensor_steps import why_no_tensor_steps
 from corral.nn.cuda_graphs import why_no_graphs
 from corral.nn.network import Network
 from corral.nn.policy import Policy
@@ -31,6 +34,30 @@ def leaves_gpu_idle(offered: torch.device, config: Config, network: Network) -> 
         return False
     rows = config.batch_size if config.off_policy else min(config.batch_size, config.n_steps * (config.n_envs or 1))
     return rows * sum(parameter.numel() for parameter in network.parameters()) < _WORTH_A_GPU
+
+
+def why_rollouts_use_host(config: Config, envs: Envs, policy: Policy) -> str | None:
+    """Why a rollout does not stay on the device of a tensor simulator. None if it does."""
+    preprocessor = policy.preprocessor
+    reasons = {
+        "the env gives arrays": not tensor_device(envs),
+        f"the policy is on {policy.device}": tensor_device(envs) != str(policy.device),
+        "the kernels work on arrays": policy.device.type == "cpu" and config.kernels,
+        "replay and demonstrations are kept there": config.off_policy or not config.algorithm.learns_from_envs,
+        "overlap is on": config.overlap is True,
+        "it has an action mask": preprocessor.mask_leaf is not None,
+        "an observation is discrete, or wider than float32": any(
+            vector.one_hot or vector in preprocessor.wide_vectors for vector in preprocessor.vectors
+        ),
+    }
+    return next((reason for reason, holds in reasons.items() if holds), None) or why_no_tensor_steps(envs.engine)
+
+
+def describe_rollouts(config: Config, envs: Envs, policy: Policy) -> list[str]:
+    """A line for the plan, unless the simulator and the kernels share their memory anyway."""
+    if not (reason := why_rollouts_use_host(config, envs, policy)):
+        return ["rollouts stay on the simulator's device"]
+    return [] if tensor_device(envs) in (None, "cpu") else [f"each step is copied through the host's memory: {reason}"]
 
 
 def describe_path(policy: Policy, config: Config, threads: int, gpu_is_idle: bool, no_kernels: str | None) -> list[str]:

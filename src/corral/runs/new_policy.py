@@ -10,11 +10,12 @@ from corral.core.cores import torch_threads
 from corral.core.errors import InputError
 from corral.core.seeding import Stream, derive_generator, derive_seeds
 from corral.core.spaces import Space
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.engine.envs import Envs
 from corral.envs.normalizers import Replaced
 from corral.nn.observations import check_spaces
 from corral.nn.policy import Policy
-from corral.nn.preprocessing import Preprocessor
+from corral.nn.preprocessing import MASK_KEY, Preprocessor
 from corral.nn.torch_rng import seeded_torch
 from corral.nn.weights import from_arrays, shape_mismatch, to_arrays
 from corral.runs import devices, footprint, presets
@@ -22,14 +23,26 @@ from corral.runs.config import Config
 from corral.runs.storage.env_changes import check_key_order
 
 CRITIC_KEY = "critic"
+_ACTOR_GROUPS = ("policy", "actor")  # Isaac Lab's name, and mjlab's
 
 
 def complete_config(given: Config, envs: Envs, device: torch.device) -> Config:
     """The user's settings, with the defaults that suit these envs and the available device."""
+    if tensor_device(envs):
+        given = _choosing_actor_group(given, envs.single_observation_space)
     given = _hiding_critic_key(given, envs.single_observation_space)
     images = bool(Preprocessor(envs.single_observation_space, given).images)
-    config = presets.with_defaults(given, envs.num_envs, images, images and device.type == "cuda")
+    config = presets.with_defaults(given, envs.num_envs, images, images and device.type == "cuda", tensor_device(envs))
     return presets.with_replaced_normalizers(config, Replaced.of(envs), images)
+
+
+def _choosing_actor_group(given: Config, space: Space) -> Config:
+    """A tensor simulator's other groups are for a critic, a teacher or a discriminator, and are absent on a robot."""
+    keys = list(space.spaces) if isinstance(space, spaces.Dict) else []
+    group = next((key for key in _ACTOR_GROUPS if key in keys), None)
+    if group is None or given.obs_keys is not None or set(keys) <= {group, CRITIC_KEY, MASK_KEY}:
+        return given
+    return given.with_algorithm(given.given() | {"obs_keys": [group]})
 
 
 def _hiding_critic_key(given: Config, space: Space) -> Config:
@@ -63,6 +76,9 @@ def new_policy(config: Config, envs: Envs, device: torch.device, parent: Policy 
     if parent:
         _inherit(policy, parent)
     policy.generator, policy.trusted = derive_generator(config.seed, Stream.WEIGHTS), True
+    simulators = tensor_device(envs) if config.collector == "local" else None
+    if config.device == "auto" and simulators and simulators.startswith("cuda"):
+        return policy.to(simulators)
     return policy.to("cpu" if devices.leaves_gpu_idle(device, config, policy.network) else device)
 
 

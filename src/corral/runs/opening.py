@@ -9,8 +9,9 @@ from corral.core.errors import InputError, suggestion
 from corral.envs.adapters.contract import Request
 from corral.envs.adapters.env_pool import level_range_for
 from corral.envs.adapters.remote_names import is_server
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.engine.envs import Envs
-from corral.envs.engine.options import EnvCountError
+from corral.envs.engine.options import DefaultCount
 from corral.envs.make import make
 from corral.envs.masks import ExposeActionMask
 from corral.envs.multi_agent.joint import STATE, with_state
@@ -63,10 +64,7 @@ def open_envs(options: Mapping[str, Any], action_mask: str, default_count: int) 
 def _make_with_count(options: Mapping[str, Any], default_count: int) -> Envs:
     if options.get("n_envs") or has_own_count(options["env"]) or "num_envs" in options.get("env_kwargs", {}):
         return make(**options)
-    try:
-        return make(**{**options, "n_envs": default_count})
-    except EnvCountError:
-        return make(**options)
+    return make(**{**options, "n_envs": DefaultCount(default_count)})
 
 
 def has_own_count(env: Any) -> bool:
@@ -80,11 +78,12 @@ def takes_a_count(config: Config) -> bool:
     return resolve(config.env, request, (), config.vector_entry_point, None).batched
 
 
-def borrows_envs(config: Config) -> bool:
+def borrows_envs(config: Config, envs: Envs) -> bool:
     """Whether evaluation and clips use the training envs, because there may be no second simulator."""
     if config.eval_env is not None:
         return bool(config.eval_env == SHARED)
-    return has_own_count(config.env) or (is_server(config.env) and not config.eval_env_kwargs)
+    may_be_only_one = is_server(config.env) or tensor_device(envs) is not None
+    return has_own_count(config.env) or (may_be_only_one and not config.eval_env_kwargs)
 
 
 def training_options(config: Config) -> dict[str, Any]:

@@ -19,6 +19,7 @@ def describe_run(agent: Agent) -> list[tuple[str, str]]:
     path, *why = devices.describe_path(policy, config, threads, gpu_is_idle, fallback_reason)
     if agent.threads.enabled:
         why.insert(0, "its CNN runs in Numba kernels")
+    why += devices.describe_rollouts(config, agent.envs, agent.policy)
     first, *more = agent.algorithm.describe()
     limits = dict.fromkeys(f"±{value_at(config.clip_reward, progress):g}" for progress in (0, 1))
     rewards = f"clipped to {' at first, then '.join(limits)}" if agent.algorithm.clips_rewards else "as they are"

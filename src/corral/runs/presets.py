@@ -11,6 +11,7 @@ from typing import Any
 from corral.algorithms.declaration import Task
 from corral.envs.adapters.remote_names import asks_for_tile_game, default_count, is_remote
 from corral.envs.normalizers import Replaced
+from corral.envs.resolve import TENSOR_ENVS, tensor_env_count
 from corral.runs.config import Config
 
 
@@ -137,7 +138,10 @@ def family_of(config: Config) -> EnvFamily:
 def default_steps(given: Config) -> int:
     """What `corral train` runs without --steps."""
     preset = given.algorithm.presets.get(family_of(given).name)
-    return int(given.algorithm.defaults.get("total_steps") or (preset.steps if preset else _STEPS_WITHOUT_A_PRESET))
+    steps = int(given.algorithm.defaults.get("total_steps") or (preset.steps if preset else _STEPS_WITHOUT_A_PRESET))
+    if given.algorithm.off_policy or not (usual := tensor_env_count(given.env)):
+        return steps
+    return steps * max((given.n_envs or given.env_kwargs.get("num_envs", usual)) // TENSOR_ENVS, 1)  # as many updates
 
 
 def default_env_count(given: Config) -> int:
@@ -145,11 +149,12 @@ def default_env_count(given: Config) -> int:
     return default_count(given.env, int(given.algorithm.default_settings(task)["n_envs"]))
 
 
-def with_defaults(given: Config, n_envs: int, images: bool, on_cuda: bool) -> Config:
+def with_defaults(given: Config, n_envs: int, images: bool, on_cuda: bool, tensor_device: str | None = None) -> Config:
     """The whole config, now that the envs are open. `images` says whether the policy will see any."""
     values = given.with_algorithm().given()
-    task = Task(values, family_of(given).name, n_envs, images and given.encoder != "mlp", on_cuda)
-    return given.with_algorithm({**given.algorithm.default_settings(task), **values, "n_envs": n_envs})
+    task = Task(values, family_of(given).name, n_envs, images and given.encoder != "mlp", on_cuda, tensor_device)
+    scoring = {"eval_episodes": min(n_envs, 100)} if tensor_device and n_envs > 10 else {}  # all its envs play anyway
+    return given.with_algorithm({**scoring, **given.algorithm.default_settings(task), **values, "n_envs": n_envs})
 
 
 def with_replaced_normalizers(config: Config, replaced: Replaced, images: bool) -> Config:

@@ -1,6 +1,7 @@
 """Builds the parts of a run: the policy to start from, the envs and the agent, on this machine or on Ray."""
 
 import functools
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,10 +11,13 @@ from corral.core.errors import InputError
 from corral.data.actors import choose_actor
 from corral.data.collector import Collector
 from corral.data.local import LocalCollector
+from corral.data.on_device import DeviceCollector
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.engine.envs import Envs
 from corral.envs.fingerprint import Fingerprint
 from corral.envs.multi_agent.joint import Roster
 from corral.envs.multi_agent.views import roster_of
+from corral.envs.resolve import tensor_env_count
 from corral.integrations.minari.reading import read_demonstrations
 from corral.integrations.ray.collector import RayCollector
 from corral.integrations.ray.engine import RayEngine
@@ -22,6 +26,7 @@ from corral.nn.policy import Policy
 from corral.runs import presets
 from corral.runs.agent import Agent
 from corral.runs.config import Config
+from corral.runs.devices import why_rollouts_use_host
 from corral.runs.multi_agent.seats import Seats
 from corral.runs.multi_agent.sides import assign_policies, checked_sides, find_sides
 from corral.runs.multi_agent.team import Team
@@ -61,13 +66,24 @@ def open_training_envs(given: Config, count: int | None = None) -> Envs:
     stored_config.without_credentials(given.given())  # from here on, no message shows them
     options, count = training_options(given) | {"seed": given.seed}, count or presets.default_env_count(given)
     if given.collector == "local":
-        return open_envs(options, given.action_mask, count)
+        return _open_tensor_envs(given, options) or open_envs(options, given.action_mask, count)
     options |= {
         "algo": algorithm_for_acting(given.algo),
         "encoder": given.encoder,
         "encoder_kwargs": given.encoder_kwargs,
     }
     return RayEngine(given, options, functools.partial(open_envs, action_mask=given.action_mask), count).as_envs()
+
+
+def _open_tensor_envs(given: Config, options: dict[str, Any]) -> Envs | None:
+    """A tensor simulator may allow no second start, so it gets its large batch before it is known to be one."""
+    is_free = not (given.n_envs or "num_envs" in given.env_kwargs or given.algorithm.off_policy)
+    if not (is_free and (count := tensor_env_count(given.env))):
+        return None
+    if tensor_device(envs := open_envs(options, given.action_mask, count)):
+        return envs
+    envs.close()
+    return None
 
 
 def new_agent(given: Config, envs: Envs, device: torch.device, parent: Policy | None = None) -> Agent:
@@ -121,7 +137,8 @@ def _new_learner(config: Config, envs: Envs, device: torch.device, parent: Polic
     def new_collector(generator: np.random.Generator) -> Collector:
         if config.collector == "ray":
             return RayCollector(envs, policy, generator, *fast_paths)
-        return LocalCollector(envs, policy, choose_actor(policy, envs.num_envs, *fast_paths), generator)
+        kind = LocalCollector if why_rollouts_use_host(config, envs, policy) else DeviceCollector
+        return kind(envs, policy, choose_actor(policy, envs.num_envs, *fast_paths), generator)
 
     if demonstrations := read_demonstrations(config.demonstrations) if config.demonstrations else None:
         demonstrations.check_fit(policy)

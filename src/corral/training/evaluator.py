@@ -11,6 +11,7 @@ import psutil
 from corral.core.errors import CorralError, SimulatorError
 from corral.core.memory import usable_memory
 from corral.core.notices import notice
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.engine.engine import Engine
 from corral.envs.engine.envs import Envs
 from corral.nn.lineup import Lineup
@@ -50,7 +51,7 @@ class Evaluator:
 
     def __init__(self, agent: Agent) -> None:
         self.agent, config = agent, agent.config
-        self._borrows = borrows_envs(config)
+        self._borrows = borrows_envs(config, agent.envs)
         self.envs: Envs | None = None
         self.max_episode_steps = MAX_EPISODE_STEPS
         self.opening_seconds = 0.0  # that its envs have taken to open, in all
@@ -76,6 +77,12 @@ class Evaluator:
             except CorralError as error:
                 self._fall_back(error)
         return self._borrows
+
+    @property
+    def envs_that_step(self) -> int:
+        """How many episodes' steps an evaluation pays for. A borrowed batch steps all its envs."""
+        envs = self.agent.envs
+        return max(self.agent.config.eval_episodes, envs.num_envs if self._borrows and tensor_device(envs) else 0)
 
     @property
     def seconds_to_open(self) -> float:

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 
 from corral.core import clock
 from corral.data.collector import RolloutAbandonedError
+from corral.envs.adapters.tensors import tensor_device
 from corral.runs.agent import Agent
 from corral.runs.evaluation import Evaluation
 from corral.runs.opening import SHARED
@@ -17,6 +18,7 @@ from corral.training.evaluator import Evaluator
 from corral.training.time_budget import TimeBudget
 
 _GUESSED_LENGTH = 200  # the most that is assumed of episodes, until one has ended
+_EPISODES_BETWEEN_BORROWINGS = 4  # for each env of a tensor simulator, since an evaluation cuts off its episodes
 _TIMES_THE_TRAINING_LENGTH = 4  # before which a time budget cuts no episode
 
 
@@ -70,7 +72,7 @@ class PeriodicEvaluation:
     @property
     def _seconds_per_length(self) -> float:
         """What it takes for all the episodes to be one step longer."""
-        return self.agent.config.eval_episodes * self.collecting_seconds / max(self.collected, 1)
+        return self.evaluator.envs_that_step * self.collecting_seconds / max(self.collected, 1)
 
     def expected_seconds(self) -> float:
         """What the latest one took, or more if the training episodes say so. The first also opens its envs."""
@@ -131,7 +133,10 @@ class PeriodicEvaluation:
     def record(self, result: Evaluation, counts: bool) -> None:
         """If it `counts`, the policy may become the best."""
         progress = self.progress
-        progress.evaluated_at, progress.evaluation_steps = progress.steps, max(result.lengths) * len(result.lengths)
+        episodes = len(result.lengths)
+        if tensor_device(self.agent.envs) and self.evaluator.borrows:
+            episodes = _EPISODES_BETWEEN_BORROWINGS * self.evaluator.envs_that_step
+        progress.evaluated_at, progress.evaluation_steps = progress.steps, max(result.lengths) * episodes
         if counts:
             progress.add_evaluation(result)
             self.agent.note_evaluation(result)

@@ -1,12 +1,13 @@
 """Opens the simulator for each trial, and turns whatever it raises into a finding."""
 
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import gymnasium
 
 from corral.core.errors import InputError
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.checker import goals, repeating, trials
 from corral.envs.checker.findings import CheckFinding, UncheckableError
 from corral.envs.checker.subject import Subject
@@ -79,8 +80,10 @@ class Inspector(gymnasium.Env[Any, Any]):
 
     def start(self) -> None:
         env = self._open(self._plain).env
+        if tensor_device(env):  # a process may hold only one
+            self._plain = self._drawing = replace(self._plain, build=lambda: env)
         applies = {
-            "compare_copies": not (self._plain.borrowed or self._plain.remote),
+            "compare_copies": not (self._plain.borrowed or self._plain.remote or tensor_device(env)),
             "restore": all(hasattr(wrapper_chain(env)[-1], name) for name in ("get_state", "set_state")),
             "draw": "rgb_array" in getattr(env, "metadata", {}).get("render_modes", ()),
         }

@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers import TimeLimit
 
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.checker.findings import CheckFinding
 from corral.envs.checker.ranges import Series
 from corral.envs.checker.resets import RuleWatcher
@@ -31,6 +32,8 @@ def bounded_steps(most: int, seconds: float) -> Iterator[int]:
 
 
 def try_spaces(subject: Subject) -> None:
+    if tensor_device(subject.env):  # by their convention, such simulators scale and clip actions themselves
+        return
     for leaf in subject.action_layout.leaves:
         if isinstance(leaf.space, spaces.Box) and not leaf.space.is_bounded():
             subject.note(CheckFinding("action-bounds", "The action space is unbounded.", is_fault=False))

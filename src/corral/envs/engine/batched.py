@@ -40,9 +40,9 @@ class BatchedBlock(Block):
         self._buffers = buffers
         self._generators = generators_for(source, reach_of_copy(source, env), 0)
         self._draws = bool(self._generators)
-        known_rule = source.autoreset or declared_rule(env)
-        self._rule = known_rule or "same_step"
-        self._inference = None if known_rule else RuleInference(buffers)
+        self.known_rule = source.autoreset or declared_rule(env)
+        self._rule = self.known_rule or "same_step"
+        self._inference = None if self.known_rule else RuleInference(buffers)
         self._masked_reset = has_masked_reset(env, self._rule)
         self._whole_games = description.whole_games
         self._in_place = hasattr(type(env), "step_into")
@@ -52,7 +52,7 @@ class BatchedBlock(Block):
         self._takes_seed_lists = True
 
     @contextlib.contextmanager
-    def _calling(self, call: str) -> Iterator[None]:
+    def calling(self, call: str) -> Iterator[None]:
         """Give the env its global generators, and name `call` in any error."""
         try:
             with self._generators:
@@ -79,9 +79,21 @@ class BatchedBlock(Block):
             return Report(faults=[fault_from(error, self.source.name, self.rows, "step()")])
 
     def _step_by_gymnasium(self, with_info: InfoWanted, hold: Array | None) -> Report | None:
-        buffers = self._buffers
         observations, rewards, terminated, truncated, info = self._send_actions()
         self._store(observations)
+        return self.conclude_step(rewards, terminated, truncated, info, with_info, hold)
+
+    def conclude_step(
+        self,
+        rewards: Any,
+        terminated: Any,
+        truncated: Any,
+        info: Info,
+        with_info: InfoWanted = False,
+        hold: Array | None = None,
+    ) -> Report | None:
+        """Take in all that a step returned but its observations."""
+        buffers = self._buffers
         buffers.rewards[:] = as_array(rewards)
         buffers.terminated[:], buffers.truncated[:] = as_array(terminated), as_array(truncated)
         buffers.has_final.fill(True)
@@ -202,7 +214,7 @@ class BatchedBlock(Block):
 
     def rebuild(self, rows: range) -> None:
         discard(self.env)
-        with self._calling("its constructor"):
+        with self.calling("its constructor"):
             self.env = build_env(self.source, 0)
 
     def _require_all(self, indices: list[int], name: str) -> None:
@@ -221,23 +233,23 @@ class BatchedBlock(Block):
         else:
             self._require_all(indices, name)
             same = all(value is chosen[0] for value in chosen)
-            with self._calling("set_attr()"):
+            with self.calling("set_attr()"):
                 setattr(owner_of(self.env, name), name, chosen[0] if same else chosen)
         return [None] * len(indices)
 
     def call(self, indices: list[int], name: str, args: Sequence[Any], kwargs: Info) -> list[Any]:
         if members := members_of(self.env, name):
-            with self._calling(f"{name}()"):
+            with self.calling(f"{name}()"):
                 return list(members.call_envs(indices, name, *args, **kwargs))
         found = getattr(owner_of(self.env, name), name)
         if callable(found):
             self._require_all(indices, name)
-            with self._calling(f"{name}()"):
+            with self.calling(f"{name}()"):
                 found = found(*args, **kwargs)
         return [found] * len(indices)
 
     def render(self, indices: list[int]) -> list[Any]:
-        with self._calling("render()"):
+        with self.calling("render()"):
             if hasattr(owner := owner_of(self.env, "render_envs"), "render_envs"):
                 return list(owner.render_envs(indices))
             frames = self.env.render()
@@ -249,13 +261,13 @@ class BatchedBlock(Block):
         return [any(isinstance(layer, wrapper) for layer in wrapper_chain(self.env))] * len(indices)
 
     def get_state(self) -> State | None:
-        with self._calling("get_state()"):
+        with self.calling("get_state()"):
             state = save_simulator(self.env, "batch")
         own = self._totals.get_state() | (self._inference.get_state() if self._inference else {})
         return state and state | own | self._generators.get_state("batch") | {"batch/filler": self._filler.copy()}
 
     def set_state(self, state: State) -> None:
-        with self._calling("set_state()"):
+        with self.calling("set_state()"):
             restore_simulator(self.env, "batch", state)
         self._filler = state["batch/filler"].copy()
         self._totals.set_state(state)

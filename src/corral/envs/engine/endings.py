@@ -21,19 +21,19 @@ def store_final_observations(buffers: StepBuffers, layout: Layout, info: Info, e
         buffers.has_final[ended] = False
         return
     finals, given = info[key], info.get(f"_{key}", ended)
-    one_for_each_env = isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object)
-    for row in ended.nonzero()[0]:
-        if not given[row] or (one_for_each_env and finals[row] is None):
-            buffers.has_final[row] = False
-            continue
-        if one_for_each_env:
-            leaves = checked_leaves(layout, finals[row])
-        else:
-            leaves = [as_array(leaf[row]) for leaf in layout.flatten(finals)]
-            for part, array in zip(layout.leaves, leaves, strict=True):
-                check_fit(part, array)
-        for target, leaf in zip(buffers.final_observations, leaves, strict=True):
-            target[row] = leaf
+    rows = np.logical_and(ended, given)
+    buffers.has_final[ended & ~rows] = False
+    if isinstance(finals, list) or getattr(finals, "dtype", None) == np.dtype(object):  # one for each env
+        for row in rows.nonzero()[0]:
+            if finals[row] is None:
+                buffers.has_final[row] = False
+                continue
+            for target, leaf in zip(buffers.final_observations, checked_leaves(layout, finals[row]), strict=True):
+                target[row] = leaf
+    elif rows.any():
+        for target, part in zip(buffers.final_observations, layout.leaves, strict=True):
+            check_fit(part, values := as_array(part.pick(finals))[rows])
+            target[rows] = values.reshape(len(values), *part.shape)
 
 
 def metrics_by_row(info: Info, ended: Array, whole_games: bool) -> dict[int, dict[str, Any]]:

@@ -9,7 +9,7 @@ import numpy as np
 from corral.core.spaces import Array
 from corral.envs.engine.block import State
 from corral.envs.engine.buffers import Episode, StepBuffers
-from corral.envs.engine.infos import GAME_LENGTH, GAME_RETURN, STEP_INFO
+from corral.envs.engine.infos import GAME_LENGTH, GAME_RETURN, PARTIAL_EPISODE, STEP_INFO
 
 
 class EpisodeTracker:
@@ -72,7 +72,7 @@ class EpisodeTracker:
 
     def _finish(self, row: int, metrics: dict[str, Any]) -> None:
         step, episode, info = self.steps + self._leads[row], None, metrics.pop(STEP_INFO, {})
-        if not self._whole_games:
+        if not (self._whole_games or PARTIAL_EPISODE in metrics):
             episode = Episode(row, self._returns.item(row), step - self._starts[row], metrics, info)
         elif GAME_RETURN in metrics:
             episode = Episode(row, metrics.pop(GAME_RETURN), int(metrics.pop(GAME_LENGTH, 0)), metrics, info)

@@ -15,6 +15,7 @@ from corral.envs.engine.values import as_array
 _NUMBER = (int, float, np.number, np.bool_)
 # Where a source reports whole games, their totals travel among the metrics under these names.
 GAME_RETURN, GAME_LENGTH = "episode/r", "episode/l"
+PARTIAL_EPISODE = "episode/partial"  # a metric that marks an episode whose start was not played, and so has no score
 STEP_INFO = "episode/info"  # and so does the summary of the numbers in the steps' infos
 
 

@@ -8,6 +8,10 @@ from corral.core.errors import InputError, suggestion
 BACKENDS = ("auto", "inline", "process")
 
 
+class DefaultCount(int):
+    """A number of envs that gives way to the simulator's own, so that the simulator need not be built again."""
+
+
 class EnvCountError(InputError):
     """The simulator comes with a count of its own, which is `own`."""
 

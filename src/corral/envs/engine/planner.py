@@ -10,7 +10,7 @@ from corral.core.spaces import Layout
 from corral.envs.engine.faults import FaultError
 from corral.envs.engine.host import Host
 from corral.envs.engine.neighbours import open_neighbours, was_built_here
-from corral.envs.engine.options import EngineOptions, EnvCountError
+from corral.envs.engine.options import DefaultCount, EngineOptions, EnvCountError
 from corral.envs.engine.placement import Placement, choose_placement, waiting_workers
 from corral.envs.engine.probe import StepCost
 from corral.envs.engine.sharing import Sharing
@@ -127,9 +127,9 @@ class PlacementPlanner:
         if self._source.builds and self._description.batch_size is not None:
             raise InputError(f"{self._source.name} is batched, and a list of envs takes single ones.")
         own = self._description.batch_size or len(self._source.builds) or (1 if self._source.borrowed else None)
-        if own is not None and asked not in (None, own):
+        if own is not None and asked not in (None, own) and not isinstance(asked, DefaultCount):
             raise EnvCountError(self._source.name, asked, own)
-        return own or asked or 1
+        return own or int(asked or 1)
 
     def _check_count(self, observations: Layout, actions: Layout) -> None:
         subject = f"n_envs={self._count:,} of {self._source.name}"

@@ -31,6 +31,7 @@ _SELF_CONTAINED = {
     *("math", "cmath", "random", "statistics", "collections", "itertools", "functools", "operator", "_operator"),
     *("heapq", "_heapq", "bisect", "_bisect", "_functools", "warnings", "_warnings", "pygame", "matplotlib", "PIL"),
 }
+_TORCH_USERS = {"torch", "isaaclab", "isaaclab_tasks", "mjlab", "rsl_rl", "vmas"}
 _BUILTINS_THAT_LOOK_OUTSIDE = {"open", "input", "eval", "exec", "globals", "__import__", "id", "hash"}
 GENERATOR_TYPES = (np.random.Generator, np.random.RandomState, random.Random)
 _CONSTANTS = (int, float, complex, str, bytes, np.generic, enum.Enum, type(None), gymnasium.Space)
@@ -165,10 +166,10 @@ class _Walk:
         """Note a module that the code holds or imports, and so may use in any way."""
         package = name.partition(".")[0]
         self._note_package(package)
-        self.uses_torch |= package == "torch"
+        self.uses_torch |= package in _TORCH_USERS
         self.uses_random |= name == "random"
         self.shares |= package == "fcntl"
-        self.draws |= name in ("random", "numpy.random") or package == "torch"
+        self.draws |= name in ("random", "numpy.random") or package in _TORCH_USERS
         self.is_opaque |= package != "torch" and not _is_known(package)
 
     def _visit_class(self, kind: type) -> None:

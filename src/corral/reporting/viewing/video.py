@@ -140,7 +140,7 @@ class Clips(Callback):
         """Open only for the clip, since a simulator that draws may hold much memory."""
         config = self.agent.config
         with _keeping_global_generators(), drawing():
-            if borrows_envs(config):
+            if borrows_envs(config, self.agent.envs):
                 if self.agent.envs.render_mode == "human":
                     raise InputError(f'Video needs the env to be made with render_mode="{RENDER_MODE}".')
                 with self.agent.lending_envs() as envs:

@@ -10,6 +10,7 @@ from corral.algorithms.proposals import Survey
 from corral.algorithms.registry import ALGORITHMS
 from corral.core.errors import InputError, SimulatorError
 from corral.envs.adapters.remote_names import is_remote
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.engine.envs import Envs
 from corral.envs.multi_agent.views import roster_of
 from corral.nn.actions import ActionCoding
@@ -69,7 +70,7 @@ class FirstChoice:
         count = presets.default_env_count(self._scouting) if is_usual else 1
         envs = self._open(self._scouting, count)
         has_own_number = envs.num_envs != count or (count == 1 and envs.engine.description.batch_size is not None)
-        self._is_count_settled |= keeps_envs or has_own_number
+        self._is_count_settled |= keeps_envs or has_own_number or tensor_device(envs) is not None
         for algo in self._algorithms:
             with suppress(InputError):  # it takes other actions
                 for actions in roster.action_spaces if (roster := roster_of(envs)) else [envs.single_action_space]:

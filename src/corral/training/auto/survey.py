@@ -15,6 +15,7 @@ from corral.core.errors import CorralError
 from corral.core.load import starved_seconds
 from corral.core.seeding import Stream, derive_seeds
 from corral.data.rollout import Rollout
+from corral.envs.adapters.tensors import tensor_device
 from corral.envs.goal_rewards import GoalRewards, goal_names
 from corral.runs.agent import Agent
 from corral.training.endless import declared_limit
@@ -22,6 +23,7 @@ from corral.training.endless import declared_limit
 _CHUNK = 8  # steps between two looks at the clock, unless they take long
 _SHARE_OF_BUDGET = 0.03
 _MOST_STEPS_EACH, _MOST_STEPS = 1024, 16_384
+_TENSOR_STEPS_EACH = 64  # or a large batch would show only the first steps of its episodes
 _ENOUGH_EPISODES, _ENOUGH_STEPS = 8, 256
 _WAITING_STEPS_AT_ONCE = 16
 _LEAST_WARM_UP_STEPS = 3
@@ -43,7 +45,8 @@ def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
         seconds: The budget in time, or infinity.
     """
     envs, policy, count = scout.envs, scout.policy, scout.envs.num_envs
-    most = min(_MOST_STEPS_EACH * count, _MOST_STEPS, _SHARE_OF_BUDGET * steps)
+    in_all = max(_MOST_STEPS, _TENSOR_STEPS_EACH * count if tensor_device(envs) else 0)
+    most = min(_MOST_STEPS_EACH * count, in_all, _SHARE_OF_BUDGET * steps)
     rollout, goals = Rollout(policy, _CHUNK if seconds == math.inf else 1, count), _GoalCheck(scout)
     rewards, lengths, limits, timings = [], list[int](), list[int](), list[_Timing]()
     played, terminates, deadline = 0, False, math.inf
@@ -80,6 +83,7 @@ def survey_simulator(scout: Agent, steps: float, seconds: float) -> Survey:
         highest_reward=float(paid.max()),
         time_limit=declared_limit(envs) or max(limits, default=math.inf),
         steps=steps,
+        tensor_device=tensor_device(envs),
     )
     if seconds == math.inf:
         return survey
