@@ -4,11 +4,10 @@ LEGACY := .venv-legacy/bin
 INSTALL := -m pip install --quiet
 PINNED := $(INSTALL) --constraint requirements/constraints.txt
 
-.PHONY: demo test lint test-main test-legacy benchmarks
+.PHONY: demo test lint test-main test-legacy test-windows test-arm benchmarks
 
-demo: .venv/base  ## Train the racer on a generated circuit, and film a lap
-	@run=runs/demo-$$(date +%Y%m%d-%H%M%S) && \
-	$(BIN)/corral train corral/Racer-v0 --out $$run && $(BIN)/corral video $$run && $(BIN)/corral report $$run
+demo:  ## Train the racer on a generated circuit, and film a lap
+	@$(PYTHON) run.py demo
 
 test: lint test-main test-legacy
 
@@ -23,6 +22,12 @@ test-main: .venv/tools
 
 test-legacy: .venv-legacy/ready  ## Old gym, gym3, and the lowest versions that the package allows
 	$(LEGACY)/python -m pytest -q -m legacy
+
+test-windows:  ## Windows' Python under Wine; see docs/platforms.md
+	.ci/wine-python -m pytest -q @tests/portable.txt
+
+test-arm:  ## Python for aarch64 under QEMU
+	.ci/arm-python -m pytest -q @tests/arm.txt
 
 benchmarks: .venv/tools  ## Add the peers that the tests do without; see docs/benchmarks.md
 	$(BIN)/python $(PINNED) popgym==1.0.7 sbx-rl==0.28.0 vizdoom==1.3.3

@@ -1,3 +1,4 @@
+import ctypes
 import math
 import os
 import signal
@@ -18,8 +19,11 @@ os.environ.update(  # Ray stays on loopback and reports nothing. It reads these 
 )
 # A shell's background jobs ignore Ctrl-C, and so would every process that the tests send one to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if sys.platform == "win32":
+    ctypes.windll.kernel32.SetConsoleCtrlHandler(None, False)
 
 REPOSITORY = Path(__file__).parent.parent
+collect_ignore = ["platforms"]  # on Linux, other tests cover the same. `portable.txt` names these.
 
 
 def pytest_ignore_collect(collection_path, config):

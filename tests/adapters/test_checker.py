@@ -1,6 +1,5 @@
 import os
 import runpy
-import signal
 import time
 
 import gymnasium
@@ -17,6 +16,7 @@ from corral.envs.checker.check import check
 from corral.envs.checker.values import judge_endings, judge_leaf, observation_arrays
 from tests.conftest import REPOSITORY
 from tests.envs import Counter
+from tests.systems import KILLED, kill
 
 
 class Flawed(gymnasium.Env):
@@ -47,7 +47,7 @@ class Flawed(gymnasium.Env):
             if self.flaw == "error":
                 raise ZeroDivisionError("no wheels")
             if self.flaw == "crash":
-                os.kill(os.getpid(), signal.SIGKILL)
+                kill(os.getpid())
             if self.flaw == "hang":
                 time.sleep(600)
         terminated, truncated = self.np_random.random() < 0.05, self.steps >= 20
@@ -113,7 +113,7 @@ def test_running_out_of_time_is_only_a_warning():
     assert (finding.name, finding.is_fault) == ("never-ends", False)
 
 
-@pytest.mark.parametrize(("flaw", "words"), [("crash", "was killed by SIGKILL"), ("hang", "hung for 5 s")])
+@pytest.mark.parametrize(("flaw", "words"), [("crash", KILLED), ("hang", "hung for 5 s")])
 def test_crashes_and_hangs_are_findings(flaw, words):
     (finding,) = check(Flawed, env_kwargs={"flaw": flaw}, seconds=1, step_timeout=4).findings
     assert finding.is_fault

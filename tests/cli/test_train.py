@@ -1,7 +1,6 @@
 import json
 import os
 import pkgutil
-import pty
 import re
 import signal
 import subprocess
@@ -143,7 +142,7 @@ def test_help_imports_neither_pytorch_nor_numba(run_corral):
 
 
 def test_a_terminal_gets_a_live_bar_that_answers_ctrl_c(tmp_path):
-    reader, writer = pty.openpty()
+    reader, writer = os.openpty()
     arguments = [sys.executable, "-m", "corral", "train", "CartPole-v1", "--steps", "1e9", "--time", "2m"]
     variables = {**os.environ, "TERM": "xterm", "COLUMNS": "120"}
     with subprocess.Popen(arguments, stdout=writer, cwd=tmp_path, env=variables) as process:

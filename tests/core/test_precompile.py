@@ -1,5 +1,4 @@
 import importlib
-import resource
 import sys
 
 import numpy as np
@@ -28,7 +27,8 @@ def test_another_process_fills_the_cache_once(kernel, monkeypatch):
 
 
 def test_without_that_process_the_first_call_compiles(kernel, monkeypatch):
-    monkeypatch.setattr(precompile.sys, "executable", "/nowhere/python")
+    for name in ("executable", "_base_executable"):
+        monkeypatch.setattr(precompile.sys, name, "/nowhere/python")
     precompile.compile_ahead(kernel, (np.zeros(0),))()
     assert kernel(np.array([3.0])) == 3
     assert len(kernel.stats.cache_misses) == 1
@@ -67,6 +67,7 @@ def test_a_damaged_cache_is_compiled_again_and_mended(kernel, tmp_path, damage):
 
 
 def test_a_full_disk_costs_only_the_cache(kernel, tmp_path, caplog):
+    resource = pytest.importorskip("resource")
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:

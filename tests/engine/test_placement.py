@@ -13,7 +13,7 @@ import corral
 from corral.core import load
 from corral.core.cores import available_cores
 from corral.envs.engine import probe
-from corral.envs.engine.channel import MAY_SPIN
+from corral.envs.engine.messages import MAY_SPIN
 from corral.envs.engine.placement import choose_placement
 from corral.envs.engine.probe import StepCost
 from tests.engine.toys import Slow
@@ -99,5 +99,6 @@ def test_workers_spin_and_are_pinned_only_while_cores_are_spare(monkeypatch):
         for step, spare in enumerate([2, 1, 2], start=1):
             monkeypatch.setattr(load.meter, "spare", lambda *_, spare=spare: spare)
             assert envs.step([0, 0])[0].tolist() == [[step], [step]]
-            is_pinned = os.sched_getaffinity(worker.process.pid) != os.sched_getaffinity(0)
-            assert is_pinned == worker.channel.spins == worker._cursor[MAY_SPIN] == (spare == 2)
+            assert worker.channel.spins == worker._cursor[MAY_SPIN] == (spare == 2)
+            if hasattr(os, "sched_getaffinity"):
+                assert (os.sched_getaffinity(worker.process.pid) != os.sched_getaffinity(0)) == (spare == 2)

@@ -15,8 +15,10 @@ import pytest
 
 import corral
 from corral.core.errors import SimulatorError
+from corral.core.processes.system import signal_main_thread
 from tests.engine.toys import Faulty, Game, Inspector, Slow
 from tests.envs import Counter
+from tests.systems import CRASHED, KILLED, OWN_TERMINAL, kill, posix_only, press_ctrl_c
 
 REPOSITORY = Path(__file__).parents[2]
 
@@ -57,7 +59,7 @@ def start_script(tmp_path):
 
     def start(text):
         (tmp_path / "script.py").write_text("import corral, sys, time\n" + textwrap.dedent(text))
-        options = {"env": {**os.environ, "PYTHONPATH": str(REPOSITORY)}, "text": True, "process_group": 0}
+        options = {"env": {**os.environ, "PYTHONPATH": str(REPOSITORY)}, "text": True, **OWN_TERMINAL}
         command = [sys.executable, "-u", "script.py"]
         started.append(subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, **options))
         return started[-1]
@@ -77,7 +79,7 @@ def test_an_error_names_the_env_and_carries_its_traceback(backend):
     assert "in fail" in message
 
 
-@pytest.mark.parametrize(("fault", "cause"), [("segfault", "SIGSEGV"), ("kill", "SIGKILL"), ("exit", "status 3")])
+@pytest.mark.parametrize(("fault", "cause"), [("segfault", CRASHED), ("kill", KILLED), ("exit", "status 3")])
 def test_a_crash_is_named_within_two_seconds(fault, cause):
     with open_faulty(fault=fault, victim=3) as envs:
         message, seconds = first_error(envs)
@@ -139,11 +141,11 @@ def test_a_worker_that_is_killed_between_steps_is_replaced_by_whatever_comes_nex
     with corral.make(Inspector, env_kwargs={"limit": 99}, max_restarts=2) as envs:
         envs.reset()
         envs.step([0])
-        os.kill(envs.call("process")[0], signal.SIGKILL)
-        os.kill(envs.call("process")[0], 0)
+        kill(envs.call("process")[0])
+        assert psutil.pid_exists(envs.call("process")[0])
         observations, _, _, truncated, info = envs.step([0])
         assert (observations[0], truncated[0], info["valid"][0]) == (0, True, False)
-        os.kill(envs.call("process")[0], signal.SIGKILL)
+        kill(envs.call("process")[0])
         envs.reset(seed=5)
         assert envs.get_attr("resets") == ([(5, None)],)
         assert not envs.step([0])[3][0]
@@ -158,9 +160,6 @@ def test_a_constructor_that_raises_leaves_no_worker():
 
 
 def test_close_with_a_step_in_flight_leaves_nothing():
-    def interrupt(*_):
-        raise KeyboardInterrupt
-
     before, segments = set(psutil.Process().children(recursive=True)), set(Path("/dev/shm").glob("*"))
     options = {"fault": "hang", "at": 1, "victim": 1, "own_session": True}
     envs = corral.make(Game, 2, env_kwargs=options, backend="process", workers=2)
@@ -168,11 +167,9 @@ def test_close_with_a_step_in_flight_leaves_nothing():
     family = set(psutil.Process().children(recursive=True)) - before
     assert set(envs.get_attr("game")) < {process.pid for process in family}
     assert not any("corral" in path.name for path in set(Path("/dev/shm").glob("*")) - segments)
-    previous = signal.signal(signal.SIGALRM, interrupt)
-    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    threading.Timer(0.2, signal_main_thread, [signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         envs.step_in_place()
-    signal.signal(signal.SIGALRM, previous)
     envs.close()
     envs.close()
     assert not survivors(family, 1)
@@ -215,7 +212,7 @@ def test_ctrl_c_spares_the_workers_until_the_script_is_done(start_script):
     """)
     trainer.stdout.readline()
     family = psutil.Process(trainer.pid).children(recursive=True)
-    os.killpg(trainer.pid, signal.SIGINT)
+    press_ctrl_c(trainer)
     assert trainer.communicate(timeout=30)[0] == "(3, 3)\n"
     assert not survivors(family, 1)
 
@@ -227,7 +224,7 @@ def test_a_scripts_own_classes_and_ids_reach_workers_that_never_run_it(start_scr
         print("once")
         class Mine(Counter):
             def start_process(self):
-                process = multiprocessing.get_context("fork").Process(target=int)
+                process = multiprocessing.Process(target=int)
                 process.start()
                 process.join()
                 return process.exitcode
@@ -250,10 +247,11 @@ def test_a_crowd_of_workers_is_named_replaced_and_ended_like_a_few(monkeypatch, 
         assert len(set(envs.call("draw"))) == 5
         family = set(psutil.Process().children(recursive=True)) - before
         assert [envs.step(np.zeros(5))[0] for _ in range(3)][-1].ravel().tolist() == [3, 3, 3, 1, 3]
-    assert "(env 3) was lost in step(): its worker process was killed by SIGKILL" in caplog.text
+    assert f"(env 3) was lost in step(): its worker process {KILLED}" in caplog.text
     assert not survivors(family, 1)
 
 
+@posix_only
 def test_a_sigterm_to_every_process_of_a_job_lets_the_trainer_save(start_script, tmp_path, monkeypatch):
     monkeypatch.setenv("CORRAL_CORES", "1")  # so that three workers come from a launcher
     script = start_script("""
@@ -281,6 +279,7 @@ def test_a_sigterm_to_every_process_of_a_job_lets_the_trainer_save(start_script,
     assert not survivors(family, 1)
 
 
+@posix_only
 def test_a_hung_worker_that_got_sigterm_still_goes_with_a_killed_trainer(start_script):
     script = start_script("""
         from tests.engine.toys import Faulty
@@ -298,6 +297,7 @@ def test_a_hung_worker_that_got_sigterm_still_goes_with_a_killed_trainer(start_s
     assert not survivors(family)
 
 
+@posix_only
 def test_a_simulator_can_terminate_its_own_processes():
     def start_and_terminate():
         import multiprocessing
@@ -325,10 +325,10 @@ def test_a_hang_in_the_reset_that_ends_an_episode_is_named_as_such():
 def test_a_lost_worker_costs_the_envs_state_and_not_the_checkpoint(caplog):
     with corral.make(Inspector, backend="process") as envs:
         envs.reset()
-        os.kill(envs.call("process")[0], signal.SIGKILL)
+        kill(envs.call("process")[0])
         assert envs.get_state() is None
-        assert "SIGKILL" in caplog.text
-        assert "SIGKILL" in first_error(envs)[0]
+        assert KILLED in caplog.text
+        assert KILLED in first_error(envs)[0]
 
 
 def test_infos_that_nobody_asked_for_stay_in_the_worker():

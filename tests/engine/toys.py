@@ -1,8 +1,6 @@
 """Envs that misbehave in chosen ways. Workers import this module, so it stays light."""
 
-import ctypes
 import os
-import signal
 import subprocess
 import sys
 import time
@@ -15,6 +13,7 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from tests.envs import Counter
+from tests.systems import SLEEPER, crash, kill, sleep_with_the_gil
 
 
 class Faulty(Counter):
@@ -38,12 +37,12 @@ class Faulty(Counter):
         if self.fault == "raise":
             raise ZeroDivisionError(f"the engine of {self.resets[0][0]} stalled")
         if self.fault == "segfault":
-            ctypes.string_at(0)
+            crash()
         if self.fault == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill(os.getpid())
         if self.fault == "exit":
             sys.exit(3)
-        ctypes.PyDLL(None).sleep(1000)  # holds the GIL, as native code may
+        sleep_with_the_gil(1000)
 
 
 class Slow(Counter):
@@ -79,7 +78,7 @@ class Game(Faulty):
 
     def __init__(self, own_session=False, **kwargs):
         super().__init__(**kwargs)
-        self.game = subprocess.Popen(["sleep", "1000"], start_new_session=own_session).pid
+        self.game = subprocess.Popen(SLEEPER, start_new_session=own_session).pid
 
 
 class Inspector(Counter):

@@ -1,4 +1,5 @@
 import os
+import platform
 import subprocess
 import sys
 
@@ -46,7 +47,7 @@ def test_products_of_any_shape_match_numpy_and_write_nothing_else(height, width,
     check_product(height, width, depth, with_bias, transposed, ending)
 
 
-@pytest.mark.skipif(os.uname().machine != "x86_64", reason="these are x86 feature sets")
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="these are x86 feature sets")
 @pytest.mark.parametrize(("features", "lanes"), [("+avx,+avx2,+fma", 8), ("+sse2", 4)])
 def test_products_are_right_with_narrower_vectors(features, lanes):
     script = (

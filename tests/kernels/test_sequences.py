@@ -1,4 +1,5 @@
 import gymnasium
+import numba
 import numpy as np
 import pytest
 import torch
@@ -86,3 +87,17 @@ def test_a_bad_observation_is_named_with_its_step():
     named = pytest.raises(SimulatorError, match=r"Env 0 returned nan \(entry 0\) in its observation at step 14")
     with corral.Trainer(Breaking, "dqn", normalize=False, verbose=False) as trainer, named:
         trainer.learn(100)
+
+
+@numba.njit
+def add_flags(total, first, second):
+    total[0] += first + 2 * second
+
+
+@pytest.mark.parametrize("packs", [False, True])
+def test_neighbouring_booleans_are_passed_by_python_where_the_stack_packs_them(packs, monkeypatch):
+    monkeypatch.setattr(sequences, "_PACKS_NARROW_ARGUMENTS", packs or sequences._PACKS_NARROW_ARGUMENTS)
+    monkeypatch.setattr(sequences, "_compiled", sequences._compiled.__wrapped__)
+    call = sequences.Call(add_flags, (total := np.zeros(1), False, True))
+    (sequence := CallSequence([call]))()
+    assert (total[0], sequence._parts == [call]) == (2, sequences._PACKS_NARROW_ARGUMENTS)

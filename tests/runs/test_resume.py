@@ -12,11 +12,13 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import corral
-from corral.core.errors import CorralError, InputError, SimulatorError
+from corral.core.errors import CorralError, InputError, SimulatorError, how_it_ended
 from corral.runs.faults import signals
+from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import read_progress
 from tests.conftest import REPOSITORY
 from tests.envs import Counter, RandomWalk
+from tests.systems import KILLED, posix_only
 from tests.tasks import Flatten, trainer_for, weights
 
 
@@ -109,21 +111,22 @@ def start_script(folder, body):
 
 def test_a_kill_while_writing_a_checkpoint_resumes_from_the_one_before(tmp_path):
     body = """
-        def fsync(descriptor, real=os.fsync):
-            if "step-000000000200" in os.readlink(f"/proc/self/fd/{descriptor}"):
-                os.ftruncate(descriptor, 1000)
-                os.kill(os.getpid(), signal.SIGKILL)
-            real(descriptor)
-        os.fsync = fsync
+        from corral.core import files
+        def sync_file(file):
+            if "step-000000000200" in file.name:
+                file.truncate(1000)
+                os.kill(os.getpid(), 9)
+        files.sync_file = sync_file
         trainer_for(RandomWalk, **settings).learn(1000)
     """
     with start_script(tmp_path, body) as process:
-        assert process.wait(120) == -signal.SIGKILL
+        assert how_it_ended(process.wait(120)) == KILLED
     with resume(tmp_path) as trainer:
         assert (trainer.steps, trainer.progress.goal) == (100, 1000)
     assert not list(tmp_path.rglob("*.partial"))
 
 
+@posix_only
 @pytest.mark.parametrize(("number", "status"), [(signal.SIGINT, -signal.SIGINT), (signal.SIGTERM, 143)])
 def test_a_signal_saves_and_exits_and_until_then_the_folder_is_locked(tmp_path, number, status):
     body = """
@@ -147,6 +150,7 @@ def test_a_signal_saves_and_exits_and_until_then_the_folder_is_locked(tmp_path, 
         assert trainer.steps == int(printed.split()[-1])
 
 
+@posix_only
 def test_a_full_disk_is_named_and_leaves_the_last_good_checkpoint(tmp_path):
     disk = tmp_path / "disk"
     disk.mkdir()
@@ -222,3 +226,8 @@ def test_a_simulator_that_fails_to_save_its_state_costs_no_checkpoint(tmp_path, 
         trainer.learn(64)
     assert corral.load(tmp_path).steps == 64
     assert "without the simulators' state" in caplog.text
+
+
+def test_a_folder_is_locked_while_a_trainer_has_it(tmp_path):
+    with trainer_for(Counter, out=tmp_path), pytest.raises(InputError, match="Another trainer"):
+        RunFolder(tmp_path).lock()

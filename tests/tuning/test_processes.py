@@ -11,11 +11,13 @@ import psutil
 import pytest
 
 from corral.cli.app import build_app
+from corral.core.cores import available_cores
 from corral.tuning import pool as pool_module
 from corral.tuning.pool import Job, TrialPool
 from corral.tuning.running import resume_search
 from corral.tuning.trials import complete
 from tests.conftest import REPOSITORY
+from tests.systems import IS_WINDOWS, KILLED, OWN_TERMINAL, kill, press_ctrl_c
 
 TINY = {"n_envs": 1, "n_steps": 8, "total_steps": 8, "eval_episodes": 1, "backend": "inline"}
 
@@ -51,13 +53,13 @@ def test_a_raise_a_hang_and_a_death_each_fail_one_trial(tmp_path, monkeypatch):
         monkeypatch.setattr(pool_module, "GRACE_SECONDS", 0)
         assert "hung" in run("hang", time_limit=0.2).error
         died = run("kill")
-        assert (died.outcome, died.cause) == ("failed", "The trial's process was killed by SIGKILL.")
+        assert (died.outcome, died.cause) == ("failed", f"The trial's process {KILLED}.")
     assert set(psutil.Process().children()) == before
 
 
-@pytest.mark.parametrize(("ending", "cores"), [(signal.SIGKILL, 2), (signal.SIGHUP, 1)])
+@pytest.mark.parametrize(("ending", "cores"), [("kill", 2), ("interruption", 1)])
 def test_an_ended_search_leaves_no_process_and_resumes(tmp_path, ending, cores):
-    if len(os.sched_getaffinity(0)) < cores:
+    if available_cores() < cores:
         pytest.skip("needs two cores")
     log, go, out = tmp_path / "resets", tmp_path / "go", tmp_path / "out"
     (tmp_path / "space.yaml").write_text("env_kwargs: {pay: [1, 2, 3, 4]}")
@@ -69,22 +71,29 @@ def test_an_ended_search_leaves_no_process_and_resumes(tmp_path, ending, cores):
         return [line.split() for line in log.read_text().splitlines()] if log.exists() else []
 
     variables = os.environ | {"CORRAL_CORES": str(cores)}
-    with subprocess.Popen(command, cwd=REPOSITORY, env=variables, stdout=subprocess.PIPE, text=True) as search:
+    with subprocess.Popen(
+        command, cwd=REPOSITORY, env=variables, stdout=subprocess.PIPE, text=True, **OWN_TERMINAL
+    ) as search:
         try:  # pays of 3 and more wait for `go`, so in the end every process is stuck in one
             wait_until(lambda: len({pid for pay, _, pid, _ in resets() if int(pay) >= 3}) == cores)
             family = psutil.Process(search.pid).children(recursive=True)
         finally:
-            search.send_signal(ending)
+            if ending == "kill":
+                kill(search.pid)
+            elif IS_WINDOWS:
+                press_ctrl_c(search)
+            else:
+                search.send_signal(signal.SIGHUP)
         output = search.communicate(timeout=30)[0]
     wait_until(lambda: all(map(is_gone, family)), 5)
     assert {share for *_, share in resets()} == {"1"}
-    assert ("Continue with" in output) == (ending == signal.SIGHUP)
+    assert ("Continue with" in output) == (ending == "interruption")
     finished = {pay for pay, *_ in resets() if int(pay) < 3}
     assert finished
 
     build_app()(["report", str(out)], standalone_mode=False)
-    assert f"{len(finished)} complete" in (out / "report.html").read_text()
-    if ending == signal.SIGKILL:
+    assert f"{len(finished)} complete" in (out / "report.html").read_text("utf-8")
+    if ending == "kill":
         go.touch()
         log.unlink()
         study = resume_search(out, {}, jobs=1)

@@ -1,13 +1,14 @@
 """Envs whose score is known in advance, so that tests of the search do not depend on learning."""
 
 import os
-import signal
 import time
 from pathlib import Path
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
+
+from tests.systems import kill
 
 
 class Paid(gymnasium.Env):
@@ -31,7 +32,7 @@ class Paid(gymnasium.Env):
         if self.fault == "raise":
             raise RuntimeError("the <b>engine</b> stalled")
         if self.fault == "kill":
-            os.kill(os.getpid(), signal.SIGKILL)
+            kill(os.getpid())
         if self.fault == "hang":
             time.sleep(600)
         while self.wait_for and self.pay >= 3 and not Path(self.wait_for).exists():

@@ -2,11 +2,11 @@
 
 import atexit
 import gc
-import io
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from corral.cli.output import prepare_output
 from corral.core.credentials import scrubbed
 from corral.core.errors import CorralError
 
@@ -31,8 +31,7 @@ def run_and_exit(command: Callable[[], Any]) -> NoReturn:
     # Importing PyTorch makes a million objects that stay. Searching them for garbage, then and at exit, takes a second.
     gc.set_threshold(100_000)
     atexit.register(gc.freeze)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # scores have a ±, which not every encoding has
+    prepare_output()
     try:
         status = command()
     except CorralError as error:

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import shlex
 from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from corral.core.cores import available_cores
 from corral.core.credentials import revealed
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically
+from corral.core.processes.system import quote
 from corral.core.text import count_text, duration_text, printable
 from corral.curricula.evolver import split_settings
 from corral.curricula.settings import CurriculumSettings
@@ -181,7 +181,7 @@ def _run(folder: RunFolder, plan: SeedPlan, options: Continuation) -> None:
             raise InputError(error)
         print(f"seed {seed} | failed: {error}", flush=True)
 
-    go_on = f"corral resume {shlex.quote(str(folder.path))}{flags_for(plan.settings)}"
+    go_on = f"corral resume {quote(str(folder.path))}{flags_for(plan.settings)}"
     with deferring_signals(pool.stop, lambda: False):
         pool.run({seed: _job(seed, run, plan, options) for seed, run in runs.items()}, on_error)
         _conclude(folder, runs)
@@ -192,7 +192,7 @@ def _run(folder: RunFolder, plan: SeedPlan, options: Continuation) -> None:
         raise TrainingError(
             f"{len(errors)} of {plan.seeds} seeds failed. Seed {seed}: {error.splitlines()[0]}\nTo go on: {go_on}"
         )
-    print(f"To compare it with another group: corral compare {shlex.quote(str(folder.path))} OTHER")
+    print(f"To compare it with another group: corral compare {quote(str(folder.path))} OTHER")
 
 
 def _conclude(folder: RunFolder, runs: dict[int, RunFolder]) -> None:

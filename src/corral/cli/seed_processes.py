@@ -13,6 +13,7 @@ from corral.core.cores import available_cores, worker_environment
 from corral.core.errors import how_it_ended
 from corral.core.processes.affinity import pin_to_share
 from corral.core.processes.children import PIPE, WITH_STDOUT, close_processes, python_command, start_process
+from corral.core.processes.system import obey_terminate
 
 SeedJob = Callable[[float], int]  # takes the moment at which its process began, and returns an exit status
 _SECONDS_TO_SAVE = 30  # after the parent's death
@@ -23,6 +24,7 @@ _printing = threading.Lock()
 def main() -> None:
     """The program of a seed's process. Its job comes through a pipe, since arguments would show its credentials."""
     started = clock.now()
+    obey_terminate()
     run_and_exit(lambda: pickle.load(sys.stdin.buffer)(started))
 
 

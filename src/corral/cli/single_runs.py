@@ -4,18 +4,18 @@ A seed's process calls them too, so they import PyTorch only once their clock ha
 """
 
 import math
-import shlex
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from corral.core.errors import InputError
+from corral.core.processes.system import quote
 
 
 def occupied(folder: Path) -> InputError:
     return InputError(
         f"{folder} already holds a run. Add --move-old to move it into a subfolder and start anew, "
-        f"or continue it with: corral resume {shlex.quote(str(folder))}"
+        f"or continue it with: corral resume {quote(str(folder))}"
     )
 
 

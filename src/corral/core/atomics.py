@@ -94,6 +94,8 @@ def _pause(_: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         if builder.module.triple.startswith("x86"):
             _call(builder, "llvm.x86.sse2.pause", result=ir.VoidType())
+        elif builder.module.triple.startswith(("aarch64", "arm64")):  # its own hint, `yield`, takes no time at all
+            _call(builder, "llvm.aarch64.isb", _INT(15), result=ir.VoidType())
 
     return types.void(), emit
 

@@ -11,16 +11,16 @@ _paused_at = _paused_seconds = 0.0
 
 
 def now() -> float:
-    """Seconds since some moment in the past."""
+    """Seconds since some moment in the past. On Windows, `time.monotonic` would advance only 64 times a second."""
     with _lock:
-        return (_paused_at if _pauses else time.monotonic()) - _paused_seconds
+        return (_paused_at if _pauses else time.perf_counter()) - _paused_seconds
 
 
 def pause() -> None:
     global _pauses, _paused_at
     with _lock:
         if not _pauses:
-            _paused_at = time.monotonic()
+            _paused_at = time.perf_counter()
         _pauses += 1
 
 
@@ -29,7 +29,7 @@ def resume() -> None:
     with _lock:
         _pauses -= 1
         if not _pauses:
-            _paused_seconds += time.monotonic() - _paused_at
+            _paused_seconds += time.perf_counter() - _paused_at
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from corral.core.errors import InputError
+from corral.core.processes.affinity import fast_core_count
 
 CORES_VARIABLE = "CORRAL_CORES"
 TORCH_GENERATOR_LOCK = threading.RLock()  # held by whoever seeds or restores PyTorch's global generator
@@ -17,8 +18,7 @@ CGROUP_ROOT, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 def available_cores() -> int:
     """How many cores this process may keep busy: its affinity mask, its cgroup quota and `CORRAL_CORES`."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    limits = [cores, *cgroup_quotas()]
+    limits = [fast_core_count(), *cgroup_quotas()]
     if requested := os.environ.get(CORES_VARIABLE):
         if not requested.isdecimal() or int(requested) < 1:
             raise InputError(f"{CORES_VARIABLE} must be a whole number of at least 1, not {requested!r}.")

@@ -9,6 +9,8 @@ from typing import Any
 
 from corral.core.credentials import scrubbed
 
+_CRASHES = {0xC0000005: "an access violation,", 0xC00000FD: "a stack overflow,", 0xC0000409: "an abort,"}
+
 
 class CorralError(Exception):
     """A problem that the user can fix. The message is one or two lines."""
@@ -60,6 +62,8 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 
 def how_it_ended(status: int) -> str:
     """What a process with this `returncode` did."""
+    if status >= 0xC0000000:  # Windows' codes for a crash
+        return f"crashed with {_CRASHES.get(status, 'the code')} 0x{status:X}"
     if status >= 0:
         return f"exited with status {status}"
     names = {int(known): known.name for known in signal.Signals}

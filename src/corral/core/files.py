@@ -1,13 +1,23 @@
 """Stored files: their versions, and writes that leave the old file or the new one, whatever happens."""
 
 import os
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO, TypeVar
 
 from corral.core.errors import InputError, StorageError
 
 PARTIAL_SUFFIX = ".partial"
+_PATIENCE_SECONDS = 5.0
+
+Result = TypeVar("Result")
+
+
+class FileInUseError(StorageError):
+    """Windows does not replace a file that any program has open."""
 
 
 def expand_home(path: str | os.PathLike[str]) -> Path:
@@ -44,16 +54,46 @@ def partial_name(path: Path) -> Path:
     return path.with_name(f".{path.name}.{os.urandom(8).hex()}{PARTIAL_SUFFIX}")
 
 
-def write_atomically(path: Path, *parts: bytes | memoryview) -> None:
+def patiently(action: Callable[[], Result], seconds: float = _PATIENCE_SECONDS) -> Result:
+    """Repeat it while Windows says that its file is in use. A reader or a virus scanner soon lets go."""
+    deadline = time.monotonic() + (seconds if os.name == "nt" else 0)
+    while True:
+        try:
+            return action()
+        except PermissionError:
+            if time.monotonic() >= deadline:
+                raise
+            time.sleep(0.02)
+
+
+def replace_file(source: Path, target: Path, patience: float = _PATIENCE_SECONDS) -> Path:
+    try:
+        return patiently(lambda: source.replace(target), patience)
+    except PermissionError:
+        if os.name != "nt" or not target.is_file():
+            raise
+        raise FileInUseError(f"Cannot write {target}: another program has it open, or it is read-only.") from None
+
+
+def sync_file(file: IO[bytes]) -> None:
+    file.flush()
+    os.fsync(file.fileno())
+    if sys.platform == "darwin":  # whose fsync leaves the data in the drive's cache
+        import fcntl
+
+        with suppress(OSError):  # not every file system can
+            fcntl.fcntl(file, fcntl.F_FULLFSYNC)
+
+
+def write_atomically(path: Path, *parts: bytes | memoryview, patience: float = _PATIENCE_SECONDS) -> None:
     partial = partial_name(path)
     try:
         with writing(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             with partial.open("wb") as file:
                 file.writelines(parts)
-                file.flush()
-                os.fsync(file.fileno())
-            partial.replace(path)
+                sync_file(file)
+            replace_file(partial, path, patience)
             _sync_folder(path.parent)
     finally:
         with suppress(OSError):

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import psutil
 
 from corral.core.cores import CGROUP_ROOT, OWN_CGROUPS, cgroup_folders, cgroup_quota, read_or_empty
+from corral.core.processes.affinity import allowed_cores
 from corral.core.processes.descendants import descendant_ids
 
 _INTERVAL = 0.2  # seconds between readings; the system counts CPU time in hundredths of a second
@@ -65,10 +66,10 @@ def _machine_usage() -> dict[str, CoreUsage]:
     except (OSError, psutil.Error):
         return {}
     # Only online cores are listed, so their places are their numbers only if none is offline.
-    mask = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(len(times))
+    mask = allowed_cores()
     ours = [times[core] for core in mask] if max(mask) < len(times) else times
     seconds = sum(core.user + core.system + getattr(core, "nice", 0.0) for core in ours)
-    return {f"cores {sorted(mask)}": CoreUsage(len(ours), seconds)}
+    return {f"cores {mask}": CoreUsage(len(ours), seconds)}
 
 
 def cgroup_usages(root: Path = CGROUP_ROOT, membership: Path = OWN_CGROUPS) -> dict[str, CoreUsage]:

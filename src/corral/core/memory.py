@@ -1,5 +1,6 @@
 """How much memory this process could come to hold."""
 
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,7 +23,7 @@ def usable_memory() -> int:
     process = psutil.Process()
     held = process.memory_info()
     limits = [psutil.virtual_memory().available + held.rss, *cgroup_limits()]
-    if hasattr(psutil, "RLIMIT_AS") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+    if sys.platform == "linux" and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
         limits.append(address_space - held.vms + held.rss)
     return int(min(limits))
 

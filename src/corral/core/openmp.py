@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from corral.core.load import spare_cores
 
@@ -18,10 +18,10 @@ from corral.core.load import spare_cores
 @functools.cache
 def _library() -> ctypes.CDLL | None:
     """The one that PyTorch has loaded. Its builds for other systems have another."""
-    try:
-        return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD) if sys.platform == "linux" else None
-    except OSError:
-        return None
+    if sys.platform == "linux":
+        with suppress(OSError):
+            return ctypes.CDLL("libgomp.so.1", os.RTLD_NOLOAD)
+    return None
 
 
 @contextmanager

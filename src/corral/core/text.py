@@ -8,6 +8,11 @@ def printable(text: str) -> str:
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
+def in_ascii(text: str) -> str:
+    """With Corral's own symbols spelled out. Any other character stays."""
+    return text.replace("±", "+/-").replace("·", "-")
+
+
 def score_text(value: float) -> str:
     """With enough digits to tell small returns apart, and no sign on a zero."""
     return f"{value:,.1f}" if 10 <= abs(value) < 1e12 else f"{value + 0.0:.3g}"

@@ -6,13 +6,14 @@ machine words, so it runs the very code that a plain call would, and nothing is 
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import numba
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 
 from corral.core.jit import intrinsic, lean_kernel
@@ -23,6 +24,8 @@ from corral.kernels.matrices import strided
 _SIZE, _FUNCTION, _IS_CHECKED, _USUAL, _RESULT, _EXCEPTION, _ARGUMENTS = range(7)
 # Every call passes one of these numbers of words. In C's calling conventions a function ignores those beyond its own.
 _FEW_WORDS, _MANY_WORDS = 48, 224
+# Apple's convention for Arm puts neighbouring booleans or short integers into one word of the stack.
+_PACKS_NARROW_ARGUMENTS = binding.get_process_triple().startswith(("arm64-apple", "aarch64-apple"))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,11 +100,14 @@ def _words_of(call: Call) -> list[int] | None:
 
 @functools.cache
 def _compiled(kernel: Any, signature: tuple[Any, ...]) -> tuple[int, int | None]:
-    """The address of its code, and how many words that takes after its two outputs; None if it takes a float."""
+    """The address of its code, and how many words that takes after its two outputs; None if they are not words."""
     kernel.compile(signature)
     compiled = kernel.overloads[signature]
     expected = compiled.target_context.call_conv.get_function_type(compiled.signature.return_type, signature).args
     takes_words = all(isinstance(one, ir.PointerType | ir.IntType) for one in expected)
+    if _PACKS_NARROW_ARGUMENTS:
+        is_narrow = [isinstance(one, ir.IntType) and one.width < 64 for one in expected]
+        takes_words &= not any(map(all, itertools.pairwise(is_narrow)))
     function = compiled.library.get_pointer_to_function(compiled.fndesc.llvm_func_name)
     return function, len(expected) - 2 if takes_words else None
 

@@ -1,6 +1,5 @@
 """The plan, then a live progress bar; plain lines where the output is no terminal."""
 
-import shlex
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -13,7 +12,8 @@ from rich.table import Column
 from rich.text import Text
 
 from corral.core.credentials import scrubbed
-from corral.core.text import printable, score_text
+from corral.core.processes.system import quote
+from corral.core.text import in_ascii, printable, score_text
 from corral.reporting.diagnosis.evidence import Play, beats
 from corral.reporting.diagnosis.verdict import Verdict
 from corral.runs.callbacks import Callback, TrainerView
@@ -77,7 +77,11 @@ class Display(Callback):
                 self.bar.console.print(line, markup=False, highlight=False, emoji=False, soft_wrap=True)
             else:
                 encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-                print(line.encode(encoding, "replace").decode(encoding), flush=True)
+                line = line if encoding.lower().startswith("utf") else in_ascii(line)
+                errors = getattr(sys.stdout, "errors", None) or "strict"
+                if errors in ("strict", "surrogateescape"):
+                    line = line.encode(encoding, "replace").decode(encoding)
+                print(line, flush=True)
 
     def on_start(self, trainer: TrainerView) -> None:
         if not self.planned:
@@ -170,4 +174,4 @@ class Display(Callback):
             for line in scrubbed(str(verdict)).split("\n"):
                 self._say(line)
         if reason in ("interrupted", "time limit") and trainer.out and trainer.steps < trainer.progress.goal:
-            self._say(f"To go on: corral resume {shlex.quote(str(trainer.out))}{flags_for(to_data(trainer.config))}")
+            self._say(f"To go on: corral resume {quote(str(trainer.out))}{flags_for(to_data(trainer.config))}")

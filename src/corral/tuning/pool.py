@@ -2,18 +2,19 @@
 
 import contextlib
 import math
-import multiprocessing
+import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.connection import wait
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from corral.core.cores import available_cores, worker_environment
 from corral.core.errors import how_it_ended
 from corral.core.processes.affinity import pin_to_share
+from corral.core.processes.channel import READABLE, Channel
 from corral.core.processes.children import close_processes, python_command, start_process
+from corral.core.processes.system import Poller, close_descriptor, open_link
 from corral.runs.config import Config
 from corral.tuning.trials import Point, Result
 
@@ -41,31 +42,35 @@ class Job:
 
 
 class _Process:
-    def __init__(self, cores: int, log: Path) -> None:
+    def __init__(self, cores: int, log: IO[bytes]) -> None:
         self.job: Job | None = None
         self.deadline = math.inf
-        self.connection, theirs = multiprocessing.Pipe()
-        with theirs, log.open("ab") as output:
+        ours, theirs = open_link()
+        self.channel, self._is_listening = Channel(ours), True
+        try:
             self.child = start_process(
-                python_command("corral.tuning.training:main", theirs.fileno(), unbuffered=True),
+                python_command("corral.tuning.training:main", theirs, unbuffered=True),
                 grace_seconds=_SECONDS_TO_CLOSE,
                 needs_sigterm=True,
-                stdout=output,
-                stderr=output,
-                descriptors=[theirs.fileno()],
+                stdout=log,
+                stderr=log,
+                descriptors=theirs,
                 variables=worker_environment(cores),
             )
+        finally:
+            for descriptor in theirs:
+                close_descriptor(descriptor)
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # the next `receive` tells how it died
-            self.connection.send(message)
+            self.channel.send(0, pickle.dumps(message))
 
     def receive(self) -> Point | Result | str | None:
         """Text says why this process is of no more use."""
         status = self.child.poll()
         try:
-            if self.connection.poll():
-                message: Point | Result | str = self.connection.recv()
+            if self.channel.wait(0):
+                message: Point | Result | str = pickle.loads(self.channel.receive()[1])
                 return message
         except (EOFError, OSError):
             self.close()
@@ -77,7 +82,9 @@ class _Process:
         return f"The trial's process {how_it_ended(status)}."
 
     def hang_up(self) -> None:
-        self.connection.close()
+        if self._is_listening:
+            self._is_listening = False
+            self.channel.close()
         if self.job:
             self.child.terminate()
 
@@ -97,7 +104,8 @@ class TrialPool:
 
     def __init__(self, size: int, log: Path, trust: bool) -> None:
         self.cores_each = max(1, available_cores() // size)
-        self._log, self._trust = log, trust
+        self._trust = trust
+        self._log = log.open("ab")  # once: on Windows, children append only if they share a position in the file
         self._processes: list[_Process | None] = [None] * size
 
     @property
@@ -123,7 +131,11 @@ class TrialPool:
 
     def serve(self) -> None:
         """Wait a moment for the running jobs, and pass on what they say."""
-        wait([process.connection for process in self._processes if process and process.job], _POLL_SECONDS)
+        poller = Poller()
+        for process in self._processes:
+            if process and process.job:
+                poller.register(process.channel.reader, READABLE)
+        poller.poll(1000 * _POLL_SECONDS)
         for place, process in enumerate(self._processes):
             if not (process and (job := process.job) and (message := process.receive())):
                 continue
@@ -141,7 +153,8 @@ class TrialPool:
         self._close(lambda process: process.job is not None)
 
     def close(self) -> None:
-        self._close(lambda process: True)
+        with self._log:
+            self._close(lambda process: True)
 
     def _close(self, is_meant: Callable[[_Process], bool]) -> None:
         meant = {place: process for place, process in enumerate(self._processes) if process and is_meant(process)}

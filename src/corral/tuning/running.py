@@ -1,6 +1,5 @@
 """From the command's arguments to a finished search: plans it, opens its folder, runs it and writes what it found."""
 
-import shlex
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
@@ -13,6 +12,7 @@ from corral.core.credentials import markers_in, revealed
 from corral.core.errors import InputError, TrainingError
 from corral.core.files import write_atomically, writing
 from corral.core.notices import notice
+from corral.core.processes.system import quote
 from corral.core.text import count_text
 from corral.envs.adapters.remote_names import is_server
 from corral.nn.settings import PolicySettings
@@ -188,7 +188,7 @@ def _run(folder: SearchFolder, plan: Plan, env: EnvFacts | None, jobs: int | Non
                 _write_findings(folder, study)
             if search.interrupted:
                 flags = flags_for(plan.settings | {"space": plan.space})
-                say(f"Continue with: corral search {shlex.quote(str(folder.path))}{flags}")
+                say(f"Continue with: corral search {quote(str(folder.path))}{flags}")
     if best is None:
         causes = (trial.result.cause for trial in study.trials if trial.result.error)
         raise TrainingError(f"No trial was completed. {next(causes, 'Give more --time, or fewer --steps.')}")

@@ -1,6 +1,5 @@
 """A search in words, for the terminal and the report."""
 
-import shlex
 import statistics
 import textwrap
 from collections import Counter
@@ -8,6 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from corral.core.processes.system import quote
 from corral.core.text import count_text, duration_text, score_text
 from corral.reporting.comparison.statistics import interval_text, mean_interval
 from corral.runs.storage.given_again import flags_for
@@ -103,7 +103,5 @@ def findings_text(study: Study, best: Trial, folder: SearchFolder) -> str:
         rows += [("" if index else "verdict", line) for index, line in enumerate(textwrap.wrap(judgement, 100))]
     for index, trial in enumerate(pareto_front(study.trials) if study.plan.objective == "pareto" else ()):
         rows.append(("" if index else "front", f"front/trial-{trial.number}.yaml: {point_text(trial.last)}"))
-    command = (
-        f"corral train --config {shlex.quote(str(folder.best))}{flags_for(study.plan.settings_with(best.settings))}"
-    )
+    command = f"corral train --config {quote(str(folder.best))}{flags_for(study.plan.settings_with(best.settings))}"
     return _rows([*rows, ("report", str(folder.report)), ("train it", command)])

@@ -4,18 +4,19 @@ import contextlib
 import faulthandler
 import gc
 import math
-import os
+import pickle
 import signal
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from multiprocessing.connection import Connection
 from typing import Any
 
 from numba.core import event
 
 from corral.core.credentials import scrubbed
 from corral.core.errors import CorralError, InputError, Terminated
+from corral.core.processes.channel import Channel
+from corral.core.processes.system import obey_terminate
 from corral.envs.resolve import name_of
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
@@ -98,25 +99,31 @@ def _terminate(number: int, _: object) -> None:
     raise Terminated(number)  # so that the envs get closed
 
 
-def main(descriptor: int) -> None:
+def main(link: list[int]) -> None:
     """Answer each job with any number of `Point`s and then a `Result`, or with the text of a fatal error."""
-    os.set_inheritable(descriptor, False)
+    channel = Channel(link)
     signal.signal(signal.SIGTERM, _terminate)
+    obey_terminate()
     faulthandler.enable()
     gc.freeze()
-    connection = Connection(descriptor)
+
+    def send(message: Point | Result | str) -> None:
+        channel.send(0, pickle.dumps(message))
+
+    def receive() -> Any:
+        return pickle.loads(channel.receive()[1])
 
     def may_go_on(point: Point) -> bool:
-        connection.send(point)
-        return bool(connection.recv())
+        send(point)
+        return bool(receive())
 
-    with contextlib.suppress(EOFError, ConnectionError):
+    with contextlib.closing(channel), contextlib.suppress(EOFError, ConnectionError):
         while True:
-            settings, trust, prune = connection.recv()
+            settings, trust, prune = receive()
             try:
-                connection.send(train(settings, trust, may_go_on if prune else None))
+                send(train(settings, trust, may_go_on if prune else None))
             except Exception as error:  # such as a lack of memory, after which this process is not to be relied on
                 summary = f"{type(error).__name__}: {error}"
-                connection.send(scrubbed(f"{summary}\n{traceback.format_exc()}")[:_MAX_ERROR_LENGTH])
+                send(scrubbed(f"{summary}\n{traceback.format_exc()}")[:_MAX_ERROR_LENGTH])
                 return
             gc.collect()

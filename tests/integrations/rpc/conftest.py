@@ -11,6 +11,7 @@ from dm_env_rpc.v1 import connection
 
 from corral.integrations.dm_env_rpc.server.server import Server
 from tests.conftest import REPOSITORY
+from tests.systems import IS_WINDOWS
 
 
 @pytest.fixture
@@ -43,8 +44,12 @@ def connect(resources):
 @pytest.fixture
 def game(tmp_path):
     """The stand-in for the Unity build, as a program with a space in its path."""
-    program = tmp_path / "my build" / "Game.x86_64"
+    program = tmp_path / "my build" / ("Game.bat" if IS_WINDOWS else "Game.x86_64")
     program.parent.mkdir()
+    if IS_WINDOWS:
+        command = f'"{sys._base_executable}" -m tests.integrations.rpc.unity %* --Tag "{tmp_path}"'
+        program.write_text(f'@echo off\nset __PYVENV_LAUNCHER__={sys.executable}\ncd /d "{REPOSITORY}"\n{command}\n')
+        return program
     command = f'exec "{sys.executable}" -m tests.integrations.rpc.unity "$@" --Tag "{tmp_path}"'
     program.write_text(f'#!/bin/sh\ncd "{REPOSITORY}" && {command}\n')
     program.chmod(0o755)

@@ -14,6 +14,7 @@ from corral.runs.storage.trust import check_trusted, remember
 from corral.sims.tiles import Level
 from tests.conftest import REPOSITORY
 from tests.integrations.rpc.conftest import eventually, running
+from tests.systems import IS_WINDOWS, KILLED, kill, posix_only
 
 PROFILE = {"profile": "unity-tiles"}
 
@@ -28,13 +29,13 @@ def test_each_env_has_a_game_and_a_killed_one_returns_with_its_level(game, tmp_p
         envs.call("load_level", level)
         envs.reset()
         victim, _ = games(tmp_path)
-        victim.kill()
+        kill(victim.pid)
         _, _, _, truncated, info = envs.step([0, 0])
         assert sorted(truncated) == [False, True]
         assert list(info["valid"]) == list(~truncated)
         assert (envs.restarts, len(games(tmp_path)), envs.get_attr("level")) == (1, 2, (level, level))
-        games(tmp_path)[0].kill()
-        with pytest.raises(SimulatorError, match=r"first cause.*was killed by SIGKILL during Step. Its log, "):
+        kill(games(tmp_path)[0].pid)
+        with pytest.raises(SimulatorError, match=rf"first cause.*{KILLED} during Step. Its log, "):
             envs.step([0, 0])
     assert eventually(lambda: not running(tmp_path))
     logs = [log.read_text() for log in (tmp_path / "logs").iterdir()]
@@ -43,7 +44,7 @@ def test_each_env_has_a_game_and_a_killed_one_returns_with_its_level(game, tmp_p
 
 @pytest.mark.parametrize("backend", ["inline", "process"])
 def test_no_game_outlives_a_killed_trainer(game, tmp_path, backend):
-    opening = f"corral.make('exec:{game}', backend={backend!r}, env_kwargs={PROFILE})"
+    opening = f"corral.make({f'exec:{game}'!r}, backend={backend!r}, env_kwargs={PROFILE})"
     script = f"import corral; envs = {opening}; print(); input()"
     with subprocess.Popen([sys.executable, "-uc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
         trainer.stdout.readline()
@@ -58,6 +59,7 @@ def test_a_game_with_a_group_of_its_own_does_not_outlive_a_killed_trainer(game, 
     test_no_game_outlives_a_killed_trainer(game, tmp_path, "inline")
 
 
+@posix_only
 @pytest.mark.parametrize(
     ("script", "kwargs", "message"),
     [
@@ -82,8 +84,9 @@ def test_mistakes_in_naming_a_game(game):
     ]:
         with pytest.raises(InputError, match=message):
             corral.make(f"exec:{name}", env_kwargs=kwargs)
+    game = game.rename(game.with_suffix(".exe"))
     game.chmod(0o644)
-    with pytest.raises(InputError, match=r"chmod \+x"):
+    with pytest.raises(InputError, match="a build for this system" if IS_WINDOWS else r"chmod \+x"):
         corral.make(f"exec:{game}")
 
 

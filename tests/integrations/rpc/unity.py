@@ -14,6 +14,7 @@ from dm_env_rpc.v1 import dm_env_rpc_pb2 as pb
 from dm_env_rpc.v1 import tensor_utils
 
 from tests.integrations.rpc.servers import listening, spec, unpack
+from tests.systems import SLEEPER
 
 FOOD_AT = 3
 SPECS = {
@@ -114,6 +115,6 @@ if __name__ == "__main__":
     parser.add_argument("--Tag")
     options, rest = parser.parse_known_args()
     print("Started with", *rest, flush=True)
-    subprocess.Popen(["/bin/sh", "-c", "sleep 100; :", "crash-handler", options.Tag])  # as Unity starts one
+    subprocess.Popen([*SLEEPER, options.Tag])  # as Unity starts one
     with listening(Unity(), options.Port):
         threading.Event().wait(100)

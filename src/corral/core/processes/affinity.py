@@ -1,4 +1,4 @@
-"""Which cores a process runs on. Only Linux lets a program choose, so elsewhere nothing here has an effect."""
+"""Which cores a process runs on. Processes are pinned only on Linux."""
 
 import ctypes
 import os
@@ -6,7 +6,29 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
+import psutil
+
 current_core: Callable[[], int] = ctypes.PyDLL(None).sched_getcpu if sys.platform == "linux" else lambda: -1
+
+
+def allowed_cores() -> list[int]:
+    """The numbers of the cores on which this process may run. macOS has no such limit."""
+    if sys.platform == "linux":
+        return sorted(os.sched_getaffinity(0))
+    elif sys.platform == "win32":  # noqa: RET505 (mypy follows only this form)
+        return psutil.Process().cpu_affinity()
+    else:
+        return list(range(os.cpu_count() or 1))
+
+
+def fast_core_count() -> int:
+    """The allowed cores, less Apple's efficiency cores. A step or an update would wait for whatever ran on those."""
+    if sys.platform == "darwin":
+        count, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        name = b"hw.perflevel0.logicalcpu"  # since macOS 12
+        if ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0)) == 0:
+            return count.value
+    return len(allowed_cores())
 
 
 def pin_to_share(process_id: int, position: int, shares: int, taken: int | None = None) -> None:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -13,10 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from corral.core.processes.descendants import ProcessTree, child_ids
-from corral.core.processes.groups import GuardedGroup, guard_ids
+from corral.core.processes.descendants import child_ids
+from corral.core.processes.system import Group, open_monitor
 
-IS_SUPPORTED = os.name == "posix"  # elsewhere a child inherits no descriptors, and may outlive a killed parent
 PIPE, NOWHERE, WITH_STDOUT = subprocess.PIPE, subprocess.DEVNULL, subprocess.STDOUT
 Stream = int | IO[bytes] | None  # a descriptor or a file, `PIPE`, `NOWHERE`, or None for this process's own
 
@@ -52,12 +50,9 @@ class ChildProcess:
     stdin: IO[bytes]
     stdout: IO[bytes]
 
-    def __init__(
-        self, process: Process, group: GuardedGroup | None, grace_seconds: float = 0, has_descendants: bool = True
-    ) -> None:
+    def __init__(self, process: Process, group: Group | None, grace_seconds: float = 0) -> None:
         self.pid, self.grace_seconds = process.pid, grace_seconds
-        self._process, self._group, self._has_descendants = process, group, has_descendants
-        self._tree = ProcessTree(group.id if group else None)
+        self._process, self._group = process, group
         self._owner, self._lock = os.getpid(), threading.RLock()
         self._status: int | None = None
         self._was_terminated = self._is_closed = False
@@ -83,11 +78,11 @@ class ChildProcess:
         return self._status
 
     def terminate(self) -> None:
-        """Send SIGTERM, once, to the child and to what it has started."""
-        if os.getpid() == self._owner and not (self._is_closed or self._was_terminated):
+        """Send SIGTERM, once, to the child and to what it has started. See `obey_terminate` for Windows."""
+        if self._group and os.getpid() == self._owner and not (self._is_closed or self._was_terminated):
             self._was_terminated = True
             self._find_descendants()
-            self._tree.terminate()
+            self._group.terminate()
 
     def close(self) -> None:
         """Give the child its grace period to end by itself, and then `kill`."""
@@ -102,15 +97,15 @@ class ChildProcess:
                 return
             self._find_descendants()
             self._is_closed = True
-            self._tree.kill()
-            self._process.kill()
             if self._group:
                 self._group.close()
+            with suppress(PermissionError):  # on Windows, when it is already on its way out
+                self._process.kill()
             self.wait()
 
     def _find_descendants(self) -> None:
-        if self._has_descendants and self.poll() is None:
-            self._tree.add(self.pid)
+        if self._group and self.poll() is None:
+            self._group.note_descendants(self.pid)
 
 
 def start_process(
@@ -131,61 +126,43 @@ def start_process(
 
     Args:
         command: The program and its arguments.
-        grace_seconds: How long it may take to end by itself, on `close` or after the parent's death.
+        grace_seconds: How long it may take to end by itself, on `close` or, except on Windows, after our death.
         needs_sigterm: Send it SIGTERM on the parent's death, because it would not notice otherwise.
         stdin: Its input.
         stdout: Its output.
         stderr: Its error output.
-        descriptors: The file descriptors that it inherits.
+        descriptors: Those that it inherits.
         variables: Environment variables, in addition to this process's.
         folder: Its working folder.
 
     Raises:
         OSError: The program cannot be run.
     """
-    group = GuardedGroup(grace_seconds, needs_sigterm) if IS_SUPPORTED else None
+    group = Group(grace_seconds, needs_sigterm)
     try:
-        process = subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=stdout,
-            stderr=stderr,
-            pass_fds=descriptors,
-            env={**os.environ, **variables} if variables else None,
-            cwd=folder,
-            process_group=group.id if group else None,
+        process = group.open(
+            command, descriptors, variables or {}, stdin=stdin, stdout=stdout, stderr=stderr, cwd=folder
         )
     except BaseException:
-        if group:
-            group.close()
+        group.close()
         raise
-    return _with_pipes(ChildProcess(process, group, grace_seconds), process)
-
-
-def start_monitor(command: Sequence[str | Path], descriptors: Collection[int], blocked: Iterable[int]) -> ChildProcess:
-    """Start a child that watches this process, and so must outlive it. It ends by itself, and starts no others.
-
-    It stays in this process's group, so that Ctrl-Z suspends both. Its input and output are unbuffered pipes.
-
-    Args:
-        command: The program and its arguments.
-        descriptors: The file descriptors that it inherits.
-        blocked: The signals that never reach it.
-    """
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, blocked)  # which the child inherits
-    try:
-        process = subprocess.Popen(command, bufsize=0, stdin=PIPE, stdout=PIPE, pass_fds=descriptors)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return _with_pipes(ChildProcess(process, None, has_descendants=False), process)
-
-
-def _with_pipes(child: ChildProcess, process: subprocess.Popen[bytes]) -> ChildProcess:
+    child = ChildProcess(process, group, grace_seconds)
     if process.stdin:
         child.stdin = process.stdin
     if process.stdout:
         child.stdout = process.stdout
     return child
+
+
+def start_monitor(command: Sequence[str], descriptors: Collection[int], blocked: Iterable[int]) -> ChildProcess:
+    """Start a child that watches this process, and so must outlive it. It ends by itself, and starts no others.
+
+    Args:
+        command: The program and its arguments.
+        descriptors: Those that it inherits.
+        blocked: The signals that never reach it.
+    """
+    return ChildProcess(open_monitor(command, descriptors, blocked), None)
 
 
 def python_command(function: str, *arguments: Any, preload: str = "corral", unbuffered: bool = False) -> list[str]:
@@ -218,5 +195,5 @@ def started_here() -> set[int]:
     found = None
     with suppress(OSError):
         found = set(map(int, Path("/proc/thread-self/children").read_text().split()))
-    ours = guard_ids() | {child.pid for child in list(_started) if not child._is_closed}
+    ours = Group.helper_ids() | {child.pid for child in list(_started) if not child._is_closed}
     return (child_ids() if found is None else found) - ours

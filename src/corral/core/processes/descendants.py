@@ -3,6 +3,7 @@
 A guard runs this file by its path once the parent is gone, so it imports nothing of Corral.
 """
 
+import atexit
 import os
 import signal
 import sys
@@ -11,6 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+SIGKILL = 9  # Windows has no name for it
 
 
 class ProcessTree:
@@ -35,7 +38,7 @@ class ProcessTree:
     def _add(self, process: psutil.Process) -> None:
         self._members.add(process)
         with suppress(OSError):
-            if os.name == "posix" and os.getpgid(process.pid) == process.pid and process.pid not in self._groups:
+            if sys.platform != "win32" and os.getpgid(process.pid) == process.pid and process.pid not in self._groups:
                 self._groups.insert(0, process.pid)  # the first group stays last, since a guard is itself in it
 
     def terminate(self) -> None:
@@ -47,12 +50,13 @@ class ProcessTree:
             with suppress(psutil.Error):
                 process.kill()
         for group in self._groups:
-            signal_group(group, signal.SIGKILL)
+            signal_group(group, SIGKILL)
 
 
 def signal_group(group: int, number: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(group, number)
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
+            os.killpg(group, number)
 
 
 def child_ids(process_id: int | None = None) -> set[int]:
@@ -90,9 +94,23 @@ def kill_children(process_ids: set[int]) -> None:
                 child.wait(1)
 
 
-def _end_orphan(grace_seconds: float, needs_sigterm: bool, process_id: int) -> None:
+def kill_descendants_at_exit() -> None:
+    """Once this process has ended, nobody could find those of them that have left its group.
+
+    Exit handlers run in reverse, so call this before any simulator can add its own.
+    """
+
+    def kill_descendants() -> None:
+        tree = ProcessTree()
+        tree.add_descendants(os.getpid())
+        tree.kill()
+
+    atexit.register(kill_descendants)
+
+
+def _end_orphan(group: int, grace_seconds: float, needs_sigterm: bool, process_id: int) -> None:
     """End the child that this guard was told of, and then the guard's own group. An id of 0 means no child."""
-    tree, deadline = ProcessTree(os.getpgrp()), time.monotonic() + grace_seconds
+    tree, deadline = ProcessTree(group), time.monotonic() + grace_seconds
     if process_id:
         tree.add(process_id)
     if needs_sigterm:
@@ -106,5 +124,5 @@ def _end_orphan(grace_seconds: float, needs_sigterm: bool, process_id: int) -> N
     tree.kill()
 
 
-if __name__ == "__main__":
-    _end_orphan(float(sys.argv[1]), sys.argv[2] == "True", int(sys.argv[3]))
+if __name__ == "__main__" and sys.platform != "win32":
+    _end_orphan(os.getpgrp(), float(sys.argv[1]), sys.argv[2] == "True", int(sys.argv[3]))

@@ -1,6 +1,5 @@
 """Steps that have begun, and whose results arrive in any order."""
 
-import select
 import time
 from abc import ABC, abstractmethod
 from contextlib import suppress
@@ -8,9 +7,11 @@ from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 
 from corral.core.errors import InputError
+from corral.core.processes.channel import READABLE
+from corral.core.processes.system import Poller
 from corral.envs.engine.block import Block, Report
-from corral.envs.engine.channel import STEP
 from corral.envs.engine.faults import FaultError
+from corral.envs.engine.messages import STEP
 from corral.envs.engine.threaded import ThreadedBlock
 from corral.envs.engine.worker import CHECK_SECONDS, Worker
 
@@ -105,7 +106,7 @@ class ProcessSteps(StepsUnderWay):
         self._due_here: list[Block] = []
         self._awaited: dict[int, Worker] = {}  # by the descriptor on which they answer
         self._ready: list[Worker] = []
-        self._poller = select.poll() if any(isinstance(part, Worker) for part in parts) else None
+        self._poller = Poller()
         self._checked_at = time.monotonic()
 
     def _start(self, group: int) -> None:
@@ -114,9 +115,9 @@ class ProcessSteps(StepsUnderWay):
             self._due_here.append(part)
             return
         part.send(STEP, "step()")
-        if part.alive and self._poller and not part.stand_in:
+        if part.alive and not part.stand_in:
             self._awaited[part.channel.reader] = part
-            self._poller.register(part.channel.reader, select.POLLIN)
+            self._poller.register(part.channel.reader, READABLE)
         else:
             self._ready.append(part)  # to step here, or to say how it was lost
 
@@ -127,7 +128,6 @@ class ProcessSteps(StepsUnderWay):
         return [Arrival(block, block.rows, block.step())]
 
     def _collect(self, seconds: float) -> list[Arrival]:
-        assert self._poller
         ready, self._ready = self._ready, []
         if seconds and not ready and len(self._awaited) == 1:  # it may spin, which wakes sooner
             next(iter(self._awaited.values())).channel.wait(seconds)
@@ -150,7 +150,6 @@ class ProcessSteps(StepsUnderWay):
         return arrivals
 
     def _forget(self, reader: int) -> Worker:
-        assert self._poller
         self._poller.unregister(reader)
         return self._awaited.pop(reader)
 

@@ -15,10 +15,10 @@ from corral.envs.engine.base_engine import BaseEngine
 from corral.envs.engine.batched import BatchedBlock
 from corral.envs.engine.block import NUMBERS, Info, InfoWanted, Report, Seeds, State
 from corral.envs.engine.blocks import Blocks
-from corral.envs.engine.channel import STEP, STEP_WITH_INFO
 from corral.envs.engine.episodes import EpisodeTracker
 from corral.envs.engine.faults import FaultError
 from corral.envs.engine.infos import join_infos
+from corral.envs.engine.messages import STEP, STEP_WITH_INFO
 from corral.envs.engine.options import EngineOptions
 from corral.envs.engine.sources import Source
 from corral.envs.engine.threaded import ThreadedBlock

@@ -7,13 +7,12 @@ from dataclasses import dataclass
 import psutil
 
 from corral.core.load import spare_cores
-from corral.envs.engine.probe import StepCost
+from corral.envs.engine.probe import MIN_WAIT_SECONDS, StepCost
 
 _MIN_SHARE_SECONDS = 40e-6  # less work than this does not pay for handing it to a worker
 _MIN_BRIEF_SHARE_SECONDS = 200e-6  # the same, where few steps must also pay for starting the worker
 _MIN_BUSY_SHARE_SECONDS = 1e-3  # the same, where the worker must first win a core from another program
 _LONG_SHARE_SECONDS = 10e-3  # from here a worker does better than the parent, who can then serve envs as they fall due
-_MIN_WAIT_SECONDS = 200e-6
 _MAX_WAITING_WORKERS = 64
 _WORKER_BYTES = 200e6  # a cautious guess, for workers that outnumber the cores
 
@@ -45,7 +44,7 @@ def choose_placement(cost: StepCost | None, count: int, cores: int, isolate: boo
     if cost is None:
         return Placement(min(count, cores), False) if isolate else Placement(0, True)
     reason = f"a step takes {_duration(cost.seconds)}"
-    if cost.seconds > _MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
+    if cost.seconds > MIN_WAIT_SECONDS and cost.seconds > 2 * cost.cpu_seconds:
         to_fill_cores = math.ceil(2 * cores * cost.seconds / max(cost.cpu_seconds, 1e-6))
         workers = waiting_workers(count, cores, to_fill_cores)
         return Placement(workers, False, f"{reason}, mostly waiting", step_wait=cost.seconds - cost.cpu_seconds)

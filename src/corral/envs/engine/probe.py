@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from gymnasium.vector.utils import batch_space
 
 from corral.core.load import starved_seconds
+from corral.core.processes.system import CPU_TICK
 from corral.envs.engine.faults import discard, is_interruption
 from corral.envs.engine.generators import PrivateGenerators
 from corral.envs.engine.reach import Reach
@@ -15,6 +16,8 @@ from corral.envs.engine.single import without_outer_wrappers
 
 _MIN_STEPS, _MAX_STEPS = 3, 20
 _BUDGET_SECONDS = 0.03
+MIN_WAIT_SECONDS = 200e-6  # a shorter step is not worth telling apart from one that computes
+_TICKS_TO_SEE_WAITING = 6
 
 
 class StepCost(NamedTuple):
@@ -82,7 +85,18 @@ class Spare:
 
     @property
     def cost(self) -> StepCost | None:
-        return StepCost(*map(statistics.median, zip(*self._costs, strict=True))) if self._costs else None
+        if not self._costs:
+            return None
+        seconds, cpu_seconds = zip(*self._costs, strict=True)
+        if CPU_TICK:  # most steps are charged nothing, so take the most that they can have used on average
+            return StepCost(statistics.median(seconds), (sum(cpu_seconds) + CPU_TICK) / len(seconds))
+        return StepCost(statistics.median(seconds), statistics.median(cpu_seconds))
+
+    @property
+    def needs_more_ticks(self) -> bool:
+        """Whether the CPU clock is too coarse to tell yet if its steps wait."""
+        is_short = 0 < sum(self.walls) < _TICKS_TO_SEE_WAITING * CPU_TICK
+        return is_short and statistics.median(self.walls) > MIN_WAIT_SECONDS
 
     def close(self) -> None:
         if self._is_open:
@@ -95,8 +109,10 @@ class Spare:
 def measure_step(spare: Spare) -> None:
     """Take enough steps for `spare.cost`."""
     spare.reset(seed := 0)
-    while not spare.failure and len(spare.walls) < _MAX_STEPS:
-        if len(spare.walls) >= _MIN_STEPS and sum(spare.walls) > _BUDGET_SECONDS:
+    while not spare.failure:
+        steps = len(spare.walls)
+        is_enough = steps >= _MAX_STEPS or (steps >= _MIN_STEPS and sum(spare.walls) > _BUDGET_SECONDS)
+        if is_enough and not spare.needs_more_ticks:
             break
         if spare.needs_reset(spare.step()):
             spare.reset(seed := seed + 1)

@@ -15,7 +15,7 @@ import numpy as np
 from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.envs.engine.faults import is_interruption
-from corral.envs.engine.probe import Spare
+from corral.envs.engine.probe import Spare, measure_step
 from corral.envs.engine.reach import reach_of, shared_numbers
 from corral.envs.engine.timeouts import unless_blocked
 from corral.envs.engine.values import as_array
@@ -81,6 +81,8 @@ def compare_copies(first: Spare, new_spare: NewSpare, build_seconds: float) -> S
                 alone = _play(first, _LONG_TRIAL)  # such data may show only at the end of an episode
                 differs = _gaps(alone, _replay(first, alone, second_copy)).any()
             if not differs:
+                if first.needs_more_ticks:
+                    measure_step(first)
                 return None
         suspects: Any = True
         for trial in range(_TRIALS):

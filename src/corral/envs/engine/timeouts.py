@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from corral.core.processes.system import SPARE_SIGNAL, signal_main_thread
+
 LEAST_SECONDS = 5.0
 _TIMES_THE_USUAL = 10
 _IDLE_SHARE = 0.03  # of one core
@@ -22,20 +24,19 @@ def unless_blocked(usual_seconds: float | None) -> Iterator[None]:
 
     It takes a signal to end a wait for a lock, so there is no limit outside the main thread, nor for None.
     """
-    thread = threading.current_thread()
-    if usual_seconds is None or thread is not threading.main_thread() or not hasattr(signal, "pthread_kill"):
+    if usual_seconds is None or threading.current_thread() is not threading.main_thread():
         yield
         return
     seconds = LEAST_SECONDS + _TIMES_THE_USUAL * usual_seconds
     is_due, is_over = threading.Event(), threading.Event()
 
-    def watch(thread_id: int) -> None:
+    def watch() -> None:
         cpu_seconds = time.process_time()
         while not is_over.wait(seconds):
             earlier, cpu_seconds = cpu_seconds, time.process_time()
             if cpu_seconds - earlier < _IDLE_SHARE * seconds:  # otherwise it is only slow, as while it imports
                 is_due.set()
-                signal.pthread_kill(thread_id, signal.SIGVTALRM)
+                signal_main_thread(SPARE_SIGNAL)
                 return
 
     def on_signal(*arguments: Any) -> None:
@@ -46,8 +47,8 @@ def unless_blocked(usual_seconds: float | None) -> Iterator[None]:
         if callable(before):  # a run's watchdog uses the same signal
             before(*arguments)
 
-    before = signal.signal(signal.SIGVTALRM, on_signal)
-    watcher = threading.Thread(target=watch, args=[thread.ident], daemon=True)
+    before = signal.signal(SPARE_SIGNAL, on_signal)
+    watcher = threading.Thread(target=watch, daemon=True)
     try:
         watcher.start()
         yield
@@ -56,4 +57,4 @@ def unless_blocked(usual_seconds: float | None) -> Iterator[None]:
         try:
             watcher.join()
         finally:
-            signal.signal(signal.SIGVTALRM, before or signal.SIG_DFL)
+            signal.signal(SPARE_SIGNAL, before or signal.SIG_DFL)

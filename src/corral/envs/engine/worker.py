@@ -1,24 +1,24 @@
 """The parent's handle on one worker process."""
 
-import mmap
-import os
 import pickle
-import signal
-import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import cloudpickle
 
 from corral.core.cores import worker_environment
 from corral.core.errors import how_it_ended
-from corral.core.processes.children import ChildProcess, close_processes, python_command, start_process
-from corral.core.processes.forks import start_forks
-from corral.core.processes.groups import after_fork
+from corral.core.processes.channel import Channel
+from corral.core.processes.children import ChildProcess, close_processes
+from corral.core.processes.descendants import SIGKILL
+from corral.core.processes.forks import start_functions
+from corral.core.processes.shared_memory import SharedMemory
+from corral.core.processes.system import after_fork, close_descriptor, open_link
 from corral.envs.engine.block import RESETTING
-from corral.envs.engine.channel import MAY_SPIN, STEP, STEP_WITH_INFO, Channel
 from corral.envs.engine.faults import FaultError, name_envs
+from corral.envs.engine.messages import CURSOR_BYTES, MAY_SPIN, STEP, STEP_WITH_INFO
 from corral.envs.engine.moving import PackedEnvs
 from corral.envs.engine.single import SingleBlock
 
@@ -28,22 +28,6 @@ CHECK_SECONDS = 0.1
 _BUILDING = "its constructor"
 _MIN_BUILDING_SECONDS = 300.0  # loading a game takes far longer than a step, so it has its own limit
 _running: "weakref.WeakSet[Worker]" = weakref.WeakSet()
-
-
-class SharedFile:
-    """Memory that workers map. It has no name, so it goes with its last user, however that one ends."""
-
-    def __init__(self) -> None:
-        if hasattr(os, "memfd_create"):
-            self.descriptor = os.memfd_create("corral")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.descriptor = os.dup(file.fileno())
-        self.close = weakref.finalize(self, os.close, self.descriptor)
-
-    def allocate(self, size: int) -> mmap.mmap:
-        os.ftruncate(self.descriptor, size)
-        return mmap.mmap(self.descriptor, size)
 
 
 class Worker:
@@ -58,7 +42,7 @@ class Worker:
         timeout: Seconds after which one env's call counts as hung.
     """
 
-    def __init__(self, name: str, memory: SharedFile, cores: int, timeout: float | None) -> None:
+    def __init__(self, name: str, memory: SharedMemory, cores: int, timeout: float | None) -> None:
         self.rows = range(0)
         self._name, self._memory, self._cores, self._timeout = name, memory, cores, timeout
         self._number = 0
@@ -73,34 +57,29 @@ class Worker:
         self.stand_in: SingleBlock | None = None  # has the envs while the process rests
         self._message = STEP  # the latest, for the stand-in
 
-    def _connect(self) -> list[int]:
-        """Open new pipes, and return the process's ends of them, for the caller to close."""
-        cursor = SharedFile()  # where the worker notes which env it is calling
-        self._cursor = memoryview(cursor.allocate(16)).cast("q")
+    def _connect(self, ours_to_close: ExitStack) -> tuple[list[Any], list[int]]:
+        """Open a new channel. Returns the arguments of the process's `main`, and the descriptors that it inherits."""
+        cursor = SharedMemory()  # where the worker notes which env it is calling
+        ours_to_close.callback(cursor.close)
+        self._cursor = memoryview(cursor.allocate(CURSOR_BYTES)).cast("q")
         self._cursor[0] = -1
-        (commands, writer), (reader, replies) = os.pipe(), os.pipe()
-        self.channel = Channel(reader, writer)
-        return [commands, replies, os.dup(self._memory.descriptor), os.dup(cursor.descriptor)]
+        ours, theirs = open_link()
+        for descriptor in theirs:
+            ours_to_close.callback(close_descriptor, descriptor)
+        self.channel = Channel(ours)
+        return [theirs, self._memory.key, cursor.key], [*theirs, *self._memory.descriptors, *cursor.descriptors]
 
     @staticmethod
-    def start(workers: list["Worker"], preload: str = "corral") -> None:
-        """Start one worker, or several as forks of an interpreter that has imported the module `preload`."""
-        lists = [worker._connect() for worker in workers]
-        options: dict[str, Any] = {"grace_seconds": _SECONDS_TO_CLOSE}
-        options["variables"] = worker_environment(workers[0]._cores)
-        try:
-            if len(workers) == 1:
-                processes = [start_process(python_command(_MAIN, lists[0]), descriptors=lists[0], **options)]
-            else:
-                processes = start_forks(_MAIN, lists, preload=preload, **options)
-        finally:
-            for descriptors in lists:
-                for descriptor in descriptors:
-                    os.close(descriptor)
-        for worker, process in zip(workers, processes, strict=True):
-            worker.process = process
-            worker.alive = worker._listening = True
-            _running.add(worker)
+    def start(workers: list["Worker"], preload: str | None = None) -> None:
+        """With `preload`, they may be forks of an interpreter that has imported that module."""
+        options = {"grace_seconds": _SECONDS_TO_CLOSE, "variables": worker_environment(workers[0]._cores)}
+        with ExitStack() as ours_to_close:
+            arguments, descriptors = zip(*(worker._connect(ours_to_close) for worker in workers), strict=True)
+            processes = start_functions(_MAIN, list(arguments), list(descriptors), preload, **options)
+            for worker, process in zip(workers, processes, strict=True):
+                worker.process = process
+                worker.alive = worker._listening = True
+                _running.add(worker)
 
     def set_spinning(self, spins: bool) -> None:
         """Whether both sides look for a message for a moment, before they sleep."""
@@ -136,7 +115,7 @@ class Worker:
         if self.alive:
             try:  # noqa: SIM105 (this is the hot path)
                 self.channel.send(self._number, body)
-            except BrokenPipeError:
+            except ConnectionError:
                 pass  # `receive` finds out how it died
 
     def request(self, method: str, *arguments: Any) -> None:
@@ -166,7 +145,7 @@ class Worker:
                 self.check_progress()
             try:
                 number, body = self.channel.receive()
-            except EOFError:
+            except (EOFError, ConnectionError):
                 raise self._died() from None
             if body and number != self._number and self._call == _BUILDING:
                 _unpack(body)  # requests that build are sent without waiting, and each may fail
@@ -197,7 +176,7 @@ class Worker:
     def _died(self) -> FaultError:
         status = self.process.wait(1)
         how = "stopped answering" if status is None else how_it_ended(status)
-        hint = ", which often means that memory ran out" if status == -signal.SIGKILL else ""
+        hint = ", which often means that memory ran out" if status == -SIGKILL else ""
         return self._lose(f"was lost in {self._at_work()[1]}: its worker process {how}{hint}")
 
     def _at_work(self) -> tuple[range, str]:

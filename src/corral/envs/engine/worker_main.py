@@ -2,8 +2,6 @@
 
 import contextlib
 import faulthandler
-import mmap
-import os
 import pickle
 import sys
 from typing import Any
@@ -11,19 +9,22 @@ from typing import Any
 import cloudpickle
 
 from corral.core.errors import CorralError, SimulatorError
-from corral.core.processes.in_child import kill_descendants_at_exit, leave_signals_to_parent, let_forks_be_terminated
+from corral.core.processes.channel import Channel
+from corral.core.processes.descendants import kill_descendants_at_exit
+from corral.core.processes.shared_memory import MemoryKey, map_memory
+from corral.core.processes.system import leave_signals_to_parent
 from corral.core.spaces import Layout
 from corral.envs.engine.buffers import allocate_buffers
-from corral.envs.engine.channel import MAY_SPIN, STEP_WITH_INFO, Channel
 from corral.envs.engine.host import Host
+from corral.envs.engine.messages import CURSOR_BYTES, MAY_SPIN, STEP_WITH_INFO
 from corral.envs.engine.sources import Description
 
 
 class _Server:
-    def __init__(self, channel: Channel, memory: int, cursor: int) -> None:
+    def __init__(self, channel: Channel, memory: MemoryKey, cursor: MemoryKey) -> None:
         self._channel = channel
         self._memory = memory
-        self._cursor = memoryview(mmap.mmap(cursor, 0)).cast("q")
+        self._cursor = memoryview(map_memory(cursor, CURSOR_BYTES)).cast("q")
         self._host: Any = None
 
     def serve(self) -> None:
@@ -56,7 +57,7 @@ class _Server:
 
     def attach(self, description: Description, rows: range, count: int) -> None:
         layouts = Layout(description.observation_space), Layout(description.action_space)
-        buffers = allocate_buffers(*layouts, count, lambda size: mmap.mmap(self._memory, size))
+        buffers = allocate_buffers(*layouts, count, lambda size: map_memory(self._memory, size))
         self._host.attach(description, rows, buffers)
 
     def close(self) -> None:
@@ -71,16 +72,12 @@ def _pickle(value: Any) -> bytes:
         return cloudpickle.dumps(value)  # type: ignore[no-any-return]
 
 
-def main(descriptors: list[int]) -> None:
-    """`descriptors` are those of the two pipes, of the shared buffers, and of the cursor that names the env at work."""
+def main(link: list[int], memory: MemoryKey, cursor: MemoryKey) -> None:
+    """`memory` holds the shared buffers, and `cursor` names the env at work."""
     leave_signals_to_parent()
-    let_forks_be_terminated()
     kill_descendants_at_exit()
-    reader, writer, memory, cursor = descriptors
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
     if sys.stderr is not None:
         faulthandler.enable()
-    server = _Server(Channel(reader, writer), memory, cursor)
-    with contextlib.closing(server), contextlib.suppress(EOFError, BrokenPipeError):
+    server = _Server(Channel(link), memory, cursor)
+    with contextlib.closing(server), contextlib.suppress(EOFError, ConnectionError):
         server.serve()  # until the parent hangs up or dies

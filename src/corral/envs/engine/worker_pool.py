@@ -5,12 +5,12 @@ import time
 from corral.core.cores import available_cores
 from corral.core.load import spare_cores
 from corral.core.processes.affinity import current_core, spread_over_cores, unpin
-from corral.core.processes.children import IS_SUPPORTED
 from corral.core.processes.descendants import child_ids
-from corral.core.processes.forks import CAN_FORK
+from corral.core.processes.shared_memory import SharedMemory
+from corral.core.processes.system import make_room_for_links
 from corral.envs.engine.neighbours import pickle_source
 from corral.envs.engine.sources import Description, Source
-from corral.envs.engine.worker import SharedFile, Worker, close_workers
+from corral.envs.engine.worker import Worker, close_workers
 
 _SETTLING_SECONDS = 0.5  # moving envs takes milliseconds, which a brief change of load does not repay
 
@@ -25,7 +25,7 @@ class WorkerPool:
 
     def __init__(self, source: Source, step_timeout: float | None) -> None:
         self.workers: list[Worker] = []
-        self.memory = SharedFile()
+        self.memory = SharedMemory()
         self.cores = available_cores()
         self._source, self._step_timeout = source, step_timeout
         self._pickled = b""
@@ -38,8 +38,6 @@ class WorkerPool:
         """Why this source cannot run in workers, if it cannot. The first call pickles the source for them."""
         if self._source.borrowed:
             return "it is a live env; pass a function that builds it"
-        if not IS_SUPPORTED:
-            return "they need Linux or macOS"
         try:
             self._pickled = self._pickled or pickle_source(self._source)
         except Exception as error:
@@ -50,7 +48,8 @@ class WorkerPool:
         """Start `count` more workers, each of which may use `cores` threads. It does not wait for them."""
         new = [Worker(self._source.name, self.memory, cores, self._step_timeout) for _ in range(count)]
         self.workers += new
-        if count > max(2, self.cores) and CAN_FORK:
+        make_room_for_links(len(self.workers))
+        if count > max(2, self.cores):
             Worker.start(new, preload=type(self._source.build).__module__)
         for worker in new:
             if not worker.alive:

@@ -41,7 +41,7 @@ def export_ros(policy: Policy, out: Path) -> str:
     files |= {f"{name}/__init__.py": b"", f"resource/{name}": b""}
     files |= {f"{name}/{module}": (sources / module).read_bytes() for module in ("driver.py", "node.py")}
     for path in _TEMPLATES:
-        files[path] = Template((sources / f"{Path(path).name}.in").read_text()).substitute(name=name).encode()
+        files[path] = Template((sources / f"{Path(path).name}.in").read_text("utf-8")).substitute(name=name).encode()
 
     staged = partial_name(out)
     try:

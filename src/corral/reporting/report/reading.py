@@ -15,6 +15,7 @@ from corral.core.errors import InputError
 from corral.core.spaces import Array
 from corral.reporting.diagnosis.verdict import Verdict
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.log_file import current_path
 from corral.runs.storage.logs import STEPS, read_progress
 from corral.runs.storage.provenance import Provenance
 from corral.runs.storage.stored_config import without_credentials
@@ -122,16 +123,16 @@ def _read_run(name: str, folder: RunFolder) -> Run:
         run.verdict = Verdict.read(folder.verdict)
     except InputError as error:
         run.problems.append(str(error))
-    rows = []
+    rows, log = [], current_path(folder.progress)
     try:
-        folder.check_no_links(folder.progress, advice=_LINK_ADVICE)
+        folder.check_no_links(log, advice=_LINK_ADVICE)
     except InputError as error:
         run.problems.append(str(error))
         return run
     try:
-        if folder.progress.is_file() and folder.progress.stat().st_size > MAX_LOG_BYTES:
-            raise InputError(f"{folder.progress} is larger than the limit of {MAX_LOG_BYTES:,} bytes.")
-        rows = read_progress(folder.progress) if folder.progress.is_file() else []
+        if log.is_file() and log.stat().st_size > MAX_LOG_BYTES:
+            raise InputError(f"{log} is larger than the limit of {MAX_LOG_BYTES:,} bytes.")
+        rows = read_progress(log) if log.is_file() else []
     except (OSError, csv.Error) as error:
         run.problems.append(f"The progress.csv of {name} cannot be read: {error}.")
     else:

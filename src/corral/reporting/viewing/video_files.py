@@ -1,7 +1,6 @@
 """Streams frames to an H.264 MP4 or a GIF, holding only a few in memory."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from fractions import Fraction
@@ -15,7 +14,7 @@ from PIL import Image
 
 from corral.core.cores import available_cores
 from corral.core.errors import InputError, StorageError
-from corral.core.files import partial_name, writing
+from corral.core.files import partial_name, replace_file, sync_file, writing
 from corral.core.spaces import Array
 from corral.reporting.viewing.pictures import enlarged, resized
 
@@ -45,8 +44,8 @@ def write_video(path: Path, frames: Iterable[Array], frame_rate: float, overwrit
             with av.open(str(partial.absolute()), "w", format=kind, options=options) as container:
                 (_encode_mp4 if kind == "mp4" else _encode_gif)(container, _of_one_size(frames), rate)
             with partial.open("ab") as file:
-                os.fsync(file.fileno())
-            return partial.replace(path if overwrite else _unused(path))
+                sync_file(file)
+            return replace_file(partial, path if overwrite else _unused(path))
     except av.FFmpegError as error:
         raise StorageError(f"Cannot write {path}: {error.strerror}.") from None
     finally:

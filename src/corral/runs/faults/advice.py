@@ -1,7 +1,6 @@
 """What to tell a user whose simulator has hung or crashed."""
 
-import shlex
-
+from corral.core.processes.system import quote
 from corral.envs.resolve import is_instance
 from corral.runs.config import Config
 from corral.runs.storage.records import Records
@@ -16,5 +15,5 @@ def way_on(config: Config, records: Records | None) -> str:
     if records is None:
         return f"With {', '.join(settings)}, a simulator that fails is replaced." if settings else ""
     flags = "".join(f" --set {setting}" for setting in settings)
-    command = f"corral resume {shlex.quote(str(records.folder.path))}{flags}{records.credential_flags}"
+    command = f"corral resume {quote(str(records.folder.path))}{flags}{records.credential_flags}"
     return f"The run is saved at {records.saved_steps:,} steps. To go on: {command}"

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import sys
 import weakref
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
+
 from corral.core.processes.children import ChildProcess, start_monitor
-from corral.core.processes.groups import after_fork
+from corral.core.processes.system import after_fork, socket_pair
 from corral.runs.faults.signals import ENDING_SIGNALS
 
 
@@ -20,21 +23,23 @@ class CrashGuard:
 
     def __init__(self, counts_ctrl_c: bool) -> None:
         """`counts_ctrl_c` says whether Ctrl-C may end a frozen process, as SIGTERM and SIGHUP always may."""
-        reader, self._signal_pipe = os.pipe()
-        program = Path(__file__).with_name("guard_main.py")
-        command = [sys.executable, "-I", "-S", str(program), str(os.getpid()), str(reader), str(int(counts_ctrl_c))]
-        try:
-            self._process = start_monitor(command, [reader], blocked=ENDING_SIGNALS)
-        except BaseException:
-            os.close(self._signal_pipe)
-            raise
-        finally:
-            os.close(reader)
-        self._reports, self._echoes = self._process.stdin.fileno(), self._process.stdout.fileno()
+        (self._link, their_link), (self._wakeup, their_wakeup) = socket_pair(), socket_pair()
+        theirs = [their_link.fileno(), their_wakeup.fileno()]
+        program, packages = Path(__file__).with_name("guard_main.py"), Path(psutil.__file__).parents[1]
+        arguments = program, packages, os.getpid(), *theirs, int(counts_ctrl_c)
+        with their_link, their_wakeup:
+            try:
+                self._process = start_monitor(
+                    [sys.executable, "-I", "-S", *map(str, arguments)], theirs, ENDING_SIGNALS
+                )
+            except BaseException:
+                self._link.close()
+                self._wakeup.close()
+                raise
         self._owner = os.getpid()
-        self.close = weakref.finalize(self, _close, self._process, self._signal_pipe)
-        for descriptor in (self._signal_pipe, self._reports, self._echoes):
-            os.set_blocking(descriptor, False)
+        self.close = weakref.finalize(self, _close, self._process, self._link, self._wakeup)
+        self._link.setblocking(False)
+        self._wakeup.setblocking(False)
 
     @property
     def is_running(self) -> bool:
@@ -45,10 +50,10 @@ class CrashGuard:
     def guarding(self) -> Iterator[None]:
         """Send it this process's signals. Only the main thread can redirect those."""
         self.new_signals()  # drops those of an earlier block
-        if (taken := signal.set_wakeup_fd(self._signal_pipe, warn_on_full_buffer=False)) != -1:
+        if (taken := signal.set_wakeup_fd(self._wakeup.fileno(), warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(taken)  # an event loop of the host program needs it
         else:
-            _signal_pipes.append(self._signal_pipe)
+            _wakeup_descriptors.append(self._wakeup.fileno())
         try:
             yield
         finally:
@@ -59,14 +64,14 @@ class CrashGuard:
     def report(self, **facts: Any) -> bool:
         """Returns whether they were sent. After a report with no facts, the guard rests until the next one."""
         try:
-            return self.is_running and bool(os.write(self._reports, f"{json.dumps(facts)}\n".encode()))
+            return self.is_running and bool(self._link.send(f"{json.dumps(facts)}\n".encode()))
         except OSError:
             return False
 
     def new_signals(self) -> bytes:
         """Their numbers, whether or not the main thread has been able to handle them."""
         try:
-            return os.read(self._echoes, 64) if self.close.alive else b""
+            return self._link.recv(64)
         except OSError:
             return b""
 
@@ -75,18 +80,17 @@ class CrashGuard:
         self._process.kill()
 
 
-def _close(process: ChildProcess, signal_pipe: int) -> None:
-    with process.stdin, process.stdout:
+def _close(process: ChildProcess, link: socket.socket, wakeup: socket.socket) -> None:
+    with link, wakeup:
         process.kill()
-    os.close(signal_pipe)
 
 
-_signal_pipes: list[int] = []
+_wakeup_descriptors: list[int] = []
 
 
 def _release_signals() -> None:
-    if _signal_pipes:
-        ours = _signal_pipes.pop()
+    if _wakeup_descriptors:
+        ours = _wakeup_descriptors.pop()
         if (current := signal.set_wakeup_fd(-1)) not in (ours, -1):
             signal.set_wakeup_fd(current)  # a simulator's event loop has taken it over since
 

@@ -8,8 +8,9 @@ of each signal, which needs no GIL. It is run by its path and imports nothing of
 import contextlib
 import json
 import os
-import select
+import selectors
 import signal
+import socket
 import sys
 import time
 from typing import Any
@@ -17,6 +18,7 @@ from typing import Any
 _TICK = 0.25
 _SHOW_CURSOR = "\x1b[?25h\n"  # the progress bar hides it
 _ECHO_SECONDS = 0.5
+_HANG_UP, _KILL = getattr(signal, "SIGHUP", None), getattr(signal, "SIGKILL", signal.SIGTERM)
 _SECONDS_AFTER_A_SECOND_SIGNAL = 2
 
 
@@ -27,9 +29,19 @@ def _say(text: str) -> None:
 
 def _is_stopped(process: int) -> bool:
     """By a debugger or SIGSTOP."""
-    with contextlib.suppress(OSError), open(f"/proc/{process}/stat", "rb") as file:  # noqa: PTH123
-        return file.read().rpartition(b")")[2].split()[0] in (b"T", b"t")
+    with contextlib.suppress(Exception):
+        import psutil  # only now, since most guards never need it
+
+        return psutil.Process(process).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
     return False
+
+
+def _receive(link: socket.socket) -> bytes:
+    """Nothing, once the trainer has gone."""
+    try:
+        return link.recv(65536)
+    except ConnectionError:
+        return b""
 
 
 def _must_end(report: dict[str, Any], silence: float, signals: list[float]) -> bool:
@@ -41,16 +53,19 @@ def _must_end(report: dict[str, Any], silence: float, signals: list[float]) -> b
     return bool(silence > max(report["patience"], report["seconds_left"]))
 
 
-def main(parent: int, signal_pipe: int, counts_ctrl_c: int) -> None:
+def main(parent: int, link_descriptor: int, wakeup_descriptor: int, counts_ctrl_c: int) -> None:
     counted = (signal.SIGTERM, signal.SIGINT) if counts_ctrl_c else (signal.SIGTERM,)
-    signal_pipe = os.dup(signal_pipe)  # `select` takes only low numbers
+    link, wakeup = socket.socket(fileno=link_descriptor), socket.socket(fileno=wakeup_descriptor)
+    selector = selectors.DefaultSelector()
+    for source in (link, wakeup):
+        selector.register(source, selectors.EVENT_READ)
     report: dict[str, Any] = {}
     unread, silence, has_spoken = b"", 0.0, False
     signals: list[float] = []
     while True:
-        ready = select.select([0, signal_pipe], [], [], _TICK)[0]
-        if 0 in ready:
-            if not (data := os.read(0, 65536)):
+        ready = [key.fileobj for key, _ in selector.select(_TICK)]
+        if link in ready:
+            if not (data := _receive(link)):
                 break
             *lines, unread = (unread + data).split(b"\n")
             report, silence, has_spoken = json.loads(lines[-1]) if lines else report, 0.0, False
@@ -58,20 +73,20 @@ def main(parent: int, signal_pipe: int, counts_ctrl_c: int) -> None:
                 signals.clear()
             elif not report["has_signals"]:  # the program has handled them, except any that it has yet to hear of
                 signals = [moment for moment in signals if time.monotonic() - moment < 4 * _TICK]
-        elif os.getppid() != parent:  # a fork of the trainer holds the pipe open
+        elif os.getppid() != parent:  # a fork of the trainer holds the link open
             break
-        for number in os.read(signal_pipe, 64) if signal_pipe in ready else ():
-            if number in counted or (number == signal.SIGHUP and not signals):
+        for number in _receive(wakeup) if wakeup in ready else ():
+            if number in counted or (number == _HANG_UP and not signals):
                 signals.append(time.monotonic())
                 with contextlib.suppress(OSError):
-                    os.write(1, bytes([number]))
-        if ready or not report or _is_stopped(parent):
+                    link.send(bytes([number]))
+        if ready or not report or (silence > _TICK and _is_stopped(parent)):
             continue
         silence += _TICK  # not by the clock, which runs on while a scheduler suspends the job
         frozen = f"{report['name']} has been stuck for {silence:.0f} s in native code that lets nothing else run."
         if _must_end(report, silence, signals):
             _say(f"error: {frozen} {report['way_on']}")
-            os.kill(parent, signal.SIGKILL)
+            os.kill(parent, _KILL)
             return
         if silence > report["patience"] and report["is_inline"] and not has_spoken:
             _say(f"{frozen} Still waiting; Ctrl-C twice ends it. {report['way_on']}")
@@ -83,4 +98,5 @@ def main(parent: int, signal_pipe: int, counts_ctrl_c: int) -> None:
 
 
 if __name__ == "__main__":
-    main(*map(int, sys.argv[1:]))
+    sys.path.append(sys.argv[1])  # where psutil is
+    main(*map(int, sys.argv[2:]))

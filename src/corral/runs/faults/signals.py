@@ -1,7 +1,6 @@
 """Holds back Ctrl-C, SIGTERM and SIGHUP until the run can be saved."""
 
 import os
-import select
 import signal
 import threading
 import time
@@ -10,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from corral.core.errors import Terminated
+from corral.core.processes.system import mute_lost_terminal, signal_main_thread
 
 _HANG_UP = getattr(signal, "SIGHUP", None)
 ENDING_SIGNALS = tuple(filter(None, (signal.SIGINT, signal.SIGTERM, _HANG_UP)))
@@ -21,18 +21,6 @@ _holding = threading.Event()
 def is_holding_one() -> bool:
     """Whether a signal has come, and waits for the run to be saved."""
     return _holding.is_set()
-
-
-def _mute_lost_terminal() -> None:
-    """Every write to a closed terminal or pipe fails, and would cut the saving short."""
-    outputs = select.poll()
-    for descriptor in (1, 2):
-        outputs.register(descriptor, select.POLLHUP | select.POLLERR)
-    for descriptor, _ in outputs.poll(0):
-        nowhere = os.open(os.devnull, os.O_WRONLY)
-        os.dup2(nowhere, descriptor)
-        if nowhere != descriptor:
-            os.close(nowhere)
 
 
 @contextmanager
@@ -64,7 +52,7 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
     def repeat() -> None:
         if in_simulator():
             is_overdue.set()
-            signal.pthread_kill(threading.main_thread().ident or 0, received[0][0])
+            signal_main_thread(received[0][0])
 
     reminder = threading.Timer(PATIENCE_SECONDS, repeat)
 
@@ -76,7 +64,7 @@ def deferring_signals(on_signal: Callable[[], None], in_simulator: Callable[[], 
         received.append((number, time.monotonic()))
         _holding.set()
         if number == _HANG_UP:
-            _mute_lost_terminal()
+            mute_lost_terminal()
         # The terminal and its shell each send a SIGHUP, and neither is a user in a hurry.
         is_repeated = number != _HANG_UP and received[-1][1] - received[0][1] > ECHO_SECONDS
         if is_repeated or is_overdue.is_set():

@@ -13,7 +13,7 @@ from typing import Any
 from corral.core.credentials import scrubbed
 from corral.core.errors import SimulatorError
 from corral.core.notices import notice
-from corral.core.processes.children import IS_SUPPORTED
+from corral.core.processes.system import SPARE_SIGNAL, signal_main_thread
 from corral.runs.faults import signals
 from corral.runs.faults.calls import SimulatorCall, current_call
 from corral.runs.faults.exits import before_exit, end_process
@@ -76,7 +76,7 @@ class Watchdog:
         with ExitStack() as stack:
             _watched.add(thread)
             stack.callback(_watched.discard, thread)
-            self._owns_process = IS_SUPPORTED and threading.current_thread() is threading.main_thread()
+            self._owns_process = threading.current_thread() is threading.main_thread()
             if self._owns_process:
                 self._guard_process(stack)
             done = threading.Event()
@@ -104,8 +104,8 @@ class Watchdog:
                 self._kept_guard.close()
 
     def _guard_process(self, stack: ExitStack) -> None:
-        before = signal.signal(signal.SIGVTALRM, self._raise_break_off)  # a signal that hardly anybody uses
-        stack.callback(signal.signal, signal.SIGVTALRM, before or signal.SIG_DFL)
+        before = signal.signal(SPARE_SIGNAL, self._raise_break_off)
+        stack.callback(signal.signal, SPARE_SIGNAL, before or signal.SIG_DFL)
         stack.enter_context(before_exit(self._on_exit))
         stack.enter_context(self.keeping_guard())
         with suppress(OSError):  # no more processes
@@ -195,7 +195,7 @@ class Watchdog:
 
     def _break_off(self) -> None:
         if self._owns_process:
-            signal.pthread_kill(self._thread, signal.SIGVTALRM)  # which also cuts a sleep or a read short
+            signal_main_thread(SPARE_SIGNAL)
         else:
             ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(BreakOff))
 

@@ -68,7 +68,8 @@ def write_checkpoint(folder: Path, steps: int, checkpoint: Checkpoint, keep: int
         write_file(path, Checkpoint(checkpoint.header, groups, names))
         needed = names
         for old in oldest_first(folder)[:-keep]:
-            old.unlink()
+            with suppress(PermissionError):  # on Windows, while it is being read; the next checkpoint tries again
+                old.unlink()
     finally:  # or the files of a checkpoint that filled the disk would keep it full
         _remove_unused_replay_files(folder, set(needed))
     return path, names

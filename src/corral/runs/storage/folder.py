@@ -16,6 +16,7 @@ from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
 from corral.core.yaml_files import read_yaml
 from corral.runs.storage.checkpoints import REPLAY_FOLDER
 from corral.runs.storage.level_folder import LevelFolder
+from corral.runs.storage.log_file import pending_path
 from corral.runs.storage.stored_config import settings_in, to_yaml
 
 
@@ -33,6 +34,7 @@ class RunFolder:
         self.replay = self.checkpoints / REPLAY_FOLDER
         self.monitor = self.path / "monitor.csv"
         self.progress = self.path / "progress.csv"
+        self.pending_logs = pending_path(self.monitor), pending_path(self.progress)
         self.videos = self.path / "videos"
         self.report = self.path / "report.html"
         self.verdict = self.path / "verdict.json"
@@ -43,7 +45,8 @@ class RunFolder:
 
     @property
     def main_files(self) -> tuple[Path, ...]:
-        return self.report, self.monitor, self.progress, self.best, self.policy, self.checkpoints, self.config
+        logs = self.monitor, self.progress, *self.pending_logs
+        return self.report, *logs, self.best, self.policy, self.checkpoints, self.config
 
     def holds_a_run(self) -> bool:
         if self.path.exists() and not self.path.is_dir():
@@ -59,7 +62,7 @@ class RunFolder:
     def written_in_place(self) -> list[Path]:
         """The files that a trainer appends to or truncates, so that it would follow a link. It replaces the others."""
         events = self.path.glob("events.out.tfevents.*")
-        named = self.path / "wandb", self.path / ".lock"
+        named = self.path / "wandb", self.path / ".lock", *self.pending_logs
         return [self.monitor, self.progress, self.checkpoints, self.replay, self.videos, *named, *events]
 
     def check_no_links(self, *paths: Path, advice: str = "If you trust it, pass trust=True or --trust.") -> None:

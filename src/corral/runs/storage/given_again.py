@@ -2,12 +2,12 @@
 
 import os
 import re
-import shlex
 from collections.abc import Mapping
 from typing import Any
 
 from corral.core.credentials import Hidden, markers_in, revealed
 from corral.core.errors import InputError
+from corral.core.processes.system import quote
 from corral.core.text import printable
 
 Place = tuple[Any, ...]  # the keys and indices that lead from the settings to a credential
@@ -91,7 +91,7 @@ def _names(settings: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
 
 
 def _flags(names: list[str]) -> str:
-    return "".join(f" --env-arg {shlex.quote(name)}=..." for name in names)
+    return "".join(f" --env-arg {quote(name)}=..." for name in names)
 
 
 def flags_for(settings: Mapping[str, Any]) -> str:

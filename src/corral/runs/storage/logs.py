@@ -18,10 +18,11 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
-from corral.core.files import write_atomically, writing
+from corral.core.files import sync_file, writing
 from corral.core.text import printable
 from corral.envs.engine.buffers import Episode
 from corral.runs.storage.folder import RunFolder
+from corral.runs.storage.log_file import LogFile
 
 STEPS = "time/total_timesteps"
 _LONGEST_NAME = 250
@@ -71,16 +72,19 @@ class RunLogs:
         """Open the logs, dropping whatever was written after `marks`, which `sync` returned."""
         self.folder, self.episodes = folder, list[str]()
         marks = marks or {"rows": 0, "sizes": {}}
+        self._progress, self._monitor = LogFile(folder.progress), LogFile(folder.monitor)
         with writing(folder.path):
-            for path in (folder.monitor, *folder.path.glob(f"{_EVENTS}.*.corral")):
+            for path in folder.path.glob(f"{_EVENTS}.*.corral"):
                 if path.name not in marks["sizes"]:
                     path.unlink(missing_ok=True)
                 elif path.exists() and path.stat().st_size > marks["sizes"][path.name]:
                     os.truncate(path, marks["sizes"][path.name])
-        if not folder.monitor.exists():
+        if folder.monitor.name in marks["sizes"] and self._monitor.current.exists():
+            self._monitor.cut_to(marks["sizes"][folder.monitor.name])
+        else:
             header = json.dumps({"t_start": time.time(), "env_id": scrubbed(env_name)})
-            self._append(folder.monitor, f"#{header}\nr,l,t\n".encode())
-        rows = read_progress(folder.progress)[: marks["rows"]]
+            self._monitor.rewrite(f"#{header}\nr,l,t\n".encode())
+        rows = read_progress(self._progress.current)[: marks["rows"]]
         self.columns = list(dict.fromkeys([STEPS, *(name for row in rows for name in row)]))
         self._rewrite_progress(rows)
         # A new file each time, since a running TensorBoard never rereads what it has passed.
@@ -95,8 +99,8 @@ class RunLogs:
         metrics = {name if name in self.columns else column_name(name): value for name, value in metrics.items()}
         if new := [name for name in metrics if name not in self.columns]:
             self.columns += new
-            self._rewrite_progress(read_progress(self.folder.progress))
-        self._append(self.folder.progress, self._line(metrics))
+            self._rewrite_progress(read_progress(self._progress.current))
+        self._progress.append(self._line(metrics))
         self.rows += 1
         event = Event(wall_time=time.time(), step=int(metrics[STEPS]))
         for name, value in metrics.items():
@@ -108,11 +112,11 @@ class RunLogs:
     def sync(self) -> dict[str, Any]:
         """Put everything on disk, and return marks for a checkpoint."""
         self._flush_episodes()
-        for path in (self.folder.progress, self.folder.monitor, self.events):
-            with writing(path), path.open("ab") as file:
-                os.fsync(file.fileno())
-        paths = self.folder.monitor, *self.folder.path.glob(f"{_EVENTS}.*.corral")
-        return {"rows": self.rows, "sizes": {path.name: path.stat().st_size for path in paths}}
+        self._progress.sync()
+        with writing(self.events), self.events.open("ab") as file:
+            sync_file(file)
+        sizes = {path.name: path.stat().st_size for path in self.folder.path.glob(f"{_EVENTS}.*.corral")}
+        return {"rows": self.rows, "sizes": {self.folder.monitor.name: self._monitor.sync(), **sizes}}
 
     def _line(self, row: Mapping[str, float]) -> bytes:
         cells = (_number(row[name]) if name in row else "" for name in self.columns)
@@ -121,22 +125,18 @@ class RunLogs:
     def _rewrite_progress(self, rows: Sequence[Mapping[str, float]]) -> None:
         header = io.StringIO()
         csv.writer(header, lineterminator="\n").writerow(self.columns)
-        write_atomically(self.folder.progress, header.getvalue().encode() + b"".join(map(self._line, rows)))
+        self._progress.rewrite(header.getvalue().encode() + b"".join(map(self._line, rows)))
         self.rows = len(rows)
 
     def _flush_episodes(self) -> None:
-        self._append(self.folder.monitor, "".join(self.episodes).encode())
+        self._monitor.append("".join(self.episodes).encode())
         self.episodes.clear()
 
     def _append_event(self, event: Event) -> None:
         record = io.BytesIO()
         RecordWriter(record).write(event.SerializeToString())
-        self._append(self.events, record.getvalue())
-
-    @staticmethod
-    def _append(path: Path, data: bytes) -> None:
-        with writing(path), path.open("ab") as file:
-            file.write(data)
+        with writing(self.events), self.events.open("ab") as file:
+            file.write(record.getvalue())
 
 
 def _number(value: float) -> str:

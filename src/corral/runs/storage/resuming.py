@@ -15,6 +15,7 @@ from corral.runs.storage import checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
 from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.given_again import AddedArguments, give_again
+from corral.runs.storage.log_file import current_path
 from corral.runs.storage.logs import read_progress
 from corral.runs.storage.stored_config import check_saved, without_arguments, without_credentials
 from corral.runs.storage.trust import check_trusted, leave_untrusted
@@ -109,7 +110,7 @@ def read_checkpoint(folder: RunFolder) -> Checkpoint | None:
     if checkpoint and (auto := checkpoint.header["progress"].get("auto")) and not auto.get("learner"):
         return None  # it holds only the stand-in from before `algo=auto` had chosen
     if checkpoint is None:
-        if folder.policy.exists() or read_progress(folder.progress):
+        if folder.policy.exists() or read_progress(current_path(folder.progress)):
             raise InputError(f"{folder.path} has lost its checkpoints. Start a new run from it with init_from.")
         notice("The run ended before its first checkpoint, so it starts from the beginning.")
     return checkpoint

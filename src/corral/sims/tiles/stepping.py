@@ -46,15 +46,6 @@ def _observe(scratch: Record, seen: Array, world: Record, agents: Array) -> None
             sense(seen[index], world, agents, index)
 
 
-@inline
-def _fetch_add(job: Array, slot: int, amount: int) -> int:
-    """Add atomically, and return what was there."""
-    while True:
-        before: int = atomics.load(job, slot)
-        if atomics.swap_if(job, slot, before, before + amount):
-            return before
-
-
 @kernel
 def run(
     job: Array,
@@ -76,7 +67,7 @@ def run(
     A reset restarts the worlds whose rows are `truncated`, and observes all.
     """
     scratch, rules, block = memory[0], packed_rules[0], job[WORLDS_IN_BLOCK]
-    taken = _fetch_add(job, WORLDS_TAKEN, block)
+    taken = atomics.add(job, WORLDS_TAKEN, block)
     while taken < len(worlds):
         for index in range(taken, min(taken + block, len(worlds))):
             first, last = rows_of(index, len(all_agents), rules)
@@ -97,6 +88,6 @@ def run(
             if restarts:
                 start_episode(scratch, world, plans[index], agents, rules)
             _observe(scratch, seen[first:last], world, agents)
-        _fetch_add(job, WORLDS_DONE, min(block, len(worlds) - taken))
-        taken = _fetch_add(job, WORLDS_TAKEN, block)
+        atomics.add(job, WORLDS_DONE, min(block, len(worlds) - taken))
+        taken = atomics.add(job, WORLDS_TAKEN, block)
     atomics.wait_for(job, WORLDS_DONE, len(worlds), 2000)

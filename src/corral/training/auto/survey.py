@@ -13,6 +13,7 @@ from corral.core import clock
 from corral.core.cores import available_cores
 from corral.core.errors import CorralError
 from corral.core.load import starved_seconds
+from corral.core.processes.system import CPU_TICK
 from corral.core.seeding import Stream, derive_seeds
 from corral.data.rollout import Rollout
 from corral.envs.adapters.tensors import tensor_device
@@ -112,7 +113,7 @@ def _parallel_steps(scout: Agent, wall: float, cpu: float) -> int:
     if scout.envs.num_envs > 1 or config.backend == "inline":
         return 1
     is_here = config.backend == "auto" and not (config.step_timeout or config.max_restarts or config.workers)
-    return _WAITING_STEPS_AT_ONCE if is_here and cpu < wall / 4 else cores
+    return _WAITING_STEPS_AT_ONCE if is_here and cpu + CPU_TICK < wall / 4 else cores
 
 
 class _GoalCheck:

@@ -2,7 +2,7 @@
 
 import contextlib
 import errno
-import shlex
+import os
 import socket
 import time
 import weakref
@@ -10,7 +10,8 @@ from pathlib import Path
 
 from corral.core.errors import InputError, how_it_ended
 from corral.core.files import data_folder, expand_home, writing
-from corral.core.processes.children import IS_SUPPORTED, ChildProcess, start_process
+from corral.core.processes.children import ChildProcess, start_process
+from corral.core.processes.system import split_words
 from corral.envs.adapters.remote_names import TILE_GAME
 from corral.integrations.dm_env_rpc.client.options import RemoteOptions
 
@@ -23,8 +24,6 @@ _KEPT_LOGS = 200
 
 class GameProcess:
     def __init__(self, program: Path, options: RemoteOptions) -> None:
-        if not IS_SUPPORTED:
-            raise InputError("exec: needs Linux or macOS. Start the game yourself, and use rpc://host:port.")
         with contextlib.ExitStack() as resources:
             self.port = resources.enter_context(_claim_port()).getsockname()[1]
             command = [str(program.absolute()), *_fill_flags(options, self.port)]
@@ -56,8 +55,11 @@ def _start(command: list[str], log: int) -> ChildProcess:
     try:
         return start_process(command, grace_seconds=_GRACE_SECONDS, needs_sigterm=True, stdout=log, stderr=log)
     except OSError as error:
-        hints = {errno.EACCES: " Allow it with chmod +x.", errno.ENOEXEC: " Is it a build for this system?"}
-        raise InputError(f"Cannot run {command[0]}: {error.strerror}.{hints.get(error.errno or 0, '')}") from None
+        hint = " Is it a build for this system?" if error.errno == errno.ENOEXEC else ""
+        if not os.access(command[0], os.X_OK):
+            hint = " Allow it with chmod +x."
+        reason = str(error.strerror).replace("%1", "it").rstrip(".")  # Windows leaves a place for the name
+        raise InputError(f"Cannot run {command[0]}: {reason}.{hint}") from None
 
 
 def _claim_port() -> socket.socket:
@@ -70,7 +72,7 @@ def _claim_port() -> socket.socket:
                 claim.bind(finder.getsockname())
             except OSError as error:
                 claim.close()
-                if error.errno != errno.EADDRINUSE:
+                if error.errno not in (errno.EADDRINUSE, errno.EACCES):  # Windows reserves ranges of UDP ports
                     raise
             else:
                 return claim
@@ -83,7 +85,7 @@ def _fill_flags(options: RemoteOptions, port: int) -> list[str]:
         if options.profile == TILE_GAME and options.time_scale % 1:
             raise InputError(f"The tile game's time_scale is a whole number, not {options.time_scale:g}.")
     try:
-        words = shlex.split(flags) if isinstance(flags, str) else list(map(str, flags))
+        words = split_words(flags) if isinstance(flags, str) else list(map(str, flags))
     except ValueError as error:
         raise InputError(f"flags={flags!r} cannot be split into words: {str(error).lower()}.") from None
     if not any("{port}" in word for word in words):

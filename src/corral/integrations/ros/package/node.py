@@ -22,7 +22,7 @@ from .driver import Driver
 
 _SECONDS_BETWEEN_CHECKS = 0.02
 _PARAMETERS = {"max_speed": 2.0, "timeout": 0.2, "scan_rate": 40.0, "ignore_within": 0.0}
-_ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_ENDING_SIGNALS = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 
 
 class DriverNode(Node):  # type: ignore[misc]

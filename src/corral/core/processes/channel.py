@@ -1,12 +1,11 @@
-"""Numbered messages between the parent and one worker, over a pair of pipes."""
+"""Numbered messages between a parent and one child."""
 
-import os
-import select
 import struct
 import time
 
-STEP, STEP_WITH_INFO = b"", b"i"  # any other message is a pickled call
-MAY_SPIN = 1  # the word after a worker's cursor, in which the parent says whether it may spin while it waits
+from corral.core.processes.system import Link, Poller
+
+READABLE = 1  # POLLIN
 
 _HEADER = struct.Struct("<QQ")  # the message's number, and the length of its body
 _SPIN_SECONDS = 1e-3
@@ -14,23 +13,32 @@ _MAX_PAUSE = 128
 
 
 class Channel:
-    """A pipe wakes a sleeper, orders the writes to shared memory, and closes when its process dies."""
+    """Its link wakes a sleeper, and closes when a process dies. Then calls raise `EOFError` or `ConnectionError`.
 
-    def __init__(self, reader: int, writer: int) -> None:
+    The link also orders the writes to shared memory on any processor, since each message passes through a lock in
+    the system's kernel. So what was written before `send` can be read after `receive`, and no sooner.
+
+    Args:
+        descriptors: One end from `open_link`.
+    """
+
+    def __init__(self, descriptors: list[int]) -> None:
         self.spins = False  # set only while every process has a core of its own
-        self.reader, self._writer = reader, writer
-        self._poller = select.poll()
-        self._poller.register(reader, select.POLLIN)
+        link = Link(descriptors)
+        self.reader, self.close = link.reader, link.close
+        self._read_some, self._write_some = link.read, link.write
+        self._poller = Poller()
+        self._poller.register(self.reader, READABLE)
         self._pause = self._next_pause = 0
 
     def send(self, number: int, body: bytes = b"") -> None:
         data = _HEADER.pack(number, len(body)) + body
-        sent = os.write(self._writer, data)
+        sent = self._write_some(data)
         while sent < len(data):
-            sent += os.write(self._writer, memoryview(data)[sent:])
+            sent += self._write_some(memoryview(data)[sent:])
 
     def wait(self, seconds: float | None) -> bool:
-        """Whether a message, or the end of the pipe, came in time."""
+        """Whether a message, or the end of the link, came in time."""
         poll = self._poller.poll
         if self._pause:
             self._pause -= 1
@@ -46,23 +54,19 @@ class Channel:
         return bool(poll(None if seconds is None else seconds * 1000))
 
     def receive(self) -> tuple[int, bytes]:
-        header = os.read(self.reader, _HEADER.size)
+        header = self._read_some(_HEADER.size)
         if len(header) < _HEADER.size:
             header += self._read(_HEADER.size - len(header))
         number, length = _HEADER.unpack(header)
         return number, self._read(length) if length else b""
 
     def _read(self, length: int) -> bytes:
-        data = os.read(self.reader, min(length, 1 << 16))
+        data = self._read_some(min(length, 1 << 16))
         if len(data) == length:
             return data
         whole = bytearray(data)
         while data and len(whole) < length:
-            whole += (data := os.read(self.reader, min(length - len(whole), 1 << 16)))
+            whole += (data := self._read_some(min(length - len(whole), 1 << 16)))
         if len(whole) < length:
             raise EOFError
         return bytes(whole)
-
-    def close(self) -> None:
-        os.close(self.reader)
-        os.close(self._writer)

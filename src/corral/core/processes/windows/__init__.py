@@ -1,0 +1,1 @@
+"""Windows. `corral.core.processes.system` says what each part is for."""
