@@ -69,7 +69,7 @@ CASES = {
             [nn.Tanh(), nn.ReLU(True), nn.GELU(), nn.GELU("tanh"), nn.ELU(), nn.SiLU(), nn.Mish(), nn.Softplus(2, 3)]
         )
     ),
-    "more activations": lambda y, x, p: nn.LeakyReLU(0.2)(y) + nn.ReLU6()(9 * y) + (50 * y).sigmoid(),
+    "more activations": lambda y, x, p: nn.LeakyReLU(0.2)(y) + nn.ELU(0.5)(y) + nn.ReLU6()(9 * y) + (50 * y).sigmoid(),
     "clamps": lambda y, x, p: y.clamp(-0.3, 0.4) * y.clamp(min=p) + torch.minimum(y, x) * torch.max(y, p),
     "masks": lambda y, x, p: torch.where((y > 0) & ~(x <= 0.2) | (x == 1), y, -x).masked_fill(x >= 1, 3) * (y != x),
     "rounding": lambda y, x, p: y * ((3 * x).long() + x.floor() + x.sign() + x.bool()),

@@ -108,3 +108,14 @@ def test_recorded_steps_go_on_from_where_the_device_stopped():
         trainer.learn(32)
         last = trainer._agent.rollout.frames[0][-1, :, 1:].clone()
         np.testing.assert_array_equal(trainer._agent.record(2).observations["policy"][0], last)
+
+
+def test_threads_that_share_a_large_batch_act_as_one_does(monkeypatch):
+    found = []
+    for cores in (1, 2):
+        monkeypatch.setattr("corral.data.actors.available_cores", lambda cores=cores: cores)
+        monkeypatch.setattr("corral.kernels.convolution.threads.spare_cores", lambda wanted: wanted)
+        with trainer_for(Clocks, env_kwargs={"finals": True}, n_envs=2051, n_steps=4, normalize=False) as trainer:
+            found.append(fill(trainer).arrays())
+            assert len(trainer._agent.collector.actor._helpers) == cores - 1
+    np.testing.assert_equal(*found)

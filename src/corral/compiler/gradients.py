@@ -103,6 +103,7 @@ _RULES: dict[str, Callable[..., list[Node]]] = {
     "erf": lambda g, y, d, a: [g.node("mul", d, _erf_slope(g, a))],
     "tanh": lambda g, y, d, a: [g.node("tanh_backward", d, y)],
     "relu": lambda g, y, d, a: [g.node("relu_backward", d, y)],
+    "elu": lambda g, y, d, a: [g.node("elu_backward", d, y)],
     "minimum": lambda g, y, d, a, b: _split(g, g.node("le", a, b), d),
     "maximum": lambda g, y, d, a, b: _split(g, g.node("le", b, a), d),
     "where": lambda g, y, d, condition, a, b: [g.filled(0, d), *_split(g, condition, d)],

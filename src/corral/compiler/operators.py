@@ -110,6 +110,8 @@ def _expm1(x: Value) -> Value:
 
 
 def _elu(x: Value, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Value:
+    if alpha == scale == input_scale == 1:
+        return x.apply("elu")
     negative = ((x.apply("minimum", 0) * input_scale).apply("exp") - 1) * (alpha * scale)
     return x.apply("le", 0).apply("where", negative, x * scale)
 

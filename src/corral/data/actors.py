@@ -14,15 +14,19 @@ from torch import Tensor
 from corral.compiler.graph import UnsupportedError
 from corral.compiler.guards import TraceGuard
 from corral.compiler.rowwise import RowwiseProgram
+from corral.core.cores import available_cores
 from corral.core.spaces import Array
 from corral.data.minibatches import input_table, inputs_by_key
 from corral.data.network_inputs import InputGatherer, kernel_encoder
 from corral.data.rollout import Rollout
 from corral.kernels import acting
+from corral.kernels.convolution.threads import share
 from corral.kernels.interpreter import interpreter_address
 from corral.nn.cuda_graphs import CudaGraph
 from corral.nn.network import Exploration
 from corral.nn.policy import Policy
+
+_ROWS_FOR_A_THREAD, _MOST_THREADS = 1024, 8  # fewer rows take less time than it does to start a thread
 
 
 class Actor(ABC):
@@ -123,6 +127,10 @@ class KernelActor(TorchActor):
         self.guard = TraceGuard(policy.network)
         with self.guard.tracing():
             self.program: RowwiseProgram | None = RowwiseProgram(self._explore_rows, envs, sum(self.columns))
+            # A program has working memory of its own, so each further thread needs one.
+            threads = min(available_cores(), envs // _ROWS_FOR_A_THREAD, _MOST_THREADS)
+            rows = -(-envs // max(threads, 1))
+            self._helpers = [RowwiseProgram(self._explore_rows, rows, sum(self.columns)) for _ in range(threads - 1)]
 
     def _explore_rows(self, rows: Tensor) -> Tensor:
         features, mask, noise, state = rows.split(self.columns, dim=1)
@@ -142,19 +150,33 @@ class KernelActor(TorchActor):
         seen = *self.encoding(), rollout.cursors, rollout.frames[0], rollout.ages, rollout.masks
         written = rollout.actions, rollout.log_probs, rollout.values, rollout.states, rollout.sequence_length
         self.arguments = interpreter_address(), *self.program.arrays, *seen, *written
+        helpers = ((interpreter_address(), *helper.arrays, *seen, *written) for helper in self._helpers)
+        self._shards = [self.arguments, *helpers]
+        return None
+
+    def _run(self, envs: Array, takes_action: bool, noise: Array) -> None:
+        if not self._helpers or len(envs) < 2 * _ROWS_FOR_A_THREAD:
+            return acting.act(envs, takes_action, noise, self.state, *self.arguments)
+        size = -(-len(envs) // len(self._shards))
+
+        def run_shard(index: int) -> None:
+            rows = slice(index * size, (index + 1) * size)
+            acting.act(envs[rows], takes_action, noise[rows], self.state, *self._shards[index])
+
+        share(run_shard, range(len(self._shards)), len(self._shards))
         return None
 
     def act(self, envs: Array, noise: Array) -> None:
         if not self.program:
             super().act(envs, noise)
         else:
-            acting.act(envs, True, noise, self.state, *self.arguments)
+            self._run(envs, True, noise)
 
     def compute_values(self, envs: Array) -> None:
         if not self.program:
             super().compute_values(envs)
         else:
-            acting.act(envs, False, self.no_noise, self.state, *self.arguments)
+            self._run(envs, False, self.no_noise)
 
 
 class GraphActor(WholeBatchActor):

@@ -161,6 +161,8 @@ FORMULAS: dict[str, Callable[..., Vector]] = {
     "tanh_backward": lambda gradient, output: gradient * (1 - output * output),
     "relu": lambda a: a.where("<", 0, 0, a),
     "relu_backward": lambda gradient, output: output.where(">", 0, gradient, 0),
+    "elu": lambda a: a.where("<=", 0, _exp(a) - 1, a),
+    "elu_backward": lambda gradient, output: output.where(">", 0, gradient, gradient * (output + 1)),
     "minimum": lambda a, b: a.where("<=", b, a, a.where("!=", a, a, b)),
     "maximum": lambda a, b: a.where(">=", b, a, a.where("!=", a, a, b)),
     "lt": lambda a, b: a.where("<", b, 1, 0),
