@@ -30,7 +30,7 @@ test-arm:  ## Python for aarch64 under QEMU
 	.ci/arm-python -m pytest -q @tests/arm.txt
 
 benchmarks: .venv/tools  ## Add the peers that the tests do without; see docs/benchmarks.md
-	$(BIN)/python $(PINNED) popgym==1.0.7 sbx-rl==0.28.0 vizdoom==1.3.3
+	$(BIN)/python $(PINNED) popgym==1.0.7 rsl-rl-lib==6.1.0 sbx-rl==0.28.0 vizdoom==1.3.3 vmas==1.5.2
 
 .venv/base: pyproject.toml requirements/constraints.txt
 	$(PYTHON) -m venv .venv

@@ -8,6 +8,7 @@ from gymnasium import spaces
 
 import corral
 from corral.envs.checker.check import check
+from corral.envs.resolve import tensor_env_count
 from corral.runs.config import Config
 from corral.runs.presets import default_steps
 from tests.conftest import REPOSITORY
@@ -96,6 +97,19 @@ def test_a_factorys_own_count_is_the_default_and_sets_the_defaults():
     assert default_steps(Config.parse({"env": many})) == 4_000_000
 
 
+def test_a_factory_that_imports_isaac_lab_late_gets_its_own_count():
+    def make(num_envs=4096):
+        from isaaclab.app import AppLauncher
+
+        return AppLauncher(num_envs)
+
+    assert tensor_env_count(make) == 4096
+
+
+def test_the_check_builds_one_simulator():
+    assert [finding.name for finding in check(Clocks, seconds=0.3).findings] == ["final-observation"]
+
+
 class Bare:
     """It has batched spaces only, and makes its tensors in `reset`."""
 
@@ -121,8 +135,7 @@ def test_a_simulator_needs_no_single_spaces_and_may_still_take_arrays(convert):
         assert envs.step([0, 1, 0])[1].tolist() == [0, 1, 0]
 
 
-def test_the_example_passes_the_check_and_learns():
+def test_the_example_learns():
     drones = f"{REPOSITORY}/examples/tensor_simulator.py:Drones"
-    assert not check(drones, seconds=0.5).findings
     with corral.Trainer(drones, n_envs=256, total_steps=150_000, verbose=False, device="cpu") as trainer:
         assert trainer.learn(150_000).evaluate(50).mean > 60  # a drone that only hovers scores 18

@@ -139,7 +139,7 @@ def default_steps(given: Config) -> int:
     """What `corral train` runs without --steps."""
     preset = given.algorithm.presets.get(family_of(given).name)
     steps = int(given.algorithm.defaults.get("total_steps") or (preset.steps if preset else _STEPS_WITHOUT_A_PRESET))
-    if given.algorithm.off_policy or not (usual := tensor_env_count(given.env)):
+    if given.algorithm.off_policy or given.collector != "local" or not (usual := tensor_env_count(given.env)):
         return steps
     return steps * max((given.n_envs or given.env_kwargs.get("num_envs", usual)) // TENSOR_ENVS, 1)  # as many updates
 

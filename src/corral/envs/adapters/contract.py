@@ -21,6 +21,7 @@ rules, so keep the source's own. Where the rule is not known, declare none, and 
 - `metadata["holds_next_level"] = True` says that `load_level` leaves the episodes under way alone.
 - Optional: `step_into(buffers)` fills every field of a `StepBuffers` itself. It returns episode metrics
   as one array for each name if some episode ended, and otherwise None. It implies masked resets.
+- A simulator of tensors becomes a `tensors.TensorEnv`. It is recognised before any other, by what a reset returns.
 
 **Both kinds**
 - Optional, where the API has no seeds: `rebuild_with(build)` is called if the user's factory takes one.

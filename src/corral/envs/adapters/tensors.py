@@ -59,7 +59,8 @@ class TensorEnv(VectorEnv):
         plan = [*own.get("plan", ()), f"a tensor simulator on {self.device}", *api.notes]
         self.metadata = {**own, "plan": plan, _DEVICE_KEY: str(self.device), "seedable": api.can_reset}
         self.metadata["render_modes"] = [self.render_mode] if self.render_mode else []
-        self.metadata["autoreset_mode"] = (rule := api.reset_rule()) and AutoresetMode[rule.upper()]
+        if rule := api.reset_rule():
+            self.metadata["autoreset_mode"] = AutoresetMode[rule.upper()]
         if isinstance(limit := attribute(env, "max_episode_length"), int | float):
             self.max_episode_steps = limit
         if hasattr(env, "get_state") and hasattr(env, "set_state"):
@@ -94,7 +95,7 @@ class TensorEnv(VectorEnv):
     def stagger_episodes(self, seed: int) -> None:
         """Start each env's clock at a random time, so that a short rollout sees all parts of an episode."""
         ages, limit = attribute(self.foreign, "episode_length_buf"), attribute(self.foreign, "max_episode_length")
-        if is_tensor(ages) and limit is not None:
+        if is_tensor(ages) and limit is not None and np.isfinite(as_array(limit)).all():
             starts = (np.random.default_rng(seed).random(self.num_envs) * as_array(limit)).astype(np.int64)
             ages.copy_(self._torch.from_numpy(starts))
             self._partial[:] = True
