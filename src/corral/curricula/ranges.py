@@ -63,7 +63,7 @@ class Ranges:
 
     def simplest(self) -> dict[str, float]:
         """The env as it would be without ranges, as far as they allow."""
-        usual = {name: value for name, value in self._usual.items() if isinstance(value, numbers.Real)}
+        usual = {name: float(value) for name, value in self._usual.items() if isinstance(value, numbers.Real)}
         return {name: self.allowed(name, usual.get(name, sum(ends) / 2)) for name, ends in self.limits.items()}
 
     def ends(self) -> list[dict[str, float]]:

@@ -43,7 +43,7 @@ def command(
     from corral.runs.storage.seed_group import is_group
 
     if is_group(run) and not (watch or against):
-        compare.command([run], episodes, env, env_args, seed, stochastic, as_json, algo, trust)
+        compare.command([run], episodes, False, env, env_args, seed, stochastic, as_json, algo, trust)
         return
     with output_to_stderr():
         policy, deterministic = load(run, trust, algo=algo), is_deterministic(run, stochastic)
