@@ -90,7 +90,8 @@ time.sleep(600)
 """
 ECHO = """
 from corral.core.processes.channel import Channel
-channel = Channel({})
+from corral.core.processes.system import inherited
+channel = Channel(inherited({}))
 channel.send(*channel.receive())
 channel.close()
 """

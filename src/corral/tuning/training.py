@@ -16,7 +16,7 @@ from numba.core import event
 from corral.core.credentials import scrubbed
 from corral.core.errors import CorralError, InputError, Terminated
 from corral.core.processes.channel import Channel
-from corral.core.processes.system import obey_terminate
+from corral.core.processes.system import inherited, obey_terminate
 from corral.envs.resolve import name_of
 from corral.runs.callbacks import Callback
 from corral.runs.config import Config
@@ -101,7 +101,7 @@ def _terminate(number: int, _: object) -> None:
 
 def main(link: list[int]) -> None:
     """Answer each job with any number of `Point`s and then a `Result`, or with the text of a fatal error."""
-    channel = Channel(link)
+    channel = Channel(inherited(link))
     signal.signal(signal.SIGTERM, _terminate)
     obey_terminate()
     faulthandler.enable()

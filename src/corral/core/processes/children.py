@@ -131,7 +131,7 @@ def start_process(
         stdin: Its input.
         stdout: Its output.
         stderr: Its error output.
-        descriptors: Those that it inherits.
+        descriptors: Those that it gets, through `inherited`. It then has no input.
         variables: Environment variables, in addition to this process's.
         folder: Its working folder.
 

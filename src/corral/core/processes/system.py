@@ -1,6 +1,6 @@
 """What Windows does differently from Linux and macOS, under one set of names.
 
-A *descriptor* is a number that a child can inherit: a file descriptor, or on Windows a socket's handle.
+A *descriptor* is a number that a child can be given: a file descriptor, or on Windows a socket's handle.
 """
 
 import os
@@ -13,7 +13,13 @@ if sys.platform == "win32":
     from corral.core.processes.windows.jobs import open_monitor
     from corral.core.processes.windows.links import SocketLink as Link
     from corral.core.processes.windows.links import SocketPoller as Poller
-    from corral.core.processes.windows.links import close_descriptor, make_room_for_links, open_link, socket_pair
+    from corral.core.processes.windows.links import (
+        close_descriptor,
+        inherited,
+        make_room_for_links,
+        open_link,
+        socket_pair,
+    )
     from corral.core.processes.windows.signals import (
         SPARE_SIGNAL,
         leave_signals_to_parent,
@@ -31,7 +37,7 @@ else:
     from corral.core.processes.posix.groups import GuardedGroup as Group
     from corral.core.processes.posix.groups import open_monitor
     from corral.core.processes.posix.links import PipeLink as Link
-    from corral.core.processes.posix.links import make_room_for_links, open_link
+    from corral.core.processes.posix.links import inherited, make_room_for_links, open_link
     from corral.core.processes.posix.signals import (
         SPARE_SIGNAL,
         leave_signals_to_parent,
@@ -50,6 +56,7 @@ __all__ = [
     "Poller",
     "after_fork",
     "close_descriptor",
+    "inherited",
     "leave_signals_to_parent",
     "make_room_for_links",
     "mute_lost_terminal",

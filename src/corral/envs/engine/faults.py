@@ -62,7 +62,7 @@ def is_interruption(error: BaseException) -> bool:
     """Whether this is Ctrl-C, or an exit from a signal's handler, be it Corral's or the program's own."""
     if isinstance(error, Exception):
         return False
-    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.Signals}
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     in_handler = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
     return in_handler or isinstance(error, KeyboardInterrupt | Terminated)
 

@@ -12,7 +12,7 @@ from corral.core.errors import CorralError, SimulatorError
 from corral.core.processes.channel import Channel
 from corral.core.processes.descendants import kill_descendants_at_exit
 from corral.core.processes.shared_memory import MemoryKey, map_memory
-from corral.core.processes.system import leave_signals_to_parent
+from corral.core.processes.system import inherited, leave_signals_to_parent
 from corral.core.spaces import Layout
 from corral.envs.engine.buffers import allocate_buffers
 from corral.envs.engine.host import Host
@@ -78,6 +78,6 @@ def main(link: list[int], memory: MemoryKey, cursor: MemoryKey) -> None:
     kill_descendants_at_exit()
     if sys.stderr is not None:
         faulthandler.enable()
-    server = _Server(Channel(link), memory, cursor)
+    server = _Server(Channel(inherited(link)), memory, cursor)
     with contextlib.closing(server), contextlib.suppress(EOFError, ConnectionError):
         server.serve()  # until the parent hangs up or dies

@@ -55,7 +55,10 @@ def _must_end(report: dict[str, Any], silence: float, signals: list[float]) -> b
 
 def main(parent: int, link_descriptor: int, wakeup_descriptor: int, counts_ctrl_c: int) -> None:
     counted = (signal.SIGTERM, signal.SIGINT) if counts_ctrl_c else (signal.SIGTERM,)
-    link, wakeup = socket.socket(fileno=link_descriptor), socket.socket(fileno=wakeup_descriptor)
+    if sys.platform == "win32":  # as `inherited` does for other children
+        link, wakeup = (socket.fromshare(bytes.fromhex(word)) for word in sys.stdin.read().split())
+    else:
+        link, wakeup = socket.socket(fileno=link_descriptor), socket.socket(fileno=wakeup_descriptor)
     selector = selectors.DefaultSelector()
     for source in (link, wakeup):
         selector.register(source, selectors.EVENT_READ)

@@ -18,6 +18,11 @@ def open_link() -> tuple[list[int], list[int]]:
     return [reader, writer], [their_reader, their_writer]
 
 
+def inherited(descriptors: list[int]) -> list[int]:
+    """In a child: its own numbers for the descriptors that its parent gave it."""
+    return descriptors
+
+
 def make_room_for_links(count: int) -> None:
     """Raise the limit on open files if that many children need it. macOS starts a program with 256."""
     needed = _OTHER_DESCRIPTORS + count * _DESCRIPTORS_FOR_A_CHILD

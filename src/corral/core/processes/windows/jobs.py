@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ import psutil
 
 assert sys.platform == "win32"
 
-from corral.core.processes.windows import kernel32, signals
+from corral.core.processes.windows import kernel32, links, signals
 
 _SUSPENDED = 0x4
 _MAY_JOIN_JOB = 0x100 | 0x1  # the rights to set a process's quota and to end it
@@ -93,12 +94,14 @@ def _open(
     # A virtual environment's python.exe only starts the real one, whose id we need. This variable names the former.
     if command[0] == sys.executable and (real := getattr(sys, "_base_executable", sys.executable)) != sys.executable:
         command, environment["__PYVENV_LAUNCHER__"] = [real, *command[1:]], sys.executable
-    for descriptor in descriptors:
-        os.set_handle_inheritable(descriptor, True)
-    return subprocess.Popen(
-        command,
-        env=environment,
-        creationflags=flags | subprocess.CREATE_NEW_PROCESS_GROUP,
-        startupinfo=subprocess.STARTUPINFO(lpAttributeList={"handle_list": list(descriptors)}),
-        **options,
+    if descriptors:
+        assert options["stdin"] == subprocess.DEVNULL
+        options["stdin"] = subprocess.PIPE
+    process = subprocess.Popen(
+        command, env=environment, creationflags=flags | subprocess.CREATE_NEW_PROCESS_GROUP, **options
     )
+    if descriptors and process.stdin:
+        with suppress(OSError), process.stdin as pipe:  # its exit status tells if it has died
+            pipe.write(links.shared_with(process.pid, descriptors))
+        process.stdin = None
+    return process

@@ -7,6 +7,7 @@ import select
 import socket
 import sys
 import time
+from collections.abc import Iterable
 
 assert sys.platform == "win32"
 
@@ -28,6 +29,23 @@ def open_link() -> tuple[list[int], list[int]]:
     """The descriptors of our end, and those of the child's."""
     ours, theirs = socket_pair()
     return [ours.detach()], [theirs.detach()]
+
+
+def shared_with(process_id: int, descriptors: Iterable[int]) -> bytes:
+    """The input of a child that is to have these sockets. Winsock does not promise that an inherited one works."""
+    words = []
+    for descriptor in descriptors:
+        end = socket.socket(socket.AF_INET, fileno=descriptor)
+        try:
+            words.append(end.share(process_id).hex())
+        finally:
+            end.detach()
+    return " ".join(words).encode()
+
+
+def inherited(descriptors: list[int]) -> list[int]:
+    """In a child: its own numbers for the descriptors that its parent gave it."""
+    return [socket.fromshare(bytes.fromhex(word)).detach() for word in sys.stdin.read().split()]
 
 
 def make_room_for_links(count: int) -> None:
