@@ -28,7 +28,7 @@ assert console.GenerateConsoleCtrlEvent(0, 0)
 def posix_only(test):
     import pytest
 
-    return pytest.mark.skipif(IS_WINDOWS, reason="Windows has no such signals, forks or shell")(test)
+    return pytest.mark.skipif(IS_WINDOWS, reason="Windows has no such signals, forks, locks or shell")(test)
 
 
 def kill(process_id):

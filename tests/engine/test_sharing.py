@@ -15,6 +15,7 @@ from corral.envs.throughput import try_backends
 from tests.engine import worlds
 from tests.engine.toys import Faulty
 from tests.envs import Counter, RandomWalk
+from tests.systems import posix_only
 
 
 def observed(envs, steps):
@@ -35,6 +36,7 @@ def test_shared_data_that_belongs_to_an_episode_gets_a_longer_trial(monkeypatch)
     assert find_sharing(worlds.ReusesABuffer) is None
 
 
+@posix_only
 def test_a_second_copy_that_waits_for_the_firsts_lock(monkeypatch, tmp_path):
     monkeypatch.setattr(timeouts, "LEAST_SECONDS", 0.2)
     assert "only one copy" in find_sharing(worlds.HoldsALock).cause

@@ -1,6 +1,5 @@
 """Envs that reach outside their own object. Workers import this module, so it stays light."""
 
-import fcntl
 import os
 import random
 import socket
@@ -133,6 +132,8 @@ class HoldsAFileLock(Counter):
     def __init__(self, path):
         super().__init__()
         self.file = os.open(path, os.O_CREAT)
+        import fcntl  # which Windows lacks
+
         fcntl.flock(self.file, fcntl.LOCK_EX)
 
     def close(self):

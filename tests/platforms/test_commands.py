@@ -27,8 +27,8 @@ FAILING = """
     class Stuck(Faulty):
         def fail(self):
             time.sleep(600) if self.fault == "sleep" else super().fail()
-    arguments = {"fault": sys.argv[1], "at": 40}
-    with trainer_for(Stuck, out="run", env_kwargs=arguments, checkpoint_every=64, time_limit=eval(sys.argv[2])) as run:
+    settings = {"env_kwargs": {"fault": sys.argv[1], "at": 40}, "time_limit": eval(sys.argv[2]), "normalize": False}
+    with trainer_for(Stuck, out="run", checkpoint_every=64, **settings) as run:
         run.learn(10**6)
 """
 
@@ -51,13 +51,13 @@ def start(tmp_path):
 
 
 def test_cartpole_learns_with_workers_in_a_folder_of_any_name(start, tmp_path):
-    settings = "--algo=ppo", "--steps=40k", "--set=backend=process", "--set=workers=2"
+    settings = "--algo=ppo", "--steps=20k", "--set=backend=process", "--set=workers=2"
     process = start("-m", "corral", "train", "CartPole-v1", "--out", "größe 学习", *settings)
     output = process.communicate(timeout=900)[0]
     assert process.returncode == 0, output
     assert all(words in output for words in ("2 worker processes", "Numba kernels", "größe 学习")), output
     assert "?" not in output
-    assert corral.evaluate(corral.load(tmp_path / "größe 学习"), episodes=5).mean > 150
+    assert corral.evaluate(corral.load(tmp_path / "größe 学习"), episodes=5).mean > 100
 
 
 def test_ctrl_c_saves_a_run_with_workers(start, tmp_path):

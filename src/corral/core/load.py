@@ -6,6 +6,7 @@ one of these asks `spare_cores` first. The answer varies from run to run, so no 
 
 import math
 import os
+import sys
 import threading
 import time
 from contextlib import suppress
@@ -129,5 +130,5 @@ def spare_cores(wanted: int, must_be_recent: bool = False) -> int:
 
 def starved_seconds() -> float:
     """How long this thread has been ready to run and has had no core. Only Linux tells; elsewhere it is 0."""
-    words = read_or_empty(_SCHEDULER_STATISTICS).split()
+    words = read_or_empty(_SCHEDULER_STATISTICS).split() if sys.platform == "linux" else []
     return int(words[1]) / 1e9 if len(words) > 1 else 0.0

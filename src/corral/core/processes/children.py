@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, Protocol
 
-from corral.core.processes.descendants import child_ids
+from corral.core.processes.descendants import THREAD_CHILDREN, child_ids, lists_children
 from corral.core.processes.system import Group, open_monitor
 
 PIPE, NOWHERE, WITH_STDOUT = subprocess.PIPE, subprocess.DEVNULL, subprocess.STDOUT
@@ -192,8 +192,6 @@ def close_processes(children: Sequence[ChildProcess]) -> None:
 
 def started_here() -> set[int]:
     """The children that other code has started: in this thread where the system tells, or else in any."""
-    found = None
-    with suppress(OSError):
-        found = set(map(int, Path("/proc/thread-self/children").read_text().split()))
+    found = set(map(int, THREAD_CHILDREN.read_text().split())) if lists_children() else child_ids()
     ours = Group.helper_ids() | {child.pid for child in list(_started) if not child._is_closed}
-    return (child_ids() if found is None else found) - ours
+    return found - ours

@@ -14,6 +14,7 @@ from pathlib import Path
 import psutil
 
 SIGKILL = 9  # Windows has no name for it
+THREAD_CHILDREN = Path("/proc/thread-self/children")
 
 
 class ProcessTree:
@@ -66,9 +67,13 @@ def child_ids(process_id: int | None = None) -> set[int]:
         return set()
 
 
+def lists_children() -> bool:
+    return sys.platform == "linux" and THREAD_CHILDREN.exists()
+
+
 def descendant_ids() -> list[int]:
     """Those of this process. Linux lists each thread's children, which is far quicker than psutil's search."""
-    if not Path("/proc/thread-self/children").exists():
+    if not lists_children():
         try:
             return [process.pid for process in psutil.Process().children(recursive=True)]
         except psutil.Error:

@@ -63,10 +63,14 @@ class CrashGuard:
 
     def report(self, **facts: Any) -> bool:
         """Returns whether they were sent. After a report with no facts, the guard rests until the next one."""
+        line = f"{json.dumps(facts)}\n".encode()
         try:
-            return self.is_running and bool(self._link.send(f"{json.dumps(facts)}\n".encode()))
+            sent = self._link.send(line) if self.is_running else 0
         except OSError:
             return False
+        if 0 < sent < len(line):  # it has not been reading, and could not make sense of what follows
+            self.dismiss()
+        return sent == len(line)
 
     def new_signals(self) -> bytes:
         """Their numbers, whether or not the main thread has been able to handle them."""
