@@ -57,6 +57,20 @@ def test_a_default_run_builds_one_simulator_and_scores_whole_episodes(form, tmp_
     assert corral.evaluate(corral.load(tmp_path), FORMS[form], episodes=2).returns == [15, 6]
 
 
+@pytest.mark.parametrize(("keys", "for_critic"), [(None, ["critic"]), ([], []), (["policy"], [])])
+def test_the_actor_sees_only_its_group_whatever_the_critic_sees(keys, for_critic):
+    def declaring_one_group():
+        env = Clocks()
+        del env.groups["teacher"]
+        env.single_observation_space = spaces.Dict({"policy": env.single_observation_space["policy"]})
+        return env
+
+    with trainer_for(declaring_one_group, critic_obs_keys=keys, kernels=False) as trainer:
+        preprocessor = trainer.policy.preprocessor
+        assert [leaf.name for leaf in preprocessor.actor_leaves] == ["policy"]
+        assert [leaf.name for leaf in preprocessor.critic_leaves] == for_critic
+
+
 def test_the_exported_policy_needs_only_its_group(tmp_path):
     runtime = pytest.importorskip("onnxruntime")
     from corral.integrations.onnx_export import export_onnx

@@ -40,7 +40,7 @@ def _choosing_actor_group(given: Config, space: Space) -> Config:
     """A tensor simulator's other groups are for a critic, a teacher or a discriminator, and are absent on a robot."""
     keys = list(space.spaces) if isinstance(space, spaces.Dict) else []
     group = next((key for key in _ACTOR_GROUPS if key in keys), None)
-    if group is None or given.obs_keys is not None or set(keys) <= {group, CRITIC_KEY, MASK_KEY}:
+    if group is None or given.obs_keys is not None or set(keys) <= {group, MASK_KEY}:
         return given
     return given.with_algorithm(given.given() | {"obs_keys": [group]})
 

@@ -50,9 +50,7 @@ class TensorEnv(VectorEnv):
         env, self._api, self.num_envs = api.env, api, api.count
         self._torch, self.device = sys.modules["torch"], _leaves(observations)[0].device
         declared = attribute(env, "single_observation_space") if type(api) is TensorApi else None
-        set_spaces(
-            self, declared if isinstance(declared, spaces.Space) else _space_of(observations), api.action_space()
-        )
+        set_spaces(self, _observation_space(declared, observations), api.action_space())
         self._action_layout = Layout(self.single_action_space)
         self.render_mode = attribute(env, "render_mode")
         own = getattr(env, "metadata", None) or {}
@@ -180,6 +178,16 @@ def _to_arrays(value: Any) -> Any:
 def _mean(value: Any) -> float:
     array = as_array(value)
     return float(array.mean()) if array.size and array.dtype.kind in "biuf" else np.nan
+
+
+def _observation_space(declared: Any, observations: Any) -> Space:
+    if not isinstance(declared, spaces.Space):
+        return _space_of(observations)
+    if isinstance(declared, spaces.Dict) and "policy" in declared.spaces and isinstance(observations, Mapping):
+        # Isaac Lab's direct tasks may return groups that they do not declare, and rsl_rl uses those.
+        others = [(key, _space_of(group)) for key, group in observations.items() if key not in declared.spaces]
+        return spaces.Dict([*declared.spaces.items(), *others])
+    return declared
 
 
 def _space_of(observations: Any) -> Space:
