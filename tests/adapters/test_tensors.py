@@ -111,6 +111,12 @@ def test_a_factorys_own_count_is_the_default_and_sets_the_defaults():
     assert default_steps(Config.parse({"env": many})) == 4_000_000
 
 
+@pytest.mark.parametrize(("settings", "episodes"), [({}, 128), ({"algo": "auto"}, 128), ({"eval_episodes": 3}, 3)])
+def test_an_evaluation_scores_the_whole_batch(settings, episodes):
+    with corral.Trainer(Clocks, n_envs=128, total_steps=10**6, verbose=False, device="cpu", **settings) as trainer:
+        assert len(trainer.evaluate().returns) == episodes
+
+
 def test_a_factory_that_imports_isaac_lab_late_gets_its_own_count():
     def make(num_envs=4096):
         from isaaclab.app import AppLauncher

@@ -20,6 +20,7 @@ from corral.nn.torch_rng import seeded_torch
 from corral.nn.weights import from_arrays, shape_mismatch, to_arrays
 from corral.runs import devices, footprint, presets
 from corral.runs.config import Config
+from corral.runs.opening import borrows_envs
 from corral.runs.storage.env_changes import check_key_order
 
 CRITIC_KEY = "critic"
@@ -29,7 +30,7 @@ _ACTOR_GROUPS = ("policy", "actor")  # Isaac Lab's name, and mjlab's
 def complete_config(given: Config, envs: Envs, device: torch.device) -> Config:
     """The user's settings, with the defaults that suit these envs and the available device."""
     if tensor_device(envs):
-        given = _choosing_actor_group(given, envs.single_observation_space)
+        given = _scoring_whole_batch(_choosing_actor_group(given, envs.single_observation_space), envs)
     given = _hiding_critic_key(given, envs.single_observation_space)
     images = bool(Preprocessor(envs.single_observation_space, given).images)
     config = presets.with_defaults(given, envs.num_envs, images, images and device.type == "cuda", tensor_device(envs))
@@ -43,6 +44,13 @@ def _choosing_actor_group(given: Config, space: Space) -> Config:
     if group is None or given.obs_keys is not None or set(keys) <= {group, MASK_KEY}:
         return given
     return given.with_algorithm(given.given() | {"obs_keys": [group]})
+
+
+def _scoring_whole_batch(given: Config, envs: Envs) -> Config:
+    """All its envs play anyway, and the first few are no fair sample: Isaac Lab assigns terrains by index."""
+    if not borrows_envs(given, envs):
+        return given
+    return given.with_algorithm({"eval_episodes": max(envs.num_envs, given.eval_episodes)} | given.given())
 
 
 def _hiding_critic_key(given: Config, space: Space) -> Config:

@@ -153,8 +153,7 @@ def with_defaults(given: Config, n_envs: int, images: bool, on_cuda: bool, tenso
     """The whole config, now that the envs are open. `images` says whether the policy will see any."""
     values = given.with_algorithm().given()
     task = Task(values, family_of(given).name, n_envs, images and given.encoder != "mlp", on_cuda, tensor_device)
-    scoring = {"eval_episodes": min(n_envs, 100)} if tensor_device and n_envs > 10 else {}  # all its envs play anyway
-    return given.with_algorithm({**scoring, **given.algorithm.default_settings(task), **values, "n_envs": n_envs})
+    return given.with_algorithm({**given.algorithm.default_settings(task), **values, "n_envs": n_envs})
 
 
 def with_replaced_normalizers(config: Config, replaced: Replaced, images: bool) -> Config:

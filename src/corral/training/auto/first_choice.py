@@ -98,7 +98,8 @@ class FirstChoice:
 
     def _follow_proposals(self, survey: Survey) -> Agent:
         survey = replace(survey, n_envs=self._envs.num_envs if self._envs and self._is_count_settled else None)
-        for candidate in first_candidates(survey, self.values):
+        whole_batch = {"eval_episodes": survey.n_envs} if survey.tensor_device else {}  # no proposal may lower that
+        for candidate in first_candidates(survey, whole_batch | self.values):
             with suppress(InputError):  # it does not suit the actions, the memory or the user's settings
                 agent = self._build(candidate, preset=False)
                 break
