@@ -54,7 +54,11 @@ class Clocks(gymnasium.Env):
         self.position += actions.to(self.device).reshape(self.num_envs)
         self.rewards[:] = ages.add_(1)
         terminated, truncated = self.is_odd & (ages >= 3), ages >= self.max_episode_length
-        if self.finals:
+        if self.finals == "overwritten":
+            self.extras["final_obs"] = self._observe()
+        elif self.finals == "none":
+            self.extras["final_obs"] = None
+        elif self.finals:
             self.extras["final_obs"] = {name: group.clone() for name, group in self._observe().items()}
         self.extras |= {"log": {"Episode_Reward/age": self.summary.fill_(7)[0]}, "age": self.rewards}
         ages *= ~(terminated | truncated)

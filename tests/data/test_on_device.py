@@ -79,7 +79,16 @@ def test_no_images_reach_the_host_in_a_whole_round():
 
 
 @pytest.mark.parametrize("kernels", [True, False])
-@pytest.mark.parametrize(("kwargs", "last_value"), [({}, 4), ({"finals": True}, 5), ({"finite_horizon": True}, 0)])
+@pytest.mark.parametrize(
+    ("kwargs", "last_value"),
+    [
+        ({}, 4),
+        ({"finals": True}, 5),
+        ({"finals": "overwritten"}, 4),
+        ({"finals": "none"}, 4),
+        ({"finite_horizon": True}, 0),
+    ],
+)
 def test_advantages_by_hand(kwargs, last_value, kernels):
     settings = {"normalize": False, "net_arch": [], "gamma": 0.5, "gae_lambda": 1, "n_steps": 5, "kernels": kernels}
     with trainer_for(Clocks, env_kwargs=kwargs, **settings) as trainer:

@@ -14,6 +14,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from corral.core.spaces import Array, Layout, Space, set_spaces
 from corral.envs.adapters.tensor_apis import TensorApi, TensorStep, attribute, is_tensor, tensor_api_of
 from corral.envs.engine.block import Info
+from corral.envs.engine.endings import FINAL_OBSERVATION_KEYS
 from corral.envs.engine.infos import PARTIAL_EPISODE
 from corral.envs.engine.values import as_array
 from corral.envs.engine.wrapper_chains import owner_of
@@ -121,12 +122,19 @@ class TensorEnv(VectorEnv):
             return step
 
     def _send(self, actions: list[Any], as_arrays: bool) -> TensorStep:
-        return self._api.step(self._action_layout.unflatten(_to_arrays(actions) if as_arrays else actions))
+        step = self._api.step(self._action_layout.unflatten(_to_arrays(actions) if as_arrays else actions))
+        lost = [key for key in FINAL_OBSERVATION_KEYS if key in step.extras and self._is_lost(step.extras[key], step)]
+        return step._replace(extras={k: v for k, v in step.extras.items() if k not in lost}) if lost else step
+
+    def _is_lost(self, finals: Any, step: TensorStep) -> bool:
+        """Final observations in the memory of the new ones show the next episodes, and must not be bootstrapped from."""
+        has_reset = self.metadata.get("autoreset_mode") is AutoresetMode.SAME_STEP
+        return finals is None or (has_reset and not _addresses(finals).isdisjoint(_addresses(step.observations)))
 
     def info_from(self, extras: Mapping[str, Any], ended: Array) -> Info:
         """A step's info, as the engine reads it. `ended` marks the envs whose episodes ended in that step."""
         summaries = [key for key in _SUMMARY_KEYS if isinstance(extras.get(key), Mapping) and f"_{key}" not in extras]
-        skipped = {*summaries, "time_outs", *(() if ended.any() else ("final_obs", "final_observation"))}  # stale
+        skipped = {*summaries, "time_outs", *(() if ended.any() else FINAL_OBSERVATION_KEYS)}  # stale
         info: Info = _to_arrays({key: value for key, value in extras.items() if key not in skipped})
         if ended.any():
             metrics: Info = {name: _mean(value) for key in summaries for name, value in extras[key].items()}
@@ -164,6 +172,10 @@ def _leaves(value: Any) -> list[Any]:
     if isinstance(value, Mapping | tuple):
         return [leaf for child in (value if isinstance(value, tuple) else value.values()) for leaf in _leaves(child)]
     return [value]
+
+
+def _addresses(value: Any) -> set[int]:
+    return {leaf.data_ptr() for leaf in _leaves(value) if is_tensor(leaf) and leaf.numel()}
 
 
 def _to_arrays(value: Any) -> Any:
