@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 
 import corral
+from corral.envs.adapters.tensors import adapt_tensors
 from corral.envs.checker.check import check
 from corral.envs.resolve import tensor_env_count
 from corral.runs.config import Config
@@ -153,6 +154,43 @@ def test_a_simulator_needs_no_single_spaces_and_may_still_take_arrays(convert):
         assert (envs.single_observation_space.shape, envs.single_action_space) == ((2,), spaces.Discrete(2))
         envs.reset()
         assert envs.step([0, 1, 0])[1].tolist() == [0, 1, 0]
+
+
+class InInferenceMode(Clocks):
+    reset = torch.inference_mode()(Clocks.reset)
+
+    @torch.inference_mode()
+    def step(self, actions):
+        self.episode_length_buf = self.episode_length_buf.clone()
+        return super().step(actions)
+
+
+class InBfloat16(Clocks):
+    def step(self, actions):
+        groups, rewards, *flags, _ = super().step(actions)
+        groups, rewards = {name: group.bfloat16() for name, group in groups.items()}, rewards.bfloat16()
+        return groups, rewards, *flags, {"log": {"paid": rewards.mean()}}
+
+
+class WithArrayRewards(Clocks):
+    def step(self, actions):
+        groups, rewards, *others = super().step(actions)
+        return groups, rewards.numpy(), *others
+
+
+@pytest.mark.parametrize("env", [InInferenceMode, InBfloat16, WithArrayRewards])
+def test_other_kinds_of_tensors_train_and_score(env):
+    with trainer_for(env, kernels=False) as trainer:
+        assert trainer.learn(64).evaluate(2).returns == [15, 6]
+
+
+def test_a_saved_state_returns_to_the_devices_that_it_came_from():
+    env, generator = adapt_tensors(Clocks()), torch.Generator()
+    env.device = torch.device("meta")  # stands in for a GPU
+    env.foreign.get_state = lambda: {"random/state": generator.get_state(), "steps": 3}
+    env.foreign.set_state = (restored := {}).update
+    env.set_state(env.get_state() | {"tensor/position": np.zeros(4)})
+    assert (restored["random/state"].is_cpu, restored["position"].is_meta, restored["steps"]) == (True, True, 3)
 
 
 def test_the_example_learns():

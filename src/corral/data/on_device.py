@@ -100,8 +100,9 @@ class DeviceCollector(LocalCollector):
             started = time.monotonic()
             if started > self.deadline:
                 raise RolloutAbandonedError
-            observations, (rewards, terminated, truncated), finals, has_final = simulator.step(actions)
+            observations, outcome, finals, has_final = simulator.step(actions)
             self.env_seconds += time.monotonic() - started
+            rewards, terminated, truncated = (torch.as_tensor(column, device=policy.device) for column in outcome)
             row[_REWARD], row[_TERMINATED], row[_TRUNCATED] = rewards, terminated, truncated
             row[_FINAL_VALUE] = row[_VALUE]  # all that is known where the simulator hides the end
             if finals is not None:  # finding out whether any episode was truncated would make the host wait
@@ -138,7 +139,7 @@ class DeviceCollector(LocalCollector):
         self.tail = [as_array(position.ages)[None], self.tail[1], *map(as_array, position.stacks)]
         self.actor.state = as_array(position.state).copy()
         for buffer, values in zip(self.envs.buffers.observations, position.observations.values(), strict=True):
-            buffer[...] = as_array(values)
+            torch.from_numpy(buffer).copy_(values)
 
     def _check(self, rollout: DeviceRollout) -> None:
         """Name the first value that is not finite. Those after it may only be its effects."""

@@ -68,10 +68,8 @@ class Agent:
         self._bytes = footprint.run_bytes(config, policy)
 
         cores, generator = available_cores(), derive_generator(config.seed, Stream.MINIBATCHES)
-        calls, stays_on_device = (
-            (self._compute_reward, self._release_envs),
-            not why_rollouts_use_host(config, envs, policy),
-        )
+        calls = self._compute_reward, self._release_envs
+        stays_on_device = not why_rollouts_use_host(config, envs, policy)
         run = RunContext(count, generator, *calls, bool(config.init_from), cores, demonstrations, stays_on_device)
         with seeded_torch(derive_seeds(config.seed, Stream.WEIGHTS, 2)[1]), torch_threads(1):
             self.algorithm = config.algorithm(policy, config, run)

@@ -21,7 +21,6 @@ from corral.envs.engine.wrapper_chains import owner_of
 
 _DEVICE_KEY = "tensor_device"
 _SUMMARY_KEYS = ("log", "episode")  # of the extras: means over the episodes that ended last
-_TENSOR_PREFIX = "tensor/"  # marks the values of a saved state that were tensors
 
 
 def tensor_device(envs: Any) -> str | None:
@@ -86,7 +85,7 @@ class TensorEnv(VectorEnv):
             observations, extras = self._api.reset(first, options)
             ages = attribute(self.foreign, "episode_length_buf")
             if self._api.can_reset and is_whole_batch and is_tensor(ages):
-                ages.zero_()  # some tasks stagger their episodes in a reset, and evaluation needs whole ones
+                self._overwrite(ages, 0)  # some tasks stagger their episodes in a reset; evaluation needs whole ones
         if is_whole_batch:
             self._partial[:] = as_array(ages) != 0 if is_tensor(ages) else not self._api.can_reset
         return _to_arrays(observations), self.info_from(extras, np.zeros(self.num_envs, bool))
@@ -96,14 +95,18 @@ class TensorEnv(VectorEnv):
         ages, limit = attribute(self.foreign, "episode_length_buf"), attribute(self.foreign, "max_episode_length")
         if is_tensor(ages) and limit is not None and np.isfinite(as_array(limit)).all():
             starts = (np.random.default_rng(seed).random(self.num_envs) * as_array(limit)).astype(np.int64)
-            ages.copy_(self._torch.from_numpy(starts))
+            self._overwrite(ages, starts)
             self._partial[:] = True
+
+    def _overwrite(self, tensor: Any, values: Any) -> None:
+        with self._torch.inference_mode():  # the only mode that can change a tensor which was made in it
+            tensor.copy_(self._torch.as_tensor(values))
 
     def step(self, actions: Any) -> tuple[Any, Array, Array, Array, Info]:
         leaves = (np.asarray(leaf) for leaf in self._action_layout.flatten(actions))
         tensors = [self._torch.tensor(leaf, device=self.device) for leaf in leaves]
         step = self.step_tensors([one.long() if one.dtype == self._torch.int32 else one for one in tensors])
-        rewards, terminated, truncated = (np.array(as_array(column)).reshape(self.num_envs) for column in step[1:4])
+        rewards, terminated, truncated = (np.array(_to_arrays(x)).reshape(self.num_envs) for x in step[1:4])
         info = self.info_from(step.extras, terminated | truncated)
         return _to_arrays(step.observations), rewards, terminated, truncated, info
 
@@ -127,7 +130,7 @@ class TensorEnv(VectorEnv):
         return step._replace(extras={k: v for k, v in step.extras.items() if k not in lost}) if lost else step
 
     def _is_lost(self, finals: Any, step: TensorStep) -> bool:
-        """Final observations in the memory of the new ones show the next episodes, and must not be bootstrapped from."""
+        """Final observations that share memory with the new ones show the next episodes."""
         has_reset = self.metadata.get("autoreset_mode") is AutoresetMode.SAME_STEP
         return finals is None or (has_reset and not _addresses(finals).isdisjoint(_addresses(step.observations)))
 
@@ -148,16 +151,19 @@ class TensorEnv(VectorEnv):
     def _get_state(self) -> dict[str, Any] | None:
         if not isinstance(state := self.foreign.get_state(), Mapping):
             return None
-        own = {f"{_TENSOR_PREFIX if is_tensor(x) else '/'}{key}": _to_arrays(x) for key, x in state.items()}
+
+        def kind(value: Any) -> str:  # even a GPU's generator takes its state only from the CPU
+            return "" if not is_tensor(value) else "cpu" if value.is_cpu and self.device.type != "cpu" else "tensor"
+
+        own = {f"{kind(value)}/{key}": _to_arrays(value) for key, value in state.items()}
         return own | {"partial": self._partial.copy()}
 
     def _set_state(self, state: dict[str, Any]) -> None:
-        self._partial[:], own = state["partial"], {}
+        self._partial[:], own, devices = state["partial"], {}, {"tensor": self.device, "cpu": "cpu"}
         for key, value in state.items():
-            if key.startswith(_TENSOR_PREFIX):
-                own[key.removeprefix(_TENSOR_PREFIX)] = self._torch.tensor(value, device=self.device)
-            elif key.startswith("/"):
-                own[key[1:]] = value
+            kind, is_own, name = key.partition("/")
+            if is_own:
+                own[name] = self._torch.tensor(value, device=devices[kind]) if kind else value
         self.foreign.set_state(own)
 
     def render(self) -> Any:
@@ -181,14 +187,15 @@ def _addresses(value: Any) -> set[int]:
 def _to_arrays(value: Any) -> Any:
     """With a copy in place of each tensor, since the simulator may write over it."""
     if is_tensor(value):
-        return value.detach().to("cpu", copy=True).numpy()
+        copy = value.detach().to("cpu", copy=True)
+        return (copy.float() if copy.dtype == sys.modules["torch"].bfloat16 else copy).numpy()  # NumPy lacks that type
     if isinstance(value, Mapping):
         return {key: _to_arrays(child) for key, child in value.items()}
     return type(value)(map(_to_arrays, value)) if type(value) in (tuple, list) else value
 
 
 def _mean(value: Any) -> float:
-    array = as_array(value)
+    array = np.asarray(_to_arrays(value))
     return float(array.mean()) if array.size and array.dtype.kind in "biuf" else np.nan
 
 
@@ -207,7 +214,7 @@ def _space_of(observations: Any) -> Space:
         return spaces.Dict({key: _space_of(child) for key, child in observations.items()})
     if isinstance(observations, tuple):
         return spaces.Tuple(map(_space_of, observations))
-    example = as_array(observations[0])
+    example = _to_arrays(observations[0])
     if example.dtype.kind in "fi":
         return spaces.Box(-np.inf, np.inf, example.shape, np.float64 if example.itemsize > 4 else np.float32)
     return spaces.Box(0, 1 if example.dtype == bool else 255, example.shape, np.uint8)
