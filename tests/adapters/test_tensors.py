@@ -7,11 +7,14 @@ import torch
 from gymnasium import spaces
 
 import corral
+from corral.core.cores import torch_threads
 from corral.envs.adapters.tensors import adapt_tensors
 from corral.envs.checker.check import check
 from corral.envs.resolve import tensor_env_count
 from corral.runs.config import Config
+from corral.runs.controllers import RandomPlayer
 from corral.runs.presets import default_steps
+from corral.training.evaluator import Evaluator
 from tests.conftest import REPOSITORY
 from tests.tasks import trainer_for, weights
 from tests.tensor_sims import Clocks, RslRlClocks
@@ -116,6 +119,14 @@ def test_a_factorys_own_count_is_the_default_and_sets_the_defaults():
 def test_an_evaluation_scores_the_whole_batch(settings, episodes):
     with corral.Trainer(Clocks, n_envs=128, total_steps=10**6, verbose=False, device="cpu", **settings) as trainer:
         assert len(trainer.evaluate().returns) == episodes
+
+
+def test_a_baseline_steps_the_simulator_on_as_few_threads_as_a_policy():
+    with trainer_for(Clocks, kernels=False) as trainer, torch_threads(2):
+        evaluator, threads = Evaluator(trainer._agent), set()
+        with evaluator.recording(lambda envs: RandomPlayer(envs, 0)):
+            evaluator.run(2, True, lambda: threads.add(torch.get_num_threads()))
+    assert threads == {1}
 
 
 def test_a_factory_that_imports_isaac_lab_late_gets_its_own_count():

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 import gymnasium
 import psutil
 
+from corral.core.cores import torch_threads
 from corral.core.errors import CorralError, SimulatorError
 from corral.core.memory import usable_memory
 from corral.core.notices import notice
@@ -150,7 +151,8 @@ class Evaluator:
             return play(MatchPlayer(Contestant(policy), Contestant(earlier.first), envs, config.seed), None)
 
         if self._new_player:
-            return play(self._new_player(envs), self._recording)
+            with torch_threads(1):  # as under a policy, or a tensor simulator would take every core
+                return play(self._new_player(envs), self._recording)
         result = play(player_for(policy, envs, deterministic, config.seed, config.kernels), self._recording)
         return self.agent.rated(result, play_against)
 
