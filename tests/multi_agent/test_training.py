@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import time
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ import pytest
 import corral
 from corral.cli.app import build_app
 from corral.core.errors import InputError
+from corral.runs.config import Config
+from corral.runs.multi_agent.acting import Acting
 from corral.runs.multi_agent.pool import elo_rating
 from corral.runs.storage.logs import read_progress
 from tests.conftest import REPOSITORY
@@ -36,6 +39,11 @@ def test_returns_show_the_teams_of_a_turn_based_game(other_teams, moves, teams):
     arguments = {"other_teams": other_teams, "moves": moves}
     with corral.Trainer(Tricks, env_kwargs=arguments, total_steps=1000, **SMALL | {"n_envs": 64}) as trainer:
         assert ["".join(agent[-1] for agent in side) for side in trainer.config.sides] == teams
+
+
+def test_sides_and_policies_may_be_written_loosely():
+    config = Config.parse({"sides": ["cat", [0, 1]], "policies": {0: "mouse", "cat": 1}})
+    assert (config.sides, config.policies) == ([["cat"], ["0", "1"]], {"0": "mouse", "cat": "1"})
 
 
 def test_agents_that_never_meet_are_not_opposed(caplog):
@@ -113,6 +121,28 @@ def test_a_stored_team_acts_as_it_did_and_resumes_with_its_pool(tmp_path):
         assert trainer.learn(16).steps == 80
 
 
+def test_the_opponents_thinking_is_not_blamed_on_the_simulator(monkeypatch):
+    act, monotonic, thinking = Acting.act, time.monotonic, [0]
+
+    def slowly(*arguments):
+        thinking[0] += 100
+        act(*arguments)
+
+    with corral.Trainer(Guess, eval_every=0, **SMALL) as trainer:
+        trainer._agent.collect()
+        with monkeypatch.context() as patch:
+            patch.setattr(Acting, "act", slowly)
+            patch.setattr(time, "monotonic", lambda: monotonic() + thinking[0])
+            trainer._agent.collect()
+        assert 0 < trainer._agent.pop_env_seconds() < 100 < thinking[0]
+
+
+def test_the_plan_gives_only_the_learning_rate_that_self_play_uses():
+    with corral.Trainer(Guess, "auto", total_steps=200_000, backend="inline", verbose=False) as trainer:
+        (shown,) = (word for word in trainer.plan.split() if word.startswith("learning_rate="))
+        assert json.loads(shown.partition("=")[2].rstrip(":")) == list(trainer.config.learning_rate)
+
+
 def test_a_rating_follows_elos_formula():
     assert elo_rating([(100, 0.75, 10**9)]) == pytest.approx(100 + 400 * np.log10(3), abs=1)
     assert elo_rating([(0, 1, 9)]) == pytest.approx(400 * np.log10(19), abs=1)  # 9.5 points of 10
@@ -144,6 +174,8 @@ def test_the_user_maps_agents_to_policies_and_passes_an_instance():
         (Guess, {"policies": {"speaker": "one", "listener": "one"}}, "cannot share 'one'"),
         (Guess, {"policies": {"speeker_0": "one"}}, "Did you mean 'speaker_0'"),
         (Guess, {"sides": [["speaker"]]}, "listener_0 0 times"),
+        (Guess, {"sides": "speaker, listener"}, "should list the agents or roles of each side"),
+        (Guess, {"policies": "shared"}, "should give the name of a policy"),
         (Guess, {"critic_obs_keys": "state"}, r"needs the env's state\(\)"),
         ("CartPole-v1", {"sides": [["a"]]}, "needs an env with several agents"),
         ("mpe2.simple_spread_v1", {}, "Did you mean 'mpe2.simple_spread_v"),

@@ -1,4 +1,4 @@
-"""What a run asks of whatever fills its rollouts: `local.py` on this machine, or `remote/collector.py` on Ray."""
+"""What a run asks of whatever fills its rollouts: `local.py` on this machine, or `integrations/ray/` on Ray."""
 
 import math
 from abc import ABC, abstractmethod

@@ -108,6 +108,10 @@ class Agent:
     def pop_episodes(self) -> list[Episode]:
         return self.envs.pop_episodes()
 
+    def pop_env_seconds(self) -> float:
+        """The simulators' share of the time spent collecting since the last call."""
+        return self.collector.pop_env_seconds()
+
     def rated(self, against_random: Evaluation, play_against: Callable[[Lineup], Evaluation]) -> Evaluation:
         """In self-play, add a rating, for which it may play against earlier selves."""
         return against_random

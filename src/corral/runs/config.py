@@ -113,6 +113,24 @@ class RunSettings(Settings):
     def _as_text(cls, value: Any) -> Any:
         return value if value is None else str(value)
 
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _as_names(cls, value: Any) -> Any:
+        """Agents may be numbered, and YAML reads such a name as a number."""
+        if not isinstance(value, Mapping) or not all(isinstance(name, str | int) for name in value.values()):
+            raise ValueError("should give the name of a policy for an agent or a role, as in {player_2: second}")
+        return {str(agent): str(name) for agent, name in value.items()}
+
+    @field_validator("sides", mode="before")
+    @classmethod
+    def _as_lists_of_names(cls, value: Any) -> Any:
+        """A name by itself is a side of its own."""
+        if value is None:
+            return None
+        if not isinstance(value, list | tuple):
+            raise ValueError("should list the agents or roles of each side, as in [[cat], [mouse_0, mouse_1]]")
+        return [list(map(str, side if isinstance(side, list | tuple | set) else [side])) for side in value]
+
 
 # What other libraries call a setting, where the spelling alone would not suggest ours. Only hints use these.
 OTHER_NAMES = {

@@ -281,7 +281,7 @@ class Loop:
         finally:
             self._switch_phase("update")
             agent.rounds.wait_for_update()
-            env_seconds = agent.collector.pop_env_seconds()
+            env_seconds = agent.pop_env_seconds()
             seconds["env"] += env_seconds
             seconds["acting"] -= env_seconds
 

@@ -1,5 +1,6 @@
 """Some agents of joint envs as the rows of ordinary envs, while the others play in between."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -74,6 +75,7 @@ class Seats(BaseEngine):
         self._options, self._opponents, self._random_moves = np.zeros((3, envs.num_envs), int)
         self._envs = np.arange(self.count) // width  # of each row
         self.joins_games_under_way = False  # at the next reset, in place of starting new ones
+        self.simulator_seconds = 0.0
 
     @property
     def plan(self) -> list[str]:
@@ -147,7 +149,9 @@ class Seats(BaseEngine):
                 self._allow_some_action(self.buffers.observations, ~self._is_due())
                 return
             self.acting.act(self._movers(is_moving))
+            started = time.monotonic()
             self.joint.step_except(None if is_moving.all() else ~is_moving)
+            self.simulator_seconds += time.monotonic() - started
             self.acting.after_step()
             is_pending = self._note_outcomes(is_moving, is_pending)
             is_moving = self._must_wait()

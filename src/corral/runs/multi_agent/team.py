@@ -115,6 +115,12 @@ class Team(Agent):
     def pop_episodes(self) -> list[Episode]:
         return self.learner.pop_episodes()
 
+    def pop_env_seconds(self) -> float:
+        """To the collector, the other agents' acting is part of a step. The simulator must not be blamed for it."""
+        seats = _seats_of(self.learner)
+        seconds, seats.simulator_seconds = seats.simulator_seconds, 0.0
+        return min(seconds, self.learner.pop_env_seconds())
+
     def record(self, steps: int) -> Experience:
         return self.learner.record(steps)
 

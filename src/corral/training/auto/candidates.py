@@ -1,7 +1,7 @@
 """Ranks what the algorithms propose, and joins it with the user's settings, which always win."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -65,11 +65,12 @@ def _spelled(settings: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={str(value).lower().replace(' ', '')}" for name, value in settings.items())
 
 
-def _extended(candidate: Candidate, choices: Iterable[Choice], settled: Collection[str]) -> Candidate:
-    """A fresh candidate with these choices too, less their settings that are already settled."""
+def _extended(candidate: Candidate, choices: Sequence[Choice], settled: Collection[str]) -> Candidate:
+    """A fresh candidate with these choices too, less their settings that are settled or that a later one replaces."""
     chosen, reasons = dict(candidate.chosen), list(candidate.reasons)
-    for choice in choices:
-        if settings := {name: value for name, value in choice.settings.items() if name not in settled}:
+    for index, choice in enumerate(choices):
+        overruled = {*settled, *(name for later in choices[index + 1 :] for name in later.settings)}
+        if settings := {name: value for name, value in choice.settings.items() if name not in overruled}:
             chosen |= settings
             reasons.append(f"{_spelled(settings)}: {choice.reason}")
     return Candidate(candidate.name, chosen, reasons, candidate.patience)
