@@ -239,3 +239,9 @@ def test_a_mistake_that_all_seeds_share_is_told_once_and_leaves_nothing(tmp_path
         "error: There is no env 'CartPol-v1'. Did you mean 'CartPole-v1'?\n",
     )
     assert not list(tmp_path.iterdir())
+
+
+def test_a_seed_whose_time_was_too_short_says_so(run_corral):
+    result = run_corral("train", "CartPole-v1", "--algo", "ppo", "--time", "0.1s", "--seeds", 1)
+    assert result.returncode == 1
+    assert "too short to learn anything" in result.stderr.splitlines()[0]

@@ -10,12 +10,12 @@ from contextlib import suppress
 from corral.cli.exits import ERROR_PREFIX, run_and_exit
 from corral.core import clock
 from corral.core.cores import available_cores, worker_environment
-from corral.core.errors import how_it_ended
+from corral.core.errors import TrainingError, how_it_ended
 from corral.core.processes.affinity import pin_to_share
 from corral.core.processes.children import PIPE, WITH_STDOUT, close_processes, python_command, start_process
 from corral.core.processes.system import obey_terminate
 
-SeedJob = Callable[[float], int]  # takes the moment at which its process began, and returns an exit status
+SeedJob = Callable[[float], int]  # takes the moment at which its process began, and returns 1 if its time was too short
 _SECONDS_TO_SAVE = 30  # after the parent's death
 _POLL_SECONDS = 0.05
 _printing = threading.Lock()
@@ -25,7 +25,12 @@ def main() -> None:
     """The program of a seed's process. Its job comes through a pipe, since arguments would show its credentials."""
     started = clock.now()
     obey_terminate()
-    run_and_exit(lambda: pickle.load(sys.stdin.buffer)(started))
+    run_and_exit(lambda: _do(pickle.load(sys.stdin.buffer), started))
+
+
+def _do(job: SeedJob, started: float) -> None:
+    if job(started):  # a status alone would tell the group nothing
+        raise TrainingError("The time was too short to learn anything. Give more with --time.")
 
 
 class _SeedProcess:
