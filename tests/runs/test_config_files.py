@@ -59,3 +59,11 @@ def test_the_command_lines_env_wins(tmp_path):
 def test_refusals_name_their_cause(tmp_path, text, cause):
     with pytest.raises(InputError, match=cause):
         read(tmp_path, text)
+
+
+def test_the_config_of_an_evolved_run_says_that_it_lacks_the_curriculum(tmp_path, caplog):
+    options = {"ranges": {"g": [8.0, 9.0]}, "n_envs": 2, "n_steps": 8, "eval_every": 0, "backend": "inline"}
+    with corral.curricula.Evolver("Pendulum-v1", out=tmp_path, verbose=False, **options) as trainer:
+        trainer.learn(1)
+    assert "ranges" not in read_config_file(tmp_path / "config.yaml")
+    assert "lacks that run's curriculum" in caplog.text

@@ -7,6 +7,7 @@ from typing import Any
 from corral.algorithms.registry import DEFAULT_ALGORITHM
 from corral.core.credentials import revealed
 from corral.core.errors import InputError
+from corral.core.notices import notice
 from corral.core.yaml_files import read_yaml
 from corral.integrations.zoo.files import is_entry, zoo_settings
 from corral.runs.config import Config, own_settings
@@ -64,6 +65,8 @@ def read_with_arguments(
         kept = without_arguments(settings, rest) | dict.fromkeys(replaced)
         check_trusted(settings, kept, folder.path, replaced)
         _check_only_settings(settings, folder.path)
+    if is_of_run and folder.levels.exists():
+        notice(f"{path} lacks that run's curriculum and ranges. They are in {folder.levels.path}, for corral evolve.")
     filled |= replaced
     if "config_version" in data:  # Corral wrote it, as for a search of the default algorithm, which `auto` would undo
         filled.setdefault("algo", DEFAULT_ALGORITHM)
