@@ -1,6 +1,6 @@
-"""A home battery that trades on the power market: corral train examples/battery.py:Battery --time 30s
+"""A home battery that trades on the power market: corral train examples/battery.py:Battery --time 20s
 
-With the default wear, no trade pays, and the run's verdict says so. Try --env-arg wear=0.05 next.
+With the default wear, no trade pays, and the run's verdict says so. docs/tutorial.md goes on from there.
 """
 
 import gymnasium

@@ -24,9 +24,9 @@ from tests.conftest import REPOSITORY
 from tests.sims.racer.tracks.hard_maps import ring, write_map
 
 DOCS = REPOSITORY / "docs"
-each_page = pytest.mark.parametrize(
-    "page", [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))], ids=lambda p: p.name
-)
+PAGES = [REPOSITORY / "README.md", *sorted(DOCS.glob("*.md"))]
+TUTORIAL = DOCS / "tutorial.md"  # it has a test of its own, in which the policies learn
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 # These need a cluster, a server, an account, a GPU, a display, another package or many seconds.
 NOT_RUN = re.compile(
@@ -118,7 +118,7 @@ def bring_what_is_named(text, folder, monkeypatch):
         monkeypatch.setattr(sb3.PPO, "learn", lambda self, steps: self.predict(self.env.reset()))
 
 
-@each_page
+@pytest.mark.parametrize("page", [page for page in PAGES if page != TUTORIAL], ids=lambda page: page.name)
 def test_a_pages_snippets_and_commands_work(page, briefly, tmp_path, monkeypatch):
     names = {"__name__": "snippet", "corral": corral, "gymnasium": gymnasium, "np": np}
     for language, block in blocks(page, "python|sh|bash|console"):
@@ -159,6 +159,13 @@ def test_the_yaml_examples_are_read(tmp_path):
         (tmp_path / name).write_text(blocks(DOCS / f"{name}.md", "yaml")[0][1])
     assert Config.parse(corral.read_config_file(tmp_path / "config-files", None)).total_steps == 2_000_000
     assert parse_space(read_space(tmp_path / "search"), "ppo", "search.md")
+
+
+def test_the_readmes_scores_are_those_that_were_measured():
+    mean_share = runpy.run_path(str(DOCS / "draw_scores.py"))["mean_share"]
+    measured = [mean_share("corral", "fourteen"), mean_share("sb3-ppo", "fourteen"), mean_share("corral", "held-out")]
+    shown = re.findall(r"\| \**(0\.\d\d)\b", (REPOSITORY / "README.md").read_text())
+    assert shown == [f"{share:.2f}" for share in measured]
 
 
 def test_the_settings_page_is_current():

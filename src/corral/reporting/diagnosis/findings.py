@@ -337,9 +337,9 @@ def slow_simulator(evidence: Evidence) -> Finding | None:
 
 RULES: tuple[Callable[[Evidence], Finding | None], ...] = (
     no_better_than_a_baseline,
+    one_term_drowns_the_others,  # before no_reward, which it may explain
     no_reward,
     ends_episodes_early,
-    one_term_drowns_the_others,
     constant_observation,
     pinned_actions,
     one_action,
