@@ -73,7 +73,7 @@ def test_a_range_widens_as_far_as_the_agent_copes(tmp_path):
     rows = read_progress(tmp_path / "progress.csv")
     highest = [row["curriculum/mass_high"] for row in rows]
     # From 1, in stages of 1.8, a mass of 4.6 is the first that fails.
-    assert (highest[0], set(highest[-10:]) <= {2.8, 4.6}, max(highest)) == (1, True, 4.6)
+    assert set(highest[5:]) == {2.8, 4.6}
     assert [rows[-1][f"curriculum/{name}"] for name in ("mass_low", "floors_low", "floors_high")] == [0, 2, 5]
 
 
@@ -105,8 +105,9 @@ def test_a_range_reads_as_people_write_it(text):
     [
         ({"ranges": {"mas": [0, 1]}}, "Did you mean 'mass'"),
         ({"ranges": {"mass": [-1, 1]}}, "ranges' ends.*a negative mass"),
-        ({"ranges": {"mass": [2, 1]}}, "lowest value first"),
+        ({"ranges": {"mass": {"low": 2, "high": 1}}}, "lowest value first"),
         ({"ranges": {"mass": 2}}, "two numbers"),
+        ({"env": "tests.multi_agent.games:Guess", "ranges": {"rivalry": [0, 1]}}, "several agents"),
         ({"env": Lift(), "n_envs": 1}, "built already"),
         ({"env": "corral/Tiles-v0", "env_kwargs": {"obs": "rays"}}, "batched"),
         ({"env": "tests.curricula.ladder:Ladder", "ranges": {}, "curriculum": "widening"}, "needs ranges"),
@@ -115,6 +116,15 @@ def test_a_range_reads_as_people_write_it(text):
 def test_a_mistake_is_named(settings, message):
     with pytest.raises(InputError, match=message):
         evolver(**settings)
+
+
+@pytest.mark.parametrize(
+    ("level", "message"), [('{"mass": 1}', "give mass, floors"), ('{"mass": "1", "floors": 2}', "number")]
+)
+def test_unseen_levels_must_give_a_number_for_each_range(level, message, tmp_path):
+    (file := tmp_path / "levels").write_text(level)
+    with pytest.raises(InputError, match=message):
+        evolver(unseen=file)
 
 
 def test_seeds_evolve_and_compare_on_the_same_new_levels(tmp_path, capfd):

@@ -169,7 +169,12 @@ class PPO(OnPolicy):
         "Pendulum": Preset(300_000, gamma=0.95, learning_rate=[1e-3, 1e-4]),
         "racer": Preset(1_100_000, **_RACING, n_steps=32, gamma=0.99, gae_lambda=0.9),
         "lidar racer": Preset(7_000_000, **_LIDAR_RACING),
-        "race": Preset(10_000_000, **_LIDAR_RACING),
+        # Two scans show how fast a rival closes.
+        "race": Preset(
+            12_000_000,
+            **_LIDAR_RACING | {"n_envs": 256, "n_steps": 16, "batch_size": 1024, "gamma": 0.99},
+            frame_stack=2,
+        ),
         "fixed-rate racer": Preset(5_000_000, **_RACING, n_steps=64, gamma=0.997),
         "tile rays": Preset(
             10_000_000,

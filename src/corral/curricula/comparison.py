@@ -30,9 +30,12 @@ class LevelScoring(Scoring):
         if self.env or not (run := next((run for run in alike if run.folder.levels.exists()), None)):
             return None
         settings, env = CurriculumSettings.parse(run.folder.levels.read_settings()), policy.env.get("env")
-        levels = Levels(envs, np.random.default_rng(), Ranges(settings.ranges, env, {}) if settings.ranges else None)
+        ranges = Ranges(settings.ranges, env, {})
+        levels = Levels(envs, np.random.default_rng(), ranges if settings.ranges else None)
         if settings.unseen:
             levels.set_aside(read_levels(run.folder.levels.unseen, unwrap=False))
+            for level in map(json.loads, levels.unseen if settings.ranges else ()):
+                ranges.check(level)
             if not (self.trust or made_here(run.folder.read_config())):
                 check_no_text(unknown_in_levels(map(json.loads, levels.unseen), env), run.folder.path)
         else:

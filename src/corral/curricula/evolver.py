@@ -83,6 +83,8 @@ class Evolver(Trainer):
 
     def _new_evaluator(self) -> LevelEvaluator:
         agent, envs = self._agent, self.envs
+        if agent.policy.lineup:
+            raise InputError(f"{envs.name} has several agents, and levels evolve only for one. Use corral train.")
         given = CurriculumSettings.parse(self._given)
         ranges = Ranges(given.ranges, self.config.env, self.config.env_kwargs) if given.ranges else None
         levels = Levels(envs, derive_generator(self.config.seed, Stream.LEVELS), ranges)
@@ -97,9 +99,12 @@ class Evolver(Trainer):
             notice(f"The load_level of {envs.name} reaches all of its envs, so they play one level at a time.")
             settings = settings.model_copy(update={"levels_at_once": 1})
         levels.set_aside(self._unseen or levels.fixed_set(self.config.eval_episodes))
-        for number, level in enumerate(() if ranges else self._unseen, 1):
+        for number, level in enumerate(self._unseen, 1):
             try:  # a mistake should show now, and not at the first evaluation
-                envs.call("load_level", json.loads(level))
+                if ranges:
+                    ranges.check(json.loads(level))
+                else:
+                    envs.call("load_level", json.loads(level))
             except CorralError as error:
                 raise InputError(f"Unseen level {number} does not load: {str(error).splitlines()[0]}") from None
         self._runner = agent.curriculum_hook = CurriculumRunner(agent, settings, levels)

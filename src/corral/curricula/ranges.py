@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from corral.core.errors import InputError
 from corral.envs.composing import located
 from corral.envs.factories import parameters_of
 
@@ -36,9 +37,7 @@ class Ranges:
             if all(isinstance(end, int) for end in ends) and not isinstance(own.get(name), float)
         }
         self._usual = own | dict(env_kwargs)
-        self.defaults: dict[str, float] = {"past_levels": 12}
-        if spec and spec.reward_threshold is not None:
-            self.defaults["threshold"] = spec.reward_threshold
+        self.defaults = {"past_levels": 12}
 
     def allowed(self, name: str, value: float) -> float:
         low, high = self.limits[name]
@@ -69,6 +68,14 @@ class Ranges:
     def ends(self) -> list[dict[str, float]]:
         """The level with every lowest value, and the one with every highest."""
         return [{name: self.allowed(name, ends[end]) for name, ends in self.limits.items()} for end in range(2)]
+
+    def check(self, level: Any) -> None:
+        """One from a file may lie outside the ranges."""
+        if not (isinstance(level, dict) and level.keys() == self.limits.keys()):
+            raise InputError(f"it must give {', '.join(self.limits)}, and is {level!r:.60}.")
+        for name, value in level.items():
+            if type(value) not in (int, float):
+                raise InputError(f"{name} must be a number, not {value!r:.60}.")
 
     def measure(self, level: dict[str, float]) -> dict[str, float]:
         return level

@@ -58,6 +58,7 @@ class CurriculumSettings(Settings):
     def _as_pairs(cls, value: Any) -> Any:
         if not isinstance(value, Mapping):
             raise ValueError("should give a range for each argument, as in {mass: [0.5, 2]}")
+        value = {name: _as_pair(ends) for name, ends in value.items()}
         for name, ends in value.items():
             is_pair = isinstance(ends, list | tuple) and len(ends) == 2
             if not (is_pair and all(isinstance(end, Real) and not isinstance(end, bool) for end in ends)):
@@ -70,6 +71,11 @@ class CurriculumSettings(Settings):
     @classmethod
     def _as_text(cls, value: Any) -> Any:
         return value if value is None else str(value)
+
+
+def _as_pair(ends: Any) -> Any:
+    """A search space writes a range as {low, high}."""
+    return [ends["low"], ends["high"]] if isinstance(ends, Mapping) and ends.keys() == {"low", "high"} else ends
 
 
 def with_defaults(given: Mapping[str, Any], suggested: Mapping[str, Any], envs: int) -> CurriculumSettings:

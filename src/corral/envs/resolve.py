@@ -58,7 +58,9 @@ def tensor_env_count(env: Any) -> int | None:
     parameter = parameters_of(found).get("num_envs") if callable(found) else None
     if parameter is None or not reach_of(None, found).uses_torch:
         return None
-    return parameter.default if type(parameter.default) is int and parameter.default > 1 else TENSOR_ENVS
+    if type(parameter.default) is int and parameter.default > 1:
+        return parameter.default
+    return TENSOR_ENVS if inspect.isclass(found) else None  # a function may start a process for each, as SB3's do
 
 
 def resolve(

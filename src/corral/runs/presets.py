@@ -106,7 +106,7 @@ FAMILIES = (
     EnvFamily(
         "race",
         r"corral/Race-v\d",
-        _LIDAR_PRACTICE | {"start_angle": 0.1, "speed_bonus": 0.3},
+        _LIDAR_PRACTICE | {"start_angle": 0.1, "speed_bonus": 0.3, "crash_penalty": 200},
         _LIDAR_LAP,
         suits=_is_lidar_race,
         is_for_any_algorithm=True,

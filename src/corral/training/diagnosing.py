@@ -109,7 +109,8 @@ class Diagnosis:
         return self.latest
 
     def _expected_seconds(self, episodes: int) -> float:
-        opening, share = self.evaluator.seconds_to_open, episodes / self.evaluator.agent.config.eval_episodes
+        evaluator = self.evaluator
+        opening, share = evaluator.seconds_to_open, evaluator.envs_that_step(episodes) / evaluator.envs_that_step()
         return opening + min(share, 1) * (self.evaluations.expected_seconds() - opening)
 
     @property

@@ -79,11 +79,12 @@ class Evaluator:
                 self._fall_back(error)
         return self._borrows
 
-    @property
-    def envs_that_step(self) -> int:
+    def envs_that_step(self, episodes: int = 0) -> int:
         """How many episodes' steps an evaluation pays for. A borrowed batch steps all its envs."""
         envs = self.agent.envs
-        return max(self.agent.config.eval_episodes, envs.num_envs if self._borrows and tensor_device(envs) else 0)
+        return max(
+            episodes or self.agent.config.eval_episodes, envs.num_envs if self._borrows and tensor_device(envs) else 0
+        )
 
     @property
     def seconds_to_open(self) -> float:

@@ -72,7 +72,7 @@ class PeriodicEvaluation:
     @property
     def _seconds_per_length(self) -> float:
         """What it takes for all the episodes to be one step longer."""
-        return self.evaluator.envs_that_step * self.collecting_seconds / max(self.collected, 1)
+        return self.evaluator.envs_that_step() * self.collecting_seconds / max(self.collected, 1)
 
     def expected_seconds(self) -> float:
         """What the latest one took, or more if the training episodes say so. The first also opens its envs."""
@@ -135,7 +135,7 @@ class PeriodicEvaluation:
         progress = self.progress
         episodes = len(result.lengths)
         if tensor_device(self.agent.envs) and self.evaluator.borrows:
-            episodes = _EPISODES_BETWEEN_BORROWINGS * self.evaluator.envs_that_step
+            episodes = _EPISODES_BETWEEN_BORROWINGS * self.evaluator.envs_that_step()
         progress.evaluated_at, progress.evaluation_steps = progress.steps, max(result.lengths) * episodes
         if counts:
             progress.add_evaluation(result)
