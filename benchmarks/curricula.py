@@ -1,66 +1,114 @@
-"""What each curriculum achieves on levels that it never saw, and what it costs: python -m benchmarks.curricula
+"""What each curriculum achieves on levels that it never saw: python -m benchmarks.curricula hard|multi_room|ranges|racer
 
-unseen_tiles.jsonl holds 100 generated levels with a start and a food cell, drawn as `level="random"` draws them, whose
-shortest route is at least ten cells long and climbs two ramps or more. Figures are of the last policy, not the best.
+All get equal env steps, those that score levels included. `hard` exits with 0 only if it meets its target.
 """
 
 import argparse
 import math
 import statistics
+import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import corral
 from benchmarks.measure import MAPS, print_table
+from corral.cli.commands import compare
 from corral.cli.options import parse_count, parse_pairs
 from corral.curricula import Evolver
-from corral.runs.storage.policy_file import write_policy
+from corral.curricula.curriculum_runner import CURRICULA
 
-TILES, RACER = "corral/Tiles-v0", "corral/Racer-v0"
-UNSEEN = Path(__file__).with_name("unseen_tiles.jsonl")
-CURRICULA = ["random", "threshold", "plr", "accel"]
-WITHOUT_CURRICULUM = {"flat": "flat", "each-episode": "random"}  # `corral train`, and its `level`
+HARD_LEVELS = Path(__file__).with_name("hard_tiles.jsonl")
+LEAST_GAIN, LEAST_SUCCESS = 15, 80
+BATCHES = {"activation": "relu", "n_envs": 256, "n_steps": 32, "batch_size": 1024, "n_epochs": 2}
+TILES = BATCHES | {
+    "env_kwargs": {"obs": "rays"},
+    "memory": "gru",
+    "memory_size": 64,
+    "critic_memory": "shared",
+    "net_arch": [64],
+    "sequence_length": 16,
+    "learning_rate": [2e-3, 1e-4],
+    "gamma": 0.985,
+    "gae_lambda": 0.9,
+    "round_steps": 256,
+}
+ROOMS = BATCHES | {
+    "learning_rate": 7e-4,
+    "ent_coef": 0.01,
+    "normalize": "reward",
+    "eval_episodes": 300,
+    "eval_deterministic": False,
+}
+LANDER = {
+    "env_kwargs": {"enable_wind": True},
+    "ranges": {"gravity": [-11.9, -4], "wind_power": [0, 20], "turbulence_power": [0, 2]},
+    "activation": "relu",
+    "n_epochs": 6,
+    "learning_rate": [1.5e-3, 3e-5],
+    "gamma": 0.999,
+    "gae_lambda": 0.98,
+    "ent_coef": [0.01, 0.01, 0],
+    "n_envs": 16,
+    "n_steps": 128,
+    "batch_size": 256,
+}
 # The reward peaks at 5 m/s, the centreline is true, and starts are askew. For the racer's preset: --set env_kwargs={}
 CAREFUL = {"speed_bonus": -0.1, "centerline_noise": 0.0, "start_angle": 1.2}
-EPISODES, STARTS = 1000, 100  # on the unseen levels together; on each map
+EPISODES, STARTS = 1500, 100  # on the hard levels together; on each map
 
 
-def evolve(env: str, steps: int, **settings):
-    """The policy, and the curriculum's share of the training time. Storing the levels is a part of it."""
-    with tempfile.TemporaryDirectory() as out, Evolver(env, out=out, verbose=False, eval_every=0, **settings) as run:
-        seconds = run.learn(steps).progress.seconds
-        return run.policy, 100 * seconds["curriculum"] / sum(seconds[phase] for phase in ("env", "acting", "update"))
+def evolver(env, name: str, seed: int, steps: int, settings: dict, out=None) -> Evolver:
+    """Nothing is evaluated during the run, so the policy that counts is the last."""
+    own = {"curriculum": name, "seed": seed, "total_steps": steps, "eval_every": 0}
+    return Evolver(env, out=out, verbose=False, **own | settings)
 
 
-def tile_run(name: str, seed: int, steps: int, unseen: Path, settings: dict) -> dict[str, float]:
-    figures, rays = {}, {"obs": "rays"}
-    if name in WITHOUT_CURRICULUM:
-        kwargs = rays | {"level": WITHOUT_CURRICULUM[name]}
-        with corral.Trainer(TILES, env_kwargs=kwargs, seed=seed, verbose=False, **settings) as trainer:
-            policy = trainer.learn(steps).policy
-    else:
-        own = {"curriculum": name, "unseen": unseen, "seed": seed, **settings}
-        policy, figures["Own cost, %"] = evolve(TILES, steps, env_kwargs=rays, **own)
-    with tempfile.TemporaryDirectory() as folder:
-        write_policy(file := Path(folder, "policy.safetensors"), policy)
-        with Evolver(TILES, env_kwargs=rays, unseen=unseen, init_from=file, seed=1000, verbose=False) as examiner:
-            return {"Success, %": 100 * examiner.evaluate(EPISODES).metrics["success_rate"], **figures}
+def own_cost(run: Evolver) -> dict[str, float]:
+    seconds = run.progress.seconds
+    return {"Own cost, %": 100 * seconds["curriculum"] / sum(seconds[phase] for phase in ("env", "acting", "update"))}
 
 
-def racer_run(name: str, seed: int, steps: int, settings: dict) -> dict[str, float]:
-    policy, cost = evolve(RACER, steps, curriculum=name, seed=seed, **({"env_kwargs": CAREFUL} | settings))
+def hard(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
+    with evolver("corral/Tiles-v0", name, seed, steps, TILES | {"unseen": HARD_LEVELS} | settings) as run:
+        return {"Success, %": 100 * run.learn(steps).evaluate(EPISODES).metrics["success_rate"], **own_cost(run)}
+
+
+def multi_room(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
+    from benchmarks.multi_room import MultiRoom, PublishedReplay, check_against_minigrid
+
+    check_against_minigrid()
+    if is_published := name == "published":
+        name, settings = "plr", {"temperature": 0.1, "regret": "value_loss"} | settings
+    with (
+        mock.patch.dict(CURRICULA, {"plr": PublishedReplay} if is_published else {}),
+        evolver(MultiRoom, name, seed, steps, ROOMS | settings) as run,
+    ):
+        scores = [100 * run.learn(steps * part // 8 - run.steps).evaluate().mean for part in range(1, 9)]
+    return {f"At {steps * part // 8:,}": scores[part - 1] for part in (2, 3, 4, 8)}
+
+
+def ranges(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
+    own = LANDER | ({"threshold": 100} if name == "widening" else {}) | settings
+    with evolver("LunarLander-v3", name, seed, steps, own, folder / name / f"seed-{seed}") as run:
+        return own_cost(run.learn(steps))
+
+
+def racer(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
+    with evolver("corral/Racer-v0", name, seed, steps, {"env_kwargs": CAREFUL} | settings) as run:
+        policy = run.learn(steps).policy
     laps, lap_times = {}, {}
     for path in sorted(MAPS.rglob("*.yaml")):
         result = corral.evaluate(policy, episodes=STARTS, seed=1000, env_kwargs={"map": str(path), "start_angle": 0})
         laps[path.stem.removesuffix("_map")] = 100 * result.metrics["clean_lap"]
         lap_times[path.stem] = result.metrics.get("lap_time", math.nan)
-    others = {"Lap of berlin, s": lap_times["berlin"], "Own cost, %": cost}
+    others = {"Lap of berlin, s": lap_times["berlin"], **own_cost(run)}
     return {"Clean laps, %": statistics.fmean(laps.values()), **laps, **others}
 
 
-def summarise(names: list[str], seeds: list[int], run) -> None:
-    """A row for each name: the mean over the seeds, then the lowest and the highest."""
+def summarise(names: list[str], seeds: list[int], run) -> dict[str, float]:
+    """Print a row for each name, with the mean over the seeds and their range. Returns the means of the first column."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     for seed in seeds:
         for name in names:
@@ -75,21 +123,45 @@ def summarise(names: list[str], seeds: list[int], run) -> None:
         return f"{statistics.fmean(values):.1f} ({min(values):.1f} to {max(values):.1f})" if values else ""
 
     print_table(["Levels", *columns], ([name, *(cell(results[name], one) for one in columns)] for name in names))
+    return {name: statistics.fmean(figures[columns[0]] for figures in runs) for name, runs in results.items()}
 
+
+def judge_hard(success: dict[str, float]) -> bool:
+    baseline = success.pop("random", math.nan)
+    best = max(success, key=success.get, default=None)
+    gain = success.get(best, math.nan) - baseline
+    is_met = gain >= LEAST_GAIN and success[best] >= LEAST_SUCCESS
+    print(
+        f"{'Met' if is_met else 'Missed'}: {best} solves {success.get(best, math.nan):.1f}% ({LEAST_SUCCESS}), "
+        f"{gain:+.1f} points beside random levels (+{LEAST_GAIN})."
+    )
+    return is_met
+
+
+CASES = {
+    "hard": (hard, "6M", ["random", "learnability", "plr"]),
+    "multi_room": (multi_room, "1M", ["random", "published", "plr", "learnability"]),
+    "ranges": (ranges, "600k", ["random", "learnability", "plr"]),
+    "racer": (racer, "3M", ["random"]),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["tiles", "racer"])
-    parser.add_argument("--only", nargs="+", choices=[*WITHOUT_CURRICULUM, *CURRICULA])
+    parser.add_argument("case", choices=CASES)
+    parser.add_argument("--only", nargs="+", choices=[*CURRICULA, "published"])
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", default="3M")
-    parser.add_argument("--unseen", type=Path, default=UNSEEN, help="other tile levels, to tune on")
-    parser.add_argument("--set", action="append", metavar="KEY=VALUE")
+    parser.add_argument("--steps")
+    parser.add_argument(
+        "--set", action="append", metavar="KEY=VALUE", help="to tune: unseen=benchmarks/unseen_tiles.jsonl"
+    )
+    parser.add_argument("--keep", type=Path, help="a folder for the runs of `ranges`")
     given = parser.parse_args()
-    steps = parse_count(given.steps, "--steps")
+    case, usual_steps, usual_names = CASES[given.case]
+    steps, names = parse_count(given.steps or usual_steps, "--steps"), given.only or usual_names
     settings = parse_pairs(given.set, "--set")
-    if given.task == "tiles":
-        names = given.only or [*WITHOUT_CURRICULUM, *CURRICULA]
-        summarise(names, given.seeds, lambda name, seed: tile_run(name, seed, steps, given.unseen, settings))
-    else:
-        summarise(given.only or ["random"], given.seeds, lambda name, seed: racer_run(name, seed, steps, settings))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = given.keep or Path(temporary)
+        means = summarise(names, given.seeds, lambda name, seed: case(name, seed, steps, settings, folder))
+        for worst_tenth in (False, True) if case is ranges else ():
+            compare.command([str(folder / name) for name in names], 300, worst_tenth)
+    sys.exit(case is hard and not judge_hard(means))

@@ -91,4 +91,6 @@ def with_defaults(given: Mapping[str, Any], suggested: Mapping[str, Any], envs: 
 def _own_defaults(settings: CurriculumSettings) -> dict[str, Any]:
     if settings.curriculum == "threshold":
         return {"past_levels": None}
+    if settings.curriculum == "learnability":  # its priorities are coarse, so the draw is nearly even
+        return {"replay_rate": 0.6, "temperature": 2.0, "level_buffer": 500}
     return _OF_THE_PAPERS.get(settings.curriculum, {}) if settings.robust else {}
