@@ -1,4 +1,4 @@
-"""What each curriculum achieves on levels that it never saw: python -m benchmarks.curricula hard|multi_room|ranges|racer
+"""What curricula achieve on levels that they never saw: python -m benchmarks.curricula hard|multi_room|ranges|racer
 
 All get equal env steps, those that score levels included. `hard` exits with 0 only if it meets its target.
 """
@@ -108,7 +108,7 @@ def racer(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dic
 
 
 def summarise(names: list[str], seeds: list[int], run) -> dict[str, float]:
-    """Print a row for each name, with the mean over the seeds and their range. Returns the means of the first column."""
+    """Print a row for each name, with the mean over the seeds and their range. Returns the first column's means."""
     results: dict[str, list[dict[str, float]]] = {name: [] for name in names}
     for seed in seeds:
         for name in names:

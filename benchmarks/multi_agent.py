@@ -21,7 +21,9 @@ LINES = [(0, 1, 2), (3, 4, 5), (6, 7, 8), (0, 3, 6), (1, 4, 7), (2, 5, 8), (0, 4
 
 
 def train(env: str, run: Path, seed: int, *flags: object) -> corral.Policy:
-    run_command(sys.executable, "train", env, *flags, "--seed", seed, "--out", run)
+    """A run that `--keep` has kept is not trained again."""
+    if not run.exists():
+        run_command(sys.executable, "train", env, *flags, "--seed", seed, "--out", run)
     return corral.load(run)
 
 
@@ -153,21 +155,17 @@ def stepping(folder: Path, seeds: list[int]) -> None:
 def race(folder: Path, seeds: list[int]) -> None:
     def row(seed: int) -> tuple:
         track, solo = ("--env-arg", f"map={BERLIN}"), folder / f"berlin-{seed}"  # as benchmarks.real_car keeps it
-        rival = (
-            corral.load(solo)
-            if solo.exists()
-            else train("corral/Racer-v0", solo, seed, *track, "--env-arg", "obs=lidar")
-        )
+        rival = train("corral/Racer-v0", solo, seed, *track, "--env-arg", "obs=lidar")
         policy = train("corral/Race-v0", folder / f"race-{seed}", seed, *track, "--time", "5m")
         ours, theirs = (
             corral.evaluate(one, against=other, episodes=200).metrics
             for one, other in ((policy, rival), (rival, policy))
         )
-        shares = (f"{share:.1%}" for share in (ours["is_success"], theirs["is_success"], ours["contact"]))
+        shares = (f"{ours[name]:.1%}" for name in ("win_rate", "success_rate", "contact", "crashed"))
         return seed, f"{policy.steps:,}", *shares, f"{ours['lap_time']:.2f}", f"{theirs['lap_time']:.2f}"
 
     print_table(
-        ("Seed", "Steps", "Finished first (65%)", "The rival did", "Contact (15%)", "Lap, s", "The rival's"),
+        ("Seed", "Steps", "Won (65%)", "Finished first", "Contact (15%)", "Crashed", "Lap, s", "The rival's"),
         map(row, seeds),
     )
 

@@ -1,8 +1,8 @@
 """MiniGrid's MultiRoom with one to eight rooms, batched so that millions of steps take seconds, and PLR as published.
 
-The layouts are MiniGrid's own, and `check_against_minigrid` holds the rules to it. A level is a layout's seed. The agent
-sees the 7x7 cells ahead of it, through walls, and how many doors, up to three, lie between it and the goal. The paper's
-(arXiv:2010.03934) sees the whole grid.
+The layouts are MiniGrid's own, and `check_against_minigrid` holds the rules to it. A level is a layout's seed.
+The agent sees the 7x7 cells ahead of it, through walls, and how many doors, up to three, lie between it and the goal.
+The paper's (arXiv:2010.03934) sees the whole grid.
 """
 
 import functools

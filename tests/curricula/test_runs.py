@@ -166,8 +166,18 @@ def test_a_stored_run_reports_and_resumes(tmp_path):
     run = shutil.copytree(FIXTURE, tmp_path / "run")
     assert all(f"<h2>{title}</h2>" in page(read_groups([run])) for title in ("Lineage", "Difficulty", "Forgetting"))
     with Evolver.resume(run, trust=True, verbose=False) as resumed:
+        assert [one.learns for one in resumed._runner.rotation.current.values()] == [False, False]
+        assert resumed._agent.in_episodes
         assert resumed.learn(160).steps == 320
     assert lines(run)[: len(lines(FIXTURE))] == lines(FIXTURE) != lines(run)
+
+
+def test_a_stored_run_with_ranges_goes_on_within_its_rounds(tmp_path):
+    run = shutil.copytree(FIXTURE.with_name("evolve-2"), tmp_path / "run")
+    with Evolver.resume(run, trust=True, verbose=False) as resumed:
+        assert (resumed._agent.in_episodes, len(resumed._runner.curriculum.buffer)) == (True, 6)
+        assert resumed._runner.rotation.following
+        assert resumed.learn(32).steps == 128
 
 
 def test_the_command_evolves_the_example_then_resumes_it(run_corral, tmp_path):
