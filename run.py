@@ -1,6 +1,7 @@
 """`make demo` and the portable tests, for any system: `python run.py demo` or `python run.py test`."""
 
 import argparse
+import signal
 import subprocess
 import sys
 import time
@@ -13,8 +14,12 @@ PYTHON = VENV / ("Scripts/python.exe" if sys.platform == "win32" else "bin/pytho
 
 
 def python(*arguments: str) -> None:
-    if status := subprocess.call([PYTHON, *arguments], cwd=ROOT):
-        sys.exit(status)
+    """Ctrl-C is left to the child, which saves its run. `subprocess` would kill it after a quarter of a second."""
+    before = signal.signal(signal.SIGINT, lambda *_: None)  # the child would inherit `SIG_IGN`
+    status = subprocess.call([PYTHON, *arguments], cwd=ROOT)
+    signal.signal(signal.SIGINT, before)
+    if status:
+        sys.exit(status if status > 0 else 128 - status)
 
 
 def install(stamp_name: str, *requirements: str) -> None:
@@ -22,7 +27,9 @@ def install(stamp_name: str, *requirements: str) -> None:
     stamp, sources = VENV / stamp_name, [ROOT / "pyproject.toml", *(ROOT / "requirements").iterdir()]
     if stamp.exists() and all(source.stat().st_mtime <= stamp.stat().st_mtime for source in sources):
         return
-    if not PYTHON.exists():
+    if not any(PYTHON.parent.glob("pip*")):  # a failed attempt leaves a Python with no pip
+        if sys.version_info < (3, 11):  # noqa: UP036 (macOS's own python3 is older)
+            sys.exit(f"error: Corral needs Python 3.11 or later, and {sys.executable} is older.")
         venv.create(VENV, with_pip=True, symlinks=sys.platform != "win32")
     python("-m", "pip", "install", "--quiet", "--constraint", "requirements/constraints.txt", *requirements)
     stamp.touch()

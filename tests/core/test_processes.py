@@ -11,8 +11,9 @@ import pytest
 from corral.core.processes.channel import Channel
 from corral.core.processes.children import PIPE, start_process, started_here
 from corral.core.processes.system import close_descriptor, make_room_for_links, open_link, quote, split_words
+from tests.conftest import REPOSITORY
 from tests.engine.test_workers import survivors
-from tests.systems import IS_WINDOWS, SLEEPER, posix_only
+from tests.systems import IS_WINDOWS, OWN_TERMINAL, SLEEPER, posix_only, press_ctrl_c
 
 # It ignores SIGTERM, and has one descendant in its own group and one in another session.
 STUBBORN = f"""
@@ -135,3 +136,26 @@ def test_a_low_limit_on_open_files_is_raised_for_many_workers():
 @pytest.mark.parametrize("word", ["runs/a", r"C:\my runs\a", r"C:\runs", "it's"])
 def test_a_quoted_word_stays_one_word(word):
     assert split_words(f"resume {quote(word)}") == ["resume", word]
+
+
+SLOW_TO_SAVE = """
+import time
+try:
+    print(flush=True)
+    time.sleep(60)
+except KeyboardInterrupt:
+    time.sleep(0.5)
+    raise SystemExit(7)
+"""
+
+
+def test_ctrl_c_in_the_demo_leaves_time_to_save():
+    command = [
+        sys.executable,
+        "-c",
+        f"import run, sys; run.PYTHON = sys.executable; run.python('-c', {SLOW_TO_SAVE!r})",
+    ]
+    with subprocess.Popen(command, cwd=REPOSITORY, stdout=PIPE, **OWN_TERMINAL) as demo:
+        demo.stdout.readline()
+        press_ctrl_c(demo)
+        assert demo.wait(60) == 7
