@@ -6,6 +6,7 @@ import torch
 from corral.core.cores import available_cores, cgroup_quotas, torch_threads
 from corral.core.errors import InputError
 from corral.core.memory import cgroup_limits
+from corral.core.processes.affinity import fast_apple_cores
 
 
 def write(path, text):
@@ -26,6 +27,22 @@ def test_version_1_quotas_are_found(tmp_path):
         write(tmp_path / folder / "cpu.cfs_quota_us", f"{quota}\n")
         write(tmp_path / folder / "cpu.cfs_period_us", "100000\n")
     assert list(cgroup_quotas(tmp_path, tmp_path / "self")) == [4]
+
+
+@pytest.mark.parametrize(
+    ("levels", "cores"),
+    [
+        ([(b"Performance\0", 8), (b"Efficiency\0", 4)], 8),
+        ([(b"Super\0", 6), (b"Performance\0", 12)], 18),
+        ([(b"", 8), (b"", 2)], 8),
+        ([], 0),
+    ],
+)
+def test_all_of_apples_cores_count_but_those_for_efficiency(levels, cores):
+    values = {"hw.nperflevels": len(levels).to_bytes(4, "little")}
+    for level, (name, count) in enumerate(levels):
+        values |= {f"hw.perflevel{level}.name": name, f"hw.perflevel{level}.logicalcpu": count.to_bytes(4, "little")}
+    assert fast_apple_cores(values.__getitem__) == cores
 
 
 def test_the_variable_lowers_the_budget(monkeypatch):

@@ -16,19 +16,31 @@ def allowed_cores() -> list[int]:
     if sys.platform == "linux":
         return sorted(os.sched_getaffinity(0))
     elif sys.platform == "win32":  # noqa: RET505 (mypy follows only this form)
-        return psutil.Process().cpu_affinity()
+        # The mask is empty for a process whose threads are in several groups of 64 cores.
+        return psutil.Process().cpu_affinity() or list(range(os.cpu_count() or 1))
     else:
         return list(range(os.cpu_count() or 1))
 
 
 def fast_core_count() -> int:
     """The allowed cores, less Apple's efficiency cores. A step or an update would wait for whatever ran on those."""
-    if sys.platform == "darwin":
-        count, size = ctypes.c_int32(), ctypes.c_size_t(4)
-        name = b"hw.perflevel0.logicalcpu"  # since macOS 12
-        if ctypes.CDLL(None).sysctlbyname(name, ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0)) == 0:
-            return count.value
-    return len(allowed_cores())
+    return (fast_apple_cores(_sysctl) if sys.platform == "darwin" else 0) or len(allowed_cores())
+
+
+def fast_apple_cores(read: Callable[[str], bytes]) -> int:
+    """Each kind of core is a level, the fastest first, and a chip may have two fast kinds. 0 if none is listed."""
+    cores = 0
+    for level in range(int.from_bytes(read("hw.nperflevels"), "little")):
+        if not level or read(f"hw.perflevel{level}.name") not in (b"Efficiency\0", b""):
+            cores += int.from_bytes(read(f"hw.perflevel{level}.logicalcpu"), "little")
+    return cores
+
+
+def _sysctl(name: str) -> bytes:
+    """Empty where this macOS has no such name."""
+    value, size = ctypes.create_string_buffer(128), ctypes.c_size_t(128)
+    failed = ctypes.CDLL(None).sysctlbyname(name.encode(), value, ctypes.byref(size), None, ctypes.c_size_t(0))
+    return b"" if failed else value.raw[: size.value]
 
 
 def pin_to_share(process_id: int, position: int, shares: int, taken: int | None = None) -> None:
