@@ -1,5 +1,6 @@
 """Faults and clean-up, with real processes."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -295,6 +296,19 @@ def test_a_hung_worker_that_got_sigterm_still_goes_with_a_killed_trainer(start_s
         process.terminate()
     script.kill()
     assert not survivors(family)
+
+
+@posix_only
+def test_a_program_that_a_constructor_starts_inherits_nothing_of_the_worker():
+    class Starter(Counter):
+        def __init__(self):
+            super().__init__()
+            for descriptor in range(3, 1024):
+                with contextlib.suppress(OSError):
+                    assert not os.get_inheritable(descriptor)
+
+    with corral.make(Starter, backend="process") as envs:
+        envs.reset()
 
 
 @posix_only

@@ -26,6 +26,9 @@ if sys.platform == "win32":
     def map_memory(key: MemoryKey, size: int) -> mmap.mmap:
         return mmap.mmap(-1, size, tagname=key)
 
+    def keep_private(key: MemoryKey) -> None:
+        """A name is not inherited."""
+
 else:
     MemoryKey: TypeAlias = int
 
@@ -50,5 +53,8 @@ else:
             self._close()
 
     def map_memory(key: MemoryKey, size: int) -> mmap.mmap:
-        os.set_inheritable(key, False)
         return mmap.mmap(key, size)
+
+    def keep_private(key: MemoryKey) -> None:
+        """In a child: keep it from the programs that a simulator starts."""
+        os.set_inheritable(key, False)

@@ -11,7 +11,7 @@ import cloudpickle
 from corral.core.errors import CorralError, SimulatorError
 from corral.core.processes.channel import Channel
 from corral.core.processes.descendants import kill_descendants_at_exit
-from corral.core.processes.shared_memory import MemoryKey, map_memory
+from corral.core.processes.shared_memory import MemoryKey, keep_private, map_memory
 from corral.core.processes.system import inherited, leave_signals_to_parent
 from corral.core.spaces import Layout
 from corral.envs.engine.buffers import allocate_buffers
@@ -76,6 +76,8 @@ def main(link: list[int], memory: MemoryKey, cursor: MemoryKey) -> None:
     """`memory` holds the shared buffers, and `cursor` names the env at work."""
     leave_signals_to_parent()
     kill_descendants_at_exit()
+    keep_private(memory)
+    keep_private(cursor)
     if sys.stderr is not None:
         faulthandler.enable()
     server = _Server(Channel(inherited(link)), memory, cursor)
