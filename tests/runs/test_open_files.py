@@ -8,9 +8,11 @@ from pathlib import Path
 import pytest
 
 import corral
+from corral.core import files
 from corral.core.errors import InputError, StorageError
-from corral.core.files import write_atomically
+from corral.core.files import remove_file, write_atomically
 from corral.reporting.report.reading import read_runs
+from corral.runs.storage.log_file import LogFile, pending_path
 from corral.runs.storage.logs import STEPS, read_progress
 from tests.envs import Counter
 from tests.systems import IS_WINDOWS
@@ -77,6 +79,16 @@ def test_a_spreadsheet_neither_ends_the_run_nor_costs_a_row(tmp_path, caplog):
     assert caplog.text.count("the log is in progress.csv.pending") == 1
 
 
+def test_the_user_may_put_the_pending_log_in_place(tmp_path):
+    log = LogFile(path := tmp_path / "progress.csv")
+    log.rewrite(b"1")
+    with in_a_spreadsheet(path):
+        log.append(b"2")
+    pending_path(path).replace(path)
+    log.append(b"3")
+    assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"123"]
+
+
 @pytest.mark.skipif(IS_WINDOWS, reason="making a link needs a privilege")
 def test_a_pending_log_may_not_lead_out_of_the_folder(tmp_path):
     with trainer_for(Counter, out=tmp_path / "run") as trainer:
@@ -95,3 +107,19 @@ def test_a_file_is_replaced_once_its_reader_lets_go(tmp_path):
         threading.Timer(0.2, reader.close).start()
         write_atomically(path, b"new")
     assert [file.read_bytes() for file in tmp_path.iterdir()] == [b"new"]
+
+
+@windows_only
+def test_a_virus_scanner_may_hold_any_file_for_a_moment(tmp_path, monkeypatch, caplog):
+    def scan(path):
+        threading.Timer(0.1, path.open("rb").close).start()
+
+    sync_file = files.sync_file
+    monkeypatch.setattr(files, "sync_file", lambda file: (sync_file(file), scan(Path(file.name))))
+    log = LogFile(path := tmp_path / "progress.csv")
+    log.rewrite(b"1")
+    log.rewrite(b"2")
+    assert (path.read_bytes(), caplog.text) == (b"2", "")
+    scan(path)
+    remove_file(path)
+    assert not list(tmp_path.iterdir())

@@ -67,12 +67,18 @@ def patiently(action: Callable[[], Result], seconds: float = _PATIENCE_SECONDS) 
 
 
 def replace_file(source: Path, target: Path, patience: float = _PATIENCE_SECONDS) -> Path:
+    """`patience` is for a target that is in use. Where there is none, a virus scanner must be holding the source."""
     try:
-        return patiently(lambda: source.replace(target), patience)
+        return patiently(lambda: source.replace(target), patience if target.exists() else _PATIENCE_SECONDS)
     except PermissionError:
         if os.name != "nt" or not target.is_file():
             raise
         raise FileInUseError(f"Cannot write {target}: another program has it open, or it is read-only.") from None
+
+
+def remove_file(path: Path) -> None:
+    with writing(path):
+        patiently(lambda: path.unlink(missing_ok=True))
 
 
 def sync_file(file: IO[bytes]) -> None:

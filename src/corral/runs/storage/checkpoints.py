@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from corral.core.errors import InputError
+from corral.core.files import replace_file, writing
 from corral.core.notices import notice
 from corral.core.spaces import Array
 from corral.nn.tensor_files import DamagedFileError, is_storable, read_tensors, write_tensors
@@ -105,7 +106,8 @@ def read_newest(folder: Path) -> Checkpoint | None:
             continue  # it is from the start of the run, and going back there would lose the training as well
         for bad in paths[:age]:
             notice(f"The checkpoint {bad.name} is damaged. Falling back to {path.name}.")
-            bad.replace(bad.with_suffix(".damaged"))
+            with writing(bad):
+                replace_file(bad, bad.with_suffix(".damaged"))
         return checkpoint
     if errors:
         raise InputError(f"No checkpoint of this run can be read. {errors[0]}")

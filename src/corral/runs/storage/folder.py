@@ -12,7 +12,7 @@ import filelock
 
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
-from corral.core.files import PARTIAL_SUFFIX, write_atomically, writing
+from corral.core.files import PARTIAL_SUFFIX, remove_file, write_atomically, writing
 from corral.core.yaml_files import read_yaml
 from corral.runs.storage.checkpoints import REPLAY_FOLDER
 from corral.runs.storage.level_folder import LevelFolder
@@ -81,7 +81,7 @@ class RunFolder:
                 raise InputError(f"Another trainer is using {self.path}.") from None
         for folder in (self.path, self.checkpoints, self.replay):
             for leftover in folder.glob(f".*{PARTIAL_SUFFIX}"):
-                leftover.unlink()
+                remove_file(leftover)
 
     def unlock(self) -> None:
         self._lock.release()

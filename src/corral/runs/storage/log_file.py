@@ -7,6 +7,8 @@ from pathlib import Path
 from corral.core.files import FileInUseError, patiently, sync_file, write_atomically, writing
 from corral.core.notices import notice
 
+_SECONDS_FOR_A_READER = 0.5  # a virus scanner or an indexer lets go sooner than this, and a spreadsheet far later
+
 
 def pending_path(path: Path) -> Path:
     """Where the whole log is while its own file cannot be written. No spreadsheet takes that suffix for its own."""
@@ -22,7 +24,11 @@ class LogFile:
 
     def __init__(self, path: Path) -> None:
         self.path, self._pending = path, pending_path(path)
-        self.current = current_path(path)
+
+    @property
+    def current(self) -> Path:
+        """Looked up each time, since the user may rename or delete the copy."""
+        return current_path(self.path)
 
     def append(self, data: bytes) -> None:
         self._put_back()
@@ -38,7 +44,7 @@ class LogFile:
     def rewrite(self, data: bytes) -> None:
         self._put_back()
         try:
-            write_atomically(self.current, data, patience=0)
+            write_atomically(self.current, data, patience=_SECONDS_FOR_A_READER)
         except FileInUseError:
             self._divert(data)
 
@@ -62,12 +68,12 @@ class LogFile:
             return self.current.stat().st_size
 
     def _divert(self, content: bytes) -> None:
+        is_news = not self._pending.exists()
         write_atomically(self._pending, content)
-        if self.current != self._pending:
+        if is_news:
             notice(f"Another program has {self.path} open. Until it lets go, the log is in {self._pending.name}.")
-        self.current = self._pending
 
     def _put_back(self) -> None:
-        if self.current == self._pending:
+        if self._pending.exists():
             with writing(self.path), suppress(PermissionError):
-                self.current = self._pending.replace(self.path)
+                self._pending.replace(self.path)

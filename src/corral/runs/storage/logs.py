@@ -18,7 +18,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from corral.core.credentials import scrubbed
 from corral.core.errors import InputError
-from corral.core.files import sync_file, writing
+from corral.core.files import remove_file, sync_file, writing
 from corral.core.text import printable
 from corral.envs.engine.buffers import Episode
 from corral.runs.storage.folder import RunFolder
@@ -76,7 +76,7 @@ class RunLogs:
         with writing(folder.path):
             for path in folder.path.glob(f"{_EVENTS}.*.corral"):
                 if path.name not in marks["sizes"]:
-                    path.unlink(missing_ok=True)
+                    remove_file(path)
                 elif path.exists() and path.stat().st_size > marks["sizes"][path.name]:
                     os.truncate(path, marks["sizes"][path.name])
         if folder.monitor.name in marks["sizes"] and self._monitor.current.exists():

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from corral.core.files import writing
+from corral.core.files import patiently, writing
 from corral.core.notices import notice
 from corral.runs.storage.folder import RunFolder
 
@@ -31,7 +31,7 @@ def _files_of_run(folder: RunFolder) -> list[Path]:
 def _move(source: Path, target: Path) -> None:
     with writing(target):
         target.parent.mkdir(parents=True, exist_ok=True)
-        source.rename(target)
+        patiently(lambda: source.rename(target))
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from typing import Any
 
 from corral.algorithms.base import Groups
 from corral.core.errors import CorralError, InputError, TrainingError
-from corral.core.files import writing
+from corral.core.files import replace_file, writing
 from corral.core.notices import notice
 from corral.runs.agent import Agent
 from corral.runs.progress import Progress, is_due
@@ -124,7 +124,7 @@ class Records:
         """Without a score the policy is saved in any case, and the next one that has a score replaces it."""
         if self.outdated_best:
             with writing(self.outdated_best), suppress(FileNotFoundError):
-                self.folder.best.replace(self.outdated_best)
+                replace_file(self.folder.best, self.outdated_best)
                 notice(f"The env has changed, so scores start anew. The earlier best is {self.outdated_best.name}.")
             self.outdated_best = None
         if self.best_score is None or score is None or score >= self.best_score:

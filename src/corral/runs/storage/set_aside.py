@@ -1,7 +1,7 @@
 """Holds the state of a learner while another one trains: in memory, and beside the checkpoints that need it."""
 
 from corral.core.errors import InputError
-from corral.core.files import writing
+from corral.core.files import remove_file
 from corral.runs.agent import Agent
 from corral.runs.storage import agent_state, checkpoints
 from corral.runs.storage.checkpoints import Checkpoint
@@ -41,5 +41,4 @@ class SetAside:
             self._state = None
         for path in self._folder.glob(_name("*")) if self._folder else ():
             if step is None or path.name != _name(step):
-                with writing(path):
-                    path.unlink()
+                remove_file(path)
