@@ -23,8 +23,9 @@ _SECONDS_AFTER_A_SECOND_SIGNAL = 2
 
 
 def _say(text: str) -> None:
-    with contextlib.suppress(OSError):
-        os.write(2, f"{_SHOW_CURSOR if os.isatty(2) else ''}{text}\n".encode(errors="replace"))
+    # Unlike `os.write`, a file turns UTF-8 into what a Windows console takes.
+    with contextlib.suppress(OSError), open(2, "wb", buffering=0, closefd=False) as errors:
+        errors.write(f"{_SHOW_CURSOR if os.isatty(2) else ''}{text}\n".encode(errors="replace"))
 
 
 def _is_stopped(process: int) -> bool:

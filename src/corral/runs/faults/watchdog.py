@@ -220,9 +220,8 @@ class Watchdog:
     def _end(self, message: str, status: int) -> None:
         if self._guard:
             self._guard.dismiss()
-        with suppress(OSError):
-            os.write(
-                2,
-                f"{_SHOW_CURSOR if os.isatty(2) else ''}error: {scrubbed(message.strip())}\n".encode(errors="replace"),
-            )
+        line = f"{_SHOW_CURSOR if os.isatty(2) else ''}error: {scrubbed(message.strip())}\n"
+        # The stuck thread may hold the lock of `sys.stderr`, and `os.write` would garble a path in a Windows console.
+        with suppress(OSError), open(2, "wb", buffering=0, closefd=False) as errors:
+            errors.write(line.encode(errors="replace"))
         end_process(status)
