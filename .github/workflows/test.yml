@@ -12,13 +12,16 @@ concurrency:
   group: ${{ github.workflow }}-${{ github.ref }}
   cancel-in-progress: true
 
+env:
+  PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # Linux's usual builds, for Arm too, bring gigabytes of CUDA
+
 jobs:
   everything:
     runs-on: ubuntu-24.04
-    container: python:3.11-bookworm
+    container:
+      image: python:3.11-bookworm
+      options: --init --shm-size 2g # something must reap orphans, and Ray and Chromium need more than 64 MB
     timeout-minutes: 60
-    env:
-      PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu # two CUDA builds would fill the runner's disk
     steps:
       - uses: actions/checkout@v4
       - run: .ci/run
