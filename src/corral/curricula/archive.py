@@ -2,7 +2,6 @@
 
 import io
 import json
-import os
 import re
 from array import array
 from collections.abc import Iterator, Mapping
@@ -13,11 +12,12 @@ from typing import Any
 from PIL import Image
 
 from corral.core.errors import InputError
-from corral.core.files import write_atomically, writing
+from corral.core.files import write_atomically
 from corral.core.spaces import Array
 from corral.core.yaml_files import read_text
 from corral.curricula.space import to_text
 from corral.runs.storage.level_folder import LevelFolder
+from corral.runs.storage.log_file import LogFile, current_path
 
 MAX_LEVEL_FILE_BYTES = 50_000_000
 _NOT_BLANK = re.compile(r"\S")
@@ -43,7 +43,7 @@ def read_levels(path: Path, unwrap: bool = True) -> list[str]:
 
 
 def kept_levels(folder: LevelFolder) -> Iterator[Any]:
-    with suppress(FileNotFoundError), folder.kept.open("rb") as file:
+    with suppress(FileNotFoundError), current_path(folder.kept).open("rb") as file:
         for line in file:
             with suppress(ValueError, LookupError, TypeError):  # such as a line that a crash cut off
                 yield json.loads(line)["level"]
@@ -59,12 +59,12 @@ class Archive:
     def __init__(self, folder: LevelFolder, sizes: Mapping[str, int], count: int) -> None:
         """`sizes` is from `sync`, when there were `count` levels."""
         self.folder, self._lines, self._offsets = folder, list[bytes](), array("q", [0])
-        for path in (folder.kept, folder.scores):
-            with writing(path), path.open("ab") as file:
-                if file.tell() < sizes.get(path.name, 0):
-                    raise InputError(f"{path} is shorter than the checkpoint says. Start a new run, with init_from.")
-                file.truncate(sizes.get(path.name, 0))
-        with folder.kept.open("rb") as file:
+        self._kept, self._scores = LogFile(folder.kept), LogFile(folder.scores)
+        for log in (self._kept, self._scores):
+            if log.sync() < (size := sizes.get(log.path.name, 0)):
+                raise InputError(f"{log.path} is shorter than the checkpoint says. Start a new run, with init_from.")
+            log.cut_to(size)
+        with self._kept.current.open("rb") as file:
             for line in file:
                 self._offsets.append(self._offsets[-1] + len(line))
         if len(self._offsets) != count + 1:
@@ -79,7 +79,7 @@ class Archive:
 
     def add_scores(self, scores: Mapping[str, Any]) -> None:
         self.flush()
-        _append(self.folder.scores, json.dumps(scores).encode() + b"\n")
+        self._scores.append(json.dumps(scores).encode() + b"\n")
 
     def add_picture(self, level_id: int, picture: Array) -> None:
         data = io.BytesIO()
@@ -89,7 +89,7 @@ class Archive:
     def ancestry(self, level_id: int | None) -> Iterator[dict[str, Any]]:
         """That level's record, its parent's, and so on."""
         self.flush()
-        with self.folder.kept.open("rb") as file:
+        with self._kept.current.open("rb") as file:
             while level_id is not None:
                 file.seek(self._offsets[level_id])
                 record = json.loads(file.readline())
@@ -98,20 +98,10 @@ class Archive:
 
     def flush(self) -> None:
         if self._lines:
-            _append(self.folder.kept, b"".join(self._lines))
+            self._kept.append(b"".join(self._lines))
             self._lines.clear()
 
     def sync(self) -> dict[str, int]:
         """Put everything on disk, and return the logs' sizes."""
         self.flush()
-        sizes = {}
-        for path in (self.folder.kept, self.folder.scores):
-            with writing(path), path.open("ab") as file:
-                os.fsync(file.fileno())
-                sizes[path.name] = file.tell()
-        return sizes
-
-
-def _append(path: Path, data: bytes) -> None:
-    with writing(path), path.open("ab") as file:
-        file.write(data)
+        return {log.path.name: log.sync() for log in (self._kept, self._scores)}

@@ -14,6 +14,7 @@ from corral.reporting.report.charts import Curve, line_chart, short_number, styl
 from corral.reporting.report.groups import Group
 from corral.reporting.report.markup import LARGE, figure_row, section
 from corral.reporting.report.reading import MAX_LOG_BYTES, Run
+from corral.runs.storage.log_file import current_path
 
 _MAX_PICTURE_BYTES = 500_000
 _MAX_FIGURES = 12  # in a row
@@ -37,7 +38,7 @@ def level_sections(groups: Sequence[Group]) -> str:
 
 
 def _read_scores(run: Run) -> list[dict[str, Any]]:
-    path = run.folder.levels.scores
+    path = current_path(run.folder.levels.scores)
     run.folder.check_no_links(path, advice="To show it, put a copy in its place.")
     if path.stat().st_size > MAX_LOG_BYTES:
         raise InputError(f"{path} is larger than the limit of {MAX_LOG_BYTES:,} bytes.")

@@ -7,6 +7,7 @@ import yaml
 
 from corral.core.files import write_atomically
 from corral.core.yaml_files import read_yaml, without_version
+from corral.runs.storage.log_file import pending_path
 
 VERSION = 2  # version 1 lacks some settings, and its checkpoints hold one round for all envs
 
@@ -18,7 +19,7 @@ class LevelFolder:
         self.kept = self.path / "kept.jsonl"
         self.unseen = self.path / "unseen.jsonl"
         self.scores = self.path / "scores.jsonl"
-        self.files = self.settings, self.kept, self.unseen, self.scores
+        self.files = self.settings, self.kept, self.unseen, self.scores, *map(pending_path, (self.kept, self.scores))
         self.pictures = self.path / "pictures"
 
     def exists(self) -> bool:
