@@ -29,7 +29,7 @@ from corral.runs.storage.given_again import AddedArguments, flags_for, give_agai
 from corral.runs.storage.previous_runs import moving_old_run
 from corral.runs.storage.seed_group import SeedPlan
 from corral.runs.storage.stored_config import without_arguments
-from corral.runs.storage.trust import check_no_text, check_trusted, made_here
+from corral.runs.storage.trust import check_no_text, check_trusted, made_here, remember
 
 
 def _as_data(values: dict[str, Any]) -> dict[str, Any]:
@@ -47,6 +47,12 @@ def _as_data(values: dict[str, Any]) -> dict[str, Any]:
 def _curriculum_data(given: dict[str, Any]) -> dict[str, Any]:
     data = CurriculumSettings.parse(given).model_dump(mode="json", include=set(given))
     return data | ({"unseen": str(Path(data["unseen"]).expanduser().absolute())} if data.get("unseen") else {})
+
+
+def _unseen_file(plan: SeedPlan) -> dict[str, Any]:
+    """Shaped for a digest of its own: that of the env says nothing about which files may be read."""
+    unseen = (plan.curriculum or {}).get("unseen")
+    return {"env_kwargs": {"unseen": unseen}} if unseen else {}
 
 
 def train_group(
@@ -71,6 +77,8 @@ def train_group(
             stack.enter_context(moving_old_run(folder))
         if strays := [run.path for run in plan.runs_in(folder).values() if run.holds_a_run()]:
             raise InputError(f"{strays[0]} already holds a run. Choose another folder.")
+        if unseen := _unseen_file(plan):
+            remember(unseen, always=True)
         plan.write(folder)
         try:
             _run(folder, plan, Continuation({}, trust))
@@ -100,8 +108,8 @@ def continue_group(path: str, options: Continuation) -> None:
         stack.callback(folder.unlock)
         plan = SeedPlan.read(folder)
         if plan.curriculum is not None:
-            if (unseen := plan.curriculum.get("unseen")) and not (options.trust or made_here(plan.settings)):
-                check_no_text([f"unseen={unseen!r:.80}"], folder.path)
+            if (unseen := _unseen_file(plan)) and not (options.trust or made_here(unseen)):
+                check_no_text([f"unseen={plan.curriculum['unseen']!r:.80}"], folder.path)
             own, changes = split_settings(changes, plan.settings.get("algo"))
             plan = plan.model_copy(update={"curriculum": _curriculum_data(plan.curriculum | own)})
         added = changes.pop("env_kwargs") if isinstance(changes.get("env_kwargs"), AddedArguments) else {}
