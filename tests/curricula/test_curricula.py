@@ -3,15 +3,17 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from gymnasium.vector import AutoresetMode
 
 import corral
 from corral.algorithms import PPO
 from corral.curricula.learnability import expected_learnability
 from corral.curricula.replay import draw_replays
 from corral.curricula.rotation import Rotation
-from corral.curricula.rounds import Entry, Round, regrets
+from corral.curricula.rounds import Entry, Outcome, Round, regrets
 from corral.curricula.settings import with_defaults
 from corral.envs.engine.buffers import Episode
+from corral.envs.engine.faults import FaultError
 from tests.curricula.helpers import CURRICULA, evolver, lines, weights
 from tests.curricula.ladder import Ladder, OneLadderForAll, payout
 
@@ -267,3 +269,56 @@ def test_a_users_algorithm_evolves_with_settings_of_its_own(tmp_path):
     with corral.curricula.Evolver.resume(tmp_path, verbose=False, shrink=0.1) as run:
         assert run.learn(50).config.shrink == 0.1
     assert lines(tmp_path)
+
+
+def test_learnability_takes_the_highest_return_for_a_success_where_most_reach_it():
+    with evolver("learnability", threshold=None) as run:
+        curriculum = run._runner.curriculum
+        played = [Round(Entry(f'{{"rung":{n}}}'), outcomes=[Outcome(0, float(n > 0), None)]) for n in range(10)]
+        curriculum.review(played)
+    assert [one.entry.successes for one in played] == [0] + [1] * 9
+
+
+def test_a_borrower_that_resets_the_envs_leaves_each_its_own_level(tmp_path):
+    """As a clip does."""
+    with evolver("plr", Eager, out=tmp_path, eval_every=0, level_buffer=99) as run:
+        for _ in range(12):
+            with run.learn(16)._agent.lending_envs() as envs:
+                envs.reset()
+    assert [one["reward"] for one in lines(tmp_path)] == [payout(one["level"]) for one in lines(tmp_path)]
+
+
+def test_a_restart_between_rollouts_credits_no_level_with_anothers_episode(tmp_path):
+    with evolver("plr", out=tmp_path, eval_every=0, level_buffer=99, levels_at_once=4, max_restarts=99) as run:
+        engine = run.envs.engine
+        for _ in range(12):
+            run.learn(48)
+            engine._replaced.update(engine._replace(engine.blocks.local, FaultError("It died.", range(4))))
+    assert [one["reward"] for one in lines(tmp_path)] == [payout(one["level"]) for one in lines(tmp_path)]
+
+
+def test_a_game_of_endless_lives_ends_its_round_at_the_cap():
+    rotation = Rotation(1, with_defaults({"max_round_steps": 6}, {}, 1), moves_singly=False)
+    rotation.current[0] = played = Round(Entry("a"))
+    rollout = rollout_of([[1, 2, 3]], np.zeros((1, 4)), [[0, 1, 0]])
+    for is_overdue in (False, True):
+        rotation.add_steps(rollout, rotation.in_following(rollout), 0.0)
+        assert rotation.end_overdue(np.array([1])) == is_overdue
+    assert (rotation.pop_finished(), played.first_returns()) == ([played], {0: 12})
+
+
+@pytest.mark.parametrize(
+    ("rule", "loads_singly", "moves_singly"),
+    [("SAME_STEP", True, True), ("NEXT_STEP", True, False), ("SAME_STEP", False, False)],
+)
+def test_a_batch_moves_on_singly_only_where_the_next_level_can_wait(rule, loads_singly, moves_singly):
+    class Batch(OneLadderForAll):
+        def __init__(self, num_envs):
+            super().__init__(num_envs)
+            self.metadata = {"autoreset_mode": AutoresetMode[rule], "holds_next_level": True}
+
+    if loads_singly:
+        Batch.load_level = property()  # so that it has none
+        Batch.call_envs = lambda self, indices, name, *arguments: [None] * len(indices)
+    with evolver("random", Batch) as run:
+        assert run._runner.rotation.moves_singly == moves_singly

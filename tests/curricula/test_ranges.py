@@ -1,6 +1,7 @@
 """Levels made of an env's arguments."""
 
 import json
+from dataclasses import replace
 
 import gymnasium
 import numpy as np
@@ -8,11 +9,17 @@ import pytest
 from gymnasium import spaces
 from hypothesis import given, strategies
 
+from corral.cli import seed_groups
 from corral.cli.app import build_app
 from corral.cli.commands.evolve import _parse_range
+from corral.cli.single_runs import Continuation
 from corral.core.errors import InputError
 from corral.curricula import Evolver
+from corral.curricula.comparison import LevelScoring
 from corral.curricula.ranges import Ranges
+from corral.curricula.rounds import Entry, Outcome, Round
+from corral.envs.locate import forget_edited_files
+from corral.runs.storage.folder import RunFolder
 from corral.runs.storage.logs import read_progress
 from tests.curricula.helpers import SMALL, lines, weights
 
@@ -139,3 +146,46 @@ def test_seeds_evolve_and_compare_on_the_same_new_levels(tmp_path, capfd):
     data = json.loads(command("compare", tmp_path / "a", tmp_path / "b", "--worst-tenth", "--episodes", 100, "--json"))
     (score,) = {score for group in data["groups"] for score in group["scores"]}
     assert (score, [group["seeds"] for group in data["groups"]]) == (pytest.approx(-19, abs=0.7), [2, 1])
+
+
+def test_widening_takes_an_episode_that_was_cut_short_for_a_failure():
+    with evolver("widening", level_episodes=1) as run:
+        curriculum = run._runner.curriculum
+        for mass, is_success, stage in (1.0, 1.0, 1), (0.8, None, 0):
+            level = Entry(json.dumps({"mass": mass, "floors": 3}))
+            curriculum.review([Round(level, outcomes=[Outcome(0, 0.0, is_success)])])
+            assert curriculum.stages[0] == stage
+
+
+def test_baselines_play_all_the_levels_of_the_policy(tmp_path):
+    with evolver(out=tmp_path, eval_episodes=30, eval_every=16) as run:
+        diagnosis = run.learn(16)._diagnosis
+        diagnosis.play = diagnosis.play._replace(result=replace(diagnosis.play.result, returns=[999.0] * 30))
+        diagnosis.baselines = {}
+        diagnosis.verdict(lambda: None)
+    assert {len(play.result.returns) for play in diagnosis.baselines.values()} == {30}
+
+
+def test_compare_keeps_to_the_users_arguments_and_imports_no_env_that_it_does_not_play(tmp_path):
+    with evolver(out=tmp_path / "lift") as run:
+        run.learn(16)
+    assert LevelScoring(3, 1, env_kwargs={"mass": 7}).score([tmp_path / "lift"])[0].values == [-14]
+
+    source = "import gymnasium\n\ndef build(g=10.0):\n    return gymnasium.make('Pendulum-v1', g=g)\n"
+    (file := tmp_path / "swing.py").write_text(source)
+    settings = {"eval_env": "Pendulum-v1", "ranges": {"g": [9, 10]}, "eval_every": 0}
+    with evolver(env=f"{file}:build", out=tmp_path / "swing", **settings) as run:
+        run.learn(16)
+    file.write_text("raise SystemError")
+    forget_edited_files()
+    assert LevelScoring(1, 1).score([tmp_path / "swing"])[0].levels == "new levels"
+
+
+def test_a_group_reads_only_the_file_of_levels_that_its_user_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(seed_groups, "_run", lambda *_: None)
+    seed_groups.train_group({"env": "CartPole-v1"}, 2, tmp_path, False, False, {"unseen": "mine.jsonl"})
+    seed_groups.continue_group(str(tmp_path), Continuation({}, False))
+    plan = RunFolder(tmp_path).seeds
+    plan.write_text(plan.read_text().replace("mine.jsonl", "other.jsonl"))
+    with pytest.raises(InputError, match="--trust"):
+        seed_groups.continue_group(str(tmp_path), Continuation({}, False))

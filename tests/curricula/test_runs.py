@@ -12,6 +12,7 @@ from corral.reporting.report.page import page
 from tests.conftest import REPOSITORY
 from tests.curricula.helpers import CURRICULA, LADDER, evolver, lines, weights
 from tests.curricula.ladder import Ladder, Rungs
+from tests.runs.test_open_files import in_a_spreadsheet
 
 FIXTURE = REPOSITORY / "tests" / "fixtures" / "evolve-1"
 
@@ -172,11 +173,12 @@ def test_a_stored_run_reports_and_resumes(tmp_path):
     assert lines(run)[: len(lines(FIXTURE))] == lines(FIXTURE) != lines(run)
 
 
-def test_a_stored_run_with_ranges_goes_on_within_its_rounds(tmp_path):
+def test_a_stored_run_with_ranges_goes_on_within_its_rounds(tmp_path, monkeypatch):
+    monkeypatch.setattr("corral.runs.storage.agent_state.has_other_env", lambda *_: False)  # its file also holds tests
     run = shutil.copytree(FIXTURE.with_name("evolve-2"), tmp_path / "run")
     with Evolver.resume(run, trust=True, verbose=False) as resumed:
         assert (resumed._agent.in_episodes, len(resumed._runner.curriculum.buffer)) == (True, 6)
-        assert resumed._runner.rotation.following
+        assert [one.steps for one in resumed._runner.rotation.current.values()] == [2, 0, 2, 3]
         assert resumed.learn(32).steps == 128
 
 
@@ -223,3 +225,38 @@ def test_a_lone_unseen_level_that_is_a_list_of_objects_outlasts_a_resume(tmp_pat
         run.save()
     Evolver.resume(tmp_path, build, verbose=False).close()
     assert lines(tmp_path, "unseen") == [[{"rung": 0}, {"rung": 1}]]
+
+
+def test_a_resume_that_asks_for_longer_trials_finishes_the_one_under_way(tmp_path):
+    with evolver("threshold", out=tmp_path, env_kwargs={"simplest": 16}, eval_every=0) as run:
+        while run._runner.curriculum.unplanned != []:
+            run.learn(16)
+    with Evolver.resume(tmp_path, level_episodes=4, verbose=False) as run:
+        run.learn(800)
+    assert [one["level"]["rung"] for one in lines(tmp_path)] == [16, 19]
+
+
+def test_plr_mutates_none_of_the_replays_that_the_first_format_holds():
+    with evolver("plr") as run:
+        curriculum = run.learn(64)._runner.curriculum
+        curriculum.set_state(curriculum.get_state() | {"replayed": curriculum.buffer})
+        assert [one.entry.parent for one in curriculum.plan(2)] == [None, None]
+
+
+def test_logs_of_levels_that_are_held_open_lose_nothing(tmp_path):
+    with evolver("accel", out=tmp_path / "free", eval_every=64) as run:
+        run.learn(64).learn(64).learn(64)
+    with evolver("accel", out=(held := tmp_path / "held"), eval_every=64) as run:
+        run.learn(64)
+        with in_a_spreadsheet(held / "levels" / "kept.jsonl", held / "levels" / "scores.jsonl"):
+            run.learn(64)
+        run.learn(64)
+    assert record(held) == record(tmp_path / "free")
+
+
+def test_groups_are_named_by_their_curricula(tmp_path):
+    for curriculum, rate in ("random", 0.01), ("learnability", 0.02):
+        with evolver(curriculum, out=tmp_path / curriculum, learning_rate=rate) as run:
+            run.learn(16)
+    labels = [group.label for group in read_groups([tmp_path])]
+    assert labels == ["learning_rate=0.02 curriculum=learnability", "learning_rate=0.01 curriculum=random"]

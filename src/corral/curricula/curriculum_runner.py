@@ -39,14 +39,14 @@ class CurriculumRunner(CurriculumHook):
         agent.rounds.allows_head_start = False  # a rollout's levels are chosen only once the one before has ended
         self.history = History(levels, settings.past_levels)
         self.curriculum = CURRICULA[settings.curriculum](settings, levels, envs.num_envs, self.history.keep)
-        self.rotation = Rotation(envs.num_envs, settings, holds_next_level(envs))
-        self.evaluator = LevelEvaluator(agent, levels, self.load_levels)
+        self.rotation = Rotation(envs.num_envs, settings, holds_next_level(envs) and levels.are_separate_in(envs))
+        self.evaluator = LevelEvaluator(agent, levels)
         self.progress = Progress()  # the run's own, once it has started
         self.trial_steps = 0  # that nothing was learned from
         self.log_sizes: dict[str, int] = {}
         self._unlogged: list[Round] = []
         self._past_reward: float | None = None
-        self._restarts = envs.restarts
+        self._restarts = envs.restarts  # when the envs last got their levels and were reset
         self._has_queued = False  # whether the envs hold their following levels
 
     @contextmanager
@@ -60,7 +60,6 @@ class CurriculumRunner(CurriculumHook):
             seconds[outer] -= seconds["curriculum"] - before
 
     def load_levels(self) -> None:
-        """Give each env the level that it is playing, for a reset that must follow."""
         rotation = self.rotation
         vacant = [group for group in range(len(rotation.groups)) if group not in rotation.current]
         rotation.current |= self._plan(vacant)
@@ -83,10 +82,10 @@ class CurriculumRunner(CurriculumHook):
             if not agent.in_episodes:
                 self.load_levels()
                 agent.begin_episodes()
-                rotation.returns[:] = 0
+                rotation.returns[:], self._restarts = 0, agent.envs.restarts
             rotation.following |= (planned := self._plan(rotation.due()))
             self._queue(rotation.waiting(planned if self._has_queued else rotation.following))
-            self._has_queued, self._restarts = True, agent.envs.restarts
+            self._has_queued = True
 
     def before_update(self) -> bool:
         rollout, rotation = self.agent.rollout, self.rotation
@@ -169,6 +168,7 @@ class CurriculumRunner(CurriculumHook):
     def set_state(self, arrays: dict[str, Array]) -> bool:
         """Whether the rounds under way go on."""
         state, rotation = unpack(arrays), self.rotation
+        rotation.current.clear()  # a clip may have borrowed the envs already
         self.curriculum.set_state(state["curriculum"])
         self.history.set_state(state["history"])
         self.levels.generator.bit_generator.state = state["generator"]

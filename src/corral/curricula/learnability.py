@@ -1,5 +1,6 @@
 """Sampling for learnability (Rutherford et al. 2024, arXiv:2408.15099): replay the levels that it sometimes solves."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -46,6 +47,8 @@ class Learnability(PrioritizedReplay):
         firsts = [one.outcomes[0] for one in played if one.entry.id is None]
         self.recent = [*self.recent, *(outcome.total_reward for outcome in firsts)][-_RECENT:]
         bar = float(np.quantile(self.recent, _WORST_SHARE))
+        if min(self.recent) < bar == max(self.recent):  # most reach the highest return there is, which is no failure
+            bar = math.nextafter(bar, -math.inf)
 
         def is_won(outcome: Outcome) -> bool:
             verdict = succeeded(outcome, self.settings.threshold)

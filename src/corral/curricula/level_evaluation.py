@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 
 from corral.core.errors import CorralError, InputError
@@ -27,10 +28,11 @@ def one_level_each(envs: Envs, levels: Levels, played: Sequence[str]) -> Callabl
 
 
 class LevelEvaluator(Evaluator):
-    def __init__(self, agent: Agent, levels: Levels, reload_levels: Callable[[], None]) -> None:
-        """`reload_levels` gives borrowed training envs their own again."""
+    plays_levels = True
+
+    def __init__(self, agent: Agent, levels: Levels) -> None:
         super().__init__(agent)
-        self.levels, self.reload_levels = levels, reload_levels
+        self.levels = levels
 
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         check_evaluation(episodes, self.agent.config.seed)
@@ -54,17 +56,6 @@ class LevelEvaluator(Evaluator):
 
     def score(self, played: Sequence[str], deterministic: bool, after_step: Callable[[], None] | None) -> Evaluation:
         """One episode on each level."""
-
-        def play(envs: Envs) -> Evaluation:
+        with self.agent.lending_envs() if self.borrows else nullcontext(self._own_envs()) as envs:
             prepare = one_level_each(envs, self.levels, played)
             return self._play_on(envs, len(played), deterministic, after_step, prepare)
-
-        if not self.borrows:
-            return play(self._own_envs())
-        with self.agent.lending_envs() as envs:
-            try:
-                result = play(envs)
-            finally:
-                self.reload_levels()
-            envs.reset_in_place()  # so that the state which they get back finds its levels in place
-            return result

@@ -37,13 +37,13 @@ def draw_replays(
 
 class PrioritizedReplay(Curriculum):
     needs_regret = True
-    state: ClassVar[tuple[str, ...]] = ("buffer", "rounds", "replayed")
+    state: ClassVar[tuple[str, ...]] = ("buffer", "rounds")
 
     def __init__(self, settings: CurriculumSettings, levels: Levels, envs: int, keep: Callable[[Entry], None]) -> None:
         super().__init__(settings, levels, envs, keep)
         self.buffer: list[Entry] = []
         self.rounds = 0  # how often some were reviewed, which is the clock of staleness
-        self.replayed: list[Entry] = []  # those that wait to be mutated
+        self.replayed: list[Entry] = []  # those that wait to be mutated, which only `Accel` adds to
 
     def priorities(self, entries: list[Entry]) -> Array:
         return np.array([entry.regret for entry in entries], float)
@@ -101,6 +101,8 @@ class PrioritizedReplay(Curriculum):
 
 class Accel(PrioritizedReplay):
     """Each replayed level is followed by a mutation of it."""
+
+    state = (*PrioritizedReplay.state, "replayed")
 
     def review(self, played: list[Round]) -> None:
         self.replayed += [one.entry for one in played if one.entry.id is not None]

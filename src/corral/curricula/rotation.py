@@ -81,7 +81,9 @@ class Rotation:
             for group, played in rounds.items():
                 played.steps += steps[group]
                 played.regret_sum += sums[group]
-        has_ended = np.logical_or.accumulate((rollout.terminated | rollout.truncated)[::-1])[::-1]
+        # Where rounds end together only the first episode counts, and a game goes on after a lost life.
+        ends = (rollout.terminated | rollout.truncated) & self.moves_singly
+        has_ended = np.logical_or.accumulate(ends[::-1])[::-1]
         self.returns = np.where(has_ended[0], 0, self.returns) + rollout.rewards.sum(axis=0, where=~has_ended)
 
     def add_episode(self, episode: Episode) -> bool:
@@ -95,6 +97,9 @@ class Rotation:
 
     def end_overdue(self, ages: Array) -> bool:
         """End the episodes that keep a round from ending for too long. If there are any, the envs must be reset."""
+        if not self.moves_singly:  # `ages` begin again at each lost life
+            lasted = [self.current[group].steps // len(rows) for group, rows in enumerate(self.groups)]
+            ages = np.maximum(ages, np.take(lasted, self._group_of))
         if not (is_overdue := ~self.is_done & (ages >= self.settings.max_round_steps)).any():
             return False
         overdue = np.flatnonzero(is_overdue & (self._has_following() | (not self.moves_singly))).tolist()

@@ -62,7 +62,9 @@ def shares(envs: int, levels: int) -> list[range]:
 def holds_next_level(envs: Envs) -> bool:
     """Whether a level can be given in mid-episode, and waits for the next. For single envs, the engine sees to that."""
     description = envs.engine.description
-    is_able = description.batch_size is None or description.metadata.get("holds_next_level")
+    # A filler step's reset may fall into the next rollout, and take a level that was meant for the episode after.
+    is_declared = description.metadata.get("holds_next_level") and description.has_filler_steps is False
+    is_able = description.batch_size is None or is_declared
     return bool(is_able) and not description.whole_games  # there, a reset need not begin a new game
 
 
@@ -92,7 +94,9 @@ class Levels:
                 raise InputError(f"The level_space of {envs.name} has no {method} method.")
         self.defaults = getattr(self.space, "defaults", {})
         if not isinstance(self.defaults, Mapping) or {"unseen", "ranges"} & self.defaults.keys():
-            raise InputError("level_space.defaults must be a dict of the curriculum's settings, other than unseen.")
+            raise InputError(
+                "level_space.defaults must be a dict of the curriculum's settings, other than unseen and ranges."
+            )
         self.unseen: list[str] = []
         self._barred: set[str] = set()
 

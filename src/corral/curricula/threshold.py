@@ -3,6 +3,7 @@
 import math
 import statistics
 from collections.abc import Sequence
+from typing import Any
 
 from corral.core.notices import notice
 from corral.curricula.curriculum import Curriculum
@@ -13,7 +14,7 @@ class Threshold(Curriculum):
     """Several successive mutations are tried at once, and judged in order. Envs that no trial needs go on training."""
 
     state = (
-        *("current", "trained_steps", "recent", "chain", "earlier", "unplanned"),
+        *("current", "trained_steps", "recent", "chain", "earlier", "unplanned", "episodes"),
         *("mutations", "hardest", "has_given_up"),
     )
 
@@ -23,6 +24,7 @@ class Threshold(Curriculum):
     chain: list[Entry] | None = None  # the levels on trial
     earlier: list[list[float]] | None = None  # their returns so far
     unplanned: list[Entry] | None = None  # a level of the chain for each round that it still needs
+    episodes = 0  # that each of them needs; a resume may change the setting once their rounds are planned
     mutations = 0
     hardest: Entry | None = None  # of the mutations that were beaten
     has_given_up = False
@@ -31,12 +33,17 @@ class Threshold(Curriculum):
         current = self.current = self.current or Entry(self.levels.simplest())
         if self.chain is not None and self.earlier is None:
             self.chain = self._next_chain(current, self.chain[-1] if self.chain else None)
-            self.earlier = [[] for _ in self.chain]
+            self.earlier, self.episodes = [[] for _ in self.chain], self.settings.level_episodes
         if self.chain and self.earlier and self.unplanned is None:
-            lacking = (self.settings.level_episodes - len(returns) for returns in self.earlier)
+            lacking = (self.episodes - len(returns) for returns in self.earlier)
             rounds = (math.ceil(episodes / (self.envs // self.width)) for episodes in lacking)
             self.unplanned = [entry for entry, needed in zip(self.chain, rounds, strict=True) for _ in range(needed)]
         return [Round(self.unplanned.pop(0), learns=False) if self.unplanned else Round(current) for _ in range(count)]
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Version 1 of the `levels` format lacks `episodes`. Its trials had at least one more round to come."""
+        fewest = min(map(len, state["earlier"] or [[]]))
+        super().set_state({"episodes": max(self.settings.level_episodes, fewest + 1)} | state)
 
     def forget_rounds(self) -> None:
         self.unplanned = None
@@ -68,7 +75,7 @@ class Threshold(Curriculum):
     def _review_trial(self, played: Round, chain: list[Entry], earlier: list[list[float]]) -> None:
         for entry, returns in zip(chain, earlier, strict=True):
             returns += played.first_returns().values() if entry is played.entry else ()
-        if min(map(len, earlier)) < self.settings.level_episodes:
+        if min(map(len, earlier)) < self.episodes:
             return
         self.earlier = self.unplanned = None
         for entry, returns in zip(chain, earlier, strict=True):

@@ -20,7 +20,8 @@ _COPES, _FAILS = 0.7, 0.3  # rates of success at a bound
 class Widening(RandomLevels):
     """Bound 2i is the low one of argument i, and bound 2i + 1 its high one."""
 
-    state = (*RandomLevels.state, "stages", "results")
+    state = (*RandomLevels.state, "stages", "results", "has_verdicts")
+    has_verdicts = False  # whether any episode has been called a success or a failure
 
     def __init__(self, settings: CurriculumSettings, levels: Levels, envs: int, keep: Callable[[Entry], None]) -> None:
         super().__init__(settings, levels, envs, keep)
@@ -51,9 +52,11 @@ class Widening(RandomLevels):
 
     def review(self, played: list[Round]) -> None:
         super().review(played)
-        for one in played:
-            if (has_won := succeeded(one.outcomes[0], self.settings.threshold)) is None:
-                raise InputError("The env reports no is_success. Say which return is one, as in: --set threshold=200")
+        verdicts = [succeeded(one.outcomes[0], self.settings.threshold) for one in played]
+        self.has_verdicts |= any(verdict is not None for verdict in verdicts)
+        if not self.has_verdicts:
+            raise InputError("The env reports no is_success. Say which return is one, as in: --set threshold=200")
+        for one, has_won in zip(played, map(bool, verdicts), strict=True):  # an episode that was cut short has none
             level = json.loads(one.entry.level)
             for bound, (name, value) in enumerate(self._bounds()):
                 if level[name] == value and self.stages[bound] < _STAGES:

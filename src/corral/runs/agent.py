@@ -211,7 +211,10 @@ class Agent:
         self.collector.catch_up()
         state, restarts = self.env_state.get() if self.in_episodes else None, self.envs.restarts
         self.in_episodes = False
-        yield self.envs
+        try:
+            yield self.envs
+        finally:
+            self.curriculum_hook.load_levels()  # the borrower's resets have put others in their place
         if state is not None and self.envs.restarts == restarts:  # a new Ray worker lacks the frames and the memory
             self.in_episodes = self.env_state.set(state)
 

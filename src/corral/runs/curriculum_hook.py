@@ -20,6 +20,9 @@ class CurriculumHook:
         """Gets the episodes that ended in the rollout, and returns those that count towards the logged means."""
         return episodes
 
+    def load_levels(self) -> None:
+        """Give each env the level that it is playing, for a reset that must follow."""
+
     def after_evaluation(self, returns: list[float], after_step: Callable[[], None]) -> None:
         """Gets a periodic evaluation's returns. If it plays episodes itself, it calls `after_step` after each step."""
 

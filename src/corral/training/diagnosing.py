@@ -206,9 +206,8 @@ class Diagnosis:
             is_close = not beats(result, other, self.baselines[RANDOM_PLAY].result, errors=5)
             stretch = max(result.lengths) / max(other.lengths) if other.cut_short else 1
             may_catch_up = stretch > 1 and (is_close or stretch * other.mean > result.mean / 2)
-            if may_catch_up or (
-                is_close and len(other.returns) < len(result.returns) and not self.progress.episode_cap
-            ):
+            needs_all = self.evaluator.plays_levels or (is_close and not self.progress.episode_cap)
+            if may_catch_up or (needs_all and len(other.returns) < len(result.returns)):
                 self._score_baseline(name, after_step, is_close=True)
 
     def _sampled_play(self, after_step: AfterStep) -> Play | None:

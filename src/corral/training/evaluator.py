@@ -50,6 +50,8 @@ def _most_copies(env: object, training: Envs) -> int:
 class Evaluator:
     """Scores an agent's current policy. It opens its envs at the first evaluation, and keeps them until `close`."""
 
+    plays_levels = False  # whether each episode is of another level, so that the first few stand for no others
+
     def __init__(self, agent: Agent) -> None:
         self.agent, config = agent, agent.config
         self._borrows = borrows_envs(config, agent.envs)

@@ -92,8 +92,8 @@ class Trainer:
     ) -> None:
         if env is None:
             raise InputError("Name an env to train on.")
-        settings = self._take_settings(settings if algo is None else {"algo": algo, **settings}, None, trust)
-        given = Config.parse({"env": env, **settings})
+        settings = settings if algo is None else {"algo": algo, **settings}
+        given = Config.parse({"env": env, **self._take_settings(settings, None, trust)})
         forget_edited_files()
         given.check_collector()
         folder = None if out is None else RunFolder(out)
