@@ -279,15 +279,6 @@ def test_learnability_takes_the_highest_return_for_a_success_where_most_reach_it
     assert [one.entry.successes for one in played] == [0] + [1] * 9
 
 
-def test_a_borrower_that_resets_the_envs_leaves_each_its_own_level(tmp_path):
-    """As a clip does."""
-    with evolver("plr", Eager, out=tmp_path, eval_every=0, level_buffer=99) as run:
-        for _ in range(12):
-            with run.learn(16)._agent.lending_envs() as envs:
-                envs.reset()
-    assert [one["reward"] for one in lines(tmp_path)] == [payout(one["level"]) for one in lines(tmp_path)]
-
-
 def test_a_restart_between_rollouts_credits_no_level_with_anothers_episode(tmp_path):
     with evolver("plr", out=tmp_path, eval_every=0, level_buffer=99, levels_at_once=4, max_restarts=99) as run:
         engine = run.envs.engine

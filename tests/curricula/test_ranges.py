@@ -189,3 +189,14 @@ def test_a_group_reads_only_the_file_of_levels_that_its_user_named(tmp_path, mon
     plan.write_text(plan.read_text().replace("mine.jsonl", "other.jsonl"))
     with pytest.raises(InputError, match="--trust"):
         seed_groups.continue_group(str(tmp_path), Continuation({}, False))
+
+
+def test_a_borrower_that_resets_the_envs_leaves_each_its_own_level(tmp_path):
+    """As a clip does. A lift's saved state lacks its weight."""
+    with evolver(out=tmp_path, eval_every=0, n_steps=2) as run:
+        for _ in range(8):
+            with run.learn(8)._agent.lending_envs() as envs:
+                envs.reset()
+    kept = lines(tmp_path)
+    assert kept
+    assert [one["reward"] for one in kept] == pytest.approx([-2 * one["level"]["mass"] for one in kept])
