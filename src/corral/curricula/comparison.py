@@ -1,6 +1,5 @@
 """`corral compare` for runs that evolved their levels: every group plays the same levels, which none has trained on."""
 
-import itertools
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -56,4 +55,4 @@ class LevelScoring(Scoring):
         else:
             levels.set_aside(levels.fixed_set(self.episodes, _FIRST_FRESH_SEED))
         scored.levels = "the unseen levels" if settings.unseen else "new levels"
-        return one_level_each(envs, levels, list(itertools.islice(itertools.cycle(levels.unseen), self.episodes)))
+        return one_level_each(envs, levels, levels.unseen_for(self.episodes))

@@ -1,6 +1,5 @@
 """Evaluation on given levels. In an evolving run, a plain evaluation is one on the unseen levels."""
 
-import itertools
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
@@ -36,8 +35,7 @@ class LevelEvaluator(Evaluator):
 
     def run(self, episodes: int, deterministic: bool, after_step: Callable[[], None] | None = None) -> Evaluation:
         check_evaluation(episodes, self.agent.config.seed)
-        played = list(itertools.islice(itertools.cycle(self.levels.unseen), episodes))
-        result = self.score(played, deterministic, after_step)
+        result = self.score(self.levels.unseen_for(episodes), deterministic, after_step)
         return replace(result, metrics={"worst_tenth": result.worst_tenth} | result.metrics)
 
     def check_starts(self, played: Sequence[str], problem: str) -> None:

@@ -1,5 +1,6 @@
 """The interface of an env's levels, and a wrapper that checks what it returns."""
 
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterable, Mapping
@@ -128,6 +129,10 @@ class Levels:
     def set_aside(self, levels: list[str]) -> None:
         """Arguments are never barred: a few whole numbers would leave none, and the episodes are new in any case."""
         self.unseen, self._barred = levels, set() if self.are_arguments else set(map(_identity, levels))
+
+    def unseen_for(self, episodes: int) -> list[str]:
+        """One for each episode. They come round again where there are fewer."""
+        return list(itertools.islice(itertools.cycle(self.unseen), episodes))
 
     def fixed_set(self, count: int, first: int = 0) -> list[str]:
         """The same levels for every run, so that their scores compare."""

@@ -43,7 +43,17 @@ def command(
     from corral.runs.storage.seed_group import is_group
 
     if is_group(run) and not (watch or against):
-        compare.command([run], episodes, False, env, env_args, seed, stochastic, as_json, algo, trust)
+        compare.command(
+            [run],
+            episodes,
+            env=env,
+            env_args=env_args,
+            seed=seed,
+            stochastic=stochastic,
+            as_json=as_json,
+            algo=algo,
+            trust=trust,
+        )
         return
     with output_to_stderr():
         policy, deterministic = load(run, trust, algo=algo), is_deterministic(run, stochastic)
