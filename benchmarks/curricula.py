@@ -1,6 +1,7 @@
-"""What curricula achieve on levels that they never saw: python -m benchmarks.curricula hard|multi_room|ranges|racer
+"""What curricula achieve on levels that they never saw: python -m benchmarks.curricula CASE
 
-All get equal env steps, those that score levels included. `hard` exits with 0 only if it meets its target.
+The cases are hard, multi_room, lander, door_key and racer. All curricula get equal env steps, those that score levels
+included. `hard` exits with 0 only if it meets its target.
 """
 
 import argparse
@@ -25,11 +26,13 @@ BATCHES = {"activation": "relu", "n_envs": 256, "n_steps": 32, "batch_size": 102
 TILES = BATCHES | {
     "env_kwargs": {"obs": "rays"},
     "memory": "gru",
-    "memory_size": 64,
+    "memory_size": 128,
     "critic_memory": "shared",
-    "net_arch": [64],
-    "sequence_length": 16,
-    "learning_rate": [2e-3, 1e-4],
+    "net_arch": [128],
+    "n_steps": 64,
+    "batch_size": 2048,
+    "sequence_length": 32,
+    "learning_rate": [1.5e-3, 5e-5],
     "gamma": 0.985,
     "gae_lambda": 0.9,
     "round_steps": 256,
@@ -41,18 +44,25 @@ ROOMS = BATCHES | {
     "eval_episodes": 300,
     "eval_deterministic": False,
 }
-LANDER = {
+ROOM_REPLAYS = {"plr": {"replay_rate": 0.9, "temperature": 1}, "learnability": {"replay_rate": 0.8}}
+SINGLE_ENVS = {"activation": "relu", "n_envs": 16, "n_steps": 128, "batch_size": 256}
+LANDER = SINGLE_ENVS | {
     "env_kwargs": {"enable_wind": True},
     "ranges": {"gravity": [-11.9, -4], "wind_power": [0, 20], "turbulence_power": [0, 2]},
-    "activation": "relu",
     "n_epochs": 6,
     "learning_rate": [1.5e-3, 3e-5],
     "gamma": 0.999,
     "gae_lambda": 0.98,
     "ent_coef": [0.01, 0.01, 0],
-    "n_envs": 16,
-    "n_steps": 128,
-    "batch_size": 256,
+}
+DOOR_KEY = SINGLE_ENVS | {
+    "ranges": {"size": [5, 16]},  # from the smallest size that MiniGrid registers to the largest
+    "obs_keys": ["image"],
+    "threshold": 0,
+    "n_epochs": 4,
+    "learning_rate": [1e-3, 1e-4],
+    "ent_coef": 0.01,
+    "eval_deterministic": False,
 }
 # The reward peaks at 5 m/s, the centreline is true, and starts are askew. For the racer's preset: --set env_kwargs={}
 CAREFUL = {"speed_bonus": -0.1, "centerline_noise": 0.0, "start_angle": 1.2}
@@ -79,19 +89,27 @@ def multi_room(name: str, seed: int, steps: int, settings: dict, folder: Path) -
     from benchmarks.multi_room import MultiRoom, PublishedReplay, check_against_minigrid
 
     check_against_minigrid()
+    settings = ROOM_REPLAYS.get(name, {}) | settings
     if is_published := name == "published":
         name, settings = "plr", {"temperature": 0.1, "regret": "value_loss"} | settings
+    marks = [steps * part // 6 for part in range(1, 7)]
     with (
         mock.patch.dict(CURRICULA, {"plr": PublishedReplay} if is_published else {}),
         evolver(MultiRoom, name, seed, steps, ROOMS | settings) as run,
     ):
-        scores = [100 * run.learn(steps * part // 8 - run.steps).evaluate().mean for part in range(1, 9)]
-    return {f"At {steps * part // 8:,}": scores[part - 1] for part in (2, 3, 4, 8)}
+        scores = [100 * run.learn(mark - run.steps).evaluate().mean for mark in marks]
+    return {f"At {mark:,}": score for mark, score in zip(marks, scores, strict=True)}
 
 
-def ranges(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
+def lander(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
     own = LANDER | ({"threshold": 100} if name == "widening" else {}) | settings
     with evolver("LunarLander-v3", name, seed, steps, own, folder / name / f"seed-{seed}") as run:
+        return own_cost(run.learn(steps))
+
+
+def door_key(name: str, seed: int, steps: int, settings: dict, folder: Path) -> dict[str, float]:
+    out = folder / name / f"seed-{seed}"
+    with evolver("minigrid:MiniGrid-DoorKey-5x5-v0", name, seed, steps, DOOR_KEY | settings, out) as run:
         return own_cost(run.learn(steps))
 
 
@@ -127,23 +145,27 @@ def summarise(names: list[str], seeds: list[int], run) -> dict[str, float]:
 
 
 def judge_hard(success: dict[str, float]) -> bool:
-    baseline = success.pop("random", math.nan)
-    best = max(success, key=success.get, default=None)
-    gain = success.get(best, math.nan) - baseline
+    if "random" not in success or len(success) < 2:
+        print("Not judged: that takes `random` and another curriculum.")
+        return False
+    best = max(success.keys() - {"random"}, key=success.get)
+    gain = success[best] - success["random"]
     is_met = gain >= LEAST_GAIN and success[best] >= LEAST_SUCCESS
     print(
-        f"{'Met' if is_met else 'Missed'}: {best} solves {success.get(best, math.nan):.1f}% ({LEAST_SUCCESS}), "
+        f"{'Met' if is_met else 'Missed'}: {best} solves {success[best]:.1f}% ({LEAST_SUCCESS}), "
         f"{gain:+.1f} points beside random levels (+{LEAST_GAIN})."
     )
     return is_met
 
 
 CASES = {
-    "hard": (hard, "6M", ["random", "learnability", "plr"]),
-    "multi_room": (multi_room, "1M", ["random", "published", "plr", "learnability"]),
-    "ranges": (ranges, "600k", ["random", "learnability", "plr"]),
+    "hard": (hard, "10M", ["random", "learnability"]),
+    "multi_room": (multi_room, "3M", ["random", "published", "plr", "learnability"]),
+    "lander": (lander, "600k", ["random", "learnability", "plr"]),
+    "door_key": (door_key, "200k", ["random", "widening"]),
     "racer": (racer, "3M", ["random"]),
 }
+COMPARED_LEVELS = {lander: 300, door_key: 100}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -154,7 +176,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--set", action="append", metavar="KEY=VALUE", help="to tune: unseen=benchmarks/unseen_tiles.jsonl"
     )
-    parser.add_argument("--keep", type=Path, help="a folder for the runs of `ranges`")
+    parser.add_argument("--keep", type=Path, help="a folder for the runs of `lander` and `door_key`")
     given = parser.parse_args()
     case, usual_steps, usual_names = CASES[given.case]
     steps, names = parse_count(given.steps or usual_steps, "--steps"), given.only or usual_names
@@ -162,6 +184,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
         folder = given.keep or Path(temporary)
         means = summarise(names, given.seeds, lambda name, seed: case(name, seed, steps, settings, folder))
-        for worst_tenth in (False, True) if case is ranges else ():
-            compare.command([str(folder / name) for name in names], 300, worst_tenth)
+        for worst_tenth in (False, True) if case in COMPARED_LEVELS else ():
+            compare.command([str(folder / name) for name in names], COMPARED_LEVELS[case], worst_tenth)
     sys.exit(case is hard and not judge_hard(means))

@@ -1,8 +1,8 @@
 """MiniGrid's MultiRoom with one to eight rooms, batched so that millions of steps take seconds, and PLR as published.
 
 The layouts are MiniGrid's own, and `check_against_minigrid` holds the rules to it. A level is a layout's seed.
-The agent sees the 7x7 cells ahead of it, through walls, and how many doors, up to three, lie between it and the goal.
-The paper's (arXiv:2010.03934) sees the whole grid.
+The paper's agent (arXiv:2010.03934) sees the whole grid with north up, which costs hours on a CPU. This one sees the
+9x9 cells around it with north up, its direction, and how many doors lie between it and the goal.
 """
 
 import functools
@@ -21,10 +21,9 @@ FLOOR, WALL, CLOSED, OPEN, GOAL = range(5)
 LEFT, RIGHT, FORWARD, TOGGLE = 0, 1, 2, 5
 SIDE = 25 + 2 * MARGIN
 AHEAD = np.array([SIDE, 1, -SIDE, -1])  # cell SIDE * x + y; the directions are east, south, west and north
-VIEWS = np.array(
-    [np.add.outer(np.arange(7) * AHEAD[way], np.arange(-3, 4) * AHEAD[way - 3]).ravel() for way in range(4)]
-)
+VIEW = np.add.outer(np.arange(-4, 5) * SIDE, np.arange(-4, 5)).ravel()
 CHANNELS = np.eye(5, dtype=np.float32)[:, 1:]
+ONE_HOT = np.eye(ROOMS, dtype=np.float32)
 _original = MultiRoomEnv(1, ROOMS)
 
 
@@ -59,7 +58,7 @@ class MultiRoom(VectorEnv):
 
     def __init__(self, num_envs):
         self.num_envs, self.metadata = num_envs, {"autoreset_mode": AutoresetMode.SAME_STEP, "holds_next_level": True}
-        set_spaces(self, spaces.Box(0, 1, (4 * 50,)), spaces.Discrete(7))
+        set_spaces(self, spaces.Box(0, 1, (4 * len(VIEW) + ROOMS + 4,)), spaces.Discrete(7))
         (self.cells, self.doors), self.rows = np.zeros((2, num_envs, SIDE**2), np.uint8), np.arange(num_envs)
         self.levels, self.places, self.ways, self.steps = np.zeros((4, num_envs), int)
 
@@ -73,9 +72,9 @@ class MultiRoom(VectorEnv):
         self.steps[rows] = 0
 
     def _observe(self, rows):
-        seen = self.cells.take((rows * SIDE**2 + self.places[rows])[:, None] + VIEWS[self.ways[rows]])
-        seen = np.column_stack([seen, 1 + self.doors[rows, self.places[rows]].clip(max=3)])
-        return CHANNELS.take(seen, axis=0).reshape(len(rows), -1)
+        seen = self.cells.take((rows * SIDE**2 + self.places[rows])[:, None] + VIEW)
+        doors, ways = ONE_HOT[self.doors[rows, self.places[rows]]], ONE_HOT[self.ways[rows], :4]
+        return np.hstack([CHANNELS.take(seen, axis=0).reshape(len(rows), -1), doors, ways])
 
     def reset(self, *, seed=None, options=None):
         self._restart(self.rows)
