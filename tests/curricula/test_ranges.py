@@ -200,3 +200,9 @@ def test_a_borrower_that_resets_the_envs_leaves_each_its_own_level(tmp_path):
     kept = lines(tmp_path)
     assert kept
     assert [one["reward"] for one in kept] == pytest.approx([-2 * one["level"]["mass"] for one in kept])
+
+
+@pytest.mark.parametrize("ends", [(1e6 + 0.1, 1e6 + 0.9), (-1.0000009, -1.0000001)])
+def test_a_narrow_range_far_from_zero_keeps_its_values_apart(ends):
+    ranges = Ranges({"mass": ends}, Lift, {})
+    assert len({ranges.generate(seed)["mass"] for seed in range(20)}) == 20

@@ -15,6 +15,7 @@ from corral.reporting.viewing.pictures import grid, to_rgb
 from corral.reporting.viewing.video import record_video
 from corral.reporting.viewing.video_files import write_video
 from corral.runs.callbacks import Callback
+from tests.conftest import REPOSITORY
 
 QUICK = {
     "n_steps": 8,
@@ -271,6 +272,12 @@ def test_an_env_that_cannot_render_is_refused_before_training(tmp_path, env):
     with pytest.raises(InputError, match=r"cannot render.*rgb_array"):
         corral.Trainer(env, out=tmp_path / "run", video_every=10, **QUICK)
     assert not (tmp_path / "run").exists()
+
+
+def test_so_is_a_simulator_without_the_method(tmp_path):
+    drones = f"{REPOSITORY}/examples/tensor_simulator.py:Drones"
+    with pytest.raises(InputError, match=r"cannot render.*no attribute 'render'"):
+        corral.Trainer(drones, out=tmp_path, n_envs=2, video_every=10, **QUICK)
 
 
 def test_so_is_a_registered_env_that_takes_no_render_mode(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """Levels for an env that has none: the values of its constructor's numeric arguments, each within a range."""
 
+import math
 import numbers
 from collections.abc import Mapping
 from typing import Any
@@ -13,7 +14,7 @@ from corral.envs.factories import parameters_of
 
 Limits = Mapping[str, tuple[float, float]]
 _MUTATION = 0.1  # of a range's width
-_DIGITS = 6  # so that a level's text stays short
+_DIGITS = 6  # beyond those that a range's ends share, so that a level's text stays short
 
 
 class Ranges:
@@ -41,8 +42,10 @@ class Ranges:
 
     def allowed(self, name: str, value: float) -> float:
         low, high = self.limits[name]
-        within = min(max(float(f"{value:.{_DIGITS}g}") if name not in self._whole else value, low), high)
-        return round(within) if name in self._whole else float(within)
+        if name in self._whole:
+            return round(min(max(value, low), high))
+        shared_digits = int(math.log10(max(max(-low, high) / (high - low), 1))) if low < high else 0
+        return float(min(max(float(f"{value:.{shared_digits + _DIGITS}g}"), low), high))
 
     def draw_within(self, limits: Limits, generator: np.random.Generator) -> dict[str, float]:
         margins = {name: 0.5 * (name in self._whole) for name in limits}  # so that the ends are as likely as the rest

@@ -131,14 +131,14 @@ class LocalCollector(Collector):
         recording, needs_attention = recorder.arguments(rollout)
         for step, noise in enumerate(noises):
             recorder.act(actor, everyone, noise)
-            started = time.monotonic()
+            started = time.perf_counter()
             if started > self.deadline:
                 raise RolloutAbandonedError
             if isinstance(rollout, RolloutWithInfos):
                 rollout.step_envs(envs, step)
             else:
                 envs.step_in_place()
-            self.env_seconds += time.monotonic() - started
+            self.env_seconds += time.perf_counter() - started
             writer.write(rollout, step + rollout.stack)
             flags = record_step(everyone, *recording) & needs_attention
             if flags or writer.has_more_to_check:

@@ -97,11 +97,11 @@ class DeviceCollector(LocalCollector):
             row[_AGE], row[_LOG_PROB], row[_VALUE] = ages, outputs[:, width], outputs[:, width + 1]
             # A NaN is reported after the rollout. Until then it must not reach the simulator.
             actions = policy.coding(rollout.actions[step].nan_to_num(0, 0, 0))
-            started = time.monotonic()
+            started = time.perf_counter()
             if started > self.deadline:
                 raise RolloutAbandonedError
             observations, outcome, finals, has_final = simulator.step(actions)
-            self.env_seconds += time.monotonic() - started
+            self.env_seconds += time.perf_counter() - started
             rewards, terminated, truncated = (torch.as_tensor(column, device=policy.device) for column in outcome)
             row[_REWARD], row[_TERMINATED], row[_TRUNCATED] = rewards, terminated, truncated
             row[_FINAL_VALUE] = row[_VALUE]  # all that is known where the simulator hides the end

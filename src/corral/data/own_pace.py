@@ -38,7 +38,7 @@ class OwnPace:
         self.send(actor, np.flatnonzero(~self.is_stepping & (cursors < steps)), noise)
         while self.is_stepping.any():
             arrived = self.receive()
-            self._arrivals[cursors[arrived], arrived] = time.monotonic()
+            self._arrivals[cursors[arrived], arrived] = time.perf_counter()
             self.record(actor, arrived)
             self.send(actor, arrived[cursors[arrived] < steps], noise)
             if after_steps:
@@ -57,9 +57,9 @@ class OwnPace:
         self.is_stepping[envs] = True
 
     def receive(self) -> Array:
-        started = time.monotonic()
+        started = time.perf_counter()
         arrived = self.envs.receive()
-        self.collector.env_seconds += time.monotonic() - started
+        self.collector.env_seconds += time.perf_counter() - started
         self.is_stepping[arrived] = False
         return arrived
 

@@ -94,11 +94,11 @@ class PreparedSteps:
         collector = self.collector
         self._start()
         for after_step in self._after_steps:
-            started = time.monotonic()
+            started = time.perf_counter()
             if started > collector.deadline:
                 raise RolloutAbandonedError
             collector.envs.step_in_place()
-            collector.env_seconds += time.monotonic() - started
+            collector.env_seconds += time.perf_counter() - started
             after_step()
 
 

@@ -30,7 +30,7 @@ def drawing() -> Iterator[None]:
             yield
     except SimulatorError as error:
         cause = str(error).splitlines()[0].rstrip(":. ")  # from a worker process, text is all there is
-        if re.search("TypeError.*render_mode|NotImplementedError in render", cause):
+        if re.search("TypeError.*render_mode|NotImplementedError in render|no attribute 'render'", cause):
             raise InputError(f"The env cannot render: {cause}. {_ADVICE}") from None
         if re.search("gladLoadGL|OpenGL platform", cause):
             raise InputError(f"{cause}. Without a display, MuJoCo needs MUJOCO_GL=egl or osmesa.") from None

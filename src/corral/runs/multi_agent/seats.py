@@ -149,9 +149,9 @@ class Seats(BaseEngine):
                 self._allow_some_action(self.buffers.observations, ~self._is_due())
                 return
             self.acting.act(self._movers(is_moving))
-            started = time.monotonic()
+            started = time.perf_counter()
             self.joint.step_except(None if is_moving.all() else ~is_moving)
-            self.simulator_seconds += time.monotonic() - started
+            self.simulator_seconds += time.perf_counter() - started
             self.acting.after_step()
             is_pending = self._note_outcomes(is_moving, is_pending)
             is_moving = self._must_wait()
