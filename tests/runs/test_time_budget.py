@@ -1,5 +1,6 @@
 import itertools
 import re
+import time
 
 import numba
 import pytest
@@ -138,3 +139,12 @@ def test_the_clock_stands_still_while_our_kernels_compile():
     numba.njit(kernel)()
     assert len(set(readings)) == 1
     assert clock.now() > readings[0]
+
+
+@pytest.mark.parametrize("settings", [{}, {"algo": "dqn", "learning_starts": 16}], ids=["ppo", "dqn"])
+def test_a_time_limit_holds_where_the_systems_two_clocks_differ(monkeypatch, settings):
+    """On Linux they are one clock, and on Windows they are not."""
+    real = time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: real() + 10**6)
+    with corral.Trainer("CartPole-v1", time_limit="1h", eval_every=0, verbose=False, **settings) as trainer:
+        assert trainer.learn(64).steps >= 64

@@ -85,6 +85,6 @@ class Ranges:
 
     def describe(self) -> str:
         return ", ".join(
-            f"{name} from {low:g} to {high:g}{' in whole numbers' if name in self._whole else ''}"
+            f"{name} from {low:.15g} to {high:.15g}{' in whole numbers' if name in self._whole else ''}"
             for name, (low, high) in self.limits.items()
         )

@@ -132,7 +132,7 @@ class LocalCollector(Collector):
         for step, noise in enumerate(noises):
             recorder.act(actor, everyone, noise)
             started = time.perf_counter()
-            if started > self.deadline:
+            if time.monotonic() > self.deadline:
                 raise RolloutAbandonedError
             if isinstance(rollout, RolloutWithInfos):
                 rollout.step_envs(envs, step)

@@ -98,7 +98,7 @@ class DeviceCollector(LocalCollector):
             # A NaN is reported after the rollout. Until then it must not reach the simulator.
             actions = policy.coding(rollout.actions[step].nan_to_num(0, 0, 0))
             started = time.perf_counter()
-            if started > self.deadline:
+            if time.monotonic() > self.deadline:
                 raise RolloutAbandonedError
             observations, outcome, finals, has_final = simulator.step(actions)
             self.env_seconds += time.perf_counter() - started

@@ -95,7 +95,7 @@ class PreparedSteps:
         self._start()
         for after_step in self._after_steps:
             started = time.perf_counter()
-            if started > collector.deadline:
+            if time.monotonic() > collector.deadline:
                 raise RolloutAbandonedError
             collector.envs.step_in_place()
             collector.env_seconds += time.perf_counter() - started

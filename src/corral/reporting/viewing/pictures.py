@@ -15,6 +15,7 @@ from corral.envs.engine.envs import Envs
 from corral.envs.rendering import offscreen_rendering
 
 RENDER_MODE = "rgb_array"
+_CANNOT_RENDER = "TypeError.*render_mode|NotImplementedError in render|(?<!NoneType') object has no attribute 'render'"
 _ADVICE = f'It must return pictures when made with render_mode="{RENDER_MODE}".'
 _DEFAULT_FRAME_RATE = 30.0
 _SMALL = 320  # a picture whose longer side is below this is enlarged
@@ -30,7 +31,7 @@ def drawing() -> Iterator[None]:
             yield
     except SimulatorError as error:
         cause = str(error).splitlines()[0].rstrip(":. ")  # from a worker process, text is all there is
-        if re.search("TypeError.*render_mode|NotImplementedError in render|no attribute 'render'", cause):
+        if re.search(_CANNOT_RENDER, cause):
             raise InputError(f"The env cannot render: {cause}. {_ADVICE}") from None
         if re.search("gladLoadGL|OpenGL platform", cause):
             raise InputError(f"{cause}. Without a display, MuJoCo needs MUJOCO_GL=egl or osmesa.") from None
