@@ -190,7 +190,7 @@ class PPO(OnPolicy):
         "tile pixels": Preset(
             1_000_000,
             **_TILES,
-            memory="lstm",
+            memory="gru",  # an LSTM's gates often saturate for good before the rare rewards have taught it anything
             critic_memory="shared",
             n_envs=32,
             n_steps=32,
